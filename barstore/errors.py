@@ -1,0 +1,31 @@
+"""Every error that input can cause. A message says what is wrong, where, and what to do."""
+
+
+class BarstoreError(Exception):
+    exit_code = 2
+
+
+class SettingsError(BarstoreError):
+    """A setting is malformed, or cannot work with the others."""
+
+
+class InputError(BarstoreError):
+    """A file is absent, or does not hold what it should."""
+
+
+class OutputError(BarstoreError):
+    """The result cannot be written where it was asked for."""
+
+
+class WindowIndexError(BarstoreError, IndexError):
+    """There is no window with this number."""
+
+
+class DamageError(BarstoreError):
+    """A store or a run is no longer what was written."""
+
+    exit_code = 1
+
+
+class BarstoreWarning(UserWarning):
+    """The result is usable, but perhaps not what was meant."""

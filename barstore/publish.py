@@ -1,0 +1,150 @@
+"""Write beside the destination and rename, so that a result is whole or absent."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from barstore.errors import DamageError, InputError, OutputError
+from barstore.wording import listed
+
+MANIFEST = "manifest.json"
+_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A kind of folder that barstore writes: a manifest and the files that it describes."""
+
+    noun: str
+    version: int
+    files: tuple[str, ...]
+    command: str
+
+    def write_manifest(self, folder: Path, body: dict[str, Any]) -> None:
+        head = {"format": f"barstore {self.noun}", "format_version": self.version}
+        (folder / MANIFEST).write_text(json.dumps(head | body, indent=1) + "\n", "utf-8")
+
+    def read_manifest(self, folder: Path) -> dict[str, Any]:
+        advice = f"`barstore {self.command}` makes one"
+        try:
+            body = json.loads((folder / MANIFEST).read_bytes())
+        except (OSError, ValueError) as error:
+            if any(os.path.lexists(folder / name) for name in self.files):
+                raise self.damaged(folder, f"{MANIFEST} is unreadable ({error})") from None
+            problem = f"is not a {self.noun}" if os.path.lexists(folder) else "does not exist"
+            raise InputError(f"{folder} {problem}; {advice}") from None
+        if not isinstance(body, dict) or body.pop("format", None) != f"barstore {self.noun}":
+            raise InputError(f"{folder} is not a {self.noun}; {advice}")
+        version = body.pop("format_version", None)
+        if isinstance(version, int) and version > self.version:
+            raise InputError(
+                f"{folder} has format version {version}, and this barstore reads up to "
+                f"{self.version}; upgrade barstore"
+            )
+        if version != self.version:
+            raise self.damaged(folder, f"its format version is {version!r}")
+        return body
+
+    def damaged(self, folder: Path, problem: str) -> DamageError:
+        return DamageError(
+            f"the {self.noun} {folder} is damaged: {problem}; "
+            f"restore a copy, or run `barstore {self.command}` again"
+        )
+
+    def check_destination(self, out: Path, *, overwrite: bool) -> None:
+        if not os.path.lexists(out):
+            return
+        choose = "choose another --out"
+        if out.is_dir() and (held := {path.name for path in out.iterdir()} - _DESKTOP_LITTER):
+            try:
+                self.read_manifest(out)
+            except InputError:
+                raise OutputError(f"{out} exists and is not a {self.noun}; {choose}") from None
+            except DamageError:
+                pass  # one of ours, and replacing it is the cure
+            if foreign := held - {MANIFEST, *self.files}:
+                raise OutputError(
+                    f"{out} exists and holds more than a {self.noun} ({listed(sorted(foreign))}); "
+                    f"move that away, or {choose}"
+                )
+        elif not out.is_dir():
+            raise OutputError(f"{out} exists and is not a {self.noun}; {choose}")
+        if not overwrite:
+            raise OutputError(f"{out} already exists; replace it with --overwrite, or {choose}")
+
+    @contextmanager
+    def staged(self, out: Path, *, overwrite: bool) -> Iterator[Path]:
+        """An empty folder that becomes `out` if the block ends well, and is removed if not."""
+        with writing(out):
+            self.check_destination(out, overwrite=overwrite)
+        with _draft(out) as (draft, target):
+            draft.mkdir()
+            yield draft
+            for path in (*draft.iterdir(), draft):
+                sync(path)
+            self.check_destination(out, overwrite=overwrite)
+            old = draft.with_suffix(".old")
+            try:
+                if target.exists():
+                    target.rename(old)
+                draft.rename(target)
+            finally:
+                if old.exists() and not target.exists():
+                    old.rename(target)
+                shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def staged_file(out: Path) -> Iterator[Path]:
+    """A path to write to, which replaces `out` if the block ends well."""
+    with _draft(out) as (draft, target):
+        yield draft
+        sync(draft)
+        draft.replace(target)
+
+
+@contextmanager
+def _draft(out: Path) -> Iterator[tuple[Path, Path]]:
+    target = Path(os.path.realpath(out))
+    draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
+    with writing(out):
+        created = [folder for folder in target.parents if not folder.exists()]
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield draft, target
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):
+                draft.unlink(missing_ok=True)
+                for folder in created:
+                    folder.rmdir()
+            raise
+        sync(target.parent)
+
+
+@contextmanager
+def writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"cannot write {out}: {error.strerror or error}; "
+            "check the path and the free space there, or choose another --out"
+        ) from None
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on disk."""
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The store format. Needs numpy and pyarrow; never DuckDB or torch."""

@@ -1,0 +1,48 @@
+"""Large flat files: reserving them, writing them from many threads, and their checksums."""
+
+import errno
+import os
+import threading
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+BLOCK_BYTES = 8 << 20
+
+
+class ArrayFile:
+    """Writes arrays at byte offsets of one open file, from any thread."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self._lock = threading.Lock()
+
+    def reserve(self, size: int) -> None:
+        """Claim the disk space now: a sparse file meets a full disk later, as SIGBUS."""
+        if size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(self.file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                    raise
+        self.file.truncate(size)
+
+    def write(self, offset: int, array: NDArray[Any]) -> None:
+        with self._lock:
+            self.file.seek(offset)
+            self.file.write(array.reshape(-1).view(np.uint8).data)
+            self.file.flush()
+
+
+def checksums(path: Path) -> dict[str, Any]:
+    """A file's entry in the manifest."""
+    data = np.memmap(path, np.uint8, "r")
+    blocks = [data[first : first + BLOCK_BYTES] for first in range(0, len(data), BLOCK_BYTES)]
+    return {
+        "bytes": len(data),
+        "block_bytes": BLOCK_BYTES,
+        "xxh3_64": [xxhash.xxh3_64_hexdigest(block.data) for block in blocks],
+    }

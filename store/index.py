@@ -1,0 +1,111 @@
+"""index.arrow: one record batch, so that each column maps as one numpy array."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from barstore.store.arrow import from_texts, to_numpy
+from barstore.store.files import ArrayFile
+
+SPLITS = ("train", "valid", "test", "purged")
+PURGED = SPLITS.index("purged")
+
+_COLUMNS = {
+    "start": (pa.int64(), np.dtype("<i8")),
+    "time": (pa.timestamp("us"), np.dtype("<M8[us]")),
+    "date": (pa.date32(), np.dtype("<i4")),
+    "instrument": (pa.dictionary(pa.int32(), pa.string()), np.dtype("<i4")),
+    "label": (pa.float64(), np.dtype("<f8")),
+    "exit_time": (pa.timestamp("us"), np.dtype("<M8[us]")),
+    "split": (pa.dictionary(pa.int8(), pa.string()), np.dtype("i1")),
+}
+SCHEMA = pa.schema({name: kind for name, (kind, _) in _COLUMNS.items()})
+ENTRY_BYTES = sum(dtype.itemsize for _, dtype in _COLUMNS.values())
+_FLAGS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Entries:
+    """The index, or a stretch of it: one item per window in each array."""
+
+    start: NDArray[np.int64]  # the window's first row in the data file
+    time: NDArray[np.datetime64]  # of the decision bar, local
+    date: NDArray[np.int32]  # the trading day, in days since 1970
+    instrument: NDArray[np.int32]  # a place in the sorted list of instruments
+    label: NDArray[np.float64]
+    exit_time: NDArray[np.datetime64]  # NaT without a label
+    split: NDArray[np.int8]  # a place in SPLITS
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch) -> Self:
+        return cls(**{name: to_numpy(batch[name], kind) for name, (_, kind) in _COLUMNS.items()})
+
+
+def map_index(path: Path) -> tuple[pa.RecordBatch, pa.Buffer]:
+    """The index and the mapping that it lies in. Raises ValueError for any other file."""
+    with pa.memory_map(str(path)) as file:
+        mapping = file.read_buffer()
+    reader = pa.ipc.open_file(mapping)
+    if reader.schema != SCHEMA or reader.num_record_batches != 1:
+        raise ValueError("it has other columns than an index")
+    batch = reader.get_batch(0)
+    batch.validate()
+    return batch, mapping
+
+
+class IndexWriter:
+    """Lays out the whole file first, so that stretches can be written in any order."""
+
+    def __init__(self, path: Path, count: int, labelled: int, instruments: Sequence[str]) -> None:
+        _write_blank(path, count, labelled, instruments)
+        self._batch, mapping = map_index(path)
+        self._base: int = mapping.address
+        self._file = ArrayFile(path.open("r+b"))
+
+    def write(self, first: int, entries: Entries) -> None:
+        for column in fields(entries):
+            values = getattr(entries, column.name)
+            offset = self._offset(column.name, 1) + first * values.itemsize
+            self._file.write(offset, values)
+
+    def finish(self) -> None:
+        """Mark the exits of unlabelled windows as null."""
+        if self._batch["exit_time"].null_count:
+            labels = Entries.of(self._batch).label
+            for first in range(0, len(labels), _FLAGS_AT_ONCE):
+                known = ~np.isnan(labels[first : first + _FLAGS_AT_ONCE])
+                offset = self._offset("exit_time", 0) + first // 8
+                self._file.write(offset, np.packbits(known, bitorder="little"))
+
+    def close(self) -> None:
+        self._file.file.close()
+        del self._batch
+
+    def _offset(self, column: str, buffer: int) -> int:
+        return int(self._batch[column].buffers()[buffer].address - self._base)
+
+
+def _write_blank(path: Path, count: int, labelled: int, instruments: Sequence[str]) -> None:
+    with tempfile.TemporaryFile(dir=path.parent) as hole:
+        hole.truncate(count * 8)  # zeros of any length, without memory or disk behind them
+        zeros = pa.py_buffer(np.memmap(hole, np.uint8, "r"))
+        names = {"instrument": from_texts(instruments), "split": from_texts(SPLITS)}
+        columns: list[Any] = []
+        for name, (kind, dtype) in _COLUMNS.items():
+            values = zeros.slice(0, count * dtype.itemsize)
+            if name in names:
+                column = pa.DictionaryArray.from_buffers(kind, count, [None, values], names[name])
+            elif name == "exit_time" and labelled < count:
+                valid = zeros.slice(0, (count + 7) // 8)
+                column = pa.Array.from_buffers(kind, count, [valid, values], count - labelled)
+            else:
+                column = pa.Array.from_buffers(kind, count, [None, values])
+            columns.append(column)
+        with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
+            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=SCHEMA))

@@ -1,0 +1,132 @@
+"""An opened store. Opening maps the files and checks their shape, without reading them."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, NDArray
+
+from barstore import settings
+from barstore.errors import InputError, WindowIndexError
+from barstore.settings import StrPath
+from barstore.store.index import Entries, map_index
+from barstore.store.manifest import DATA, INDEX, ROW_TYPE, STORE, Manifest, Stats
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Store:
+    """Normalised windows with their index. It pickles as its path, and maps again."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path: Path = settings.parsed("a store", path, settings.path).absolute()
+        self.manifest = manifest = Manifest.read(self.path)
+        self.fingerprint: str = manifest.fingerprint
+        self.features: list[str] = list(manifest.settings["features"])
+        self.lookback: int = manifest.settings["lookback"]
+        self.stats = Stats(np.array(manifest.stats["mean"]), np.array(manifest.stats["std"]))
+        try:
+            rows, self.table = self._map()
+        finally:
+            # A rebuild that lands between the steps above would pair its files with this manifest.
+            _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
+        self.entries = Entries.of(self.table)
+        self._by_start = sliding_window_view(rows, self.lookback, axis=0).swapaxes(1, 2)
+
+    def _map(self) -> tuple[NDArray[np.float32], pa.RecordBatch]:
+        for name in STORE.files:
+            if not (self.path / name).is_file():
+                raise STORE.damaged(self.path, f"{name} is missing")
+            found, wanted = (self.path / name).stat().st_size, self.manifest.files[name]["bytes"]
+            if found != wanted:
+                raise STORE.damaged(self.path, f"{name} has {found:,} bytes instead of {wanted:,}")
+        name = INDEX
+        try:
+            table, _ = map_index(self.path / name)
+            name = DATA
+            shape = (self.manifest.rows, len(self.features))
+            rows = np.memmap(self.path / name, ROW_TYPE, "r", shape=shape)
+        except (OSError, ValueError, pa.ArrowException) as error:
+            raise STORE.damaged(self.path, f"{name} is unreadable ({error})") from None
+        if len(table) != len(self):
+            raise STORE.damaged(self.path, f"{INDEX} has {len(table):,} of {len(self):,} windows")
+        return np.asarray(rows), table
+
+    def __len__(self) -> int:
+        return self.manifest.windows
+
+    def __repr__(self) -> str:
+        shape = f"{len(self):,} windows of {self.lookback} bars x {len(self.features)} features"
+        return f"<Store {self.path}: {shape}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.fingerprint)
+
+    @cached_property
+    def index(self) -> "pd.DataFrame":
+        """One row per window: date, time, instrument, label, split."""
+        columns = {
+            "date": self.table["date"].cast(pa.timestamp("us")),
+            "time": self.table["time"],
+            "instrument": self.table["instrument"].cast(pa.large_string()),
+            "label": self.table["label"],
+            "split": self.table["split"].cast(pa.large_string()),
+        }
+        frame: pd.DataFrame = pa.table(columns).to_pandas()
+        return frame
+
+    def windows(self, indices: ArrayLike | slice) -> NDArray[np.float32]:
+        """A fresh array of these windows, (n, lookback, features), made by one gather."""
+        starts = self.entries.start[window_numbers(indices, len(self))]
+        if starts.size and not 0 <= starts.min() <= starts.max() < len(self._by_start):
+            raise STORE.damaged(self.path, f"{INDEX} points outside {DATA}")
+        return np.ascontiguousarray(self._by_start[np.asarray(starts)])
+
+    @property
+    def daily(self) -> bool:
+        """Whether an instrument has at most one decision a day."""
+        return not self.manifest.settings["every"] and len(self.manifest.settings["at"] or ()) < 2
+
+    def score_dates(self, numbers: NDArray[np.intp]) -> NDArray[np.datetime64]:
+        """The `date` of these windows' scores: the trading day if daily, else the decision time."""
+        if self.daily:
+            return self.entries.date[numbers].astype("M8[D]").astype("M8[us]")
+        return self.entries.time[numbers]
+
+
+def open(path: StrPath) -> Store:
+    """Open the store in the folder `path`."""
+    return Store(path)
+
+
+def window_numbers(indices: ArrayLike | slice, count: int) -> NDArray[np.intp]:
+    """Checked places among `count` windows. Negative ones count from the end."""
+    if isinstance(indices, slice):
+        return np.arange(*indices.indices(count))
+    numbers = np.asarray(indices)
+    if numbers.dtype == np.bool_ and numbers.shape == (count,):
+        return np.flatnonzero(numbers)
+    if numbers.size and numbers.dtype.kind not in "iu":
+        raise WindowIndexError(f"windows are chosen by whole numbers, not by {numbers.dtype}")
+    for number in (int(numbers.min()), int(numbers.max())) if numbers.size else ():
+        if not -count <= number < count:
+            raise WindowIndexError(f"there is no window {number}; they run from 0 to {count - 1}")
+    return numbers.astype(np.intp, copy=False)
+
+
+def _reopen(path: Path, fingerprint: str) -> Store:
+    store = Store(path)
+    _expect(path, store.fingerprint, fingerprint)
+    return store
+
+
+def _expect(path: Path, found: str, wanted: str) -> None:
+    if found != wanted:
+        raise InputError(
+            f"the store {path} was replaced while in use (its fingerprint was {wanted} and is "
+            f"now {found}); open it again"
+        )
