@@ -1,0 +1,1 @@
+"""From sources to a store. Imports barstore.store; never torch."""

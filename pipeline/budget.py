@@ -1,0 +1,78 @@
+"""How many threads and how many rows at a time fit in --memory."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from barstore.errors import SettingsError
+from barstore.pipeline.settings import Resources
+from barstore.wording import counted, size
+
+MB = 1_000_000
+
+STAT_BARS = 8192
+"""Statistics are summed over blocks of this many bars of one instrument, and no chunk cuts a
+block, so the sums do not depend on the chunks. Changing it changes every fingerprint."""
+
+# Measured on Linux and rounded up; scripts/bench_limits.py checks them.
+_PROCESS_BYTES = 80 * MB  # the interpreter, the libraries and the lists of instruments
+_FILE_BYTES = 2_000
+_READER_BYTES = 24 * MB  # a DuckDB connection, and the allocator's slack in its thread
+_COLUMN_BYTES = 3 * MB  # a Parquet page and its dictionary, packed and unpacked
+_ROW_BYTES = 200  # sort orders, masks and index entries
+_CELL_BYTES = 24  # a spilled cell twice, and its float32
+
+_CACHED_ROWS = (
+    1 << 17
+)  # larger chunks leave the processor's cache, and smaller ones wait on the GIL
+_MOST_RUN_ROWS = 1 << 19
+_BATCH_ROWS = 1 << 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    threads: int
+    duckdb_bytes: int
+    """Of each thread's connection."""
+    batch_rows: int
+    """In an Arrow batch from the scan."""
+    run_rows: int
+    """Grouped by instrument and spilled at once."""
+    chunk_rows: int
+    """Bars that one task sorts, windows or indexes."""
+    chunk_instruments: int | None
+    peak_bytes: int
+
+
+def plan_budget(resources: Resources, *, files: int, columns: int, lookback: int) -> Budget:
+    shared = _PROCESS_BYTES + files * _FILE_BYTES
+    row_bytes = _ROW_BYTES + columns * _CELL_BYTES
+    reader = _READER_BYTES + (columns + 2) * _COLUMN_BYTES
+    per_thread = reader + 2 * lookback * row_bytes  # a cut instrument is read with both margins
+    least = shared + per_thread + STAT_BARS * row_bytes
+    if resources.memory < least:
+        raise SettingsError(
+            f"--memory {size(resources.memory)} is too small for {counted(columns, 'column')} in "
+            f"{counted(files, 'file')} at lookback {lookback:,}; give at least "
+            f"--memory {math.ceil(least / MB)}MB"
+        )
+    spare = resources.memory - shared
+    threads = min(resources.threads or _cores(), spare // (per_thread + 4 * STAT_BARS * row_bytes))
+    threads = max(threads, 1)
+    rows = (spare // threads - per_thread) // row_bytes // STAT_BARS * STAT_BARS
+    wanted = max(_CACHED_ROWS, math.ceil(8 * lookback / STAT_BARS) * STAT_BARS)
+    chunk_rows = rows if resources.chunk_size else min(rows, wanted)
+    run_rows = min(rows, _MOST_RUN_ROWS)
+    return Budget(
+        threads=threads,
+        duckdb_bytes=spare // threads - run_rows * row_bytes // 2,
+        batch_rows=min(_BATCH_ROWS, rows // 4),
+        run_rows=run_rows,
+        chunk_rows=chunk_rows,
+        chunk_instruments=resources.chunk_size,
+        peak_bytes=shared + threads * (per_thread + max(chunk_rows, run_rows) * row_bytes),
+    )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

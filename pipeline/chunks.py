@@ -1,0 +1,99 @@
+"""Chunks: whole instruments, or a stretch of one that is too long, and the values in them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from barstore.pipeline.arrays import groups, offsets_of, ranges
+from barstore.pipeline.clock import Floats, Ints
+from barstore.pipeline.market import Market
+from barstore.pipeline.settings import WindowSpec
+from barstore.pipeline.spill import Rows
+from barstore.pipeline.windows import fill_forward, signed_log1p
+from barstore.pipeline.workspace import Workspace
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Bars are numbered within their instrument, from 0."""
+
+    instruments: range
+    rows: int  # bars that it owns
+    first_bar: int = 0  # the first that it owns
+    margin: int = 0  # bars to load on either side: every window that touches its own is then whole
+    carried: dict[int, float] | None = None  # by column, the last value before what is loaded
+
+    @property
+    def first_loaded(self) -> int:
+        return max(self.first_bar - self.margin, 0)
+
+
+def cut_chunks(space: Workspace, market: Market, window: WindowSpec) -> list[Chunk]:
+    counts, most = market.bars.counts, space.budget.chunk_rows
+    chunks = []
+    for own in groups(counts, most, space.budget.chunk_instruments):
+        total = int(counts[own.start : own.stop].sum())
+        if total <= most:
+            chunks.append(Chunk(own, total))
+            continue
+        stretches = [
+            Chunk(own, min(most, total - first), first, window.lookback)
+            for first in range(0, total, most)
+        ]
+        chunks += _carry(market, stretches) if window.missing == "ffill" else stretches
+    return chunks
+
+
+def _carry(market: Market, stretches: list[Chunk]) -> Iterator[Chunk]:
+    """Hand each stretch the values that fill its leading gaps, so that it needs no other."""
+    first = int(market.bars.first[stretches[0].instruments.start])
+    carried: dict[int, float] = {}
+    seen = 0
+    for chunk in stretches:
+        if market.missing.any():
+            rows = market.bars.take(np.arange(first + seen, first + chunk.first_loaded))
+            for column in np.flatnonzero(market.missing).tolist():
+                values = rows.column(column)
+                if len(values := values[~np.isnan(values)]):
+                    carried[column] = float(values[-1])
+        seen = chunk.first_loaded
+        yield replace(chunk, carried=dict(carried))
+
+
+class LoadedChunk:
+    """A chunk's bars with their margins, as flat rows."""
+
+    def __init__(self, market: Market, window: WindowSpec, chunk: Chunk) -> None:
+        self._market, self._window, self._chunk = market, window, chunk
+        own = slice(chunk.instruments.start, chunk.instruments.stop)
+        first, counts = market.bars.first[own], market.bars.counts[own]
+        stop = chunk.first_bar + chunk.rows + chunk.margin
+        loaded = np.minimum(counts, stop) - chunk.first_loaded
+        self.offsets = offsets_of(loaded)
+        self.bars = ranges(first + chunk.first_loaded, loaded)
+        self.stops = first + counts  # per instrument, the end of all its bars
+        lead = chunk.first_bar - chunk.first_loaded
+        self.own = slice(lead, lead + chunk.rows)
+        self.features = [market.columns.values.index(name) for name in window.features or ()]
+
+    @cached_property
+    def rows(self) -> Rows:
+        return self._market.bars.take(self.bars)
+
+    def filled(self, column: int, values: Floats) -> Floats:
+        if self._window.missing != "ffill":
+            return values
+        return fill_forward(values, self.offsets, (self._chunk.carried or {}).get(column, np.nan))
+
+    def values(self, wanted: Ints) -> Iterator[Floats]:
+        """Each feature at these rows, filled and compressed, in a fresh array."""
+        everything = len(wanted) == len(self.bars)
+        rows = self.rows if everything else self._market.bars.take(self.bars[wanted])
+        for column in self.features:
+            values = rows.column(column)
+            if self._market.missing[column] and np.isnan(values).any():
+                values = self.filled(column, self.rows.column(column))[wanted]
+            compress = self._market.columns.values[column] in (self._window.log1p or ())
+            yield signed_log1p(values) if compress else values

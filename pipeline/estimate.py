@@ -1,0 +1,62 @@
+"""--dry-run: the build's own first stages, over times, instruments and closes alone."""
+
+import shutil
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from barstore.pipeline.columns import Columns, Layout
+from barstore.pipeline.job import Job
+from barstore.pipeline.market import read_market
+from barstore.pipeline.survey import WINDOW, Surveyor
+from barstore.pipeline.workspace import workspace
+from barstore.store.index import ENTRY_BYTES
+from barstore.store.manifest import ROW_TYPE
+from barstore.wording import size
+
+
+def estimate(job: Job, out: Path) -> dict[str, Any]:
+    """What the build would make and need. Exact, unless missing cells drop windows."""
+    folder = next(parent for parent in out.absolute().parents if parent.is_dir())
+    features = job.columns.features
+    keys_only = replace(job.settings, window=replace(job.settings.window, features=None))
+    with workspace(folder, job.budget) as space:
+        market = read_market(space, _closes_only(job.columns), keys_only)
+        survey = Surveyor(market, keys_only, fit=False).survey(space)
+        job.check_windows(market, survey)
+        report = job.report(market, survey)
+    windows, spilled = len(survey.windows), int(market.bars.spill.row_counts.sum())
+    store_bytes = survey.rows * len(features) * ROW_TYPE.itemsize + windows * ENTRY_BYTES
+    # Each cell and time at its widest, and each row's position; packing usually halves this.
+    scratch_bytes = spilled * 8 * (len(job.columns.values) + 2) + windows * WINDOW.itemsize
+    free_bytes = shutil.disk_usage(folder).free
+    if store_bytes + scratch_bytes > free_bytes:
+        job.warnings.append(f"the build may not fit in the {size(free_bytes)} free in {folder}")
+    return {
+        "windows": windows,
+        "rows": survey.rows,
+        "lookback": job.settings.window.lookback,
+        "features": list(features),
+        "settings": job.settings.to_json(),
+        **report,
+        "store_bytes": store_bytes,
+        "scratch_bytes": scratch_bytes,
+        "free_bytes": free_bytes,
+        "memory_bytes": job.budget.peak_bytes,
+        "threads": job.budget.threads,
+    }
+
+
+def _closes_only(columns: Columns) -> Columns:
+    kept = [] if columns.close is None else [columns.close]
+
+    @cache
+    def narrowed(layout: Layout) -> Layout:
+        return replace(layout, values=tuple(layout.values[n] for n in kept))
+
+    return replace(
+        columns,
+        files=[replace(own, layout=narrowed(own.layout)) for own in columns.files],
+        values=tuple(columns.values[n] for n in kept),
+    )

@@ -1,0 +1,194 @@
+"""The first pass over the chunks: which windows there are, their labels and their statistics."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from barstore.errors import InputError
+from barstore.pipeline import labels, windows
+from barstore.pipeline.arrays import firsts, ranges
+from barstore.pipeline.budget import STAT_BARS
+from barstore.pipeline.chunks import Chunk, LoadedChunk, cut_chunks
+from barstore.pipeline.clock import EARLIEST, SECOND, Ints, day_number
+from barstore.pipeline.market import Market
+from barstore.pipeline.settings import BuildSettings
+from barstore.pipeline.stats import RunningStats
+from barstore.pipeline.windows import Mask
+from barstore.pipeline.workspace import Workspace
+
+WINDOW = np.dtype([("time", "i8"), ("start", "i8"), ("label", "f8"), ("exit_time", "i8")])
+LEFT_OUT = ("short_history", "long_gap", "missing_cell")
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedChunk:
+    chunk: Chunk
+    first_row: int  # in the data file
+    first_flag: int  # in Survey.kept
+
+
+@dataclass(eq=False)
+class Survey:
+    splitter: labels.Splitter
+    stats: RunningStats
+    window_counts: Ints  # per instrument
+    windows: NDArray[np.void] = field(init=False)  # by instrument, then time
+    kept: NDArray[np.uint8] = field(init=False)  # a bit per bar: is it in any window?
+    chunks: list[PlacedChunk] = field(default_factory=list)  # those with rows to write
+    rows: int = 0
+    labelled: int = 0
+    fitted: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)
+    missing_cells: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class _Found:
+    windows: NDArray[np.void]  # with starts that count from the chunk's first row
+    window_counts: Ints
+    kept: NDArray[np.uint8]
+    rows: int
+    fitted: int
+    stats: list[RunningStats]
+    left_out: dict[str, int]
+    missing_cells: dict[str, int]
+
+
+class Surveyor:
+    def __init__(self, market: Market, settings: BuildSettings, *, fit: bool) -> None:
+        self._market, self._window, self._fit = market, settings.window, fit
+        calendar, clock = market.bars.calendar, market.columns.clock
+        self._deadlines = windows.deadlines(calendar, settings.window.at or (), clock)
+        self._splitter = labels.Splitter.of(settings.split, calendar, clock)
+        start = settings.read.start
+        self._start = clock.midnight(day_number(start)) if start else EARLIEST
+
+    def survey(self, space: Workspace) -> Survey:
+        chunks = cut_chunks(space, self._market, self._window)
+        stats = RunningStats.empty(len(self._window.features or ()))
+        survey = Survey(self._splitter, stats, np.zeros_like(self._market.bars.counts))
+        all_windows, all_kept = space.scratch(WINDOW), space.scratch(np.uint8)
+        results = space.run("windows", self._survey, chunks, lambda chunk: chunk.rows)
+        for chunk, found in zip(chunks, results, strict=True):
+            found.windows["start"] += survey.rows
+            all_windows.append(found.windows)
+            if found.rows:
+                survey.chunks.append(PlacedChunk(chunk, survey.rows, all_kept.append(found.kept)))
+            own = slice(chunk.instruments.start, chunk.instruments.stop)
+            survey.window_counts[own] += found.window_counts
+            survey.rows += found.rows
+            survey.fitted += found.fitted
+            survey.labelled += int(np.count_nonzero(~np.isnan(found.windows["label"])))
+            survey.left_out.update(found.left_out)
+            survey.missing_cells.update(found.missing_cells)
+            for block in found.stats:
+                survey.stats = survey.stats.merge(block)
+        survey.windows, survey.kept = all_windows.mapped(), all_kept.mapped()
+        return survey
+
+    def _survey(self, chunk: Chunk) -> _Found:
+        loaded, lookback = LoadedChunk(self._market, self._window, chunk), self._window.lookback
+        own, offsets, times = loaded.own, loaded.offsets, loaded.rows.times()
+        if every := self._window.every:
+            ends = windows.every_decisions(offsets, chunk.first_loaded, lookback, every)
+            slots = np.zeros_like(ends)
+        else:
+            ends, slots = windows.daily_decisions(times, offsets, self._deadlines)
+        owner = np.repeat(np.arange(len(offsets) - 1), np.diff(np.searchsorted(ends, offsets)))
+        is_own = (ends >= own.start) & (ends < own.stop)
+
+        unusable, missing_cells = self._missing(loaded, chunk, times)
+        faults = {"short_history": ends - offsets[owner] < lookback - 1}
+        if gap := self._window.max_gap:
+            pauses = np.diff(times, prepend=times[0]) > gap.total_seconds() * SECOND
+            faults["long_gap"] = windows.holds_any(pauses, ends, lookback - 1)
+        if unusable is not None:
+            faults["missing_cell"] = windows.holds_any(unusable, ends, lookback)
+        good, left_out = times[ends] >= self._start, {}
+        for reason, fault in faults.items():
+            left_out[reason] = int(np.count_nonzero(good & fault & is_own))
+            good &= ~fault
+
+        cover = windows.coverage(ends[good], lookback, len(times))[own]
+        kept = cover > 0
+        fitted = good & self._splitter.fitted(times[ends])
+        if not np.array_equal(fitted, good):
+            cover = windows.coverage(ends[fitted], lookback, len(times))[own]
+        mine = np.flatnonzero(good & is_own)
+        ends, owner = ends[mine], owner[mine]
+        found = np.empty(len(mine), WINDOW)
+        found["time"] = times[ends]
+        kept_rows = np.flatnonzero(kept)
+        # Negative where a window begins in the stretch before, whose rows lie just before these.
+        found["start"] = np.searchsorted(kept_rows, ends - own.start) - (lookback - 1)
+        self._label(found, loaded.bars[ends], loaded.stops[owner], slots[mine])
+        return _Found(
+            windows=found,
+            window_counts=np.bincount(owner, minlength=len(chunk.instruments)),
+            kept=np.packbits(kept),
+            rows=len(kept_rows),
+            fitted=int(np.count_nonzero(fitted & is_own)),
+            stats=_block_stats(loaded, cover) if self._fit else [],
+            left_out=left_out,
+            missing_cells=missing_cells,
+        )
+
+    def _missing(
+        self, loaded: LoadedChunk, chunk: Chunk, times: Ints
+    ) -> tuple[Mask | None, dict[str, int]]:
+        """The rows that no window may hold, and how many cells of each feature are missing."""
+        market, policy = self._market, self._window.missing
+        unusable, counts = None, {}
+        for column in loaded.features:
+            if not market.missing[column]:
+                continue
+            name, values = market.columns.values[column], loaded.rows.column(column)
+            missing = np.isnan(values)
+            counts[name] = int(np.count_nonzero(missing[loaded.own]))
+            if policy == "error" and missing.any():
+                row = int(missing.argmax())
+                owner = chunk.instruments[int(np.searchsorted(loaded.offsets, row, "right")) - 1]
+                raise InputError(
+                    f"{market.bars.instruments[owner]} has no {name} at "
+                    f"{market.columns.clock.text(int(times[row]))}, and --missing is error; "
+                    "correct that bar, or use --missing ffill, drop or mean"
+                )
+            if policy != "mean" and missing.any():
+                missing = np.isnan(loaded.filled(column, values))
+                unusable = missing if unusable is None else unusable | missing
+        return unusable, counts
+
+    def _label(self, found: NDArray[np.void], decisions: Ints, stops: Ints, slots: Ints) -> None:
+        bars, close, horizon = self._market.bars, self._market.columns.close, self._window.horizon
+        if close is None:
+            found["label"], found["exit_time"] = np.nan, labels.NOT_A_TIME
+            return
+        if self._window.every:
+            exits = labels.bar_exits(decisions, stops, horizon)
+        else:
+            exits = labels.daily_exits(
+                bars.times, decisions, stops, slots, self._deadlines, horizon
+            )
+        absent = exits == labels.NO_EXIT
+        at_exit = bars.take(np.where(absent, decisions, exits))
+        label = labels.returns(bars.take(decisions).column(close), at_exit.column(close))
+        label[absent] = np.nan
+        found["label"] = label
+        found["exit_time"] = np.where(np.isnan(label), labels.NOT_A_TIME, at_exit.times())
+
+
+def _block_stats(loaded: LoadedChunk, cover: NDArray[np.int32]) -> list[RunningStats]:
+    """Each own row counts once for every training window that it is in."""
+    rows = np.flatnonzero(cover > 0)
+    if not len(rows):
+        return []
+    offsets = np.clip(loaded.offsets - loaded.own.start, 0, len(cover))
+    blocks = -(-np.diff(offsets) // STAT_BARS)
+    block_rows = np.repeat(offsets[:-1], blocks) + STAT_BARS * ranges(np.zeros_like(blocks), blocks)
+    starts = np.searchsorted(rows, block_rows)
+    starts = starts[firsts(starts)]
+    weights = cover[rows].astype(np.float64)
+    values = loaded.values(rows + loaded.own.start)
+    return RunningStats.of_blocks(values, weights, starts[starts < len(rows)])
