@@ -1,0 +1,1 @@
+"""From a store to a run and its scores. Imports barstore.store; never DuckDB."""

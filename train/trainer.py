@@ -1,0 +1,78 @@
+"""Training the default model on a store."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from barstore.errors import InputError
+from barstore.store.reader import Store
+from barstore.train.dataset import WindowDataset, labelled_windows
+from barstore.train.devices import choose_device
+from barstore.train.loader import Loader
+from barstore.train.metrics import information_coefficients
+from barstore.train.models import TransformerSpec
+from barstore.train.run import RUN, Run
+from barstore.train.settings import TrainSpec
+from barstore.train.targets import Target
+
+LEARNING_RATE = 1e-3
+Epoch = dict[str, Any]
+
+
+def train_model(
+    store: Store,
+    out: Path,
+    spec: TrainSpec,
+    *,
+    overwrite: bool = False,
+    on_epoch: Callable[[Epoch], None] = lambda epoch: None,
+) -> dict[str, Any]:
+    """Write a run with the last epoch's weights to `out`, and return its training record."""
+    device, entries = choose_device(spec.device), store.entries
+    dataset, valid = WindowDataset(store, "train"), labelled_windows(store, "valid")
+    batches = Loader(dataset, spec, shuffle=True)
+    trained_on = {key: getattr(store.manifest, key) for key in ("fingerprint", "settings", "stats")}
+    with RUN.staged(out, overwrite=overwrite) as draft:
+        torch.manual_seed(spec.seed)
+        target = Target.fit(entries.label[dataset.indices])
+        run = Run.untrained(TransformerSpec(), target, trained_on)
+        optimiser = torch.optim.Adam(run.model.to(device).parameters(), LEARNING_RATE)
+        history = []
+        for number in range(1, spec.epochs + 1):
+            loss = _train_epoch(run, batches, optimiser, f"epoch {number}/{spec.epochs}")
+            if not math.isfinite(loss):
+                raise InputError(
+                    f"the loss is not finite in epoch {number}; look for extreme values in "
+                    f"{store.path} with `barstore inspect`, and build it with those in --log1p"
+                )
+            scores = run.score(store, valid, spec.batch_size)
+            quality = information_coefficients(
+                store.score_dates(valid), scores, entries.label[valid]
+            )
+            history.append({"epoch": number, "loss": loss, **quality})
+            on_epoch(history[-1])
+        training = {
+            "settings": spec.to_json() | {"device": str(device), "learning_rate": LEARNING_RATE},
+            "train_windows": len(dataset),
+            "valid_windows": len(valid),
+            "history": history,
+        }
+        run.save(draft, training)
+    return training
+
+
+def _train_epoch(run: Run, batches: Loader, optimiser: torch.optim.Optimizer, title: str) -> float:
+    """Returns the mean loss per window."""
+    run.model.train()
+    total: torch.Tensor | float = 0.0  # summed on the device: reading it would stall each step
+    for windows, labels in tqdm(batches, title, unit=" batches", disable=None, leave=False):
+        loss = torch.nn.functional.mse_loss(run.model(windows), run.target.of(labels))
+        optimiser.zero_grad()
+        torch.autograd.backward(loss)
+        optimiser.step()
+        total = total + loss.detach() * len(labels)
+    return float(total) / len(batches.dataset)
