@@ -1,0 +1,60 @@
+"""The `barstore` command. Each command imports its work only when it runs."""
+
+import os
+import signal
+import sys
+import warnings
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from barstore import __version__
+from barstore.cli import build, demo, inspect, predict, train
+from barstore.errors import BarstoreError, BarstoreWarning
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (build.build, inspect.inspect, train.train, predict.predict, demo.demo):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"barstore {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _barstore(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Minute bars of any size to a memory-mapped store of normalised training windows."""
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _terminate(number: int, _: Any) -> NoReturn:
+    sys.exit(128 + number)  # unwinds, so that what is half written gets removed
+
+
+def main() -> None:
+    # No command uses numpy's BLAS, whose idle threads spin for 0.1 s on every core at import.
+    if sys.argv[1:2] in (["build"], ["inspect"]):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _terminate)
+    warnings.simplefilter("always", BarstoreWarning)
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="barstore")
+    except BarstoreError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,64 @@
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import barstore
+from barstore.cli.options import AsJson
+from barstore.cli.predict import score_to_file, scores_line
+from barstore.cli.summary import Line, show, store_facts, store_lines, validation_text
+from barstore.cli.train import train_aloud
+from barstore.errors import OutputError
+from barstore.publish import writing
+from barstore.settings import parsed, path
+from barstore.train.settings import PredictSpec, TrainSpec
+
+
+def demo(
+    out: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Keep the bars, store, run and scores.")
+    ] = None,
+    *,
+    as_json: AsJson = False,
+) -> None:
+    """Build, train and score on a small synthetic market.
+
+    \b
+    Example:
+      barstore demo --out demo
+    """
+    from barstore.synthetic import BARS_A_DAY, write_market
+
+    def say(*lines: Line) -> None:
+        if not as_json:
+            show({}, lines, as_json=False)
+
+    with ExitStack() as cleanup:
+        name = cleanup.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+        folder: Path = parsed("--out", name, path)
+        with writing(folder):
+            if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+                raise OutputError(f"{folder} already exists; choose another --out")
+            folder.mkdir(parents=True, exist_ok=True)
+            days = write_market(folder / "bars", instruments=100, days=120, seed=0)
+        say(("", "These bars are synthetic, with a planted signal. Real markets are far harder.\n"))
+        store = barstore.build(
+            folder / "bars", folder / "store", lookback=BARS_A_DAY, valid_from=days[-25]
+        )
+        say(*store_lines(store_facts(store)), ("", ""))
+        spec = TrainSpec(epochs=4, batch_size=128)
+        trained = train_aloud(store, folder / "run", spec, False, as_json)
+        scored = score_to_file(folder / "run", store, folder / "scores.parquet", PredictSpec())
+    facts = {
+        "synthetic": True,
+        "out": out and str(folder.absolute()),
+        "windows": len(store),
+        "scores": scored["scores"],
+        "ic": trained["ic"],
+        "rank_ic": trained["rank_ic"],
+    }
+    gone = ("scores", f"{scored['scores']:,} made; --out FOLDER keeps them, the store and the run")
+    result = ("result", f"{validation_text(trained)}, on synthetic bars")
+    show(facts, [("", ""), scores_line(scored) if out else gone, result], as_json=as_json)

@@ -1,0 +1,44 @@
+"""Flags that commands share, and flags made from groups of settings."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, TypeVar
+
+import typer
+
+from barstore.settings import Settings, flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
+StorePath = Annotated[str, typer.Argument(metavar="STORE", help="A folder made by build.")]
+
+
+def with_settings(*groups: type[Settings]) -> Callable[[Command], Command]:
+    """Give a command's `**settings` a flag for each option. Settings parse the text themselves."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        flags = []
+        for entry in (entry for group in groups for entry in fields(group)):
+            default = "" if entry.default is None else f" Default: {entry.default}."
+            option = typer.Option(
+                flag(entry.name),
+                metavar=entry.metadata["metavar"],
+                help=entry.metadata["help"] + default,
+            )
+            flags.append(
+                inspect.Parameter(
+                    entry.name,
+                    inspect.Parameter.KEYWORD_ONLY,
+                    default=None,
+                    annotation=Annotated[str | None, option],
+                )
+            )
+        parameters = sorted([*flags, *own], key=lambda parameter: parameter.kind)
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate

@@ -1,0 +1,106 @@
+"""What commands print: one dict of facts, as JSON or as lines for people."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from barstore.wording import counted, duration, listed, size
+
+if TYPE_CHECKING:
+    from barstore.store.reader import Store
+
+Facts = Mapping[str, Any]
+Line = tuple[str, str]
+
+_ROW_FATES = {
+    "placeholders": "placeholders with a close of 0",
+    "equal_duplicates": "equal duplicates",
+    "overruled_duplicates": "overruled by --duplicates",
+    "not_selected": "outside the dates and instruments",
+}
+_WINDOW_FATES = {
+    "short_history": "with too little history",
+    "long_gap": "across a gap above --max-gap",
+    "missing_cell": "with a missing cell",
+}
+_FILLS = {
+    "ffill": "filled with the previous value where there is one",
+    "drop": "their windows left out",
+    "mean": "filled with the mean",
+}
+
+
+def show(facts: Facts, lines: Iterable[Line], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts, indent=1))
+        return
+    for label, text in lines:
+        print(f"{label:<12} {text}" if label else text)
+
+
+def store_facts(store: "Store") -> dict[str, Any]:
+    manifest = store.manifest
+    return {
+        "store": str(store.path),
+        "fingerprint": store.fingerprint,
+        "windows": len(store),
+        "rows": manifest.rows,
+        "lookback": store.lookback,
+        "features": store.features,
+        "settings": manifest.settings,
+        "stats": manifest.stats,
+        **manifest.report,
+        "store_bytes": sum(file["bytes"] for file in manifest.files.values()),
+    }
+
+
+def found_lines(facts: Facts) -> Iterator[Line]:
+    """What was read, and what became of it. A dry run has these facts too."""
+    settings, rows = facts["settings"], facts["source_rows"]
+    keys = f"time from {facts['time_column']}, instrument from {facts['instrument_column']}"
+    yield "sources", f"{counted(facts['files'], 'file')}; {keys}"
+    days = f"{counted(facts['days'], 'day')} ({facts['first_day']} to {facts['last_day']})"
+    step = f", bars of {duration(facts['bar_seconds'])}" if facts["bar_seconds"] else ""
+    yield "market", f"{counted(facts['instruments'], 'instrument')}, {days}{step}"
+    yield "rows", _account(rows["total"], counted(rows["bars"], "bar"), rows, _ROW_FATES)
+    yield "features", listed(facts["features"], 40)
+    yield "log1p", listed(settings["log1p"], 40)
+    if every := settings["every"]:
+        when, unit = f"every {counted(every, 'bar')}", "bar"
+    else:
+        when = f"at {listed(settings['at'])}" if settings["at"] else "at each day's last bar"
+        unit = "trading day"
+    yield "window", f"{counted(facts['lookback'], 'bar')}, decided {when}"
+    windows = counted(facts["windows"], "window")
+    yield "decisions", _account(facts["decisions"], windows, facts["left_out"], _WINDOW_FATES)
+    horizon = f"the return over {counted(settings['horizon'], unit)}"
+    without = f"{facts['windows'] - facts['labelled']:,} have no label"
+    labels = f"{facts['labelled']:,} windows have {horizon}; {without}"
+    yield "labels", labels if facts["labelled"] else "none: this store has no labels"
+    yield from (("note", note) for note in facts["notes"])
+
+
+def store_lines(facts: Facts) -> Iterator[Line]:
+    yield from found_lines(facts)
+    if cells := [f"{count:,} in {name}" for name, count in facts["missing_cells"].items() if count]:
+        yield "missing", f"{listed(cells)}; {_FILLS[facts['settings']['missing']]}"
+    yield (
+        "splits",
+        listed(f"{count:,} {split}" for split, count in facts["splits"].items() if count),
+    )
+    yield "store", f"{facts['store']}, {size(facts['store_bytes'])}"
+    yield "fingerprint", facts["fingerprint"]
+
+
+def _account(total: int, kept: str, counts: Facts, fates: Mapping[str, str]) -> str:
+    others = [f"{counts[key]:,} {fate}" for key, fate in fates.items() if counts[key]]
+    return f"{total:,} = {' + '.join([kept, *others])}" if others else f"{kept}; none left out"
+
+
+def epoch_line(epoch: Facts) -> Line:
+    quality = "" if epoch["ic"] is None else f"   {validation_text(epoch)}"
+    return f"epoch {epoch['epoch']}", f"loss {epoch['loss']:.4f}{quality}"
+
+
+def validation_text(facts: Facts) -> str:
+    return f"validation IC {facts['ic']:.3f}, rank IC {facts['rank_ic']:.3f}"
