@@ -25,7 +25,7 @@ _CELL_BYTES = 24  # a spilled cell twice, and its float32
 _CACHED_ROWS = (
     1 << 17
 )  # larger chunks leave the processor's cache, and smaller ones wait on the GIL
-_MOST_RUN_ROWS = 1 << 19
+_MOST_RUN_ROWS = 1 << 18
 _BATCH_ROWS = 1 << 15
 
 

@@ -82,6 +82,17 @@ class LoadedChunk:
     def rows(self) -> Rows:
         return self._market.bars.take(self.bars)
 
+    @cached_property
+    def times(self) -> Ints:
+        return self.rows.times()
+
+    def times_at(self, bars: Ints) -> Ints:
+        """The times of any bars of these instruments, loaded or not."""
+        if self._chunk.margin:
+            return self._market.bars.times(bars)
+        times: Ints = self.times[bars - self.bars[0]]
+        return times
+
     def filled(self, column: int, values: Floats) -> Floats:
         if self._window.missing != "ffill":
             return values

@@ -90,7 +90,7 @@ class Surveyor:
 
     def _survey(self, chunk: Chunk) -> _Found:
         loaded, lookback = LoadedChunk(self._market, self._window, chunk), self._window.lookback
-        own, offsets, times = loaded.own, loaded.offsets, loaded.rows.times()
+        own, offsets, times = loaded.own, loaded.offsets, loaded.times
         if every := self._window.every:
             ends = windows.every_decisions(offsets, chunk.first_loaded, lookback, every)
             slots = np.zeros_like(ends)
@@ -123,7 +123,7 @@ class Surveyor:
         kept_rows = np.flatnonzero(kept)
         # Negative where a window begins in the stretch before, whose rows lie just before these.
         found["start"] = np.searchsorted(kept_rows, ends - own.start) - (lookback - 1)
-        self._label(found, loaded.bars[ends], loaded.stops[owner], slots[mine])
+        self._label(found, loaded, ends, loaded.stops[owner], slots[mine])
         return _Found(
             windows=found,
             window_counts=np.bincount(owner, minlength=len(chunk.instruments)),
@@ -160,16 +160,19 @@ class Surveyor:
                 unusable = missing if unusable is None else unusable | missing
         return unusable, counts
 
-    def _label(self, found: NDArray[np.void], decisions: Ints, stops: Ints, slots: Ints) -> None:
+    def _label(
+        self, found: NDArray[np.void], loaded: LoadedChunk, ends: Ints, stops: Ints, slots: Ints
+    ) -> None:
         bars, close, horizon = self._market.bars, self._market.columns.close, self._window.horizon
         if close is None:
             found["label"], found["exit_time"] = np.nan, labels.NOT_A_TIME
             return
+        decisions = loaded.bars[ends]
         if self._window.every:
             exits = labels.bar_exits(decisions, stops, horizon)
         else:
             exits = labels.daily_exits(
-                bars.times, decisions, stops, slots, self._deadlines, horizon
+                loaded.times_at, decisions, stops, slots, self._deadlines, horizon
             )
         absent = exits == labels.NO_EXIT
         at_exit = bars.take(np.where(absent, decisions, exits))

@@ -24,12 +24,13 @@ def normalised_rows(
     loaded: LoadedChunk, wanted: Ints, stats: Stats
 ) -> tuple[NDArray[np.float32], int]:
     """The float64 answer rounded once, and how many cells were too large for float32."""
-    rows = np.empty((len(wanted), len(stats.mean)), ROW_TYPE)
+    # Padded, since columns that lie a power of two apart evict each other from the cache.
+    columns = np.empty((len(stats.mean), len(wanted) + 16), ROW_TYPE)[:, : len(wanted)]
     with np.errstate(over="ignore"):
         for feature, values in enumerate(loaded.values(wanted)):
             values -= stats.mean[feature]
-            values /= stats.std[feature]
-            rows[:, feature] = values
+            np.divide(values, stats.std[feature], out=columns[feature])
+    rows = np.ascontiguousarray(columns.T)
     if np.isfinite(rows).all():
         return rows, 0
     clipped = int(np.count_nonzero(np.isinf(rows)))
@@ -53,7 +54,8 @@ def write_rows(
     with path.open("wb") as file:
         data = ArrayFile(file)
         data.reserve(survey.rows * row_bytes)
-        return sum(space.run("write", write, survey.chunks, lambda placed: placed.chunk.rows))
+        with data.syncing():
+            return sum(space.run("write", write, survey.chunks, lambda own: own.chunk.rows))
 
 
 def write_index(space: Workspace, path: Path, market: Market, survey: Survey) -> Counter[str]:

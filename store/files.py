@@ -3,6 +3,9 @@
 import errno
 import os
 import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -35,6 +38,23 @@ class ArrayFile:
             self.file.seek(offset)
             self.file.write(array.reshape(-1).view(np.uint8).data)
             self.file.flush()
+
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """Keep the disk busy with what has been written, so that the last sync finds little."""
+        done = threading.Event()
+
+        def keep_syncing() -> None:
+            while not done.wait(0.02):
+                os.fsync(self.file.fileno())
+
+        with ThreadPoolExecutor(1) as thread:
+            syncs = thread.submit(keep_syncing)
+            try:
+                yield
+            finally:
+                done.set()
+            syncs.result()
 
 
 def checksums(path: Path) -> dict[str, Any]:
