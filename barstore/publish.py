@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from barstore.errors import DamageError, InputError, OutputError
 from barstore.wording import listed
 
@@ -28,7 +30,8 @@ class Artifact:
 
     def write_manifest(self, folder: Path, body: dict[str, Any]) -> None:
         head = {"format": f"barstore {self.noun}", "format_version": self.version}
-        (folder / MANIFEST).write_text(json.dumps(head | body, indent=1) + "\n", "utf-8")
+        text = json.dumps(head | body | {"checksum": _checksum(body)}, indent=1)
+        (folder / MANIFEST).write_text(text + "\n", "utf-8")
 
     def read_manifest(self, folder: Path) -> dict[str, Any]:
         advice = f"`barstore {self.command}` makes one"
@@ -49,6 +52,8 @@ class Artifact:
             )
         if version != self.version:
             raise self.damaged(folder, f"its format version is {version!r}")
+        if body.pop("checksum", None) != _checksum(body):
+            raise self.damaged(folder, f"{MANIFEST} does not match its checksum")
         return body
 
     def damaged(self, folder: Path, problem: str) -> DamageError:
@@ -98,6 +103,10 @@ class Artifact:
                 if old.exists() and not target.exists():
                     old.rename(target)
                 shutil.rmtree(old, ignore_errors=True)
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())
 
 
 @contextmanager

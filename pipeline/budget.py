@@ -25,6 +25,7 @@ _CELL_BYTES = 24  # a spilled cell twice, and its float32
 _CACHED_ROWS = (
     1 << 17
 )  # larger chunks leave the processor's cache, and smaller ones wait on the GIL
+_THREAD_ROWS = 1 << 16  # another thread is worth its memory only if it can hold this many
 _MOST_RUN_ROWS = 1 << 18
 _BATCH_ROWS = 1 << 15
 
@@ -44,7 +45,9 @@ class Budget:
     peak_bytes: int
 
 
-def plan_budget(resources: Resources, *, files: int, columns: int, lookback: int) -> Budget:
+def plan_budget(
+    resources: Resources, *, files: int, total_rows: int, columns: int, lookback: int
+) -> Budget:
     shared = _PROCESS_BYTES + files * _FILE_BYTES
     row_bytes = _ROW_BYTES + columns * _CELL_BYTES
     reader = _READER_BYTES + (columns + 2) * _COLUMN_BYTES
@@ -57,12 +60,13 @@ def plan_budget(resources: Resources, *, files: int, columns: int, lookback: int
             f"--memory {math.ceil(least / MB)}MB"
         )
     spare = resources.memory - shared
-    threads = min(resources.threads or _cores(), spare // (per_thread + 4 * STAT_BARS * row_bytes))
+    threads = min(resources.threads or _cores(), spare // (per_thread + _THREAD_ROWS * row_bytes))
     threads = max(threads, 1)
     rows = (spare // threads - per_thread) // row_bytes // STAT_BARS * STAT_BARS
     wanted = max(_CACHED_ROWS, math.ceil(8 * lookback / STAT_BARS) * STAT_BARS)
     chunk_rows = rows if resources.chunk_size else min(rows, wanted)
     run_rows = min(rows, _MOST_RUN_ROWS)
+    held_rows = min(threads * max(chunk_rows, run_rows), total_rows)
     return Budget(
         threads=threads,
         duckdb_bytes=spare // threads - run_rows * row_bytes // 2,
@@ -70,7 +74,7 @@ def plan_budget(resources: Resources, *, files: int, columns: int, lookback: int
         run_rows=run_rows,
         chunk_rows=chunk_rows,
         chunk_instruments=resources.chunk_size,
-        peak_bytes=shared + threads * (per_thread + max(chunk_rows, run_rows) * row_bytes),
+        peak_bytes=shared + threads * per_thread + held_rows * row_bytes,
     )
 
 

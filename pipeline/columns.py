@@ -31,7 +31,6 @@ _PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|index|")
 _NOT_AN_INSTRUMENT = re.compile(
     r"(.*\D)?(19|20)\d\d([-_.]\d\d([-_.]\d\d)?|[01]\d[0-3]\d)(\D.*)?"
     r"|(part|data|chunk|bars)([-_.]?\d.*)?",
-    re.IGNORECASE,
 )
 
 

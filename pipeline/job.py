@@ -122,7 +122,11 @@ def prepare(source: Source, settings: BuildSettings) -> Job:
                     f"{listed(theirs[name])}; leave out --{name}"
                 )
     budget = plan_budget(
-        settings.resources, files=len(files), columns=len(columns.values), lookback=window.lookback
+        settings.resources,
+        files=len(files),
+        total_rows=sum(file.rows for file in files),
+        columns=len(columns.values),
+        lookback=window.lookback,
     )
     job = Job(
         settings=settings,

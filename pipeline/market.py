@@ -93,9 +93,8 @@ def _short_of_history(market: Market, start: int, lookback: int) -> frozenset[st
 
 
 def _no_bars(market: Market, settings: BuildSettings) -> InputError:
-    read, where = settings.read, market.columns.files[0].file.path
-    if len(market.columns.files) > 1:
-        where = f"{where} and {counted(len(market.columns.files) - 1, 'other file')}"  # type: ignore[assignment]
+    read, (first, *others) = settings.read, market.columns.files
+    where = f"{first.file.path}" + (f" and {counted(len(others), 'other file')}" if others else "")
     if market.placeholders:
         return InputError(f"no window: every close in {where} is 0; check that it holds prices")
     filters = [f"--instruments {listed(read.instruments, 5)}"] if read.instruments else []

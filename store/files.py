@@ -31,7 +31,8 @@ class ArrayFile:
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     raise
-        self.file.truncate(size)
+        if self.file.seek(0, os.SEEK_END) < size:
+            self.file.truncate(size)
 
     def write(self, offset: int, array: NDArray[Any]) -> None:
         with self._lock:

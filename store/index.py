@@ -1,5 +1,6 @@
 """index.arrow: one record batch, so that each column maps as one numpy array."""
 
+import io
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -67,6 +68,7 @@ class IndexWriter:
         self._batch, mapping = map_index(path)
         self._base: int = mapping.address
         self._file = ArrayFile(path.open("r+b"))
+        self._file.reserve(mapping.size)
 
     def write(self, first: int, entries: Entries) -> None:
         for column in fields(entries):
@@ -107,5 +109,19 @@ def _write_blank(path: Path, count: int, labelled: int, instruments: Sequence[st
             else:
                 column = pa.Array.from_buffers(kind, count, [None, values])
             columns.append(column)
-        with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
+        with _SkippingFile(path, zeros) as file, pa.ipc.new_file(file, SCHEMA) as writer:
             writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=SCHEMA))
+
+
+class _SkippingFile(io.BufferedWriter):
+    """Seeks past the zeros instead of writing them, which would double the work."""
+
+    def __init__(self, path: Path, zeros: pa.Buffer) -> None:
+        super().__init__(io.FileIO(path, "x"))
+        self._zeros = zeros
+
+    def write(self, data: Any) -> int:
+        if isinstance(data, pa.Buffer) and data.address == self._zeros.address:
+            self.seek(len(data), io.SEEK_CUR)
+            return len(data)
+        return super().write(data)

@@ -63,8 +63,6 @@ class Manifest:
         for entry in fields(self):
             if type(getattr(self, entry.name)) is not (get_origin(entry.type) or entry.type):
                 return f"has the wrong kind of value for {entry.name!r}"
-        if self.fingerprint != fingerprint(self.settings, self.stats, self.files):
-            return "does not match its fingerprint"
         width, lookback = len(self.settings["features"]), self.settings["lookback"]
         mean, std = self.stats["mean"], self.stats["std"]
         if not width or len(mean) != width or len(std) != width:

@@ -1,6 +1,5 @@
 """A run: trained weights, and everything needed to score with them. docs/format.md has its keys."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from barstore import __version__
 from barstore.errors import InputError
-from barstore.publish import MANIFEST, Artifact
+from barstore.publish import Artifact
 from barstore.store.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store
 from barstore.train.models import Transformer, TransformerSpec
@@ -51,13 +50,11 @@ class Run:
             "training": training,
             "weights_xxh3_128": xxhash.xxh3_128_hexdigest(weights),
         }
-        RUN.write_manifest(folder, body | {"checksum": _checksum(body)})
+        RUN.write_manifest(folder, body)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         body = RUN.read_manifest(folder)
-        if body.pop("checksum", None) != _checksum(body):
-            raise RUN.damaged(folder, f"{MANIFEST} does not match its checksum")
         try:
             weights = (folder / WEIGHTS).read_bytes()
         except OSError as error:
@@ -98,7 +95,3 @@ class Run:
                 outputs = self.model(torch.from_numpy(store.windows(numbers[batch])).to(device))
                 scores[batch] = self.target.as_return(outputs).cpu().numpy()
         return scores
-
-
-def _checksum(body: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())

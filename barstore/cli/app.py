@@ -47,7 +47,7 @@ def _terminate(number: int, _: Any) -> NoReturn:
 
 
 def main() -> None:
-    # No command uses numpy's BLAS, whose idle threads spin for 0.1 s on every core at import.
+    # These do not use numpy's BLAS, whose idle threads spin for 0.1 s on every core at import.
     if sys.argv[1:2] in (["build"], ["inspect"]):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _terminate)
