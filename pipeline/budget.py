@@ -15,7 +15,7 @@ STAT_BARS = 8192
 block, so the sums do not depend on the chunks. Changing it changes every fingerprint."""
 
 # Measured on Linux and rounded up; scripts/bench_limits.py checks them.
-_PROCESS_BYTES = 80 * MB  # the interpreter, the libraries and the lists of instruments
+_PROCESS_BYTES = 90 * MB  # the interpreter, the libraries, and lists such as the instruments
 _FILE_BYTES = 2_000
 _READER_BYTES = 24 * MB  # a DuckDB connection, and the allocator's slack in its thread
 _COLUMN_BYTES = 3 * MB  # a Parquet page and its dictionary, packed and unpacked

@@ -91,16 +91,17 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
     job.check_windows(market, survey)
     stats = job.stats or survey.stats.finish(window.features or (), job.warnings)
 
+    report = job.report(market, survey)
     splits = write_index(space, space.folder / INDEX, market, survey)
     clipped = write_rows(space, space.folder / DATA, market, window, survey, stats)
-    syncing = space.pool.submit(sync, space.folder / DATA)
+    syncs = space.pool.map(sync, [space.folder / name for name in STORE.files])
     files = {name: checksums(space.folder / name) for name in STORE.files}
     if clipped:
         job.warnings.append(f"{counted(clipped, 'value')} beyond float32 were set to its limit")
     for split in ("train", *job.settings.split.boundaries):
         if not splits[split]:
             job.warnings.append(f"the {split} split has no windows")
-    report = job.report(market, survey) | {
+    report |= {
         "splits": dict(splits),
         "missing_cells": {name: survey.missing_cells[name] for name in window.features or ()},
         "clipped_cells": clipped,
@@ -120,7 +121,7 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
     # Freeing gigabytes of scratch takes a while, and can happen as the disk catches up.
     del market, survey
     space.open_files.close()
-    syncing.result()
+    list(syncs)
     return manifest
 
 

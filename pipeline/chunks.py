@@ -8,10 +8,11 @@ import numpy as np
 
 from barstore.pipeline.arrays import groups, offsets_of, ranges
 from barstore.pipeline.clock import Floats, Ints
+from barstore.pipeline.log1p import signed_log1p
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.spill import Rows
-from barstore.pipeline.windows import fill_forward, signed_log1p
+from barstore.pipeline.windows import fill_forward
 from barstore.pipeline.workspace import Workspace
 
 
@@ -90,8 +91,7 @@ class LoadedChunk:
         """The times of any bars of these instruments, loaded or not."""
         if self._chunk.margin:
             return self._market.bars.times(bars)
-        times: Ints = self.times[bars - self.bars[0]]
-        return times
+        return self.times[np.searchsorted(self.bars, bars)]
 
     def filled(self, column: int, values: Floats) -> Floats:
         if self._window.missing != "ffill":
@@ -103,8 +103,9 @@ class LoadedChunk:
         everything = len(wanted) == len(self.bars)
         rows = self.rows if everything else self._market.bars.take(self.bars[wanted])
         for column in self.features:
-            values = rows.column(column)
-            if self._market.missing[column] and np.isnan(values).any():
-                values = self.filled(column, self.rows.column(column))[wanted]
             compress = self._market.columns.values[column] in (self._window.log1p or ())
-            yield signed_log1p(values) if compress else values
+            if self._market.missing[column] and np.isnan(rows.column(column)).any():
+                values = self.filled(column, self.rows.column(column))[wanted]
+                yield signed_log1p(values) if compress else values
+            else:
+                yield rows.log1p(column) if compress else rows.column(column)

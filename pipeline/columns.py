@@ -78,6 +78,7 @@ def map_columns(
             by_schema[id(file.schema)] = _Table(file, read)
     tables = list(by_schema.values())
     first = tables[0]
+    forms = [time_format(file, by_schema[id(file.schema)].time, read.tz) for file in files]
     if window.features is None:
         features = _default_features(tables, notes)
     else:
@@ -97,18 +98,16 @@ def map_columns(
         positions = tuple(table.value_position(name) for name in values)
         return Layout(table.names, table.time, form, table.instrument, positions)
 
-    mapped, formats = [], {}
-    for file in files:
+    mapped = []
+    for file, form in zip(files, forms, strict=True):
         table = by_schema[id(file.schema)]
-        form = time_format(file, table.time, read.tz)
-        formats[form] = file
         named = _instrument_in_path(file, read)[0] if table.instrument is None else None
         mapped.append(MappedFile(file, layout(table, form), named))
     if first.instrument is None:
         instrument = _instrument_in_path(files[0], read)[1]
     else:
         instrument = first.names[first.instrument]
-    clock = choose_clock(formats, read.tz, notes)
+    clock = choose_clock(dict(zip(forms, files, strict=True)), read.tz, notes)
     log1p = _choose_log1p(window.log1p, features, first)
     return Columns(mapped, clock, features, log1p, values, first.names[first.time], instrument)
 

@@ -12,11 +12,11 @@ from barstore.pipeline.clock import Ints, day_number
 from barstore.pipeline.columns import Columns
 from barstore.pipeline.scan import Scanner, Selection, cut_pieces
 from barstore.pipeline.settings import BuildSettings
-from barstore.pipeline.spill import Spilled, SpillWriter
+from barstore.pipeline.spill_writer import Spilled, SpillWriter
 from barstore.pipeline.workspace import Workspace
 from barstore.wording import counted, listed
 
-_PIECE_ROWS = 1 << 20
+_PIECE_ROWS = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ def read_market(space: Workspace, columns: Columns, settings: BuildSettings) -> 
     writer = SpillWriter(space, len(columns.values), columns.close)
     spilled: list[Spilled] = []
     total = sum(own.file.rows for own in columns.files)
-    piece_rows = min(_PIECE_ROWS, max(total // (4 * space.budget.threads), _PIECE_ROWS // 8))
+    piece_rows = min(_PIECE_ROWS, max(total // (4 * space.budget.threads), _PIECE_ROWS // 4))
 
     def scan(selection: Selection) -> Market:
         pieces = cut_pieces(columns.files, selection, piece_rows)

@@ -13,6 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.pipeline.clock import SECOND, Floats, Ints
+from barstore.pipeline.log1p import signed_log1p, whole_log1p
+
+Fields = NDArray[np.void] | dict[str, NDArray[Any]]
 
 _TIME_CODECS = (("i4", 60 * SECOND), ("i8", 1))  # type, and microseconds in its unit
 _VALUE_CODECS = (
@@ -32,13 +35,17 @@ class Packing:
     def narrowest(cls, columns: int) -> Self:
         return cls(0, (0,) * columns)
 
+    @classmethod
+    def widest(cls, columns: int) -> Self:
+        return cls(len(_TIME_CODECS) - 1, (len(_VALUE_CODECS) - 1,) * columns)
+
     @cached_property
     def dtype(self) -> np.dtype[np.void]:
         fields = [("time", _TIME_CODECS[self.time][0])]
         fields += [(str(n), _VALUE_CODECS[codec][0]) for n, codec in enumerate(self.values)]
-        return np.dtype(sorted(fields, key=lambda field: -int(field[1][1])), align=True)
+        return np.dtype(fields)
 
-    def widest(self, other: "Packing") -> "Packing":
+    def widened(self, other: "Packing") -> "Packing":
         return Packing(max(self.time, other.time), tuple(map(max, self.values, other.values)))
 
     def pack(self, times: Ints, values: list[Floats]) -> tuple["Packing", dict[str, NDArray[Any]]]:
@@ -55,16 +62,21 @@ class Packing:
                 codecs.append(codec)
         return Packing(time, tuple(codecs)), fields
 
-    def times(self, records: NDArray[np.void]) -> Ints:
+    def times(self, records: Fields) -> Ints:
         times = records["time"].astype(np.int64)
         times *= _TIME_CODECS[self.time][1]
         return times
 
-    def column(self, records: NDArray[np.void], column: int) -> Floats:
+    def column(self, records: Fields, column: int) -> Floats:
         values = records[str(column)].astype(np.float64)
         if (scale := _VALUE_CODECS[self.values[column]][1]) != 1:
             values /= scale
         return values
+
+    def log1p(self, records: Fields, column: int) -> Floats:
+        if _VALUE_CODECS[self.values[column]] in (("u2", 1), ("i4", 1)):
+            return whole_log1p(records[str(column)])
+        return signed_log1p(self.column(records, column))
 
 
 def _pack_times(times: Ints, codec: int) -> NDArray[Any] | None:

@@ -106,7 +106,7 @@ class Scanner:
                 query = connection.sql(self._query(piece))
                 for batch in query.to_arrow_reader(self._budget.batch_rows):
                     if len(batch):
-                        yield self._convert(batch, piece, connection)
+                        yield self._convert(batch, piece)
         except (duckdb.Error, pa.ArrowException, OSError, InputError) as error:
             if len(piece.files) > 1:
                 for single in piece.by_file():  # so that the error names the right file
@@ -154,10 +154,8 @@ class Scanner:
                 "SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET read_ahead_depth = 0;"
                 "SET disable_parquet_prefetching = true; SET streaming_buffer_size = '1MB'"
             )
-        try:
-            yield connection
-        finally:
-            self._idle.put(connection)
+        yield connection
+        self._idle.put(connection)  # not after a failure, which leaves its result open
 
     def _query(self, piece: Piece, only: str | None = None) -> str:
         """Time, instrument and values; or the first row number at which `only` holds."""
@@ -192,16 +190,16 @@ class Scanner:
             f" AS bars({aliases}) WHERE {' AND '.join(filters) or 'true'}"
         )
 
-    def _convert(
-        self, batch: pa.RecordBatch, piece: Piece, connection: duckdb.DuckDBPyConnection
-    ) -> Batch:
+    def _convert(self, batch: pa.RecordBatch, piece: Piece) -> Batch:
         layout, path = piece.files[0].layout, piece.files[0].file.path
         time, instruments, *values = batch.columns
         blank = instruments.null_count or not np.diff(_text_offsets(instruments)).all()
         if time.null_count or blank:
             position = layout.time if time.null_count else layout.instrument or 0
-            query = self._query(piece, f"coalesce(c{position}::VARCHAR, '') = ''")
-            [(row,)] = connection.sql(query).fetchall()
+            whole_files = Piece(piece.files, Selection())
+            query = self._query(whole_files, f"coalesce(c{position}::VARCHAR, '') = ''")
+            with self._connection() as connection:
+                [(row,)] = connection.sql(query).fetchall()
             raise InputError(
                 f"{path}, row {row + 1:,}: column {layout.names[position]!r} is empty; "
                 "fill or remove that row"

@@ -8,6 +8,7 @@ import numpy as np
 
 from barstore.errors import InputError
 from barstore.pipeline.clock import Floats, Ints
+from barstore.pipeline.windows import Mask
 from barstore.store.manifest import Stats
 
 
@@ -25,13 +26,10 @@ class RunningStats:
 
     @classmethod
     def of_blocks(cls, columns: Iterable[Floats], weights: Floats, starts: Ints) -> list[Self]:
-        """One for each block of rows from one start to the next. NaN cells weigh nothing.
-
-        The columns are used up.
-        """
-        totals = np.add.reduceat(weights, starts)
+        """One for each block of rows from one start to the next. NaN cells weigh nothing."""
+        blocks = _Blocks(weights, starts)
         with np.errstate(over="ignore", invalid="ignore"):
-            moments = np.array([_moments(values, weights, totals, starts) for values in columns])
+            moments = np.array([blocks.moments(values) for values in columns])
         return [cls(*block) for block in moments.transpose(2, 1, 0)]
 
     def merge(self, other: "RunningStats") -> "RunningStats":
@@ -60,25 +58,31 @@ class RunningStats:
         return Stats(self.mean, np.where(std == 0, 1.0, std))
 
 
-def _moments(
-    values: Floats, weights: Floats, totals: Floats, starts: Ints
-) -> tuple[Floats, Floats, Floats]:
-    # Measured from one of its own cells, a block's squares lose nothing to the level, and
-    # those of a constant are exactly 0.
-    sizes = np.diff(starts, append=len(values))
-    if np.isnan(values.min()):
-        missing = np.isnan(values)
-        weights = np.where(missing, 0.0, weights)
-        totals = np.add.reduceat(weights, starts)
-        places = np.where(missing, len(values) - 1, np.arange(len(values)))
-        pivots = np.where(totals > 0, values[np.minimum.reduceat(places, starts)], 0.0)
-        values -= np.repeat(pivots, sizes)
-        values[missing] = 0
-    else:
-        pivots = values[starts]
-        values -= np.repeat(pivots, sizes)
-    weighted = values * weights
-    sums = np.add.reduceat(weighted, starts)
-    weighted *= values
-    shifts = sums / np.maximum(totals, 1)
-    return totals, pivots + shifts, np.maximum(np.add.reduceat(weighted, starts) - sums * shifts, 0)
+class _Blocks:
+    def __init__(self, weights: Floats, starts: Ints) -> None:
+        self._weights, self._starts = weights, starts
+        self._sizes = np.diff(starts, append=len(weights))
+        self._totals = np.add.reduceat(weights, starts)
+        self._unweighted = bool((weights == 1).all())
+
+    def moments(self, values: Floats) -> tuple[Floats, Floats, Floats]:
+        # Measured from one of its own cells, a block's squares lose nothing to the level, and
+        # those of a constant are exactly 0.
+        pivots = values[self._starts]
+        distances = np.repeat(pivots, self._sizes)
+        np.subtract(values, distances, out=distances)
+        weighted = distances if self._unweighted else distances * self._weights
+        sums = np.add.reduceat(weighted, self._starts)
+        if np.isnan(sums).any() and (missing := np.isnan(values)).any():
+            return self._moments_without(values, missing)
+        weighted *= distances
+        shifts = sums / np.maximum(self._totals, 1)
+        squares = np.add.reduceat(weighted, self._starts) - sums * shifts
+        return self._totals, pivots + shifts, np.maximum(squares, 0)
+
+    def _moments_without(self, values: Floats, missing: Mask) -> tuple[Floats, Floats, Floats]:
+        """A missing cell stands in as its block's first real one, at no weight."""
+        places = np.where(missing, len(values), np.arange(len(values)))
+        stand_ins = np.append(values, 0.0)[np.minimum.reduceat(places, self._starts)]
+        values = np.where(missing, np.repeat(stand_ins, self._sizes), values)
+        return _Blocks(np.where(missing, 0.0, self._weights), self._starts).moments(values)

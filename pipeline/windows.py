@@ -28,14 +28,20 @@ def daily_decisions(times: Ints, offsets: Ints, deadlines: Ints) -> tuple[Ints, 
 
     A row that is the last before several deadlines is one decision, for the first of them.
     """
-    slots = np.searchsorted(deadlines.ravel(), times)
-    last = np.empty(len(times), np.bool_)
-    np.not_equal(slots[:-1], slots[1:], out=last[:-1])
-    last[offsets[1:] - 1] = True
-    rows = np.flatnonzero(last)
-    if (per_day := deadlines.shape[1]) > 1:
-        rows = rows[slots[rows] % per_day < per_day - 1]
-    return rows, slots[rows]
+    flat, per_day = deadlines.ravel(), deadlines.shape[1]
+    # Deadlines lie on a grid, and a bar whose successor is in the same cell cannot be the last
+    # before one. That spares most bars the search.
+    cells = (times - (flat[0] + 1)) // max(np.gcd.reduce(flat - flat[0]), 1)
+    candidate = np.empty(len(times), np.bool_)
+    np.not_equal(cells[:-1], cells[1:], out=candidate[:-1])
+    candidate[offsets[1:] - 1] = True
+    rows = np.flatnonzero(candidate)
+    slots = np.searchsorted(flat, times[rows])
+    last = np.diff(slots, append=-1) != 0
+    last[np.searchsorted(rows, offsets[1:] - 1)] = True
+    if per_day > 1:
+        last &= slots % per_day < per_day - 1
+    return rows[last], slots[last]
 
 
 def every_decisions(offsets: Ints, first_bar: int, lookback: int, every: int) -> Ints:
@@ -74,18 +80,3 @@ def fill_forward(values: Floats, offsets: Ints, carried: float) -> Floats:
     if np.isnan(values[0]):
         filled[source == 0] = carried
     return filled
-
-
-def signed_log1p(values: Floats) -> Floats:
-    """sign(x) * log1p(|x|).
-
-    log(1 + x) is three times faster and as exact, except between 0 and 1. Each cell's result
-    depends on that cell alone.
-    """
-    result = np.abs(values)
-    small = np.flatnonzero((result < 1) & (result > 0))
-    exact = np.log1p(result[small])
-    result += 1
-    np.log(result, out=result)
-    result[small] = exact
-    return result if values.min(initial=0) >= 0 else np.copysign(result, values, out=result)

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +43,13 @@ class Scratch:
 
     def put(self, first: int, array: NDArray[Any]) -> None:
         self._file.write(first * self.dtype.itemsize, array.astype(self.dtype, copy=False))
+
+    def discard(self) -> None:
+        """Give the space back early. Windows refuses while the file is mapped."""
+        if self.count:
+            self.count = 0
+            with suppress(PermissionError):
+                self._file.file.truncate(0)
 
     def mapped(self, *, writable: bool = False) -> NDArray[Any]:
         if not self.count:

@@ -40,7 +40,7 @@ def normalised_rows(
 def write_rows(
     space: Workspace, path: Path, market: Market, window: WindowSpec, survey: Survey, stats: Stats
 ) -> int:
-    """Returns the number of cells that were clipped."""
+    """Uses up the market's bars, and returns the number of cells that were clipped."""
     row_bytes = len(stats.mean) * ROW_TYPE.itemsize
 
     def write(placed: PlacedChunk) -> int:
@@ -55,7 +55,12 @@ def write_rows(
         data = ArrayFile(file)
         data.reserve(survey.rows * row_bytes)
         with data.syncing():
-            return sum(space.run("write", write, survey.chunks, lambda own: own.chunk.rows))
+            results = space.run("write", write, survey.chunks, lambda own: own.chunk.rows)
+            clipped = 0
+            for placed, count in zip(survey.chunks, results, strict=True):
+                market.bars.spill.discard_before(placed.chunk.instruments[-1])
+                clipped += count
+    return clipped
 
 
 def write_index(space: Workspace, path: Path, market: Market, survey: Survey) -> Counter[str]:

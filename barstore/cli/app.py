@@ -1,5 +1,7 @@
 """The `barstore` command. Each command imports its work only when it runs."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -50,6 +52,9 @@ def main() -> None:
     # These do not use numpy's BLAS, whose idle threads spin for 0.1 s on every core at import.
     if sys.argv[1:2] in (["build"], ["inspect"]):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make many objects and little garbage: collecting rarely, and not at exit, saves 0.1 s.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, _terminate)
     warnings.simplefilter("always", BarstoreWarning)
     warnings.showwarning = _show_warning
