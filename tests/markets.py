@@ -1,0 +1,80 @@
+"""Small markets to build from, and ways to look at the result."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROOT = Path(__file__).parents[1]
+
+
+def minutes(**closes):
+    """Consecutive minutes of one day, with these closes per instrument."""
+    return _bars(closes, "2024-03-01 09:31", "min")
+
+
+def days(**closes):
+    """One bar a weekday from Monday 4 March 2024. None stands for a day without a bar."""
+    bars = _bars(closes, "2024-03-04 15:00", "B")
+    return bars[[close is not None for own in closes.values() for close in own]]
+
+
+def _bars(closes, first, step):
+    frames = [
+        pd.DataFrame(
+            {
+                "date": pd.date_range(first, periods=len(own), freq=step, unit="us"),
+                "instrument": name,
+                "close": np.array(own, "float64"),
+            }
+        )
+        for name, own in closes.items()
+    ]
+    return pd.concat(frames, ignore_index=True)
+
+
+def ragged(rng, *, missing=0.03):
+    """Late listings, suspensions, short days, placeholders, bad prices and missing cells."""
+    calendar = pd.bdate_range("2024-01-01", periods=60, unit="us")[rng.random(60) < 0.6]
+    clock = pd.to_timedelta(np.arange(570, 900, 30), "min")
+    rows = []
+    for name in rng.permutation(["A", "B", "b", "C1", "C10", "C2", "Ä"])[: rng.integers(2, 8)]:
+        own = calendar[rng.integers(15) * rng.integers(2) :]
+        own = own[rng.random(len(own)) < rng.choice([0.3, 0.9, 1])]
+        rows += [(day + time, name) for day in own for time in clock if rng.random() < 0.7]
+    bars = pd.DataFrame(rows, columns=["date", "instrument"])
+    count = len(bars)
+    bars["close"] = rng.lognormal(3, 0.3, count).round(2) * rng.choice([1] * 60 + [0, -1], count)
+    bars["volume"] = (rng.lognormal(6, 3, count) * rng.choice([1, 1, 0, -1], count)).round(1)
+    bars["signal"] = rng.normal(size=count).round(rng.choice([0, 3, 12]))
+    for name in ("close", "volume", "signal"):
+        gaps = rng.random(count) < missing
+        bars.loc[gaps, name] = rng.choice([np.nan, np.inf, -np.inf], gaps.sum())
+    return bars
+
+
+def write(bars, path, **options):
+    table = pa.Table.from_pandas(bars, preserve_index=False) if hasattr(bars, "iloc") else bars
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path, **options)
+    return path
+
+
+def raw(store, feature=0):
+    """One feature of every window, with the normalisation undone."""
+    values = store.windows(slice(None))[..., feature].astype("float64")
+    return (values * store.stats.std[feature] + store.stats.mean[feature]).round(3).tolist()
+
+
+def contents(store):
+    files = [(store.path / name).read_bytes() for name in ("windows.f32", "index.arrow")]
+    return store.fingerprint, *files
+
+
+def run_barstore(*words, **options):
+    command = [sys.executable, "-m", "barstore", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, **options)

@@ -1,0 +1,122 @@
+"""What docs/concepts.md says, in plain loops. It shares no code with the product."""
+
+import datetime as dt
+import math
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+from numpy.testing import assert_allclose
+
+
+def naive_windows(
+    bars,
+    *,
+    features,
+    log1p,
+    lookback,
+    at=None,
+    every=None,
+    horizon=1,
+    start=None,
+    end=None,
+    valid_from=None,
+    test_from=None,
+    embargo=0,
+    missing="ffill",
+    max_gap=None,
+):
+    """A dict per window, in order, and the count of those left out by reason."""
+    own_bars = {}
+    for bar in bars.drop_duplicates().sort_values("date").to_dict("records"):
+        if bar["close"] != 0 and (end is None or bar["date"].date() <= end):
+            own_bars.setdefault(bar["instrument"], []).append(bar)
+    calendar = sorted({bar["date"].date() for own in own_bars.values() for bar in own})
+    boundaries = [(name, day) for name, day in (("valid", valid_from), ("test", test_from)) if day]
+    windows, left_out = [], Counter()
+    for instrument, own in own_bars.items():
+        cells = _cells(own, features, log1p, missing)
+        for last, exit_ in _decisions(own, calendar, lookback, at, every, horizon).items():
+            time, span = own[last]["date"], range(last + 1 - lookback, last + 1)
+            if start and time.date() < start:
+                continue
+            if span.start < 0:
+                left_out["short_history"] += 1
+            elif max_gap and any(own[n]["date"] - own[n - 1]["date"] > max_gap for n in span[1:]):
+                left_out["long_gap"] += 1
+            elif missing != "mean" and np.isnan(cells[span]).any():
+                left_out["missing_cell"] += 1
+            else:
+                prices = [own[n]["close"] for n in (last, exit_) if n is not None]
+                known = len(prices) == 2 and all(0 < price < math.inf for price in prices)
+                exit_day = own[exit_]["date"].date() if known else None
+                windows.append(
+                    {
+                        "time": time,
+                        "instrument": instrument,
+                        "label": prices[1] / prices[0] - 1 if known else math.nan,
+                        "split": _split(time.date(), exit_day, boundaries, calendar, embargo),
+                        "fitted": not boundaries or time.date() < boundaries[0][1],
+                        "values": cells[span],
+                        "bars": {(instrument, n) for n in span},
+                    }
+                )
+    return sorted(windows, key=lambda window: (window["time"], window["instrument"])), left_out
+
+
+def _cells(own, features, log1p, missing):
+    cells = np.full((len(own), len(features)), np.nan)
+    for row, bar in enumerate(own):
+        for column, name in enumerate(features):
+            if math.isfinite(value := bar[name]):
+                compressed = math.copysign(math.log1p(abs(value)), value)
+                cells[row, column] = compressed if name in log1p else value
+            elif missing == "ffill" and row:
+                cells[row, column] = cells[row - 1, column]
+    return cells
+
+
+def _decisions(own, calendar, lookback, at, every, horizon):
+    """Each decision bar's exit bar."""
+    if every:
+        beat = [n for n in range(len(own)) if (n + 1 - lookback) % every == 0]
+        return {n: n + horizon if n + horizon < len(own) else None for n in beat}
+    last = {}
+    for slot in at or [dt.time.max]:
+        for n, bar in enumerate(own):
+            if bar["date"].time() <= slot:
+                last[bar["date"].date(), slot] = n
+    exits = {}
+    for (day, slot), n in last.items():
+        later = calendar[calendar.index(day) + horizon :]
+        exits.setdefault(n, last.get((later[0], slot)) if later else None)
+    return exits
+
+
+def _split(day, exit_day, boundaries, calendar, embargo):
+    split = "train"
+    for name, first in boundaries:
+        if day >= first:
+            split = name
+            continue
+        embargoed = [own for own in calendar if own < first][::-1][:embargo]
+        if exit_day and (exit_day >= first or exit_day in embargoed):
+            return "purged"
+    return split
+
+
+def assert_equals_naive(store, windows):
+    expected = pd.DataFrame(windows)
+    for column in ("time", "instrument", "split"):
+        assert store.index[column].tolist() == expected[column].tolist()
+    assert store.index["date"].tolist() == expected["time"].dt.normalize().tolist()
+    assert_allclose(store.index["label"], expected["label"], rtol=1e-14)
+    stacked = np.stack(expected["values"])
+    fitted = stacked[expected["fitted"]].reshape(-1, stacked.shape[-1])
+    mean = np.nanmean(fitted, 0)
+    std = np.where(np.nanmin(fitted, 0) == np.nanmax(fitted, 0), 1, np.nanstd(fitted, axis=0))
+    assert_allclose(store.stats.mean, mean, rtol=1e-10, atol=1e-12)
+    assert_allclose(store.stats.std, std, rtol=1e-10)
+    normalised = np.nan_to_num((stacked - mean) / std)
+    assert_allclose(store.windows(slice(None)), normalised, rtol=1e-6, atol=1e-9)
+    assert store.manifest.rows == len(set().union(*expected["bars"]))

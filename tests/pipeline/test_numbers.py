@@ -1,0 +1,129 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from numpy import inf, nan
+from numpy.testing import assert_allclose, assert_array_equal
+
+from barstore import BarstoreError, BarstoreWarning
+from barstore.pipeline.log1p import signed_log1p, whole_log1p
+from barstore.pipeline.packing import Packing
+from markets import contents, days, minutes, ragged, raw
+
+X = {"features": ["x"], "lookback": 1, "every": 1}
+
+
+def with_x(values, kind=None):
+    bars = pa.Table.from_pandas(days(A=[1] * len(values)))
+    return bars.append_column("x", pa.array(values, kind))
+
+
+def cells(store):
+    return store.windows(slice(None)).ravel()
+
+
+def test_null_nan_and_infinities_take_the_previous_value_and_are_counted(build):
+    store = build(with_x([1, None, nan, inf, -inf, 3]), **X)
+    assert raw(store) == [[1], [1], [1], [1], [1], [3]]
+    assert store.manifest.report["missing_cells"] == {"x": 4}
+    assert_allclose([store.stats.mean[0], store.stats.std[0]], [8 / 6, np.std([1] * 5 + [3])])
+
+
+def test_a_cell_is_never_filled_from_later_or_from_another_instrument(build):
+    store = build(minutes(A=[1, 2], B=[nan, 5, 6]), lookback=1, every=1)
+    assert raw(store) == [[1], [2], [5], [6]]
+    assert store.manifest.report["left_out"]["missing_cell"] == 1
+
+
+def test_the_other_policies_for_missing_cells(build):
+    bars = with_x([1, None, 3, 8, 4])
+    assert raw(build(bars, **X | {"lookback": 2}, missing="drop")) == [[3, 8], [8, 4]]
+    assert raw(build(bars, **X, missing="mean")) == [[1], [4], [3], [8], [4]]
+    with pytest.raises(BarstoreError, match="A has no x at 2024-03-05 15:00:00"):
+        build(bars, **X, missing="error")
+
+
+def test_a_constant_feature_gets_a_deviation_of_one(build):
+    bars = with_x([0.1] * 1000 + [0.2])
+    with pytest.warns(BarstoreWarning, match="x is constant"):
+        store = build(bars, **X, valid_from=bars["date"][-1].as_py().date())
+    assert_array_equal(cells(store), np.float32([0] * 1000 + [0.1]))
+
+
+def test_a_level_that_dwarfs_the_spread_loses_nothing(build):
+    store = build(with_x([1e9, 1e9 + 1, 1e9 + 2]), **X)
+    assert_allclose(cells(store), [-1.2247449, 0, 1.2247449], rtol=1e-6)
+
+
+def test_large_values_neither_wrap_nor_overflow(build):
+    assert build(with_x([4 * 10**9, 0], pa.int64()), **X).stats.mean == [2e9]
+    assert_allclose(cells(build(with_x([1e20, 3e20], pa.float32()), **X)), [-1, 1])
+    with pytest.warns(BarstoreWarning, match="2 values beyond float32"):
+        store = build(with_x([1, 3, 1e300, -1e300]), **X, valid_from="2024-03-06")
+    most = np.finfo("float32").max
+    assert_array_equal(cells(store), [-1, 1, most, -most])
+
+
+def test_training_values_too_large_for_a_deviation_are_refused(build):
+    with pytest.raises(BarstoreError, match="x has training values above 1e150"):
+        build(with_x([1, 1e300]), **X)
+
+
+def test_a_bar_in_three_windows_counts_three_times(build):
+    store = build(minutes(A=[1, 2, 10, 4, 5]), lookback=3, every=1)
+    stacked = np.array([[1, 2, 10], [2, 10, 4], [10, 4, 5]])
+    assert_allclose([store.stats.mean[0], store.stats.std[0]], [stacked.mean(), stacked.std()])
+
+
+def test_bars_after_the_split_do_not_touch_statistics_or_training_windows(build):
+    bars = ragged(np.random.default_rng(0))
+    changed = bars.copy()
+    changed.loc[bars["date"] >= "2024-02-20", ["close", "volume", "signal"]] *= np.pi * 1e7
+    changed.loc[bars["date"] >= "2024-03-10", "instrument"] += " renamed"
+    one, other = (build(own, lookback=9, valid_from="2024-02-20") for own in (bars, changed))
+    assert one.manifest.stats == other.manifest.stats
+    before = np.flatnonzero(one.index["date"] < "2024-02-20")
+    assert one.windows(before).tobytes() == other.windows(before).tobytes()
+    assert one.fingerprint != other.fingerprint
+
+
+def test_stats_from_takes_features_and_statistics_from_another_store(build):
+    bars = ragged(np.random.default_rng(1))
+    first = build(bars, features="signal,volume", log1p="signal", lookback=5)
+    assert contents(build(bars, lookback=5, stats_from=first.path)) == contents(first)
+    later = build(bars, lookback=5, stats_from=first.path, start="2024-03-01")
+    assert later.manifest.stats == first.manifest.stats
+    assert_array_equal(later.windows(slice(None)), first.windows(slice(-len(later), None)))
+    with pytest.raises(BarstoreError, match=r"--log1p is volume, but .* are for signal"):
+        build(bars, lookback=5, stats_from=first.path, log1p="volume")
+
+
+def test_log1p_keeps_the_sign_and_tiny_values():
+    values = np.array([0, 1e-20, -1e-9, 0.5, 1, -3, 4e9, 1e300, nan])
+    assert_allclose(signed_log1p(values), np.sign(values) * np.log1p(np.abs(values)), rtol=1e-15)
+
+
+@pytest.mark.parametrize("large", [0, 10])
+def test_looking_up_log1p_gives_the_same_bits_as_computing_it(large):
+    values = np.array([0, 1, 7, 100, 65_535, 2**20 - 1, 2**20, -1] + [2**31 - 1] * large, "int32")
+    assert whole_log1p(values).tobytes() == signed_log1p(values.astype("float64")).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("values", "width"),
+    [
+        ([0, 65535], 2),
+        ([10.01, 655.35], 2),
+        ([-1, 65536], 4),
+        ([1.07123, 655.36], 4),
+        ([0.5, nan], 4),
+        ([0.1, nan], 8),
+        ([2**31 + 1, 0], 8),
+        ([0.1 + 0.2, 1e300], 8),
+    ],
+)
+def test_packing_is_narrow_and_lossless(values, width):
+    times, values = np.array([-1, 60_000_000]), np.array(values, "float64")
+    packing, fields = Packing.narrowest(1).pack(times, [values])
+    assert fields["0"].itemsize == width
+    assert_array_equal(packing.column(fields, 0), values)
+    assert_array_equal(packing.times(fields), times)

@@ -1,0 +1,145 @@
+import json
+import os
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import barstore
+from barstore import BarstoreError
+from markets import contents, days, minutes, raw, run_barstore, write
+
+CODES = ["000001", "1", "1E5", "NA"]
+EACH_BAR = {"lookback": 1, "every": 1}
+
+
+@pytest.mark.parametrize("place", ["column", "dictionary", "file name", "folder"])
+def test_codes_stay_distinct_text(build, tmp_path, place):
+    for number, code in enumerate(CODES):
+        bars = minutes(**{code: [number + 1, number + 11]})
+        path = {"file name": f"{code}.parquet", "folder": f"symbol={code}/part-0.parquet"}
+        if place in path:
+            bars = bars.drop(columns="instrument")
+        elif place == "dictionary":
+            bars = bars.astype({"instrument": "category"})
+        write(bars, tmp_path / "in" / path.get(place, f"{number}.parquet"))
+    store = build(tmp_path / "in", **EACH_BAR)
+    assert store.index["instrument"].tolist() == CODES * 2
+    assert raw(store)[:4] == [[1], [2], [3], [4]]
+    assert raw(build(tmp_path / "in", instruments="1", **EACH_BAR)) == [[2], [12]]
+
+
+def test_each_file_is_read_by_its_own_schema(build):
+    whole = minutes(A=[10, 11]).assign(instrument=1).astype({"close": "int32"})
+    exact = minutes(A=[10.6, 12.5]).assign(instrument="000001")[["close", "instrument", "date"]]
+    decimal = minutes(B=[1]).assign(close=[Decimal("3.25")]).rename(columns=str.upper)
+    store = build([whole, exact, decimal], **EACH_BAR)
+    assert store.index["instrument"].tolist() == ["000001", "1", "B", "000001", "1"]
+    assert raw(store) == [[10.6], [10], [3.25], [12.5], [11]]
+
+
+def test_names_and_paths_stay_text(build, tmp_path):
+    name, column = "O'Neil'); DROP TABLE bars; --", 'a"b, c'
+    bars = minutes(**{name: [1, 2]}).assign(**{column: [5, 7], "X": [1, 2], "x": [8, 9]})
+    source = write(bars, tmp_path / "it's [1]*?" / "a[0].parquet")
+    write(minutes(B=[3]), tmp_path / "it's [1]*?" / "a0.parquet")
+    store = build(source, features=[column, "x"], instruments=[name], **EACH_BAR)
+    assert store.index["instrument"].tolist() == [name, name]
+    assert (raw(store, 0), raw(store, 1)) == ([[5], [7]], [[8], [9]])
+
+
+def test_default_features_take_standard_names_and_sizes_are_compressed(build):
+    bars = minutes(A=[1, 2]).rename(columns={"date": "Timestamp", "instrument": "Ticker"})
+    bars = bars.rename(columns={"close": "Close"}).assign(
+        vol=[1, 2], numTrades=[1, 2], discount=[1, 2], volume_ratio=[1, 2], name="x", blank=np.nan
+    )
+    store = build(bars, **EACH_BAR)
+    assert store.features == ["close", "volume", "numTrades", "discount", "volume_ratio"]
+    assert store.manifest.settings["log1p"] == ["volume", "numTrades"]
+    assert "without a single value were left out: blank" in store.manifest.report["notes"][-1]
+    chosen = build(bars, features="vol,Close", log1p="none", **EACH_BAR)
+    assert (chosen.features, chosen.manifest.settings["log1p"]) == (["volume", "close"], [])
+
+
+def test_key_columns_can_be_named(build):
+    bars = minutes(A=[1, 2], B=[3, 4])
+    renamed = bars.rename(columns={"date": "ts", "instrument": "sid"})
+    store = build(renamed, time_column="ts", instrument_column="sid", **EACH_BAR)
+    assert contents(store) == contents(build(bars, **EACH_BAR))
+
+
+def test_files_folders_and_globs_name_each_file_once(tmp_path):
+    a = write(minutes(A=[1, 2]), tmp_path / "in" / "a.parquet")
+    write(minutes(B=[3]), tmp_path / "in" / "deep" / "000000_0")
+    write(minutes(C=[3])[:0], tmp_path / "in" / "holiday.parquet")
+    for litter in ("_SUCCESS", "._a.parquet", "notes.txt"):
+        (tmp_path / "in" / litter).write_text("litter")
+    sources = [a, tmp_path / "in", f"{tmp_path}/i*/**/*.parquet"]
+    report = barstore.build(sources, tmp_path / "store", **EACH_BAR).manifest.report
+    assert (report["files"], report["source_rows"]["total"]) == (3, 3)
+    assert "notes.txt" in report["notes"][0]
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+@pytest.mark.parametrize("form", ["local", "zoned", "utc", "epoch", "text", "offset"])
+def test_the_same_minutes_in_any_form_are_the_same_keys(build, unit, form):
+    bars = days(A=[1, 2, 3, 4]).assign(date=lambda own: own["date"] - pd.Timedelta(hours=14))
+    local = bars["date"].dt.as_unit(unit)
+    zoned = local.dt.tz_localize("Asia/Shanghai")
+    date = {
+        "local": local,
+        "zoned": zoned,
+        "utc": zoned.dt.tz_convert("UTC"),
+        "epoch": zoned.astype("int64"),
+        "text": local.astype(str),
+        "offset": zoned.astype(str),
+    }[form]
+    settings = {"lookback": 1, "start": "2024-03-05", "end": "2024-03-06"}
+    tz = "Asia/Shanghai" if form in ("utc", "epoch") else None
+    store = build([bars.assign(date=date), bars[1:2]], tz=tz, **settings)
+    assert contents(store) == contents(build(bars, **settings))
+
+
+@pytest.mark.parametrize("machine_zone", ["UTC", "Pacific/Kiritimati", "America/New_York"])
+def test_the_hour_that_repeats_is_no_duplicate_in_any_machine_zone(tmp_path, machine_zone):
+    times = pd.date_range("2024-11-03 03:30Z", periods=7, freq="30min")
+    bars = minutes(A=range(1, 8)).assign(date=times.tz_convert("America/New_York"))
+    words = [
+        "--out",
+        tmp_path / "s",
+        "--lookback",
+        1,
+        "--every",
+        1,
+        "--end",
+        "2024-11-03",
+        "--json",
+    ]
+    source = write(bars, tmp_path / "a.parquet")
+    done = run_barstore("build", source, *words, env=os.environ | {"TZ": machine_zone})
+    assert json.loads(done.stdout)["days"] == 2
+    store = barstore.open(tmp_path / "s")
+    assert raw(store) == [[n] for n in range(1, 8)]
+    shown = store.index["time"].dt.strftime("%H:%M").tolist()
+    assert shown == ["23:30", "00:00", "00:30", "01:00", "01:30", "01:00", "01:30"]
+
+
+def test_zones_that_cannot_be_told_apart_are_refused(build):
+    bars = minutes(A=[1, 2])
+    utc = bars.assign(date=bars["date"].dt.tz_localize("UTC"), instrument="B")
+    tokyo = bars.assign(date=bars["date"].dt.tz_localize("Asia/Tokyo"))
+    changing = bars.assign(date=["2024-03-08 15:00:00-05:00", "2024-03-11 15:00:00-04:00"])
+    for parts in ([bars, utc], [tokyo, utc], [changing]):
+        with pytest.raises(BarstoreError, match="--tz"):
+            build(parts, **EACH_BAR)
+    store = build(changing, tz="America/New_York", **EACH_BAR)
+    assert store.index["time"].dt.hour.tolist() == [15, 15]
+
+
+def test_dates_beyond_nanoseconds_and_daily_bars_are_read(build):
+    dates = pa.array(np.array(["1500-01-01", "2400-01-01"], "M8[D]"))
+    bars = pa.table({"date": dates, "code": ["A", "A"], "close": [1, 2]})
+    store = build(bars, lookback=1, end="9999-12-31")
+    assert store.index["date"].dt.year.tolist() == [1500, 2400]

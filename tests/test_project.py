@@ -1,0 +1,79 @@
+import re
+import subprocess
+import sys
+import tomllib
+from dataclasses import fields
+
+import pytest
+
+import barstore
+from barstore.pipeline.settings import GROUPS
+from barstore.settings import flag
+from barstore.synthetic import write_market
+from barstore.train.settings import PredictSpec, TrainSpec
+from markets import ROOT, days, write
+
+
+def imported_by(program, *words):
+    report = "import atexit, sys; atexit.register(lambda: print('\\n', *sys.modules))\n"
+    command = [sys.executable, "-c", report + program, *words]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return set(done.stdout.splitlines()[-1].split())
+
+
+def import_all(folder):
+    names = [path.stem for path in (ROOT / folder).glob("[a-z]*.py")]
+    return "\n".join(f"import barstore.{folder}.{name}" for name in names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("store", {"duckdb", "torch", "barstore.pipeline", "barstore.train"}),
+        ("pipeline", {"torch", "barstore.train"}),
+        ("train", {"duckdb", "barstore.pipeline"}),
+    ],
+)
+def test_each_layer_imports_only_what_it_may(folder, forbidden):
+    modules = imported_by(import_all(folder))
+    assert f"barstore.{folder}" in modules
+    assert not modules & forbidden
+
+
+def test_build_imports_neither_torch_nor_pandas_and_help_not_even_numpy(tmp_path):
+    main = "from barstore.cli.app import main; main()"
+    source = write(days(A=[1, 2, 0]), tmp_path / "bars.parquet")
+    modules = imported_by(main, "build", source, "--out", tmp_path / "s", "--lookback", "1")
+    assert "duckdb" in modules
+    assert not modules & {"torch", "pandas"}
+    assert "numpy" not in imported_by(main, "build", "--help")
+
+
+def test_every_source_folder_is_in_the_wheel():
+    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"][
+        "packages"
+    ]
+    folders = {
+        ".".join(path.parent.relative_to(ROOT).parts)
+        for top in ("barstore", "store", "pipeline", "train")
+        for path in (ROOT / top).rglob("*.py")
+    }
+    assert {f"barstore.{own}".replace("barstore.barstore", "barstore") for own in folders} == {
+        *packages
+    }
+
+
+def test_the_reference_lists_the_whole_public_surface():
+    page = (ROOT / "docs/reference.md").read_text()
+    groups = (*GROUPS, TrainSpec, PredictSpec)
+    wanted = [f"`{flag(entry.name)}" for group in groups for entry in fields(group)]
+    wanted += [f"barstore.{name}" for name in barstore.__all__ if getattr(barstore, name)]
+    assert [name for name in wanted if name not in page] == []
+
+
+def test_the_readmes_python_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_market(tmp_path / "bars", instruments=3, days=140, seed=0)
+    [program] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    exec(program, names := {})
+    assert names["x"].shape[1:] == (64, 6)
