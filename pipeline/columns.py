@@ -140,7 +140,8 @@ class _Table:
         else:
             found = [n for n, name in enumerate(self._folded) if name in TIME_NAMES]
             found = found or [n for n in stamps if _PANDAS_INDEX.fullmatch(self.names[n])]
-            found = [n for n in found if n in stamps] or found
+            # Beside another time column, `date` may be just the day, whatever its type.
+            found = [n for n in found if n in stamps and self._folded[n] != "date"] or found
         if not found:
             raise self._lacks(f"column {wanted!r}" if wanted else "time column", advice)
         if len(found) > 1:

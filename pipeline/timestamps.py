@@ -1,6 +1,7 @@
 """The ways in which a column can hold time, and reading each as a bar's time."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -56,8 +57,11 @@ class TimeFormat:
             raise ValueError(
                 f"the offset is not always {self.suffix}; name the exchange's zone with --tz"
             )
+        zone = "UTC" if self.zone else None
+        with suppress(pa.ArrowInvalid):
+            return column.cast(pa.timestamp("us", zone))
         try:
-            return column.cast(pa.timestamp("us", "UTC" if self.zone else None))
+            return column.cast(pa.timestamp("ns", zone))  # more digits, in fewer years
         except pa.ArrowInvalid as error:
             reason = str(error).split(" as a scalar")[0]
             raise ValueError(f"{reason}; write every time like 2024-03-01 09:31:00") from None

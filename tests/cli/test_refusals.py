@@ -90,7 +90,7 @@ def test_impossible_settings(refused, flags, message):
         (GOOD.drop(columns="close"), "has no value column 'close'"),
         (GOOD.astype({"close": str}), "'close' has type large_string, which is not numeric"),
         (GOOD.assign(instrument=1.0), "instruments are text"),
-        (GOOD.assign(time=GOOD["date"]), "could each be the bar's time"),
+        (GOOD.assign(time="09:31"), "could each be the bar's time"),
         (GOOD.assign(date=20240304), "not an epoch time"),
         (GOOD.assign(date="04/03/2024"), "'04/03/2024'"),
         (GOOD.assign(date=GOOD["date"].where(GOOD.index != 4)), "row 5: column 'date' is empty"),

@@ -5,6 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import barstore
@@ -70,6 +71,35 @@ def test_key_columns_can_be_named(build):
     assert contents(store) == contents(build(bars, **EACH_BAR))
 
 
+def test_a_timestamp_is_preferred_to_the_date_beside_it(build):
+    bars = minutes(A=[1, 2])
+    both = bars.assign(datetime=bars["date"], date=bars["date"].dt.normalize())
+    assert contents(build(both, **EACH_BAR)) == contents(build(bars, **EACH_BAR))
+
+
+@pytest.mark.parametrize(
+    ("group", "column", "settings"),
+    [
+        (0, "x", {"features": "close"}),
+        (0, "date", {"start": "2024-07-01"}),
+        (3, "date", {"end": "2024-03-08"}),
+        (3, "instrument", {"instruments": "A,B"}),
+    ],
+)
+def test_what_is_not_needed_is_not_decoded(build, tmp_path, group, column, settings):
+    bars = days(A=range(1, 101), B=range(1, 101), C=[None] * 50 + [*range(1, 51)])
+    bars = bars.assign(x=np.arange(250)).drop(range(150, 200))
+    source = write(bars, tmp_path / "a.parquet", row_group_size=50)
+    expected = contents(build(source, lookback=2, **settings))
+    chunk = pq.read_metadata(source).row_group(group).column(bars.columns.get_loc(column))
+    with source.open("r+b") as file:
+        file.seek(chunk.dictionary_page_offset)
+        file.write(b"\xff" * chunk.total_compressed_size)
+    assert contents(build(source, lookback=2, **settings)) == expected
+    with pytest.raises(BarstoreError, match="is damaged"):
+        build(source, lookback=2)
+
+
 def test_files_folders_and_globs_name_each_file_once(tmp_path):
     a = write(minutes(A=[1, 2]), tmp_path / "in" / "a.parquet")
     write(minutes(B=[3]), tmp_path / "in" / "deep" / "000000_0")
@@ -93,7 +123,7 @@ def test_the_same_minutes_in_any_form_are_the_same_keys(build, unit, form):
         "zoned": zoned,
         "utc": zoned.dt.tz_convert("UTC"),
         "epoch": zoned.astype("int64"),
-        "text": local.astype(str),
+        "text": local.astype(str) + {"ms": ".000", "ns": ".000000000"}.get(unit, ""),
         "offset": zoned.astype(str),
     }[form]
     settings = {"lookback": 1, "start": "2024-03-05", "end": "2024-03-06"}
