@@ -121,12 +121,18 @@ class BarSorter:
     def _slices(self, instruments: range) -> Iterator[tuple[Ints, Ints]]:
         """Positions, and their count per instrument. One that is too long is cut by time."""
         starts, rows = self._spill.fragments(instruments)
-        if rows.sum() <= self._space.budget.chunk_rows:
+        times_at, budget = self._spill.times, self._space.budget
+        if rows.sum() <= budget.whole_rows:
             yield ranges(starts, rows), self._spill.row_counts[instruments.start : instruments.stop]
             return
         ends = starts + rows
-        for _, until in time_slices(self._spill.times, starts, rows, self._space.budget.chunk_rows):
-            stops = search(self._spill.times, starts, ends, until)
+        if (times_at(starts[1:]) > times_at(ends[:-1] - 1)).all():  # the usual case: no overlap
+            for own in groups(rows, budget.chunk_rows):
+                positions = ranges(starts[own.start : own.stop], rows[own.start : own.stop])
+                yield positions, np.array([len(positions)])
+            return
+        for _, until in time_slices(times_at, starts, rows, budget.chunk_rows):
+            stops = search(times_at, starts, ends, until)
             if len(positions := ranges(starts, stops - starts)):
                 yield positions, np.array([len(positions)])
             starts = stops

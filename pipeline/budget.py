@@ -44,6 +44,11 @@ class Budget:
     chunk_instruments: int | None
     peak_bytes: int
 
+    @property
+    def whole_rows(self) -> int:
+        """An instrument with more bars than this is cut by time."""
+        return max(self.run_rows, self.chunk_rows)
+
 
 def plan_budget(
     resources: Resources, *, files: int, total_rows: int, columns: int, lookback: int

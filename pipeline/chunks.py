@@ -36,7 +36,7 @@ def cut_chunks(space: Workspace, market: Market, window: WindowSpec) -> list[Chu
     chunks = []
     for own in groups(counts, most, space.budget.chunk_instruments):
         total = int(counts[own.start : own.stop].sum())
-        if total <= most:
+        if total <= space.budget.whole_rows:
             chunks.append(Chunk(own, total))
             continue
         stretches = [

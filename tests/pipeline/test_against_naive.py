@@ -50,8 +50,9 @@ def test_a_ragged_market_equals_the_naive_answer_however_it_is_cut(seed, build, 
 
     shrink(chunk_rows=int(rng.choice([8, 64, 400])), run_rows=50, batch_rows=25)
     messy = pd.concat([bars, bars.sample(frac=0.1, random_state=seed)])
-    messy = messy.sample(frac=1, random_state=seed)
-    cut = build([messy[n::3] for n in range(3)], **settings)
+    messy = messy.sample(frac=1, random_state=seed) if seed % 4 else messy.sort_values("date")
+    third = len(messy) // 3
+    cut = build([messy[:third], messy[third:-third], messy[-third:]], **settings)
     assert contents(cut) == contents(store)
     for key in ("left_out", "missing_cells", "splits", "labelled"):
         assert cut.manifest.report[key] == store.manifest.report[key]
