@@ -105,6 +105,7 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
         "splits": dict(splits),
         "missing_cells": {name: survey.missing_cells[name] for name in window.features or ()},
         "clipped_cells": clipped,
+        "warnings": job.warnings,
     }
     settings = job.settings.to_json()
     manifest = Manifest(

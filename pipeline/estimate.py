@@ -40,6 +40,7 @@ def estimate(job: Job, out: Path) -> dict[str, Any]:
         "features": list(features),
         "settings": job.settings.to_json(),
         **report,
+        "warnings": job.warnings,
         "store_bytes": store_bytes,
         "scratch_bytes": scratch_bytes,
         "free_bytes": free_bytes,

@@ -86,7 +86,7 @@ class Job:
             "left_out": {reason: left_out[reason] for reason in LEFT_OUT},
             "labelled": survey.labelled,
             "notes": self.notes,
-            "warnings": self.warnings,
+            "warnings": list(self.warnings),
         }
 
 
