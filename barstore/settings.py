@@ -152,6 +152,11 @@ def day(value: Any) -> dt.date:
     return moment.date()
 
 
+def check_days(start: dt.date | None, end: dt.date | None) -> None:
+    if start and end and start > end:
+        raise SettingsError(f"--start {start} is after --end {end}; swap them")
+
+
 def _measure(value: Any, units: Mapping[str, int], example: str) -> float:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
     if not match or match[2] not in units or float(match[1]) == 0:

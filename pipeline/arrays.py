@@ -28,6 +28,12 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
     return items
 
 
+def stepped_ranges(starts: Ints, stops: Ints, step: int) -> Ints:
+    """arange(start, stop, step) for each pair, end to end."""
+    counts = np.maximum(stops - starts + step - 1, 0) // step
+    return np.repeat(starts, counts) + step * ranges(np.zeros_like(counts), counts)
+
+
 def firsts(values: NDArray[Any]) -> Ints:
     """Where each stretch of equal values begins."""
     changed = np.ones(len(values), np.bool_)

@@ -65,6 +65,10 @@ class Columns:
     instrument: str
 
     @property
+    def total_rows(self) -> int:
+        return sum(own.file.rows for own in self.files)
+
+    @property
     def close(self) -> int | None:
         return self.values.index("close") if "close" in self.values else None
 

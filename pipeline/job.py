@@ -124,7 +124,7 @@ def prepare(source: Source, settings: BuildSettings) -> Job:
     budget = plan_budget(
         settings.resources,
         files=len(files),
-        total_rows=sum(file.rows for file in files),
+        total_rows=columns.total_rows,
         columns=len(columns.values),
         lookback=window.lookback,
     )

@@ -28,7 +28,7 @@ class Market:
 
     def row_counts(self) -> dict[str, int]:
         """What became of every row of the sources."""
-        total = sum(own.file.rows for own in self.columns.files)
+        total = self.columns.total_rows
         return {
             "total": total,
             "not_selected": total - int(self.bars.spill.row_counts.sum()) - self.placeholders,
@@ -43,8 +43,8 @@ def read_market(space: Workspace, columns: Columns, settings: BuildSettings) -> 
     read, window = settings.read, settings.window
     writer = SpillWriter(space, len(columns.values), columns.close)
     spilled: list[Spilled] = []
-    total = sum(own.file.rows for own in columns.files)
-    piece_rows = min(_PIECE_ROWS, max(total // (4 * space.budget.threads), _PIECE_ROWS // 4))
+    share = columns.total_rows // (4 * space.budget.threads)
+    piece_rows = min(_PIECE_ROWS, max(share, _PIECE_ROWS // 4))
 
     def scan(selection: Selection) -> Market:
         pieces = cut_pieces(columns.files, selection, piece_rows)

@@ -157,8 +157,8 @@ class Scanner:
         yield connection
         self._idle.put(connection)  # not after a failure, which leaves its result open
 
-    def _query(self, piece: Piece, only: str | None = None) -> str:
-        """Time, instrument and values; or the first row number at which `only` holds."""
+    def _query(self, piece: Piece) -> str:
+        """Selects the time, the instrument and the values."""
         layout, selection = piece.files[0].layout, piece.selection
         time, instrument = f"c{layout.time}", f"c{layout.instrument}::VARCHAR"
         if layout.instrument is None:
@@ -181,14 +181,8 @@ class Scanner:
         casts = {"native": "", "text": "::VARCHAR", "epoch": "::BIGINT"}
         columns = [time + casts[layout.time_format.kind], instrument]
         columns += [f"c{position}::DOUBLE" for position in layout.values]
-        if only:
-            columns, filters = ["min(file_row_number)"], [*filters, only]
-        paths = ", ".join(_quoted(glob.escape(str(own.file.path))) for own in piece.files)
-        aliases = ", ".join(f"c{position}" for position in range(len(layout.names)))
-        return (
-            f"SELECT {', '.join(columns)} FROM read_parquet([{paths}], hive_partitioning = false)"
-            f" AS bars({aliases}) WHERE {' AND '.join(filters) or 'true'}"
-        )
+        where = " AND ".join(filters) or "true"
+        return f"SELECT {', '.join(columns)} FROM {_table(piece.files)} WHERE {where}"
 
     def _convert(self, batch: pa.RecordBatch, piece: Piece) -> Batch:
         layout, path = piece.files[0].layout, piece.files[0].file.path
@@ -196,8 +190,8 @@ class Scanner:
         blank = instruments.null_count or not np.diff(_text_offsets(instruments)).all()
         if time.null_count or blank:
             position = layout.time if time.null_count else layout.instrument or 0
-            whole_files = Piece(piece.files, Selection())
-            query = self._query(whole_files, f"coalesce(c{position}::VARCHAR, '') = ''")
+            is_blank = f"coalesce(c{position}::VARCHAR, '') = ''"
+            query = f"SELECT min(file_row_number) FROM {_table(piece.files)} WHERE {is_blank}"
             with self._connection() as connection:
                 [(row,)] = connection.sql(query).fetchall()
             raise InputError(
@@ -214,6 +208,13 @@ class Scanner:
         if (day := piece.selection.stop_day) is not None:
             converted = converted.where(converted.times < self._clock.midnight(day))
         return converted
+
+
+def _table(files: Sequence[MappedFile]) -> str:
+    """Files of one layout, with their columns named c0, c1 and so on."""
+    paths = ", ".join(_quoted(glob.escape(str(own.file.path))) for own in files)
+    aliases = ", ".join(f"c{position}" for position in range(len(files[0].layout.names)))
+    return f"read_parquet([{paths}], hive_partitioning = false) AS bars({aliases})"
 
 
 def _quoted(text: str) -> str:

@@ -12,6 +12,7 @@ from barstore.settings import (
     Settings,
     StrPath,
     byte_count,
+    check_days,
     day,
     gather,
     items,
@@ -130,8 +131,7 @@ class ReadSpec(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.start and self.end and self.start > self.end:
-            raise SettingsError(f"--start {self.start} is after --end {self.end}; swap them")
+        check_days(self.start, self.end)
 
 
 @dataclass(frozen=True, kw_only=True)

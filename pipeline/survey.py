@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.pipeline import labels, windows
-from barstore.pipeline.arrays import firsts, ranges
+from barstore.pipeline.arrays import firsts, stepped_ranges
 from barstore.pipeline.budget import STAT_BARS
 from barstore.pipeline.chunks import Chunk, LoadedChunk, cut_chunks
 from barstore.pipeline.clock import EARLIEST, SECOND, Ints, day_number
@@ -188,9 +188,7 @@ def _block_stats(loaded: LoadedChunk, cover: NDArray[np.int32]) -> list[RunningS
     if not len(rows):
         return []
     offsets = np.clip(loaded.offsets - loaded.own.start, 0, len(cover))
-    blocks = -(-np.diff(offsets) // STAT_BARS)
-    block_rows = np.repeat(offsets[:-1], blocks) + STAT_BARS * ranges(np.zeros_like(blocks), blocks)
-    starts = np.searchsorted(rows, block_rows)
+    starts = np.searchsorted(rows, stepped_ranges(offsets[:-1], offsets[1:], STAT_BARS))
     starts = starts[firsts(starts)]
     weights = cover[rows].astype(np.float64)
     values = loaded.values(rows + loaded.own.start)

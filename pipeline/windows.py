@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.arrays import ranges
+from barstore.pipeline.arrays import stepped_ranges
 from barstore.pipeline.clock import DAY, SECOND, Clock, Floats, Ints
 
 Mask = NDArray[np.bool_]
@@ -50,8 +50,7 @@ def every_decisions(offsets: Ints, first_bar: int, lookback: int, every: int) ->
     The same beat before bar number lookback is included, to be counted as too short.
     """
     phase = (lookback - 1 - first_bar) % every
-    counts = np.maximum(np.diff(offsets) - phase + every - 1, 0) // every
-    return np.repeat(offsets[:-1] + phase, counts) + every * ranges(np.zeros_like(counts), counts)
+    return stepped_ranges(offsets[:-1] + phase, offsets[1:], every)
 
 
 def holds_any(flags: Mask, ends: Ints, length: int) -> Mask:

@@ -69,9 +69,8 @@ class Run:
 
     def check_fits(self, store: Store) -> None:
         """The same numbers must mean the same in `store` as they did in training."""
-        ours = {name: self.store["settings"][name] for name in WINDOW_SETTINGS} | self.store[
-            "stats"
-        ]
+        ours = {name: self.store["settings"][name] for name in WINDOW_SETTINGS}
+        ours |= self.store["stats"]
         theirs = store.manifest.settings | store.manifest.stats
         for name, value in ours.items():
             if theirs[name] != value:

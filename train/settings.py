@@ -3,8 +3,7 @@
 import datetime as dt
 from dataclasses import dataclass
 
-from barstore.errors import SettingsError
-from barstore.settings import Settings, day, option, text, whole
+from barstore.settings import Settings, check_days, day, option, text, whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,5 +29,4 @@ class PredictSpec(BatchSpec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.start and self.end and self.start > self.end:
-            raise SettingsError(f"--start {self.start} is after --end {self.end}; swap them")
+        check_days(self.start, self.end)
