@@ -24,7 +24,7 @@ class Artifact:
     """A kind of folder that barstore writes: a manifest and the files that it describes."""
 
     noun: str
-    version: int
+    version: int  # the newest; every earlier one is read too
     files: tuple[str, ...]
     command: str
 
@@ -44,13 +44,13 @@ class Artifact:
             raise InputError(f"{folder} {problem}; {advice}") from None
         if not isinstance(body, dict) or body.pop("format", None) != f"barstore {self.noun}":
             raise InputError(f"{folder} is not a {self.noun}; {advice}")
-        version = body.pop("format_version", None)
+        version = body.get("format_version")
         if isinstance(version, int) and version > self.version:
             raise InputError(
                 f"{folder} has format version {version}, and this barstore reads up to "
                 f"{self.version}; upgrade barstore"
             )
-        if version != self.version:
+        if type(version) is not int or version < 1:
             raise self.damaged(folder, f"its format version is {version!r}")
         if body.pop("checksum", None) != _checksum(body):
             raise self.damaged(folder, f"{MANIFEST} does not match its checksum")
@@ -106,7 +106,8 @@ class Artifact:
 
 
 def _checksum(body: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())
+    rest = {key: value for key, value in body.items() if key != "format_version"}
+    return xxhash.xxh3_128_hexdigest(json.dumps(rest, sort_keys=True).encode())
 
 
 @contextmanager

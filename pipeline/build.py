@@ -17,7 +17,7 @@ from barstore.pipeline.write import write_index, write_rows
 from barstore.publish import sync, writing
 from barstore.settings import StrPath, parsed, path
 from barstore.store.files import checksums
-from barstore.store.manifest import DATA, INDEX, STORE, Manifest, fingerprint
+from barstore.store.manifest import DATA, INDEX, PADDED_VERSION, STORE, Manifest, fingerprint
 from barstore.store.reader import Store
 from barstore.wording import counted, listed
 
@@ -92,7 +92,7 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
     stats = job.stats or survey.stats.finish(window.features or (), job.warnings)
 
     report = job.report(market, survey)
-    splits = write_index(space, space.folder / INDEX, market, survey)
+    splits = write_index(space, space.folder / INDEX, market, window, survey)
     clipped = write_rows(space, space.folder / DATA, market, window, survey, stats)
     syncs = space.pool.map(sync, [space.folder / name for name in STORE.files])
     files = {name: checksums(space.folder / name) for name in STORE.files}
@@ -109,6 +109,7 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
     }
     settings = job.settings.to_json()
     manifest = Manifest(
+        format_version=PADDED_VERSION if window.padded else 1,
         barstore_version=__version__,
         fingerprint=fingerprint(settings, stats.to_json(), files),
         windows=len(survey.windows),

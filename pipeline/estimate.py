@@ -9,9 +9,9 @@ from typing import Any
 from barstore.pipeline.columns import Columns, Layout
 from barstore.pipeline.job import Job
 from barstore.pipeline.market import read_market
-from barstore.pipeline.survey import WINDOW, Surveyor
+from barstore.pipeline.survey import Surveyor
 from barstore.pipeline.workspace import workspace
-from barstore.store.index import ENTRY_BYTES
+from barstore.store.index import entry_bytes
 from barstore.store.manifest import ROW_TYPE
 from barstore.wording import size
 
@@ -27,9 +27,10 @@ def estimate(job: Job, out: Path) -> dict[str, Any]:
         job.check_windows(market, survey)
         report = job.report(market, survey)
     windows, spilled = len(survey.windows), int(market.bars.spill.row_counts.sum())
-    store_bytes = survey.rows * len(features) * ROW_TYPE.itemsize + windows * ENTRY_BYTES
+    index_bytes = windows * entry_bytes(padded=job.settings.window.padded)
+    store_bytes = survey.rows * len(features) * ROW_TYPE.itemsize + index_bytes
     # Each cell and time at its widest, and each row's position; packing usually halves this.
-    scratch_bytes = spilled * 8 * (len(job.columns.values) + 2) + windows * WINDOW.itemsize
+    scratch_bytes = spilled * 8 * (len(job.columns.values) + 2) + survey.windows.nbytes
     free_bytes = shutil.disk_usage(folder).free
     if store_bytes + scratch_bytes > free_bytes:
         job.warnings.append(f"the build may not fit in the {size(free_bytes)} free in {folder}")

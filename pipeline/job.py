@@ -60,9 +60,10 @@ class Job:
             )
         if left_out["long_gap"]:
             return "each one that is long enough spans a pause above --max-gap; raise that"
-        if left_out["short_history"] or market.bars.counts.max() < window.lookback:
+        if left_out["short_history"] or market.bars.counts.max() < window.fewest_bars:
+            flag = "--min-lookback" if window.padded else "--lookback"
             return (
-                f"no decision has the {counted(window.lookback, 'bar')} that --lookback asks for "
+                f"no decision has the {counted(window.fewest_bars, 'bar')} that {flag} asks for "
                 f"(the longest instrument has {market.bars.counts.max():,}, by "
                 f"{market.columns.instrument}); lower it"
             )
@@ -85,6 +86,7 @@ class Job:
             "decisions": len(survey.windows) + left_out.total(),
             "left_out": {reason: left_out[reason] for reason in LEFT_OUT},
             "labelled": survey.labelled,
+            "padded": survey.padded,
             "notes": self.notes,
             "warnings": list(self.warnings),
         }

@@ -68,6 +68,12 @@ class WindowSpec(Settings):
     lookback: int = option(
         64, whole(1, MAX_LOOKBACK), "BARS", "Bars in a window, the decision bar included."
     )
+    min_lookback: int | None = option(
+        None,
+        whole(1, MAX_LOOKBACK),
+        "BARS",
+        "Keep an instrument's first windows from this many bars on, padded with zeros on the left.",
+    )
     at: tuple[dt.time, ...] | None = option(
         None,
         _times,
@@ -94,6 +100,18 @@ class WindowSpec(Settings):
         super().__post_init__()
         if self.at and self.every:
             raise SettingsError("--at and --every both choose the decision bars; give only one")
+        if self.fewest_bars > self.lookback:
+            raise SettingsError(
+                f"--min-lookback {self.min_lookback} is above --lookback {self.lookback}; lower it"
+            )
+
+    @property
+    def fewest_bars(self) -> int:
+        return self.min_lookback or self.lookback
+
+    @property
+    def padded(self) -> bool:
+        return self.fewest_bars < self.lookback
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,18 +8,30 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.pipeline import labels, windows
-from barstore.pipeline.arrays import firsts, stepped_ranges
+from barstore.pipeline.arrays import firsts, offsets_of, stepped_ranges
 from barstore.pipeline.budget import STAT_BARS
 from barstore.pipeline.chunks import Chunk, LoadedChunk, cut_chunks
 from barstore.pipeline.clock import EARLIEST, SECOND, Ints, day_number
 from barstore.pipeline.market import Market
-from barstore.pipeline.settings import BuildSettings
+from barstore.pipeline.settings import BuildSettings, WindowSpec
 from barstore.pipeline.stats import RunningStats
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace
 
-WINDOW = np.dtype([("time", "i8"), ("start", "i8"), ("label", "f8"), ("exit_time", "i8")])
 LEFT_OUT = ("short_history", "long_gap", "missing_cell")
+
+
+def window_record(window: WindowSpec) -> np.dtype[np.void]:
+    columns = [("time", "i8"), ("start", "i8"), ("label", "f8"), ("exit_time", "i8")]
+    return np.dtype([*columns, ("bars", "i8")] if window.padded else columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Padding:
+    """Rows of zeros among a chunk's kept bars."""
+
+    before: Ints  # the kept bars that have some before them
+    total: Ints  # 0, and then the zero rows up to each of those
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +39,7 @@ class PlacedChunk:
     chunk: Chunk
     first_row: int  # in the data file
     first_flag: int  # in Survey.kept
+    padding: Padding
 
 
 @dataclass(eq=False)
@@ -39,6 +52,7 @@ class Survey:
     chunks: list[PlacedChunk] = field(default_factory=list)  # those with rows to write
     rows: int = 0
     labelled: int = 0
+    padded: int = 0
     fitted: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
     missing_cells: Counter[str] = field(default_factory=Counter)
@@ -49,7 +63,9 @@ class _Found:
     windows: NDArray[np.void]  # with starts that count from the chunk's first row
     window_counts: Ints
     kept: NDArray[np.uint8]
+    padding: Padding
     rows: int
+    padded: int
     fitted: int
     stats: list[RunningStats]
     left_out: dict[str, int]
@@ -69,16 +85,18 @@ class Surveyor:
         chunks = cut_chunks(space, self._market, self._window)
         stats = RunningStats.empty(len(self._window.features or ()))
         survey = Survey(self._splitter, stats, np.zeros_like(self._market.bars.counts))
-        all_windows, all_kept = space.scratch(WINDOW), space.scratch(np.uint8)
+        all_windows, all_kept = space.scratch(window_record(self._window)), space.scratch(np.uint8)
         results = space.run("windows", self._survey, chunks, lambda chunk: chunk.rows)
         for chunk, found in zip(chunks, results, strict=True):
             found.windows["start"] += survey.rows
             all_windows.append(found.windows)
             if found.rows:
-                survey.chunks.append(PlacedChunk(chunk, survey.rows, all_kept.append(found.kept)))
+                first_flag = all_kept.append(found.kept)
+                survey.chunks.append(PlacedChunk(chunk, survey.rows, first_flag, found.padding))
             own = slice(chunk.instruments.start, chunk.instruments.stop)
             survey.window_counts[own] += found.window_counts
             survey.rows += found.rows
+            survey.padded += found.padded
             survey.fitted += found.fitted
             survey.labelled += int(np.count_nonzero(~np.isnan(found.windows["label"])))
             survey.left_out.update(found.left_out)
@@ -100,35 +118,46 @@ class Surveyor:
         is_own = (ends >= own.start) & (ends < own.stop)
 
         unusable, missing_cells = self._missing(loaded, chunk, times)
-        faults = {"short_history": ends - offsets[owner] < lookback - 1}
+        lengths = np.minimum(ends + 1 - offsets[owner], lookback)
+        faults = {"short_history": lengths < self._window.fewest_bars}
         if gap := self._window.max_gap:
             pauses = np.diff(times, prepend=times[0]) > gap.total_seconds() * SECOND
-            faults["long_gap"] = windows.holds_any(pauses, ends, lookback - 1)
+            faults["long_gap"] = windows.holds_any(pauses, ends, lengths - 1)
         if unusable is not None:
-            faults["missing_cell"] = windows.holds_any(unusable, ends, lookback)
+            faults["missing_cell"] = windows.holds_any(unusable, ends, lengths)
         good, left_out = times[ends] >= self._start, {}
         for reason, fault in faults.items():
             left_out[reason] = int(np.count_nonzero(good & fault & is_own))
             good &= ~fault
 
-        cover = windows.coverage(ends[good], lookback, len(times))[own]
+        good_windows = ends[good], lengths[good]
+        cover = windows.coverage(*good_windows, len(times))[own]
         kept = cover > 0
+        kept_rows = np.flatnonzero(kept)
+        first_rows, zeros = windows.padding(*good_windows, lookback)
+        if chunk.first_bar:  # the instrument's first stretch holds its padding
+            first_rows, zeros = first_rows[:0], zeros[:0]
+        padding = Padding(np.searchsorted(kept_rows, first_rows), offsets_of(zeros))
         fitted = good & self._splitter.fitted(times[ends])
         if not np.array_equal(fitted, good):
-            cover = windows.coverage(ends[fitted], lookback, len(times))[own]
+            cover = windows.coverage(ends[fitted], lengths[fitted], len(times))[own]
         mine = np.flatnonzero(good & is_own)
-        ends, owner = ends[mine], owner[mine]
-        found = np.empty(len(mine), WINDOW)
+        ends, lengths, owner = ends[mine], lengths[mine], owner[mine]
+        found = np.empty(len(mine), window_record(self._window))
         found["time"] = times[ends]
-        kept_rows = np.flatnonzero(kept)
         # Negative where a window begins in the stretch before, whose rows lie just before these.
         found["start"] = np.searchsorted(kept_rows, ends - own.start) - (lookback - 1)
+        if self._window.padded:
+            found["start"] += padding.total[np.searchsorted(first_rows, ends, "right")]
+            found["bars"] = lengths
         self._label(found, loaded, ends, loaded.stops[owner], slots[mine])
         return _Found(
             windows=found,
             window_counts=np.bincount(owner, minlength=len(chunk.instruments)),
             kept=np.packbits(kept),
-            rows=len(kept_rows),
+            padding=padding,
+            rows=len(kept_rows) + int(padding.total[-1]),
+            padded=int(np.count_nonzero(lengths < lookback)),
             fitted=int(np.count_nonzero(fitted & is_own)),
             stats=_block_stats(loaded, cover) if self._fit else [],
             left_out=left_out,

@@ -53,21 +53,28 @@ def every_decisions(offsets: Ints, first_bar: int, lookback: int, every: int) ->
     return stepped_ranges(offsets[:-1] + phase, offsets[1:], every)
 
 
-def holds_any(flags: Mask, ends: Ints, length: int) -> Mask:
-    """Whether any of the `length` rows up to each end is flagged."""
+def holds_any(flags: Mask, ends: Ints, lengths: Ints) -> Mask:
+    """Whether any of the `lengths` rows up to each end is flagged."""
     flagged = np.flatnonzero(flags)
-    found: Mask = np.searchsorted(flagged, ends - length, "right") < np.searchsorted(
+    found: Mask = np.searchsorted(flagged, ends - lengths, "right") < np.searchsorted(
         flagged, ends, "right"
     )
     return found
 
 
-def coverage(ends: Ints, lookback: int, rows: int) -> NDArray[np.int32]:
+def coverage(ends: Ints, lengths: Ints, rows: int) -> NDArray[np.int32]:
     """How many of these windows each row is in."""
     steps = np.zeros(rows + 1, np.int32)
-    steps[ends + 1 - lookback] = 1
+    np.add.at(steps, ends + 1 - lengths, np.int32(1))  # short windows share their first row
     steps[ends + 1] -= 1
     return np.cumsum(steps[:-1], dtype=np.int32)
+
+
+def padding(ends: Ints, lengths: Ints, lookback: int) -> tuple[Ints, Ints]:
+    """The rows that short windows begin with, and how many rows of zeros each needs before it."""
+    short = np.flatnonzero(lengths < lookback)
+    rows, shortest = np.unique(ends[short] + 1 - lengths[short], return_index=True)
+    return rows, lookback - lengths[short[shortest]]
 
 
 def fill_forward(values: Floats, offsets: Ints, carried: float) -> Floats:

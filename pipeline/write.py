@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,10 @@ def write_rows(
         kept = np.unpackbits(survey.kept[placed.first_flag :], count=placed.chunk.rows)
         wanted = np.flatnonzero(kept.view(np.bool_)) + loaded.own.start
         rows, clipped = normalised_rows(loaded, wanted, stats)
-        data.write(placed.first_row * row_bytes, rows)
+        # Padding is left as the zeros that a new file holds.
+        bounds = pairwise([0, *placed.padding.before.tolist(), len(rows)])
+        for (first, stop), zeros in zip(bounds, placed.padding.total.tolist(), strict=True):
+            data.write((placed.first_row + zeros + first) * row_bytes, rows[first:stop])
         return clipped
 
     with path.open("wb") as file:
@@ -63,7 +67,9 @@ def write_rows(
     return clipped
 
 
-def write_index(space: Workspace, path: Path, market: Market, survey: Survey) -> Counter[str]:
+def write_index(
+    space: Workspace, path: Path, market: Market, window: WindowSpec, survey: Survey
+) -> Counter[str]:
     """Returns the number of windows in each split."""
     present = np.flatnonzero(survey.window_counts)
     counts = survey.window_counts[present]
@@ -92,6 +98,7 @@ def write_index(space: Workspace, path: Path, market: Market, survey: Survey) ->
             label=found["label"].copy(),
             exit_time=exits.view("M8[us]"),
             split=split,
+            bars=found["bars"].astype(np.int32) if window.padded else None,
         )
         writer.write(int((starts - offsets[:-1]).sum()), entries)
         return np.bincount(split, minlength=len(SPLITS))
@@ -99,7 +106,7 @@ def write_index(space: Workspace, path: Path, market: Market, survey: Survey) ->
     total = len(survey.windows)
     names = [market.bars.instruments[n] for n in present]
     spans = time_slices(times_at, offsets[:-1], counts, space.budget.chunk_rows)
-    with closing(IndexWriter(path, total, survey.labelled, names)) as writer:
+    with closing(IndexWriter(path, total, survey.labelled, names, padded=window.padded)) as writer:
         splits = np.sum(list(space.run("index", write, spans, lambda _: total // len(spans))), 0)
         writer.finish()
     return Counter(dict(zip(SPLITS, splits.tolist(), strict=True)))

@@ -3,7 +3,7 @@
 import io
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,10 +25,18 @@ _COLUMNS = {
     "label": (pa.float64(), np.dtype("<f8")),
     "exit_time": (pa.timestamp("us"), np.dtype("<M8[us]")),
     "split": (pa.dictionary(pa.int8(), pa.string()), np.dtype("i1")),
+    "bars": (pa.int32(), np.dtype("<i4")),
 }
-SCHEMA = pa.schema({name: kind for name, (kind, _) in _COLUMNS.items()})
-ENTRY_BYTES = sum(dtype.itemsize for _, dtype in _COLUMNS.values())
 _FLAGS_AT_ONCE = 1 << 20
+
+
+def _schema(*, padded: bool) -> pa.Schema:
+    kinds = {name: kind for name, (kind, _) in _COLUMNS.items()}
+    return pa.schema({name: kind for name, kind in kinds.items() if padded or name != "bars"})
+
+
+def entry_bytes(*, padded: bool) -> int:
+    return sum(_COLUMNS[name][1].itemsize for name in _schema(padded=padded).names)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -42,18 +50,21 @@ class Entries:
     label: NDArray[np.float64]
     exit_time: NDArray[np.datetime64]  # NaT without a label
     split: NDArray[np.int8]  # a place in SPLITS
+    bars: NDArray[np.int32] | None = None  # the rows that are not padding, if the store has any
 
     @classmethod
     def of(cls, batch: pa.RecordBatch) -> Self:
-        return cls(**{name: to_numpy(batch[name], kind) for name, (_, kind) in _COLUMNS.items()})
+        return cls(
+            **{name: to_numpy(batch[name], _COLUMNS[name][1]) for name in batch.schema.names}
+        )
 
 
-def map_index(path: Path) -> tuple[pa.RecordBatch, pa.Buffer]:
+def map_index(path: Path, *, padded: bool) -> tuple[pa.RecordBatch, pa.Buffer]:
     """The index and the mapping that it lies in. Raises ValueError for any other file."""
     with pa.memory_map(str(path)) as file:
         mapping = file.read_buffer()
     reader = pa.ipc.open_file(mapping)
-    if reader.schema != SCHEMA or reader.num_record_batches != 1:
+    if reader.schema != _schema(padded=padded) or reader.num_record_batches != 1:
         raise ValueError("it has other columns than an index")
     batch = reader.get_batch(0)
     batch.validate()
@@ -63,17 +74,19 @@ def map_index(path: Path) -> tuple[pa.RecordBatch, pa.Buffer]:
 class IndexWriter:
     """Lays out the whole file first, so that stretches can be written in any order."""
 
-    def __init__(self, path: Path, count: int, labelled: int, instruments: Sequence[str]) -> None:
-        _write_blank(path, count, labelled, instruments)
-        self._batch, mapping = map_index(path)
+    def __init__(
+        self, path: Path, count: int, labelled: int, instruments: Sequence[str], *, padded: bool
+    ) -> None:
+        _write_blank(path, _schema(padded=padded), count, labelled, instruments)
+        self._batch, mapping = map_index(path, padded=padded)
         self._base: int = mapping.address
         self._file = ArrayFile(path.open("r+b"))
         self._file.reserve(mapping.size)
 
     def write(self, first: int, entries: Entries) -> None:
-        for column in fields(entries):
-            values = getattr(entries, column.name)
-            offset = self._offset(column.name, 1) + first * values.itemsize
+        for name in self._batch.schema.names:
+            values = getattr(entries, name)
+            offset = self._offset(name, 1) + first * values.itemsize
             self._file.write(offset, values)
 
     def finish(self) -> None:
@@ -93,13 +106,16 @@ class IndexWriter:
         return int(self._batch[column].buffers()[buffer].address - self._base)
 
 
-def _write_blank(path: Path, count: int, labelled: int, instruments: Sequence[str]) -> None:
+def _write_blank(
+    path: Path, schema: pa.Schema, count: int, labelled: int, instruments: Sequence[str]
+) -> None:
     with tempfile.TemporaryFile(dir=path.parent) as hole:
         hole.truncate(count * 8)  # zeros of any length, without memory or disk behind them
         zeros = pa.py_buffer(np.memmap(hole, np.uint8, "r"))
         names = {"instrument": from_texts(instruments), "split": from_texts(SPLITS)}
         columns: list[Any] = []
-        for name, (kind, dtype) in _COLUMNS.items():
+        for name in schema.names:
+            kind, dtype = _COLUMNS[name]
             values = zeros.slice(0, count * dtype.itemsize)
             if name in names:
                 column = pa.DictionaryArray.from_buffers(kind, count, [None, values], names[name])
@@ -109,8 +125,8 @@ def _write_blank(path: Path, count: int, labelled: int, instruments: Sequence[st
             else:
                 column = pa.Array.from_buffers(kind, count, [None, values])
             columns.append(column)
-        with _SkippingFile(path, zeros) as file, pa.ipc.new_file(file, SCHEMA) as writer:
-            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=SCHEMA))
+        with _SkippingFile(path, zeros) as file, pa.ipc.new_file(file, schema) as writer:
+            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
 
 
 class _SkippingFile(io.BufferedWriter):

@@ -14,7 +14,9 @@ from barstore.publish import MANIFEST, Artifact
 
 DATA = "windows.f32"
 INDEX = "index.arrow"
-STORE = Artifact(noun="store", version=1, files=(DATA, INDEX), command="build")
+PADDED_VERSION = 2
+"""Only a padded store needs this format. Others are written as 1, which every release reads."""
+STORE = Artifact(noun="store", version=PADDED_VERSION, files=(DATA, INDEX), command="build")
 ROW_TYPE = np.dtype("<f4")
 
 WINDOW_SETTINGS = ("features", "log1p", "lookback")
@@ -34,6 +36,7 @@ class Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    format_version: int
     barstore_version: str
     fingerprint: str
     windows: int
@@ -43,6 +46,11 @@ class Manifest:
     report: dict[str, Any]
     files: dict[str, dict[str, Any]]
     sources: list[dict[str, Any]]
+
+    @property
+    def padded(self) -> bool:
+        """Whether windows may have fewer bars than the lookback, after rows of zeros."""
+        return self.settings.get("min_lookback") not in (None, self.settings["lookback"])
 
     def write(self, folder: Path) -> None:
         STORE.write_manifest(folder, vars(self))
@@ -71,6 +79,8 @@ class Manifest:
             return "has statistics that cannot normalise"
         if type(lookback) is not int or not 1 <= lookback <= self.rows:
             return f"has a lookback of {lookback!r} for {self.rows} rows"
+        if self.padded != (self.format_version == PADDED_VERSION):
+            return f"has settings that are not those of format version {self.format_version}"
         if self.files[DATA]["bytes"] != self.rows * width * ROW_TYPE.itemsize:
             return f"gives {DATA} a size that is not its rows times its features"
         return None

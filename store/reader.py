@@ -46,7 +46,7 @@ class Store:
                 raise STORE.damaged(self.path, f"{name} has {found:,} bytes instead of {wanted:,}")
         name = INDEX
         try:
-            table, _ = map_index(self.path / name)
+            table, _ = map_index(self.path / name, padded=self.manifest.padded)
             name = DATA
             shape = (self.manifest.rows, len(self.features))
             rows = np.memmap(self.path / name, ROW_TYPE, "r", shape=shape)
@@ -68,7 +68,7 @@ class Store:
 
     @cached_property
     def index(self) -> "pd.DataFrame":
-        """One row per window: date, time, instrument, label, split."""
+        """One row per window: date, time, instrument, label, split; and bars, if it is padded."""
         columns = {
             "date": self.table["date"].cast(pa.timestamp("us")),
             "time": self.table["time"],
@@ -76,6 +76,8 @@ class Store:
             "label": self.table["label"],
             "split": self.table["split"].cast(pa.large_string()),
         }
+        if self.manifest.padded:
+            columns["bars"] = self.table["bars"]
         frame: pd.DataFrame = pa.table(columns).to_pandas()
         return frame
 

@@ -15,6 +15,7 @@ def naive_windows(
     features,
     log1p,
     lookback,
+    min_lookback=None,
     at=None,
     every=None,
     horizon=1,
@@ -37,10 +38,10 @@ def naive_windows(
     for instrument, own in own_bars.items():
         cells = _cells(own, features, log1p, missing)
         for last, exit_ in _decisions(own, calendar, lookback, at, every, horizon).items():
-            time, span = own[last]["date"], range(last + 1 - lookback, last + 1)
+            time, span = own[last]["date"], range(max(last + 1 - lookback, 0), last + 1)
             if start and time.date() < start:
                 continue
-            if span.start < 0:
+            if len(span) < (min_lookback or lookback):
                 left_out["short_history"] += 1
             elif max_gap and any(own[n]["date"] - own[n - 1]["date"] > max_gap for n in span[1:]):
                 left_out["long_gap"] += 1
@@ -49,6 +50,7 @@ def naive_windows(
             else:
                 prices = [own[n]["close"] for n in (last, exit_) if n is not None]
                 known = len(prices) == 2 and all(0 < price < math.inf for price in prices)
+                padding = np.full((lookback - len(span), len(features)), np.nan)
                 exit_day = own[exit_]["date"].date() if known else None
                 windows.append(
                     {
@@ -57,8 +59,9 @@ def naive_windows(
                         "label": prices[1] / prices[0] - 1 if known else math.nan,
                         "split": _split(time.date(), exit_day, boundaries, calendar, embargo),
                         "fitted": not boundaries or time.date() < boundaries[0][1],
-                        "values": cells[span],
-                        "bars": {(instrument, n) for n in span},
+                        "values": np.vstack([padding, cells[span]]),
+                        "bars": {(instrument, last - n) for n in range(lookback)},
+                        "length": len(span),
                     }
                 )
     return sorted(windows, key=lambda window: (window["time"], window["instrument"])), left_out
@@ -111,6 +114,9 @@ def assert_equals_naive(store, windows):
         assert store.index[column].tolist() == expected[column].tolist()
     assert store.index["date"].tolist() == expected["time"].dt.normalize().tolist()
     assert_allclose(store.index["label"], expected["label"], rtol=1e-14)
+    lengths = store.index["bars"] if store.manifest.padded else store.lookback
+    assert (expected["length"] == lengths).all()
+    assert store.manifest.report["padded"] == (expected["length"] < store.lookback).sum()
     stacked = np.stack(expected["values"])
     fitted = stacked[expected["fitted"]].reshape(-1, stacked.shape[-1])
     mean = np.nanmean(fitted, 0)

@@ -73,6 +73,9 @@ def found_lines(facts: Facts) -> Iterator[Line]:
     yield "window", f"{counted(facts['lookback'], 'bar')}, decided {when}"
     windows = counted(facts["windows"], "window")
     yield "decisions", _account(facts["decisions"], windows, facts["left_out"], _WINDOW_FATES)
+    if fewest := settings.get("min_lookback"):
+        short = f"{counted(facts['padded'], 'window')} of {fewest:,} bars or more"
+        yield "padded", f"{short}, with zeros on the left"
     horizon = f"the return over {counted(settings['horizon'], unit)}"
     without = f"{facts['windows'] - facts['labelled']:,} have no label"
     labels = f"{facts['labelled']:,} windows have {horizon}; {without}"

@@ -32,6 +32,7 @@ def random_settings(rng):
     settings["log1p"] = [name for name in settings["features"] if rng.random() < 0.5]
     if settings["valid_from"] or settings["test_from"]:
         settings["embargo"] = int(rng.integers(3))
+    settings["min_lookback"] = maybe(int(rng.integers(1, settings["lookback"] + 1)))
     at = [[dt.time(10, 30)], [dt.time(9, 45), dt.time(10), dt.time(14)]][rng.integers(2)]
     return settings | [{}, {"at": at}, {"every": int(rng.choice([1, 3, 40]))}][rng.integers(3)]
 

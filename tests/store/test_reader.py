@@ -76,7 +76,11 @@ def test_a_file_of_the_wrong_size_is_refused(store, tmp_path, name, damage):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "format version 2"), ({"rows": 5}, "does not match its checksum")],
+    [
+        ({"format_version": 3}, "format version 3.*upgrade"),
+        ({"format_version": 2}, "format version 2"),
+        ({"rows": 5}, "does not match its checksum"),
+    ],
 )
 def test_an_edited_or_newer_manifest_is_refused(store, change, message):
     path = store.path / "manifest.json"
