@@ -7,31 +7,57 @@ from barstore.errors import BarstoreError, BarstoreWarning
 
 __version__ = "0.1.0"
 __all__ = [
+    "Augment",
     "BarstoreError",
     "BarstoreWarning",
+    "BlockSampler",
+    "DaySampler",
+    "OrderedSampler",
+    "ShuffledSampler",
     "Store",
+    "WeightedSampler",
     "WindowDataset",
+    "WindowStream",
+    "balanced_weights",
     "build",
     "loader",
     "open",
     "predict",
+    "recency_weights",
+    "watch",
 ]
 
 if TYPE_CHECKING:
     from barstore.pipeline.build import build
     from barstore.store.reader import Store, open
+    from barstore.train.augment import Augment
+    from barstore.train.blocks import BlockSampler
     from barstore.train.dataset import WindowDataset
     from barstore.train.loader import loader
     from barstore.train.predict import predict
+    from barstore.train.samplers import DaySampler, OrderedSampler, ShuffledSampler, WeightedSampler
+    from barstore.train.stream import WindowStream
+    from barstore.train.watch import watch
+    from barstore.train.weights import balanced_weights, recency_weights
 else:
     # Loaded on first use, so that building never imports torch and training never DuckDB.
     _HOMES = {
+        "Augment": "barstore.train.augment",
+        "BlockSampler": "barstore.train.blocks",
+        "DaySampler": "barstore.train.samplers",
+        "OrderedSampler": "barstore.train.samplers",
+        "ShuffledSampler": "barstore.train.samplers",
         "Store": "barstore.store.reader",
+        "WeightedSampler": "barstore.train.samplers",
         "WindowDataset": "barstore.train.dataset",
+        "WindowStream": "barstore.train.stream",
+        "balanced_weights": "barstore.train.weights",
         "build": "barstore.pipeline.build",
         "loader": "barstore.train.loader",
         "open": "barstore.store.reader",
         "predict": "barstore.train.predict",
+        "recency_weights": "barstore.train.weights",
+        "watch": "barstore.train.watch",
     }
 
     def __getattr__(name):

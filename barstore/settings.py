@@ -2,6 +2,7 @@
 
 import datetime as dt
 import difflib
+import math
 import operator
 import os
 import re
@@ -43,8 +44,13 @@ class Settings:
             value = getattr(self, entry.name)
             value = entry.default if value is None else value
             if value is not None:
-                value = parsed(flag(entry.name), value, entry.metadata["parse"])
+                value = parsed(self.spelled(entry.name), value, entry.metadata["parse"])
             object.__setattr__(self, entry.name, value)
+
+    @staticmethod
+    def spelled(name: str) -> str:
+        """An option as errors call it."""
+        return flag(name)
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
@@ -53,6 +59,15 @@ class Settings:
 
     def to_json(self) -> dict[str, Any]:
         return {entry.name: _plain(getattr(self, entry.name)) for entry in fields(self)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keywords(Settings):
+    """Options that are given in Python alone."""
+
+    @staticmethod
+    def spelled(name: str) -> str:
+        return name
 
 
 def _plain(value: Any) -> Any:
@@ -105,6 +120,25 @@ def whole(least: int, most: int = 2**31 - 1) -> Parser:
         return number
 
     return parse
+
+
+def number(least: float, most: float) -> Parser:
+    def parse(value: Any) -> float:
+        try:
+            found = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError):
+            found = math.nan
+        if not least <= found <= most:
+            raise ValueError(f"a number from {least:g} to {most:g}")
+        return found
+
+    return parse
+
+
+def switch(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
 
 
 def one_of(*choices: str) -> Parser:

@@ -1,10 +1,10 @@
 """How many threads and how many rows at a time fit in --memory."""
 
 import math
-import os
 from dataclasses import dataclass
 
 from barstore.errors import SettingsError
+from barstore.machine import cores
 from barstore.pipeline.settings import Resources
 from barstore.wording import counted, size
 
@@ -63,7 +63,7 @@ def plan_budget(
             f"--memory {math.ceil(least / MB)}MB"
         )
     spare = resources.memory - shared
-    threads = min(resources.threads or _cores(), spare // (per_thread + _THREAD_ROWS * row_bytes))
+    threads = min(resources.threads or cores(), spare // (per_thread + _THREAD_ROWS * row_bytes))
     threads = max(threads, 1)
     rows = (spare // threads - per_thread) // row_bytes // STAT_BARS * STAT_BARS
     wanted = max(_CACHED_ROWS, math.ceil(8 * lookback / STAT_BARS) * STAT_BARS)
@@ -79,7 +79,3 @@ def plan_budget(
         chunk_instruments=resources.chunk_size,
         peak_bytes=shared + threads * per_thread + held_rows * row_bytes,
     )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,8 +1,10 @@
 """An opened store. Opening maps the files and checks their shape, without reading them."""
 
+import datetime as dt
+import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from barstore import settings
 from barstore.errors import InputError, WindowIndexError
+from barstore.publish import MANIFEST
 from barstore.settings import StrPath
 from barstore.store.index import Entries, map_index
 from barstore.store.manifest import DATA, INDEX, ROW_TYPE, STORE, Manifest, Stats
@@ -29,13 +32,15 @@ class Store:
         self.features: list[str] = list(manifest.settings["features"])
         self.lookback: int = manifest.settings["lookback"]
         self.stats = Stats(np.array(manifest.stats["mean"]), np.array(manifest.stats["std"]))
+        self._files = [str(self.path / name) for name in STORE.files]
         try:
-            rows, self.table = self._map()
+            self.rows, self.table = self._map()
+            self._stamps = _stamps(self._files)
         finally:
             # A rebuild that lands between the steps above would pair its files with this manifest.
             _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
         self.entries = Entries.of(self.table)
-        self._by_start = sliding_window_view(rows, self.lookback, axis=0).swapaxes(1, 2)
+        self._by_start = sliding_window_view(self.rows, self.lookback, axis=0).swapaxes(1, 2)
 
     def _map(self) -> tuple[NDArray[np.float32], pa.RecordBatch]:
         for name in STORE.files:
@@ -66,6 +71,31 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.fingerprint)
 
+    def check_not_replaced(self) -> None:
+        """Raise if the path now holds another store. The maps would still show this one."""
+        self.check_not_overwritten()
+        if _stamps(self._files) != self._stamps and (self.path / MANIFEST).exists():
+            _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
+
+    def check_not_overwritten(self) -> None:
+        """Raise if the mapped files were written to, as by copying another store over them."""
+        stamps = _stamps(self._files)
+        if stamps == self._stamps:
+            return
+        pairs = zip(self._stamps, stamps, strict=True)
+        changed = [(old, new) for old, new in pairs if old.inode == new.inode and old != new]
+        if any(old.size != new.size for old, new in changed):
+            raise InputError(f"the store {self.path} was overwritten while in use; open it again")
+        if changed:  # perhaps only touched, to keep a scratch disk from purging it
+            _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
+            self._stamps = stamps
+
+    @cached_property
+    def instruments(self) -> list[str]:
+        """Those with a window, sorted. An instrument's id is its place here."""
+        names: list[str] = self.table["instrument"].dictionary.to_pylist()
+        return names
+
     @cached_property
     def index(self) -> "pd.DataFrame":
         """One row per window: date, time, instrument, label, split; and bars, if it is padded."""
@@ -83,10 +113,27 @@ class Store:
 
     def windows(self, indices: ArrayLike | slice) -> NDArray[np.float32]:
         """A fresh array of these windows, (n, lookback, features), made by one gather."""
-        starts = self.entries.start[window_numbers(indices, len(self))]
-        if starts.size and not 0 <= starts.min() <= starts.max() < len(self._by_start):
+        starts = self.starts(window_numbers(indices, len(self)))
+        return np.ascontiguousarray(self._by_start[starts])
+
+    def starts(self, numbers: NDArray[np.intp]) -> NDArray[np.int64]:
+        """The first row of each of these windows, once it is safe to read them."""
+        self.check_not_overwritten()
+        starts = np.asarray(self.entries.start[numbers])
+        if starts.view(np.uint64).max(initial=0) >= len(self._by_start):
             raise STORE.damaged(self.path, f"{INDEX} points outside {DATA}")
-        return np.ascontiguousarray(self._by_start[np.asarray(starts)])
+        return starts
+
+    def between(self, start: dt.date | None, end: dt.date | None) -> range:
+        """The windows of these trading days, both included."""
+        days = self.entries.date
+        bounds = np.array([start or dt.date.min, end or dt.date.max], "M8[D]").astype(days.dtype)
+        return range(np.searchsorted(days, bounds[0]), np.searchsorted(days, bounds[1], "right"))
+
+    @property
+    def day_span(self) -> str:
+        first, last = self.entries.date[[0, -1]].astype("M8[D]")
+        return f"its days run from {first} to {last}"
 
     @property
     def daily(self) -> bool:
@@ -118,6 +165,19 @@ def window_numbers(indices: ArrayLike | slice, count: int) -> NDArray[np.intp]:
         if not -count <= number < count:
             raise WindowIndexError(f"there is no window {number}; they run from 0 to {count - 1}")
     return numbers.astype(np.intp, copy=False)
+
+
+class _Stamp(NamedTuple):
+    inode: int | None = None
+    size: int = 0
+    modified_ns: int = 0
+
+
+def _stamps(files: list[str]) -> list[_Stamp]:
+    try:
+        return [_Stamp(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, files)]
+    except OSError:
+        return [_Stamp()] * len(files)
 
 
 def _reopen(path: Path, fingerprint: str) -> Store:

@@ -22,23 +22,24 @@ class Transformer(nn.Module):
         super().__init__()
         self.embed = nn.Linear(features, spec.width)
         self.position = nn.Parameter(0.02 * torch.randn(lookback, spec.width))
-        self.layers = nn.Sequential(
-            *(
-                nn.TransformerEncoderLayer(
-                    spec.width,
-                    spec.heads,
-                    spec.feed_forward,
-                    spec.dropout,
-                    batch_first=True,
-                    norm_first=True,
-                )
-                for _ in range(spec.layers)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                spec.width,
+                spec.heads,
+                spec.feed_forward,
+                spec.dropout,
+                batch_first=True,
+                norm_first=True,
             )
+            for _ in range(spec.layers)
         )
         self.norm = nn.LayerNorm(spec.width)
         self.head = nn.Linear(spec.width, 1)
 
-    def forward(self, windows: torch.Tensor) -> torch.Tensor:
-        bars = self.layers(self.embed(windows) + self.position)
+    def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        """`mask` is (batch, lookback), and false on padding."""
+        bars = self.embed(windows) + self.position
+        for layer in self.layers:
+            bars = layer(bars, src_key_padding_mask=None if mask is None else ~mask)
         scores: torch.Tensor = self.head(self.norm(bars[:, -1]))
         return scores.squeeze(-1)

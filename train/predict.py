@@ -1,6 +1,5 @@
 """Scoring a store with a run, piece by piece."""
 
-import datetime as dt
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from tqdm import tqdm
 from barstore.errors import BarstoreWarning, InputError
 from barstore.settings import StrPath, gather, parsed, path
 from barstore.store.reader import Store
+from barstore.train.dataset import WindowDataset
 from barstore.train.devices import choose_device
 from barstore.train.run import Run
 from barstore.train.scores import SCHEMA
@@ -39,12 +39,14 @@ def score_pieces(folder: StrPath, store: Store, spec: PredictSpec) -> Iterator[p
     run = Run.load(parsed("a run", folder, path))
     run.check_fits(store)
     run.model.to(choose_device(spec.device))
-    chosen, size = _windows_between(store, spec.start, spec.end), spec.batch_size
-    not_finite = 0
+    chosen, size = store.between(spec.start, spec.end), spec.batch_size
+    if not chosen:
+        raise InputError(f"{store.path} has no window within --start and --end; {store.day_span}")
+    windows, not_finite = WindowDataset(store, "all", labelled=False), 0
     with tqdm(desc="score", total=len(chosen), unit=" windows", disable=None, leave=False) as bar:
         for first in chosen[:: size * _BATCHES_PER_PIECE]:
             numbers = np.arange(first, min(first + size * _BATCHES_PER_PIECE, chosen.stop))
-            scores = run.score(store, numbers, size)
+            scores = run.score(windows, numbers, size)
             not_finite += int(np.count_nonzero(~np.isfinite(scores)))
             instruments = store.table["instrument"].slice(first, len(numbers)).cast(pa.string())
             yield pa.record_batch([store.score_dates(numbers), instruments, scores], SCHEMA)
@@ -52,16 +54,3 @@ def score_pieces(folder: StrPath, store: Store, spec: PredictSpec) -> Iterator[p
     if not_finite:
         message = f"{counted(not_finite, 'window')} held values too extreme to get a finite score"
         warnings.warn(message, BarstoreWarning, stacklevel=3)
-
-
-def _windows_between(store: Store, start: dt.date | None, end: dt.date | None) -> range:
-    days = store.entries.date
-    bounds = np.array([start or dt.date.min, end or dt.date.max], "M8[D]").astype(days.dtype)
-    chosen = range(np.searchsorted(days, bounds[0]), np.searchsorted(days, bounds[1], "right"))
-    if not chosen:
-        first, last = days[[0, -1]].astype("M8[D]")
-        raise InputError(
-            f"{store.path} has no window within --start and --end; its days run from "
-            f"{first} to {last}"
-        )
-    return chosen

@@ -15,6 +15,7 @@ from barstore.errors import InputError
 from barstore.publish import Artifact
 from barstore.store.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store
+from barstore.train.dataset import WindowDataset
 from barstore.train.models import Transformer, TransformerSpec
 from barstore.train.targets import Target
 
@@ -82,15 +83,16 @@ class Run:
                 )
 
     def score(
-        self, store: Store, numbers: NDArray[np.intp], batch_size: int
+        self, windows: WindowDataset, items: NDArray[np.intp], batch_size: int
     ) -> NDArray[np.float32]:
         """The expected return of each of these windows."""
         device = next(self.model.parameters()).device
-        scores = np.empty(len(numbers), np.float32)
+        scores = np.empty(len(items), np.float32)
         self.model.eval()
         with torch.inference_mode():
-            for first in range(0, len(numbers), batch_size):
+            for first in range(0, len(items), batch_size):
                 batch = slice(first, first + batch_size)
-                outputs = self.model(torch.from_numpy(store.windows(numbers[batch])).to(device))
+                x, _, *mask = (values.to(device) for values in windows[items[batch]])
+                outputs = self.model(x, *mask)
                 scores[batch] = self.target.as_return(outputs).cpu().numpy()
         return scores

@@ -10,12 +10,14 @@ from tqdm import tqdm
 
 from barstore.errors import InputError
 from barstore.store.reader import Store
-from barstore.train.dataset import WindowDataset, labelled_windows
+from barstore.train.collate import Batch
+from barstore.train.dataset import WindowDataset
 from barstore.train.devices import choose_device
-from barstore.train.loader import Loader
+from barstore.train.loader import Loader, loader
 from barstore.train.metrics import information_coefficients
 from barstore.train.models import TransformerSpec
 from barstore.train.run import RUN, Run
+from barstore.train.selection import Filter
 from barstore.train.settings import TrainSpec
 from barstore.train.targets import Target
 
@@ -33,8 +35,9 @@ def train_model(
 ) -> dict[str, Any]:
     """Write a run with the last epoch's weights to `out`, and return its training record."""
     device, entries = choose_device(spec.device), store.entries
-    dataset, valid = WindowDataset(store, "train"), labelled_windows(store, "valid")
-    batches = Loader(dataset, spec, shuffle=True)
+    dataset, everything = WindowDataset(store, "train"), WindowDataset(store, "all", labelled=False)
+    valid = Filter(split="valid", labelled=True).select(store).numbers()
+    batches = loader(dataset, spec.batch_size, shuffle=True, seed=spec.seed, device=device)
     trained_on = {key: getattr(store.manifest, key) for key in ("fingerprint", "settings", "stats")}
     with RUN.staged(out, overwrite=overwrite) as draft:
         torch.manual_seed(spec.seed)
@@ -49,7 +52,7 @@ def train_model(
                     f"the loss is not finite in epoch {number}; look for extreme values in "
                     f"{store.path} with `barstore inspect`, and build it with those in --log1p"
                 )
-            scores = run.score(store, valid, spec.batch_size)
+            scores = run.score(everything, valid, spec.batch_size)
             quality = information_coefficients(
                 store.score_dates(valid), scores, entries.label[valid]
             )
@@ -69,10 +72,18 @@ def _train_epoch(run: Run, batches: Loader, optimiser: torch.optim.Optimizer, ti
     """Returns the mean loss per window."""
     run.model.train()
     total: torch.Tensor | float = 0.0  # summed on the device: reading it would stall each step
-    for windows, labels in tqdm(batches, title, unit=" batches", disable=None, leave=False):
-        loss = torch.nn.functional.mse_loss(run.model(windows), run.target.of(labels))
-        optimiser.zero_grad()
-        torch.autograd.backward(loss)
-        optimiser.step()
-        total = total + loss.detach() * len(labels)
+    for batch in tqdm(batches, title, unit=" batches", disable=None, leave=False):
+        total = total + train_step(run.model, run.target, optimiser, batch) * len(batch[0])
     return float(total) / len(batches.dataset)
+
+
+def train_step(
+    model: torch.nn.Module, target: Target, optimiser: torch.optim.Optimizer, batch: Batch
+) -> torch.Tensor:
+    """Returns the loss, still on its device."""
+    windows, labels, *mask = batch
+    loss = torch.nn.functional.mse_loss(model(windows, *mask), target.of(labels))
+    optimiser.zero_grad()
+    torch.autograd.backward(loss)
+    optimiser.step()
+    return loss.detach()

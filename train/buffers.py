@@ -1,0 +1,48 @@
+"""Memory for batches. Fresh pages cost more than the gather that fills them, so it is reused."""
+
+import math
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+_ALIGNMENT = 64  # torch's own, so that kernels take the same paths and round the same
+
+
+def aligned(count: int) -> Floats:
+    """From numpy, since it asks the kernel for huge pages and torch does not."""
+    raw = np.empty(4 * count + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][: 4 * count].view(np.float32)
+
+
+class Buffers:
+    """A ring of buffers, each lent until no tensor, view or array refers to it any more.
+
+    A batch that is kept thus keeps its buffer, and the ring makes another. There is no lock for a
+    fork to catch: a deque's ends are atomic.
+    """
+
+    def __init__(self, spare: int, *, pinned: bool = False) -> None:
+        self._free: deque[Floats] = deque(maxlen=spare)
+        self._pinned = pinned
+
+    def empty(self, *shape: int) -> torch.Tensor:
+        count = math.prod(shape)
+        try:
+            buffer = self._free.pop()  # the latest, which is likeliest to be in the cache
+        except IndexError:
+            buffer = self._new(count)
+        if len(buffer) < count:
+            buffer = self._new(count)
+        loan = buffer[:count].reshape(shape)  # held by the tensor's storage, and nothing else
+        weakref.finalize(loan, self._free.append, buffer).atexit = False
+        return torch.from_numpy(loan)
+
+    def _new(self, count: int) -> Floats:
+        if self._pinned:
+            return torch.empty(count, dtype=torch.float32, device="cpu", pin_memory=True).numpy()
+        return aligned(count)
