@@ -17,8 +17,8 @@ def duration(seconds: float) -> str:
     return f"{seconds:g} s"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def listed(names: Iterable[object], most: int = 20) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from barstore.store.manifest import DATA
 from barstore.store.reader import Store
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _READ_AHEAD = 128 << 10  # one WILLNEED reads at most the disk's read-ahead, by default this
 
 
@@ -30,7 +30,7 @@ class Pager:
         """Read these bytes into the page cache, without holding the GIL."""
         base, stop = self._own.ctypes.data, min(stop, len(self._own))
         # Where the kernel can, one fault reads a whole huge page, at three times WILLNEED's speed.
-        for offset in range(first, stop - _HUGE_PAGE + 1, _HUGE_PAGE):
+        for offset in range(first, stop - HUGE_PAGE + 1, HUGE_PAGE):
             ctypes.memmove(ctypes.create_string_buffer(1), base + offset, 1)
         for offset in range(first, stop, _READ_AHEAD):
             _advise(base, offset, min(offset + _READ_AHEAD, stop), "MADV_WILLNEED")

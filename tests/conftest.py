@@ -2,10 +2,11 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import torch
 
 import barstore
 from barstore.pipeline import budget, job, survey
-from markets import write
+from markets import keyed, write
 
 
 @pytest.fixture
@@ -22,6 +23,27 @@ def build(tmp_path):
         return barstore.build(bars, folder / "store", **settings)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def keyed_store(tmp_path_factory):
+    """Read only. 7 instruments x 60 days at two times a day, some listed late or suspended."""
+    folder = tmp_path_factory.mktemp("keyed")
+    source = write(keyed(), folder / "bars.parquet")
+    settings = {"lookback": 6, "at": "10:00,15:00", "valid_from": "2024-05-13"}
+    return barstore.build(source, folder / "store", log1p="none", **settings)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture
+def dataset(keyed_store):
+    return barstore.WindowDataset(keyed_store, as_dict=True)
 
 
 @pytest.fixture

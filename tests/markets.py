@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.testing import assert_array_equal
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,6 +56,39 @@ def ragged(rng, *, missing=0.03):
         gaps = rng.random(count) < missing
         bars.loc[gaps, name] = rng.choice([np.nan, np.inf, -np.inf], gaps.sum())
     return bars
+
+
+def keyed():
+    """Three features, whose every value is different."""
+    rng = np.random.default_rng(0)
+    calendar = pd.bdate_range("2024-03-04", periods=60, unit="us")
+    rows = [
+        (day + pd.Timedelta(hours=hour), f"{number:06}")
+        for number in range(7)
+        for day in calendar[3 * number :]
+        if rng.random() < 0.9
+        for hour in (10, 12, 15)
+    ]
+    bars = pd.DataFrame(rows, columns=["date", "instrument"])
+    return bars.assign(**{name: rng.lognormal(size=len(bars)) for name in ("close", "a", "b")})
+
+
+def numbers(batches):
+    """The store's number of each window, per batch of dicts."""
+    return [batch["index"].tolist() for batch in batches]
+
+
+def flat(batches):
+    return [item for batch in batches for item in batch]
+
+
+def assert_is_from(store, batch):
+    """A batch of dicts holds what the store has at its indices."""
+    rows = store.index.iloc[batch["index"].cpu().numpy()]
+    assert_array_equal(batch["x"].cpu(), store.windows(rows.index))
+    assert_array_equal(batch["labels"].cpu(), rows["label"].astype("float32"))
+    assert_array_equal(batch["day"].cpu().numpy().astype("M8[D]"), rows["date"])
+    assert [store.instruments[n] for n in batch["instrument"]] == rows["instrument"].tolist()
 
 
 def write(bars, path, **options):

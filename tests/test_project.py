@@ -10,7 +10,7 @@ import barstore
 from barstore.pipeline.settings import GROUPS
 from barstore.settings import flag
 from barstore.synthetic import write_market
-from barstore.train.settings import PredictSpec, TrainSpec
+from barstore.train.settings import FeedSpec, PredictSpec, SamplerSpec, TrainSpec, TuneSpec
 from markets import ROOT, days, write
 
 
@@ -65,8 +65,10 @@ def test_every_source_folder_is_in_the_wheel():
 
 def test_the_reference_lists_the_whole_public_surface():
     page = (ROOT / "docs/reference.md").read_text()
-    groups = (*GROUPS, TrainSpec, PredictSpec)
+    groups = (*GROUPS, TrainSpec, PredictSpec, TuneSpec)
     wanted = [f"`{flag(entry.name)}" for group in groups for entry in fields(group)]
+    groups = (FeedSpec, SamplerSpec, barstore.Augment)
+    wanted += [f"`{entry.name}" for group in groups for entry in fields(group)]
     wanted += [f"barstore.{name}" for name in barstore.__all__ if getattr(barstore, name)]
     assert [name for name in wanted if name not in page] == []
 

@@ -13,7 +13,7 @@ from barstore.settings import byte_count, parsed
 from barstore.store.paging import Pager
 from barstore.train import orders
 from barstore.train.dataset import WindowDataset, Windows
-from barstore.train.samplers import Batches, SizedSampler
+from barstore.train.samplers import ITEMS_AT_ONCE, Batches, SizedSampler
 from barstore.train.selection import Numbers
 from barstore.wording import size
 
@@ -81,7 +81,9 @@ class BlockSampler(SizedSampler):
             return order(places)
 
         try:
-            yield from self._cut(paged, position, at_once=1)
+            # Never so far ahead of the batches that a buffer is let go long before its end.
+            ahead = self._buffer_bytes // 8 // self.blocks.window_bytes
+            yield from self._cut(paged, position, min(ahead, ITEMS_AT_ONCE))
         finally:
             readers.shutdown(cancel_futures=True)
 
@@ -97,7 +99,7 @@ class Blocks:
 
     def __init__(self, dataset: WindowDataset, block_bytes: int) -> None:
         rows = dataset.store.rows
-        self._bytes, self._overhang = block_bytes, rows[1 : dataset.store.lookback].nbytes
+        self._bytes, self.window_bytes = block_bytes, rows[: dataset.store.lookback].nbytes
         count = rows.nbytes // block_bytes + 1
         pieces = [
             (starts * rows[0].nbytes // block_bytes).astype(np.min_scalar_type(count))
@@ -123,7 +125,7 @@ class Blocks:
 
     def span(self, block: int) -> tuple[int, int]:
         """The bytes of the data file that its windows lie in."""
-        return block * self._bytes, (block + 1) * self._bytes + self._overhang
+        return block * self._bytes, (block + 1) * self._bytes + self.window_bytes
 
 
 class _Epoch:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from barstore.store.paging import HUGE_PAGE
+
 Floats = NDArray[np.float32]
 
 _ALIGNMENT = 64  # torch's own, so that kernels take the same paths and round the same
@@ -15,8 +17,9 @@ _ALIGNMENT = 64  # torch's own, so that kernels take the same paths and round th
 
 def aligned(count: int) -> Floats:
     """From numpy, since it asks the kernel for huge pages and torch does not."""
-    raw = np.empty(4 * count + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][: 4 * count].view(np.float32)
+    alignment = HUGE_PAGE if 4 * count > HUGE_PAGE // 2 else _ALIGNMENT
+    raw = np.empty(4 * count + 2 * alignment, np.uint8)
+    return raw[-raw.ctypes.data % alignment :][: 4 * count].view(np.float32)
 
 
 class Buffers:
@@ -26,8 +29,9 @@ class Buffers:
     fork to catch: a deque's ends are atomic.
     """
 
-    def __init__(self, spare: int, *, pinned: bool = False) -> None:
-        self._free: deque[Floats] = deque(maxlen=spare)
+    def __init__(self, *, pinned: bool = False) -> None:
+        self.spare = 3  # the most that are kept while not on loan
+        self._free: deque[Floats] = deque()
         self._pinned = pinned
 
     def empty(self, *shape: int) -> torch.Tensor:
@@ -39,8 +43,12 @@ class Buffers:
         if len(buffer) < count:
             buffer = self._new(count)
         loan = buffer[:count].reshape(shape)  # held by the tensor's storage, and nothing else
-        weakref.finalize(loan, self._free.append, buffer).atexit = False
+        weakref.finalize(loan, self._take_back, buffer).atexit = False
         return torch.from_numpy(loan)
+
+    def _take_back(self, buffer: Floats) -> None:
+        if len(self._free) < self.spare:
+            self._free.append(buffer)
 
     def _new(self, count: int) -> Floats:
         if self._pinned:

@@ -6,25 +6,16 @@ is lazy, and the default collate, which picks its method by the first sample's t
 take the batch whole.
 """
 
-import shutil
-import warnings
 from collections import UserList
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
-
-from barstore.errors import BarstoreWarning
-from barstore.wording import size
 
 Fields = dict[str, torch.Tensor]
 Batch = Any
 """A window or a batch as users get it: `Fields`, or a tuple of x, labels and perhaps the mask."""
-
-SHARED_MEMORY = Path("/dev/shm")
 
 
 class _FirstTuple(tuple[torch.Tensor, ...]):
@@ -88,22 +79,3 @@ def _collate(samples: Any, *, collate_fn_map: Any = None) -> Batch:
 
 
 default_collate_fn_map[_FirstTuple] = default_collate_fn_map[_FirstDict] = _collate
-
-
-def shared_memory_problem(batch_bytes: int, in_flight: int) -> str | None:
-    """Workers' batches travel through /dev/shm, and a full one kills them with a bus error."""
-    needed = batch_bytes * (in_flight + 2)
-    if SHARED_MEMORY.is_dir() and (room := shutil.disk_usage(SHARED_MEMORY).total) < needed:
-        return (
-            f"the workers' batches need {size(needed)} of {SHARED_MEMORY}, which has {size(room)}"
-        )
-    return None
-
-
-def warn_if_workers_lack_room(batch_bytes: int) -> None:
-    worker = get_worker_info()
-    if worker is None or worker.id:
-        return
-    if problem := shared_memory_problem(batch_bytes, 2 * worker.num_workers):  # torch's default
-        advice = "use barstore.loader, fewer workers, or a larger --shm-size in Docker"
-        warnings.warn(f"{problem}; {advice}", BarstoreWarning, stacklevel=2)

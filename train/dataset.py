@@ -16,9 +16,10 @@ from barstore.settings import StrPath, day, names, one_of, parsed, switch, whole
 from barstore.store.index import SPLITS
 from barstore.store.reader import Store, window_numbers
 from barstore.train.buffers import Buffers
-from barstore.train.collate import Batch, Fields, Samples, warn_if_workers_lack_room
+from barstore.train.collate import Batch, Fields, Samples
 from barstore.train.rows import Columns, Located, Rows, mapped
 from barstore.train.selection import Filter, Numbers, Selection
+from barstore.train.shared_memory import warn_if_workers_lack_room
 from barstore.wording import listed
 
 _ITEMS_AT_ONCE = 1 << 18
@@ -85,14 +86,22 @@ class WindowDataset(Dataset[Batch]):
         return self.selection.numbers()
 
     @property
+    def has_own_getitem(self) -> bool:
+        return type(self).__getitem__ is not WindowDataset.__getitem__
+
+    @property
     def identity(self) -> dict[str, str]:
         """Equal where two datasets hold the same windows in the same order."""
         windows = f"{len(self)} ({self.selection.digest})"
         return {"store": self.store.fingerprint, "windows": windows}
 
     @cached_property
-    def _reader(self) -> tuple[Rows, Buffers]:
-        return Rows(mapped(self.store), self.lookback, self.columns), Buffers(spare=3)
+    def buffers(self) -> Buffers:
+        return Buffers()
+
+    @cached_property
+    def _rows(self) -> Rows:
+        return Rows(mapped(self.store), self.lookback, self.columns)
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -112,7 +121,7 @@ class WindowDataset(Dataset[Batch]):
         return self.shaped({name: torch.from_numpy(values) for name, values in arrays.items()})
 
     def __getitems__(self, items: ArrayLike) -> Sequence[Batch]:
-        if type(self).__getitem__ is not WindowDataset.__getitem__:
+        if self.has_own_getitem:
             return [self[item] for item in np.asarray(items).tolist()]
         return Samples.of(self.gather(self._checked(items)), as_dict=self.as_dict)
 
@@ -121,7 +130,7 @@ class WindowDataset(Dataset[Batch]):
         return self._state()
 
     def _state(self) -> dict[str, Any]:
-        derived = ("selection", "indices", "_reader")
+        derived = ("selection", "indices", "buffers", "_rows")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def _checked(self, items: ArrayLike | slice) -> Numbers:
@@ -149,8 +158,7 @@ class WindowDataset(Dataset[Batch]):
         return located
 
     def gather(self, items: Numbers) -> Fields:
-        rows, buffers = self._reader
-        fields = rows.gather(self.locate(items), buffers)
+        fields = self._rows.gather(self.locate(items), self.buffers)
         warn_if_workers_lack_room(fields["x"].nbytes)
         return fields
 

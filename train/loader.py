@@ -1,6 +1,7 @@
 """Batches made by one gather each, ahead of the loop that takes them."""
 
 import time
+import warnings
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from barstore.errors import SettingsError
+from barstore.errors import BarstoreWarning, SettingsError
 from barstore.machine import cores
 from barstore.settings import gather
 from barstore.train.augment import Augment
@@ -25,7 +26,7 @@ from barstore.train.settings import FeedSpec
 from barstore.train.transfer import transfer_to
 
 _BARS_AT_ONCE = 1 << 20
-_SECONDS_BETWEEN_CHECKS = 0.005  # a check for every batch would cost 10% at lookback 64
+_SECONDS_BETWEEN_CHECKS = 0.1  # a check for every batch would cost 10% at lookback 64
 
 
 def default_threads() -> int:
@@ -48,7 +49,8 @@ class Loader:
         self.prefetch = spec.prefetch or self.threads + 1
         self.rows = place_rows(dataset.store, dataset.lookback, dataset.columns, spec.cache, device)
         pinned = spec.pin_memory and device.type == "cuda"
-        self._buffers = Buffers(self.prefetch + self.threads + 3, pinned=pinned)
+        self._buffers = Buffers(pinned=True) if pinned else dataset.buffers
+        self._buffers.spare = max(self._buffers.spare, self.prefetch + self.threads + 3)
         self._transfer, self.augment = transfer_to(device), augment
         self._check_due = 0.0
 
@@ -76,6 +78,7 @@ class Loader:
                 if self.augment is not None:
                     batch = self.augment(batch, epoch, step, self.sampler.spec.rank)
                 yield batch
+        self.dataset.store.check_not_overwritten()
 
     def _located(self, epoch: int, position: int) -> Generator[Located, None, None]:
         """Several batches are looked up together: numpy's calls cost more than its work here."""
@@ -111,6 +114,13 @@ def loader(
     only the speed: threads, prefetch, cache and pin_memory.
     """
     windows, spec = as_windows(dataset), FeedSpec.pick(gather([FeedSpec], settings, None))
+    if windows.has_own_getitem:
+        warnings.warn(
+            f"barstore.loader gathers whole batches, and never calls {type(windows).__name__}"
+            ".__getitem__; change the batches instead, or use torch's DataLoader",
+            BarstoreWarning,
+            stacklevel=2,
+        )
     if sampler is None:
         kind = ShuffledSampler if shuffle else OrderedSampler
         sampler = kind(windows, 512 if batch_size is None else batch_size, seed=seed)

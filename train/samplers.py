@@ -22,7 +22,7 @@ from barstore.wording import counted
 T = TypeVar("T")
 Batches = Generator[Numbers, None, None]
 
-_ITEMS_AT_ONCE = 1 << 13
+ITEMS_AT_ONCE = 1 << 13
 
 
 class Sampler(torch.utils.data.Sampler[list[int]]):
@@ -125,10 +125,10 @@ class SizedSampler(Sampler):
         return min(-(-self._count // step), len(self.share))
 
     def batches(self, epoch: int, position: int) -> Batches:
-        return self._cut(self._order(epoch), position, max(_ITEMS_AT_ONCE // self.batch_size, 1))
+        return self._cut(self._order(epoch), position, ITEMS_AT_ONCE)
 
-    def _cut(self, order: orders.Order, position: int, at_once: int) -> Batches:
-        share, steps = self.share, len(self)
+    def _cut(self, order: orders.Order, position: int, items_at_once: int) -> Batches:
+        share, steps, at_once = self.share, len(self), max(items_at_once // self.batch_size, 1)
         for first in range(position, steps, at_once):
             # A rank that is one window short saves one for its last step, so that none waits.
             bounds = [

@@ -60,7 +60,9 @@ def time_feed(
     def arrivals() -> Iterator[tuple[bool, Batch]]:
         while True:
             for number, batch in enumerate(batches):
-                yield number == 0, [values.to(device, non_blocking=True) for values in batch]
+                if batch[0].device != device:
+                    batch = [values.to(device, non_blocking=True) for values in batch]
+                yield number == 0, batch
 
     next(iter(batches))  # a first epoch also starts persistent workers and fills buffers
     began = asked = time.perf_counter()

@@ -12,11 +12,12 @@ from tqdm import tqdm
 from barstore.errors import SettingsError
 from barstore.machine import cores
 from barstore.store.reader import Store
-from barstore.train.collate import Batch, shared_memory_problem
+from barstore.train.collate import Batch
 from barstore.train.dataset import WindowDataset
 from barstore.train.devices import choose_device
 from barstore.train.loader import default_threads
 from barstore.train.settings import TuneSpec
+from barstore.train.shared_memory import shared_memory_problem
 from barstore.train.trials import Feed, sleeping_step, time_calls, time_feed, training_step
 
 Row = dict[str, Any]
@@ -53,14 +54,12 @@ class Tuner:
             self._end -= reserved
             ours = self._sweep_loader(default)
             stock = self._sweep_stock()
-            resized = [replace(ours, batch_size=size) for size in self._other_sizes()]
-            self._best([ours, *resized])
             self._end += reserved
-            # A fixed --step-ms would always favour the largest batch.
-            finalists = [default, ours, stock, *(resized if self._spec.step_ms is None else [])]
-            for feed in finalists:
-                self._with_step(feed, step_seconds * feed.batch_size / self._size)
-        best = self._choose(finalists)
+            best = self._best_with_step([default, ours, stock], step_seconds)
+            resized = [replace(best, batch_size=size) for size in self._other_sizes()]
+            self._best(resized or [best])
+            if self._spec.step_ms is None:  # a fixed step would always favour the largest batch
+                best = self._best_with_step([best, *resized], step_seconds)
         if (rate := self._row(ours)["alone"]) and self._device.type == "cpu":
             costs["data"] = self._size / rate
         return {
@@ -146,9 +145,13 @@ class Tuner:
         rates = [(feed, self._alone(feed)) for feed in feeds]
         return _clear_winner(rates)
 
-    def _choose(self, finalists: list[Feed]) -> Feed:
-        rates = [(feed, self._row(feed)["with_step"] or 0.0) for feed in finalists]
-        return _clear_winner(rates) if rates[0][1] else finalists[0]
+    def _best_with_step(self, feeds: list[Feed], step_seconds: float) -> Feed:
+        for feed in feeds:
+            if self._row(feed)["alone"] and not self._row(feed)["with_step"]:
+                steps = 2 * step_seconds * feed.batch_size / self._size
+                self._try(feed, "with_step", 3 * self._slice + steps)
+        rates = [(feed, self._row(feed)["with_step"] or 0.0) for feed in feeds]
+        return _clear_winner(rates) if rates[0][1] else feeds[0]
 
     def _row(self, feed: Feed) -> Row:
         blank = {
@@ -163,11 +166,6 @@ class Tuner:
         if not row["alone"] and not row["skipped"]:
             self._try(feed, "alone", needs + self._slice)
         return float(row["alone"] or 0)
-
-    def _with_step(self, feed: Feed, step_seconds: float) -> None:
-        row = self._row(feed)
-        if row["alone"] and not row["with_step"]:
-            self._try(feed, "with_step", 3 * self._slice + 2 * step_seconds)
 
     def _try(self, feed: Feed, column: str, needs: float) -> None:
         row, dataset, stepped = self._row(feed), self._dataset, column == "with_step"

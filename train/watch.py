@@ -16,7 +16,7 @@ from barstore.settings import parsed, whole
 from barstore.train.blocks import BlockSampler
 from barstore.train.gpu import GpuMeter
 from barstore.train.loader import Loader
-from barstore.wording import size
+from barstore.wording import counted, size
 
 T = TypeVar("T")
 Report = dict[str, Any]
@@ -103,7 +103,7 @@ class Watch(Generic[T]):
             return
         facts = self.report()
         line = (
-            f"barstore.watch: {facts['batches']:,} batches, the first after "
+            f"barstore.watch: {counted(facts['batches'], 'batch', 'batches')}, the first after "
             f"{facts['first_batch_ms']:,.0f} ms; each waited {facts['wait_ms']:.2f} ms "
             f"({facts['wait_share']:.1%} of the time) and stepped {facts['step_ms']:,.2f} ms"
         )

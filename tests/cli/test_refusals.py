@@ -53,6 +53,8 @@ def refused(tmp_path, monkeypatch, capsys):
         ("--instrument-column sid", "has no column 'sid'"),
         ("--lookback 0", "--lookback must be a whole number of at least 1, not '0'"),
         ("--lookback 4", "the longest instrument has 3"),
+        ("--lookback 2 --min-lookback 3", "--min-lookback 3 is above --lookback 2"),
+        ("--lookback 5 --min-lookback 4", "the 4 bars that --min-lookback asks for"),
         ("--horizon 1.5", "--horizon must be a whole number"),
         ("--at 25:00", "--at must be times of day"),
         ("--at 10:00 --every 2", "give only one"),

@@ -1,82 +1,204 @@
+import copy
 import pickle
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from numpy.testing import assert_array_equal
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate, random_split
 
 import barstore
-from barstore import BarstoreError
-from markets import days
+from barstore import BarstoreError, BarstoreWarning, WindowDataset
+from barstore.train import selection, shared_memory
+from markets import assert_is_from, flat, minutes, numbers
 
 
-@pytest.fixture
-def dataset(build):
-    closes = np.random.default_rng(0).lognormal(size=(2, 2000))
-    store = build(days(A=closes[0], B=closes[1]), lookback=3, valid_from="2030-01-01")
-    return barstore.WindowDataset(store, split="train")
-
-
-def labels(batches):
-    return torch.cat([y.cpu() for _, y in batches])
-
-
-def test_a_dataset_holds_its_splits_labelled_windows(dataset):
-    store = dataset.store
+def test_a_dataset_holds_its_splits_labelled_windows(keyed_store):
+    store = keyed_store
     for split in ("train", "valid"):
-        own = barstore.WindowDataset(store.path, split)
+        own = WindowDataset(store.path, split)
         expected = store.index[store.index["split"] == split].dropna()
         assert own.indices.tolist() == expected.index.tolist()
         x, y = own[len(own) - 1]
-        assert (x.shape, y.shape, x.dtype, y.dtype) == ((3, 1), (), torch.float32, torch.float32)
-        assert torch.equal(x, torch.from_numpy(store.windows(expected.index[-1:])[0]))
+        assert (x.shape, y.shape, x.dtype, y.dtype) == ((6, 3), (), torch.float32, torch.float32)
+        assert_array_equal(x, store.windows(expected.index[-1:])[0])
         assert y == np.float32(expected["label"].iloc[-1])
-        with pytest.raises(IndexError):
-            own[len(own)]
+        assert torch.equal(own[-1][0], x)
 
 
-def test_writing_to_an_item_leaves_the_store_alone(dataset):
-    before = dataset[0][0].clone()
-    dataset[0][0].zero_()
-    assert torch.equal(dataset[0][0], before)
+@pytest.mark.parametrize(
+    ("options", "query"),
+    [
+        ({"split": "all", "labelled": False}, "time == time"),
+        ({"split": "purged"}, "split == 'purged'"),
+        ({"split": "valid", "labelled": False}, "split == 'valid'"),
+        (
+            {"split": "all", "start": "2024-04-02", "end": "2024-05-14"},
+            "'2024-04-02' <= date <= '2024-05-14' and label == label",
+        ),
+        (
+            {"instruments": ["000005", "000001"], "labelled": False},
+            "split == 'train' and instrument in ['000001', '000005']",
+        ),
+    ],
+)
+def test_filters_choose_the_same_windows_as_a_query(keyed_store, options, query, monkeypatch):
+    monkeypatch.setattr(selection, "_WINDOWS_AT_ONCE", 50)
+    dataset = WindowDataset(keyed_store, as_dict=True, **options)
+    assert dataset.indices.tolist() == keyed_store.index.query(query).index.tolist()
+    assert_is_from(keyed_store, dataset[:])
 
 
-def test_a_dataset_pickles_small_after_it_was_read(dataset):
-    x, _ = dataset[5]
-    assert len(dataset.store.index) > 3000
-    assert len(pickled := pickle.dumps(dataset)) < 1000
-    assert torch.equal(pickle.loads(pickled)[5][0], x)
+@pytest.mark.parametrize("cache", ["none", "ram"])
+def test_fewer_features_and_bars_are_cut_from_the_whole_window(keyed_store, cache):
+    dataset = WindowDataset(keyed_store, features=["b", "close"], lookback=4)
+    expected = keyed_store.windows(dataset.indices)[:, 2:, [2, 0]]
+    assert dataset.features == ["b", "close"]
+    assert_array_equal(dataset[7][0], expected[7])
+    for batches in (DataLoader(dataset, 50), barstore.loader(dataset, 50, cache=cache)):
+        assert_array_equal(torch.cat([x.cpu() for x, _ in batches]), expected)
 
 
-def test_the_loader_equals_a_stock_dataloader_with_a_worker(dataset):
-    ours = barstore.loader(dataset, batch_size=500, device="cpu")
-    stock = DataLoader(dataset, 500, num_workers=1, multiprocessing_context="spawn")
-    assert len(ours) == len(stock)
-    for (x, y), (stock_x, stock_y) in zip(ours, stock, strict=True):
-        assert torch.equal(x, stock_x)
-        assert torch.equal(y, stock_y)
+def test_writing_to_an_item_or_a_batch_leaves_the_store_alone(dataset):
+    for item in (0, [0], slice(0, 3)):
+        before = dataset[item]["x"].clone()
+        dataset[item]["x"].zero_()
+        assert torch.equal(dataset[item]["x"], before)
 
 
-def test_shuffling_is_a_function_of_seed_and_epoch(dataset):
-    one, same, other = (barstore.loader(dataset, shuffle=True, seed=seed) for seed in (0, 0, 1))
-    first = labels(one)
-    assert torch.equal(first, labels(same))
-    assert not torch.equal(first, labels(other))
-    assert not torch.equal(first, labels(one))
-    assert sorted(first.tolist()) == sorted(labels(barstore.loader(dataset)).tolist())
+def test_a_dataset_pickles_small_after_it_was_read(build):
+    store = build(minutes(**{f"name{n}": [1, 2, 3, 4] for n in range(3000)}), lookback=2, every=1)
+    dataset = WindowDataset(store, instruments=store.instruments[::2])
+    x, _ = next(iter(DataLoader(dataset, 100)))
+    assert len(dataset.indices) == len(store.index) // 3
+    assert len(pickled := pickle.dumps(dataset)) < 2000
+    assert torch.equal(pickle.loads(pickled)[:100][0], x)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_batches_arrive_on_the_gpu(dataset):
-    batches = list(barstore.loader(dataset, device="cuda"))
-    assert all(x.is_cuda and y.is_cuda for x, y in batches)
-    assert torch.equal(labels(batches), labels(barstore.loader(dataset, device="cpu")))
+def test_a_split_takes_no_memory_for_each_window(build):
+    dataset = WindowDataset(build(minutes(A=np.arange(1, 100_001)), lookback=2, every=1))
+    assert len(pickle.dumps(dataset.selection)) < 1000
+    assert dataset.indices.tolist() == list(range(99_998))
 
 
-def test_mistakes_are_explained(dataset):
-    with pytest.raises(BarstoreError, match="no labelled window in its test split"):
-        barstore.WindowDataset(dataset.store, "test")
-    with pytest.raises(BarstoreError, match="one of train, valid, test"):
-        barstore.WindowDataset(dataset.store, "validation")
-    with pytest.raises(BarstoreError, match="'cuda:99' cannot be used"):
-        barstore.loader(dataset, device="cuda:99")
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_the_default_collate_takes_the_batch_whole_and_gives_what_stacking_would(
+    keyed_store, as_dict
+):
+    dataset, items = WindowDataset(keyed_store, as_dict=as_dict), [5, 0, 5, -1]
+    samples = dataset.__getitems__(items)
+    batch, stacked = default_collate(samples), default_collate([dataset[n] for n in items])
+    assert samples.untouched
+    assert type(batch) is type(stacked)
+    torch.testing.assert_close(batch, stacked, rtol=0, atol=0)
+
+
+def sorting(samples):
+    samples.sort(key=lambda sample: -sample["index"])
+    return default_collate(samples)
+
+
+def changing_the_first(samples):
+    samples[0]["index"] = torch.tensor(-1)
+    return default_collate(samples)
+
+
+@pytest.mark.parametrize(
+    ("collate_fn", "expected"),
+    [
+        (sorting, [2, 1, 0]),
+        (changing_the_first, [-1, 1, 2]),
+        (lambda samples: default_collate(samples[1:]), [1, 2]),
+        (lambda samples: default_collate([samples[0]]), [0]),
+        (lambda samples: default_collate(samples + samples), [0, 1, 2] * 2),
+        (lambda samples: default_collate(copy.copy(samples)), [0, 1, 2]),
+        (lambda samples: default_collate([own for own in samples if own["index"]]), [1, 2]),
+    ],
+)
+def test_a_users_collate_gets_a_list_of_samples(keyed_store, collate_fn, expected):
+    dataset = WindowDataset(keyed_store, labelled=False, as_dict=True)
+    assert next(iter(DataLoader(dataset, 3, collate_fn=collate_fn)))["index"].tolist() == expected
+
+
+def test_samples_can_be_unzipped_and_sent_from_a_worker(keyed_store):
+    dataset = WindowDataset(keyed_store)
+    samples = next(iter(DataLoader(dataset, 4, collate_fn=lambda own: own, num_workers=1)))
+    xs, ys = zip(*samples, strict=True)
+    assert type(samples) is list
+    torch.testing.assert_close((torch.stack(xs), torch.stack(ys)), dataset[:4], rtol=0, atol=0)
+
+
+def test_a_subclass_keeps_its_own_getitem(keyed_store):
+    class Doubled(WindowDataset):
+        def __getitem__(self, item):
+            x, y = super().__getitem__(item)
+            return 2 * x, y
+
+    x, _ = next(iter(DataLoader(Doubled(keyed_store), 4)))
+    assert torch.equal(x, 2 * WindowDataset(keyed_store)[:4][0])
+    with pytest.warns(BarstoreWarning, match="Doubled.__getitem__"):
+        barstore.loader(Doubled(keyed_store))
+
+
+def test_subsets_work_with_either_loader(dataset):
+    part, _ = random_split(dataset, [0.3, 0.7], torch.Generator().manual_seed(0))
+    nested = Subset(part, range(10, 40))
+    for subset, items in ((part, part.indices), (nested, part.indices[10:40])):
+        for batches in (DataLoader(subset, 16), barstore.loader(subset, 16)):
+            assert flat(numbers(batches)) == dataset.indices[items].tolist()
+    both = DataLoader(ConcatDataset([dataset, dataset]), 64)
+    assert flat(numbers(both)) == dataset.indices.tolist() * 2
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_give_the_same_batches(dataset, method):
+    dataset[:10]  # its maps and buffers now exist
+    batches = list(DataLoader(dataset, 32, num_workers=2, multiprocessing_context=method))
+    assert flat(numbers(batches)) == dataset.indices.tolist()
+    for batch in batches:
+        assert_is_from(dataset.store, batch)
+
+
+def test_workers_warn_before_they_fill_shared_memory(dataset, monkeypatch):
+    monkeypatch.setattr(shared_memory, "_shared_memory_bytes", lambda: 1000)
+    strict = DataLoader(
+        dataset, 32, num_workers=1, worker_init_fn=lambda _: warnings.simplefilter("error")
+    )
+    with pytest.raises(BarstoreWarning, match=r"which has 1\.0 kB; use barstore\.loader"):
+        next(iter(strict))
+
+
+@pytest.mark.parametrize("item", [10**6, -(10**6), 0.5, "a", None, [0, 10**6], [[0]], 2**70])
+def test_a_bad_index_is_refused(dataset, item):
+    with pytest.raises(BarstoreError) as refusal:
+        dataset[item]
+    assert isinstance(refusal.value, IndexError)
+
+
+def test_the_last_index_is_the_length_less_one(dataset):
+    assert len(list(dataset)) == len(dataset)
+    with pytest.raises(IndexError, match=f"no window {len(dataset)}; they run from 0 to"):
+        next(iter(DataLoader(Subset(dataset, [len(dataset)]))))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"split": "test"}, "no labelled window in its test split.*--test-from"),
+        ({"split": "validation"}, "one of train, valid, test"),
+        ({"features": ["close", "c"]}, "no feature 'c'; choose from close, a, b"),
+        ({"features": []}, "features must be one or more names"),
+        ({"instruments": ["1"]}, "no instrument '1'; choose from 000000"),
+        ({"instruments": [1]}, "as text"),
+        ({"lookback": 7}, "lookback must be at most 6, not 7"),
+        ({"start": "2030-01-01"}, "from 2030-01-01 to its end; its days run from 2024-03-0"),
+        ({"start": "2024-04-02", "end": "2024-04-01"}, "from 2024-04-02 to 2024-04-01"),
+        ({"start": "soon"}, "start must be a whole day"),
+        ({"split": "valid", "start": "2024-05-24"}, "pass labelled=False"),
+        ({"instruments": ["000006"], "end": "2024-03-15"}, "for these instruments"),
+    ],
+)
+def test_mistakes_are_explained(keyed_store, options, message):
+    with pytest.raises(BarstoreError, match=message):
+        WindowDataset(keyed_store, **options)

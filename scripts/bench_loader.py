@@ -1,0 +1,91 @@
+#!/usr/bin/env python3
+"""What a training loop feels of the loader: waits, the first batch, memory, and a cold disk.
+
+    bench_loader.py STORE [--rounds 5]
+
+Each figure comes from a process of its own. Needs Linux, for dropping the store's cached pages.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+import psutil
+
+import barstore
+from barstore import BlockSampler, OrderedSampler, ShuffledSampler, WindowDataset, loader
+
+BATCH = 512
+STEP_SECONDS = 0.01
+STEPS = 500
+EPOCHS = 10
+
+
+def wait_percent(path: Path) -> float:
+    """Of a process's first epoch, or its first STEPS batches, with the start included."""
+    watched = barstore.watch(loader(WindowDataset(path), BATCH, shuffle=True), quiet=True)
+    for _ in islice(watched, STEPS):
+        time.sleep(STEP_SECONDS)
+    return 100 * sum(watched.wait_ms) / (sum(watched.wait_ms) + sum(watched.step_ms))
+
+
+def first_batch_seconds(path: Path, sampler: Callable) -> float:
+    began = time.perf_counter()
+    dataset = WindowDataset(barstore.open(path))
+    next(iter(loader(dataset, sampler=sampler(dataset, BATCH))))
+    return time.perf_counter() - began
+
+
+def growth_megabytes(path: Path) -> float:
+    """Of memory other than mapped files, from the second epoch to the last."""
+    batches, held = loader(WindowDataset(path), BATCH, shuffle=True), []
+    for _ in range(EPOCHS):
+        for _ in islice(batches, 10 * STEPS):
+            pass
+        memory = psutil.Process().memory_info()
+        held.append((memory.rss - memory.shared) / 1e6)
+    return held[-1] - held[1]
+
+
+def cold_seconds(path: Path, sampler: Callable | None) -> float:
+    """For one epoch or, without a sampler, for touching each page of the data file in turn."""
+    with (path / "windows.f32").open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    dataset = WindowDataset(path)
+    began = time.perf_counter()
+    if sampler is None:
+        dataset.store.rows.reshape(-1)[::1024].sum()
+    else:
+        for _ in loader(dataset, sampler=sampler(dataset, BATCH)):
+            pass
+    return time.perf_counter() - began
+
+
+MEASURES = {
+    "waiting with a 10 ms step, %": (wait_percent,),
+    "first batch, shuffled, s": (first_batch_seconds, ShuffledSampler),
+    "first batch, blocks, s": (first_batch_seconds, BlockSampler),
+    f"growth over {EPOCHS} epochs, MB": (growth_megabytes,),
+    "cold, the file front to back, s": (cold_seconds, None),
+    "cold epoch, in order, s": (cold_seconds, OrderedSampler),
+    "cold epoch, shuffled, s": (cold_seconds, ShuffledSampler),
+    "cold epoch, blocks, s": (cold_seconds, BlockSampler),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("store", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    results: dict[str, list[float]] = {name: [] for name in MEASURES}
+    for _ in range(args.rounds):
+        for name, (measure, *rest) in MEASURES.items():
+            with multiprocessing.get_context("fork").Pool(1) as process:
+                results[name].append(process.apply(measure, (args.store, *rest)))
+    for name, values in results.items():
+        print(f"{name:34}{statistics.median(values):8.2f}   {min(values):.2f} to {max(values):.2f}")

@@ -1,0 +1,217 @@
+"""Every test that takes `device` runs on CUDA too, where there is a GPU."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from functools import partial
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import barstore
+from barstore import BarstoreError
+from barstore.train import rows
+from barstore.train.buffers import Buffers
+from barstore.train.transfer import CudaTransfer
+from markets import assert_is_from, days, flat, numbers, write
+
+
+@pytest.mark.parametrize("threads", [0, 1, 3])
+@pytest.mark.parametrize("cache", ["auto", "none", "ram", "device"])
+def test_batches_are_the_same_however_they_are_made(dataset, device, threads, cache):
+    loader = barstore.loader(dataset, 9, shuffle=True, device=device, threads=threads, cache=cache)
+    stock = DataLoader(dataset, batch_sampler=barstore.ShuffledSampler(dataset, 9))
+    for batch, expected in zip(loader, stock, strict=True):
+        assert {values.device.type for values in batch.values()} == {device}
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0, check_device=False)
+
+
+def test_the_default_is_512_windows_in_order_as_pairs(keyed_store):
+    dataset = barstore.WindowDataset(keyed_store, "all")
+    [(x, y), (rest, _)] = barstore.loader(dataset)
+    assert (x.shape, y.shape, len(rest)) == ((512, 6, 3), (512,), len(dataset) - 512)
+    assert torch.equal(x.cpu(), dataset[:512][0])
+
+
+@pytest.mark.parametrize("pin_memory", [True, False])
+def test_a_kept_batch_is_never_overwritten(dataset, device, pin_memory):
+    loader = barstore.loader(dataset, 4, device=device, cache="none", pin_memory=pin_memory)
+    for batch in list(loader) + list(loader):
+        assert_is_from(dataset.store, batch)
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda x: x[1:, 0], torch.detach, torch.Tensor.numpy, lambda x: x.numpy()[0].T]
+)
+def test_nor_is_a_view_or_an_array_of_one(dataset, keep):
+    for loader in (barstore.loader(dataset, 4, device="cpu"), DataLoader(dataset, 4)):
+        kept = [(keep(batch["x"]), keep(batch["x"].clone())) for batch in loader]
+        assert all((view == copy).all() for view, copy in kept)
+
+
+def test_buffers_are_reused_and_only_a_few_are_kept(dataset, monkeypatch):
+    made, new = [], Buffers._new
+    monkeypatch.setattr(Buffers, "_new", lambda *given: made.append(1) or new(*given))
+    loader = barstore.loader(dataset, 1, device="cpu", threads=2, prefetch=3)
+    assert sum(1 for _ in range(3) for _ in loader) > 1000
+    assert len(made) <= 8
+    list(loader)
+    assert len(dataset.buffers._free) <= 8
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_an_error_in_a_thread_reaches_the_caller_in_its_turn(dataset, device, threads, monkeypatch):
+    gather, before = rows.Rows.gather, threading.enumerate()
+
+    def failing(self, located, buffers):
+        if dataset.indices[50] in located["index"]:
+            raise OSError("the disk is gone")
+        return gather(self, located, buffers)
+
+    monkeypatch.setattr(rows.Rows, "gather", failing)
+    loader = barstore.loader(dataset, 10, device=device, threads=threads)
+    with pytest.raises(OSError, match="the disk is gone"):
+        list(loader)
+    assert loader.state_dict()["position"] == 5
+    assert threading.enumerate() == before
+
+
+@pytest.mark.parametrize("kind", [barstore.ShuffledSampler, barstore.BlockSampler])
+def test_leaving_a_loop_early_leaks_no_thread(dataset, device, kind):
+    before = threading.enumerate()
+    loader = barstore.loader(dataset, sampler=kind(dataset, 4), device=device)
+    for _ in loader:
+        assert len(threading.enumerate()) > len(before)
+        break
+    assert threading.enumerate() == before
+    with pytest.raises(KeyboardInterrupt):
+        for _ in barstore.watch(loader, quiet=True):
+            raise KeyboardInterrupt
+    assert threading.enumerate() == before
+    assert sorted(flat(numbers(loader))) == dataset.indices.tolist()
+
+
+def test_a_program_exits_cleanly_in_the_middle_of_an_epoch(keyed_store):
+    program = (
+        "import barstore, sys, torch\n"
+        "threads = torch.get_num_threads()\n"
+        "dataset = barstore.WindowDataset(sys.argv[1])\n"
+        "sampler = barstore.BlockSampler(dataset, 1, block=100, buffer=400)\n"
+        "next(batches := iter(barstore.loader(dataset, sampler=sampler, prefetch=400)))\n"
+        "assert torch.get_num_threads() == threads\n"
+    )
+    command = [sys.executable, "-c", program, keyed_store.path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_loading_leaves_the_global_generator_alone(dataset):
+    before = torch.get_rng_state()
+    list(barstore.loader(dataset, 50, shuffle=True, augment=barstore.Augment(jitter=1, mixup=1)))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_loaders_of_one_store_share_one_cache(keyed_store, device, monkeypatch):
+    copies, copied = [], rows._copied
+    monkeypatch.setattr(rows, "_copied", lambda *given: copies.append(1) or copied(*given))
+    loaders = [
+        barstore.loader(barstore.WindowDataset(keyed_store, split), device=device, cache="device")
+        for split in ("train", "valid")
+    ]
+    assert (len(copies), loaders[1].rows.device.type) == (1, device)
+
+
+def test_a_cache_that_does_not_fit_is_refused_unless_it_is_auto(dataset, device, monkeypatch):
+    monkeypatch.setattr(rows, "_free_bytes", lambda device: 1000)
+    assert barstore.loader(dataset, device=device).rows.device.type == "cpu"
+    with pytest.raises(BarstoreError, match=r"has 1\.0 kB free; use cache='none'"):
+        barstore.loader(dataset, device=device, cache="device")
+
+
+def test_a_buffer_stays_on_loan_until_its_copy_has_finished(monkeypatch):
+    """With stand-ins for CUDA's stream and event, so that this much runs everywhere."""
+    buffers, log = Buffers(), []
+
+    class Fake:
+        def __init__(self, *_, **__):
+            self.wait_stream = self.record = lambda stream: None
+
+        def synchronize(self):
+            log.append(len(buffers._free))
+
+    for name in ("Stream", "Event", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, Fake)
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
+    sent = CudaTransfer(torch.device("meta")).send(lambda: {"x": buffers.empty(2, 3)})
+    assert (sent["x"].is_meta, log, len(buffers._free)) == (True, [0], 1)
+
+
+@pytest.fixture
+def own_store(build):
+    return build(days(A=range(1, 200)), lookback=2)
+
+
+def test_a_rebuilt_store_finishes_the_epoch_as_it_was_and_refuses_the_next(own_store, tmp_path):
+    dataset = barstore.WindowDataset(own_store, as_dict=True)
+    batches = iter(loader := barstore.loader(dataset, 1))
+    next(batches)
+    source = write(days(A=range(200, 1, -1)), tmp_path / "new.parquet")
+    barstore.build(source, own_store.path, lookback=2, overwrite=True)
+    for batch in batches:
+        assert_is_from(own_store, batch)
+    spawned = DataLoader(dataset, num_workers=1, multiprocessing_context="spawn")
+    for again in (loader, spawned, barstore.WindowStream(dataset)):
+        with pytest.raises(BarstoreError, match="was replaced while in use"):
+            next(iter(again))
+
+
+@pytest.mark.parametrize("closes", [range(200, 1, -1), range(1, 100)])
+def test_a_store_that_is_copied_over_is_never_read_as_a_mix(own_store, build, closes):
+    dataset, other = barstore.WindowDataset(own_store), build(days(A=closes), lookback=2)
+    for batches in (barstore.loader(dataset, 1), DataLoader(dataset)):
+        list(islice(batches, 3))
+    next(started := iter(barstore.loader(dataset, 1, threads=0)))
+    shutil.copytree(other.path, own_store.path, dirs_exist_ok=True)
+    for read in (partial(list, started), partial(list, DataLoader(dataset)), lambda: dataset[0]):
+        with pytest.raises(BarstoreError, match="while in use"):
+            read()
+
+
+def test_a_store_that_is_touched_or_deleted_goes_on_feeding(own_store):
+    dataset = barstore.WindowDataset(own_store, as_dict=True)
+    loader = barstore.loader(dataset, sampler=barstore.BlockSampler(dataset))
+    for path in own_store.path.iterdir():
+        os.utime(path, (1, 1))
+    assert_is_from(own_store, next(iter(loader)))
+    shutil.rmtree(own_store.path)
+    assert_is_from(own_store, next(iter(loader)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda:99"}, "'cuda:99' cannot be used"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"cache": "gpu"}, "cache must be one of auto, device, ram, none"),
+        ({"threads": -1}, "threads must be"),
+        ({"num_workers": 2}, "unknown setting 'num_workers'; use threads"),
+        ({"sampler": [[0]]}, "not a list"),
+        ({"sampler": [[0]], "shuffle": True}, "a sampler decides"),
+        ({"augment": print}, r"Augment\(custom="),
+    ],
+)
+def test_mistakes_are_explained(dataset, options, message):
+    with pytest.raises(BarstoreError, match=message):
+        barstore.loader(dataset, **options)
+
+
+def test_a_sampler_of_another_dataset_is_refused(dataset):
+    sampler = barstore.OrderedSampler(barstore.WindowDataset(dataset.store, "valid"))
+    with pytest.raises(BarstoreError, match="is for other windows"):
+        barstore.loader(dataset, sampler=sampler)

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from torch.utils.data import DataLoader
+
+import barstore
+from barstore.train.models import Transformer, TransformerSpec
+from barstore.train.settings import TrainSpec
+from barstore.train.trainer import train_model
+from markets import ROOT, days, write
+
+BARS = days(A=[1, 2, 4, 5], B=[None, None, 10, 15])
+
+
+@pytest.fixture(params=["built now", "the fixture of format 2"])
+def store(request, build):
+    if request.param == "built now":
+        return build(BARS, lookback=3, min_lookback=2)
+    return barstore.open(ROOT / "tests/fixtures/store-2")
+
+
+def test_short_windows_are_padded_on_the_left_and_padding_is_no_statistic(store, device):
+    cells = np.array([1, 2, 1, 2, 4, 2, 4, 5, 10, 15])
+    assert_allclose([store.stats.mean[0], store.stats.std[0]], [cells.mean(), cells.std()])
+    assert store.index["bars"].tolist() == [2, 3, 3, 2]
+    dataset = barstore.WindowDataset(store, labelled=False)
+    for [(x, _, mask)] in (barstore.loader(dataset, device=device), DataLoader(dataset, 4)):
+        assert mask.int().tolist() == [[0, 1, 1], [1, 1, 1], [1, 1, 1], [0, 1, 1]]
+        assert not x[~mask].any()
+        assert_allclose(x[mask][:, 0].cpu(), (cells - cells.mean()) / cells.std(), rtol=1e-6)
+
+
+def test_the_mask_follows_a_shorter_lookback(build):
+    store = build(BARS, lookback=4, min_lookback=1)
+    dataset = barstore.WindowDataset(store, lookback=2, as_dict=True)
+    assert [own["mask"].tolist() for own in dataset] == [[0, 1], [1, 1], [1, 1], [0, 1]]
+
+
+def test_only_a_padded_store_needs_format_2(build):
+    plain, same = build(BARS, lookback=3), build(BARS, lookback=3, min_lookback=3)
+    assert (same.fingerprint, same.manifest.format_version) == (plain.fingerprint, 1)
+    assert build(BARS, lookback=3, min_lookback=2).manifest.format_version == 2
+
+
+def test_a_dry_run_counts_the_padding(tmp_path):
+    source, settings = write(BARS, tmp_path / "bars.parquet"), {"lookback": 9, "min_lookback": 2}
+    facts = barstore.build(source, tmp_path / "store", dry_run=True, **settings)
+    assert (facts["windows"], facts["padded"], facts["rows"]) == (4, 4, 6 + 2 * 7)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_model_does_not_see_padding(training):
+    model = Transformer(TransformerSpec(), lookback=4, features=2).train(training)
+    x, mask = torch.randn(3, 4, 2), torch.arange(4) >= torch.tensor([[0], [1], [3]])
+    with torch.inference_mode(not training):
+        torch.testing.assert_close(model(x, mask), model(x * mask[..., None], mask))
+        assert not torch.allclose(model(x)[1:], model(x, mask)[1:])
+
+
+def test_a_padded_store_trains_and_scores_with_its_mask(build, tmp_path, monkeypatch):
+    masks, forward = [], Transformer.forward
+    monkeypatch.setattr(
+        Transformer, "forward", lambda *given: masks.append(given[2]) or forward(*given)
+    )
+    store = build(BARS, lookback=3, min_lookback=2)
+    train_model(store, tmp_path / "run", TrainSpec(epochs=1))
+    assert np.isfinite(barstore.predict(tmp_path / "run", store)["score"]).sum() == 4
+    assert [int((~mask).sum()) for mask in masks] == [1, 2]
