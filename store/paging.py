@@ -34,11 +34,11 @@ class Pager:
             ctypes.memmove(ctypes.create_string_buffer(1), base + offset, 1)
         for offset in range(first, stop, _READ_AHEAD):
             _advise(base, offset, min(offset + _READ_AHEAD, stop), "MADV_WILLNEED")
+        _advise(base, first, stop, "MADV_DONTNEED")  # still cached, but not counted twice
 
     def release(self, first: int, stop: int) -> None:
         """Unmap these bytes, so that they are the first to go when memory is short."""
-        for array in (self._own, self._rows):
-            _advise(array.ctypes.data, first, min(stop, array.nbytes), "MADV_DONTNEED")
+        _advise(self._rows.ctypes.data, first, min(stop, self._rows.nbytes), "MADV_DONTNEED")
 
 
 def _advise(base: int, first: int, stop: int, advice: str) -> None:

@@ -134,6 +134,8 @@ class WindowDataset(Dataset[Batch]):
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def _checked(self, items: ArrayLike | slice) -> Numbers:
+        if type(items) is int and 0 <= items < len(self):
+            return np.array(items)
         numbers = window_numbers(items, len(self))
         if numbers.ndim > 1:
             raise WindowIndexError(

@@ -52,13 +52,16 @@ class Loader:
         self._buffers = Buffers(pinned=True) if pinned else dataset.buffers
         self._buffers.spare = max(self._buffers.spare, self.prefetch + self.threads + 3)
         self._transfer, self.augment = transfer_to(device), augment
-        self._check_due = 0.0
+        self._spec, self._check_due = spec, 0.0
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.sampler.follow(self._batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loader, (self.dataset, self.sampler, self.device, self._spec, self.augment)
 
     def set_epoch(self, epoch: int, position: int | None = None) -> None:
         self.sampler.set_epoch(epoch, position)

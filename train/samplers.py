@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch.utils.data
@@ -62,6 +62,11 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         if position is None:
             position = self._next[1] if epoch == self._next[0] else 0
         self._next = self._reached = (epoch, parsed("position", position, whole(0, len(self))))
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning looks for a batch sampler's `set_epoch`."""
+        return self
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, the batches of it handed out, and what decides their order. Plain values."""

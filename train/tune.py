@@ -15,7 +15,7 @@ from barstore.store.reader import Store
 from barstore.train.collate import Batch
 from barstore.train.dataset import WindowDataset
 from barstore.train.devices import choose_device
-from barstore.train.loader import default_threads
+from barstore.train.loader import Loader, default_threads
 from barstore.train.settings import TuneSpec
 from barstore.train.shared_memory import shared_memory_problem
 from barstore.train.trials import Feed, sleeping_step, time_calls, time_feed, training_step
@@ -25,7 +25,7 @@ Row = dict[str, Any]
 _CLEAR_GAIN = 1.1  # a smaller one may be noise, and is not worth a setting
 _TRIALS = 60  # the budget is cut into this many slices, of which a trial with a step takes three
 _COPY_BYTES_PER_SECOND = 5e8  # a cautious guess, to tell whether a cache can be filled in time
-_PROBE_WINDOWS = 16
+_PROBE_WINDOWS = 2
 
 
 class Tuner:
@@ -33,7 +33,7 @@ class Tuner:
 
     def __init__(self, store: Store, spec: TuneSpec) -> None:
         self._spec, self._device = spec, choose_device(spec.device)
-        self._dataset = WindowDataset(store, "train", labelled=False)
+        self._dataset = WindowDataset(store, "all", labelled=False)
         self._size = min(spec.batch_size, len(self._dataset))
         if spec.step_ms is None:
             self._step = training_step(self._dataset, self._device)
@@ -41,6 +41,7 @@ class Tuner:
             self._step = sleeping_step(spec.step_ms)
         self._slice, self._end = spec.seconds / _TRIALS, time.perf_counter() + spec.seconds
         self._rows: dict[str, Row] = {}
+        self._without_copy: set[str] = set()  # the feeds that gather on the device itself
         self._notes: list[str] = []
         self._progress = tqdm(desc="tune", unit=" trials", disable=None, leave=False)
 
@@ -60,8 +61,8 @@ class Tuner:
             self._best(resized or [best])
             if self._spec.step_ms is None:  # a fixed step would always favour the largest batch
                 best = self._best_with_step([best, *resized], step_seconds)
-        if (rate := self._row(ours)["alone"]) and self._device.type == "cpu":
-            costs["data"] = self._size / rate
+        if ours.line("auto") in self._without_copy:
+            costs |= {"data": self._size / self._row(ours)["alone"], "transfer": 0.0}
         return {
             "store": str(self._dataset.store.path),
             "device": str(self._device),
@@ -179,16 +180,14 @@ class Tuner:
         if row["skipped"]:
             return
         try:
-            timing = time_feed(
-                feed.make(dataset, self._device),
-                len(dataset),
-                self._device,
-                self._step if stepped else None,
-                self._slice * (3 if stepped else 1),
-            )
+            batches = feed.make(dataset, self._device)
+            step, seconds = (self._step, 3 * self._slice) if stepped else (None, self._slice)
+            timing = time_feed(batches, len(dataset), self._device, step, seconds)
         except (SettingsError, torch.OutOfMemoryError):
             row["skipped"] = "does not fit in memory"
             return
+        if isinstance(batches, Loader) and batches.rows.device == self._device:
+            self._without_copy.add(feed.line("auto"))
         row[column] = timing.windows_per_second
         row["wait_share"] = timing.wait_share if stepped else None
         self._progress.update()

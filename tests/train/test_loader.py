@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -108,6 +109,13 @@ def test_a_program_exits_cleanly_in_the_middle_of_an_epoch(keyed_store):
     command = [sys.executable, "-c", program, keyed_store.path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_loader_pickles_without_its_rows_and_keeps_its_place(dataset):
+    list(loader := barstore.loader(dataset, 50, shuffle=True, cache="ram"))
+    pickled = pickle.dumps(loader)
+    assert len(pickled) < 2000
+    assert numbers(pickle.loads(pickled)) == numbers(loader)
 
 
 def test_loading_leaves_the_global_generator_alone(dataset):

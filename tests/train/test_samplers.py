@@ -56,7 +56,8 @@ def test_each_window_comes_once_an_epoch(dataset, kind, ranks, workers):
             batches = barstore.loader(dataset, sampler=sampler)
         else:
             batches = DataLoader(dataset, batch_sampler=sampler, num_workers=workers)
-        assert len(own := numbers(batches)) == len(batches)
+        own = numbers(batches)
+        assert len(own) == len(batches)
         seen += flat(own)
     assert sorted(seen) == dataset.indices.tolist()
 
