@@ -4,7 +4,7 @@
     bench_limits.py FOLDER [--only day,days-x10]
 
 Markets are generated in FOLDER on first use. All of them take 11 GB, and the largest build
-another 17 GB. Exits with 1 if a build passes its budget. Needs psutil and Linux.
+another 17 GB. Exits with 1 if a build passes its budget. Needs Linux.
 """
 
 import argparse

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import barstore
@@ -26,11 +27,14 @@ STEPS = 500
 EPOCHS = 10
 
 
-def wait_percent(path: Path) -> float:
-    """Of a process's first epoch, or its first STEPS batches, with the start included."""
+def wait_percent(path: Path, epoch: int) -> float:
+    """Of a process's first or later epoch, up to STEPS batches, with its first batch included."""
+    for file in path.iterdir():
+        np.memmap(file, np.uint8, "r")[::4096].sum()  # into the page cache, and unmapped again
     watched = barstore.watch(loader(WindowDataset(path), BATCH, shuffle=True), quiet=True)
-    for _ in islice(watched, STEPS):
-        time.sleep(STEP_SECONDS)
+    for _ in range(epoch):
+        for _ in islice(watched, STEPS):
+            time.sleep(STEP_SECONDS)
     return 100 * sum(watched.wait_ms) / (sum(watched.wait_ms) + sum(watched.step_ms))
 
 
@@ -67,7 +71,8 @@ def cold_seconds(path: Path, sampler: Callable | None) -> float:
 
 
 MEASURES = {
-    "waiting with a 10 ms step, %": (wait_percent,),
+    "waiting, 10 ms step, epoch 1, %": (wait_percent, 1),
+    "waiting, 10 ms step, epoch 2, %": (wait_percent, 2),
     "first batch, shuffled, s": (first_batch_seconds, ShuffledSampler),
     "first batch, blocks, s": (first_batch_seconds, BlockSampler),
     f"growth over {EPOCHS} epochs, MB": (growth_megabytes,),

@@ -79,3 +79,13 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch):
     [program] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     exec(program, names := {})
     assert names["x"].shape[1:] == (64, 6)
+
+
+def test_the_feeding_pages_python_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_market(tmp_path / "bars", instruments=3, days=140, seed=0)
+    barstore.build("bars", "store")
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/feeding.md").read_text(), re.S)
+    exec("\n".join(programs), names := {})
+    assert names["x"].shape[1:] == (64, 6)
+    assert names["recent"][0]["x"].shape == (16, 2)

@@ -46,7 +46,7 @@ class Loader:
     ) -> None:
         self.dataset, self.sampler, self.device = dataset, sampler, device
         self.threads = default_threads() if spec.threads is None else spec.threads
-        self.prefetch = spec.prefetch or self.threads + 1
+        self.prefetch = spec.prefetch or self.threads + 2
         self.rows = place_rows(dataset.store, dataset.lookback, dataset.columns, spec.cache, device)
         pinned = spec.pin_memory and device.type == "cuda"
         self._buffers = Buffers(pinned=True) if pinned else dataset.buffers

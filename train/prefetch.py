@@ -24,14 +24,15 @@ def prefetched(
             yield from map(work, tasks)
         return
     with closing(_Crew(work, tasks, threads)) as crew:
-        pending = deque(crew.order() for _ in range(depth))
+        pending = deque([crew.order()])  # alone, since the caller is waiting for it
         while True:
-            pending.append(crew.order())
             result = pending.popleft().get()
             if isinstance(result, StopIteration):
                 return
             if isinstance(result, BaseException):
                 raise result
+            while len(pending) < depth:
+                pending.append(crew.order())
             yield result
 
 

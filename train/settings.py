@@ -46,7 +46,7 @@ class FeedSpec(Keywords):
     """These change how soon batches arrive, never what they hold."""
 
     threads: int | None = option(None, whole(0, 256), "N", "Default: the cores, up to 4.")
-    prefetch: int | None = option(None, whole(1, 4096), "N", "Default: the threads and one.")
+    prefetch: int | None = option(None, whole(1, 4096), "N", "Default: two more than threads.")
     cache: str = option("auto", one_of("auto", "device", "ram", "none"), "PLACE", "Of the rows.")
     pin_memory: bool = option(True, switch, "", "Copy to a GPU from pinned buffers.")
 

@@ -120,7 +120,7 @@ class Tuner:
         counts = [n for n in (0, 1, 2, 4, 8, 16) if n <= cores() and n != default_threads()]
         best = self._best([best, *(best.having(threads=n) for n in counts)])
         if threads := best.keywords.get("threads", default_threads()):
-            best = self._best([best, *(best.having(prefetch=n * threads) for n in (1, 4))])
+            best = self._best([best, *(best.having(prefetch=n * threads) for n in (1, 8))])
         on_cuda = self._device.type == "cuda"
         caches = ("none", "ram", "device") if on_cuda else ("ram",)
         best = self._best([best, *(best.having(cache=cache) for cache in caches)])
