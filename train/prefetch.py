@@ -79,8 +79,9 @@ class _Crew(Generic[Task, Result]):
             try:
                 with self._turn:
                     slot = self._slots.popleft()
-                    task = next(self._tasks)
-                slot.put(self._work(task))
+                    task = next(self._tasks, None)
+                # A new one: a raised one's traceback would keep the loader's cache alive.
+                slot.put(StopIteration() if task is None else self._work(task))
             except BaseException as error:
                 slot.put(error)
 

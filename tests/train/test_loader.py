@@ -1,6 +1,7 @@
 """Every test that takes `device` runs on CUDA too, where there is a GPU."""
 
 import contextlib
+import gc
 import os
 import pickle
 import shutil
@@ -122,6 +123,14 @@ def test_loading_leaves_the_global_generator_alone(dataset):
     before = torch.get_rng_state()
     list(barstore.loader(dataset, 50, shuffle=True, augment=barstore.Augment(jitter=1, mixup=1)))
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_cache_is_freed_with_its_loader(dataset, device):
+    gc.collect()
+    list(loader := barstore.loader(dataset, 50, device=device, cache="device"))
+    assert len(rows._copies) == 1
+    del loader
+    assert not rows._copies
 
 
 def test_loaders_of_one_store_share_one_cache(keyed_store, device, monkeypatch):
