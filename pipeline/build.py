@@ -17,7 +17,7 @@ from barstore.pipeline.write import write_index, write_rows
 from barstore.publish import sync, writing
 from barstore.settings import StrPath, parsed, path
 from barstore.store.files import checksums
-from barstore.store.manifest import DATA, INDEX, PADDED_VERSION, STORE, Manifest, fingerprint
+from barstore.store.manifest import DATA, INDEX, STORE, Manifest, fingerprint
 from barstore.store.reader import Store
 from barstore.wording import counted, listed
 
@@ -87,8 +87,11 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
     if job.default_features:
         _leave_out_empty_columns(job, market)
     window = job.settings.window
-    survey = Surveyor(market, job.settings, fit=job.stats is None).survey(space)
+    survey = Surveyor(market, job.settings, job.labeller(market), fit=job.stats is None).survey(
+        space
+    )
     job.check_windows(market, survey)
+    job.check_labels(market, survey)
     stats = job.stats or survey.stats.finish(window.features or (), job.warnings)
 
     report = job.report(market, survey)
@@ -109,7 +112,7 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
     }
     settings = job.settings.to_json()
     manifest = Manifest(
-        format_version=PADDED_VERSION if window.padded else 1,
+        format_version=window.layout.format_version,
         barstore_version=__version__,
         fingerprint=fingerprint(settings, stats.to_json(), files),
         windows=len(survey.windows),

@@ -34,7 +34,10 @@ class Chunk:
 def cut_chunks(space: Workspace, market: Market, window: WindowSpec) -> list[Chunk]:
     counts, most = market.bars.counts, space.budget.chunk_rows
     chunks = []
-    for own in groups(counts, most, space.budget.chunk_instruments):
+    members = space.budget.chunk_instruments or len(counts)
+    if window.padded:  # each may bring a window of zeros
+        members = min(members, most // window.lookback + 1)
+    for own in groups(counts, most, members):
         total = int(counts[own.start : own.stop].sum())
         if total <= space.budget.whole_rows:
             chunks.append(Chunk(own, total))
@@ -72,7 +75,7 @@ class LoadedChunk:
         first, counts = market.bars.first[own], market.bars.counts[own]
         stop = chunk.first_bar + chunk.rows + chunk.margin
         loaded = np.minimum(counts, stop) - chunk.first_loaded
-        self.offsets = offsets_of(loaded)
+        self.instruments, self.offsets = chunk.instruments, offsets_of(loaded)
         self.bars = ranges(first + chunk.first_loaded, loaded)
         self.stops = first + counts  # per instrument, the end of all its bars
         lead = chunk.first_bar - chunk.first_loaded

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -60,7 +61,9 @@ class Columns:
     clock: Clock
     features: tuple[str, ...]
     log1p: tuple[str, ...]
-    values: tuple[str, ...]  # the features, then close if it is not one of them
+    values: tuple[
+        str, ...
+    ]  # the features, then close and the label's columns if they are not among them
     time: str  # as the first file names it
     instrument: str
 
@@ -90,7 +93,10 @@ def map_columns(
         if repeated := {name for name in features if features.count(name) > 1}:
             raise SettingsError(f"--features names {listed(repeated)} twice; name each once")
     has_close = any("close" in table.positions for table in tables)
-    values = features + (("close",) if has_close and "close" not in features else ())
+    for table, name in product(tables, window.label_columns):
+        if name not in table.positions:
+            raise table.lacks(f"column {name!r}", f"--label {window.label} needs it")
+    values = tuple(dict.fromkeys([*features, *["close"] * has_close, *window.label_columns]))
     notes += [
         f"column {first.names[position]!r} is read as {name}"
         for name, position in first.positions.items()
@@ -133,7 +139,7 @@ class _Table:
         folded = name.strip().lower().replace(" ", "_")
         return exact or [position for position, own in enumerate(self._folded) if own == folded]
 
-    def _lacks(self, what: str, advice: str) -> InputError:
+    def lacks(self, what: str, advice: str) -> InputError:
         return InputError(f"{self.path} has no {what} (it has {listed(self.names)}); {advice}")
 
     def _find_time(self, wanted: str | None) -> int:
@@ -147,7 +153,7 @@ class _Table:
             # Beside another time column, `date` may be just the day, whatever its type.
             found = [n for n in found if n in stamps and self._folded[n] != "date"] or found
         if not found:
-            raise self._lacks(f"column {wanted!r}" if wanted else "time column", advice)
+            raise self.lacks(f"column {wanted!r}" if wanted else "time column", advice)
         if len(found) > 1:
             both = " and ".join(repr(self.names[n]) for n in found)
             raise InputError(f"{self.path}: {both} could each be the bar's time; {advice}")
@@ -190,7 +196,7 @@ class _Table:
     def value_position(self, name: str) -> int:
         if name not in self.positions:
             advice = "add it" if name == "close" else "choose among those with --features"
-            raise self._lacks(f"value column {name!r}", f"{advice}, or leave the file out")
+            raise self.lacks(f"value column {name!r}", f"{advice}, or leave the file out")
         kind = self.types[self.positions[name]]
         if not (_is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind)):
             advice = "" if name == "close" else ", or leave it out of --features"

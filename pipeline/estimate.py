@@ -1,4 +1,4 @@
-"""--dry-run: the build's own first stages, over times, instruments and closes alone."""
+"""--dry-run: the build's own first stages, over times, instruments and labels alone."""
 
 import shutil
 from dataclasses import replace
@@ -22,12 +22,13 @@ def estimate(job: Job, out: Path) -> dict[str, Any]:
     features = job.columns.features
     keys_only = replace(job.settings, window=replace(job.settings.window, features=None))
     with workspace(folder, job.budget) as space:
-        market = read_market(space, _closes_only(job.columns), keys_only)
-        survey = Surveyor(market, keys_only, fit=False).survey(space)
+        market = read_market(space, _for_labels(job), keys_only)
+        survey = Surveyor(market, keys_only, job.labeller(market), fit=False).survey(space)
         job.check_windows(market, survey)
+        job.check_labels(market, survey)
         report = job.report(market, survey)
     windows, spilled = len(survey.windows), int(market.bars.spill.row_counts.sum())
-    index_bytes = windows * entry_bytes(padded=job.settings.window.padded)
+    index_bytes = windows * entry_bytes(job.settings.window.layout)
     store_bytes = survey.rows * len(features) * ROW_TYPE.itemsize + index_bytes
     # Each cell and time at its widest, and each row's position; packing usually halves this.
     scratch_bytes = spilled * 8 * (len(job.columns.values) + 2) + survey.windows.nbytes
@@ -50,8 +51,9 @@ def estimate(job: Job, out: Path) -> dict[str, Any]:
     }
 
 
-def _closes_only(columns: Columns) -> Columns:
-    kept = [] if columns.close is None else [columns.close]
+def _for_labels(job: Job) -> Columns:
+    columns, wanted = job.columns, ("close", *job.settings.window.label_columns)
+    kept = [n for n, name in enumerate(columns.values) if name in wanted]
 
     @cache
     def narrowed(layout: Layout) -> Layout:

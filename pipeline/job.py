@@ -3,14 +3,18 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from barstore.errors import InputError, SettingsError
 from barstore.pipeline.budget import Budget, plan_budget
 from barstore.pipeline.clock import day_text
 from barstore.pipeline.columns import Columns, map_columns
+from barstore.pipeline.labels import Labeller
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import BuildSettings
 from barstore.pipeline.sources import Source, SourceFile, find_paths, read_footers
 from barstore.pipeline.survey import LEFT_OUT, Survey
+from barstore.store.keyed import Keyed
 from barstore.store.manifest import Stats
 from barstore.store.reader import Store
 from barstore.wording import counted, listed
@@ -24,6 +28,7 @@ class Job:
     columns: Columns
     budget: Budget
     stats: Stats | None  # from --stats-from
+    given_labels: Keyed | None  # from --labels
     notes: list[str]  # what was assumed
     warnings: list[str] = field(default_factory=list)
 
@@ -45,7 +50,21 @@ class Job:
         wanted = self.settings.read.instruments or ()
         if absent := sorted(set(wanted) - set(market.bars.instruments)):
             self.warnings.append(f"--instruments names some that have no bars: {listed(absent)}")
-        if market.columns.close is None:
+
+    def labeller(self, market: Market) -> Labeller:
+        return Labeller(market, self.settings, self.given_labels)
+
+    def check_labels(self, market: Market, survey: Survey) -> None:
+        if given := self.given_labels:
+            if not survey.labelled:
+                raise InputError(
+                    f"no label in {given.source} matches a window: they run from "
+                    f"{given.describe()}, and {_span(market)}, with "
+                    f"{listed(map(repr, market.bars.instruments), 3)}; make the two agree"
+                )
+            if (unused := int(np.count_nonzero(~np.isnan(given.values))) - survey.labelled) > 0:
+                self.notes.append(f"{counted(unused, 'label')} of {given.source} went to no window")
+        elif market.columns.close is None and not self.settings.window.label_columns:
             self.warnings.append("the bars have no close column, so the store has no labels")
         elif not survey.labelled:
             self.warnings.append("no window has an exit --horizon later, so there are no labels")
@@ -137,6 +156,7 @@ def prepare(source: Source, settings: BuildSettings) -> Job:
         columns=columns,
         budget=budget,
         stats=None if donor is None else donor.stats,
+        given_labels=Keyed.read(window.labels, ("value", "label")) if window.labels else None,
         notes=notes,
     )
     job.use_features(columns.features)

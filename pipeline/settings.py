@@ -24,8 +24,10 @@ from barstore.settings import (
     time_span,
     whole,
 )
+from barstore.store.layout import Layout
 
 MAX_LOOKBACK = 1_000_000
+_LABEL_COLUMNS = {"close": (), "next-open": ("open",), "vwap": ("amount", "volume")}
 
 
 def _names_or_none(value: Any) -> tuple[str, ...]:
@@ -40,6 +42,13 @@ def _instruments(value: Any) -> tuple[str, ...]:
     except (OSError, UnicodeError) as error:
         raise ValueError(f"names, or @ and a readable UTF-8 file of them ({error})") from None
     return names([name for line in lines for name in items(line) if name])
+
+
+def _horizons(value: Any) -> int | tuple[int, ...]:
+    found = tuple(dict.fromkeys(map(whole(1), items(value) or [None])))
+    if len(found) > 16:
+        raise ValueError("at most 16 numbers")
+    return found if len(found) > 1 else found[0]
 
 
 def _times(value: Any) -> tuple[dt.time, ...]:
@@ -82,8 +91,21 @@ class WindowSpec(Settings):
         "Default: each day's last bar.",
     )
     every: int | None = option(None, whole(1), "N", "Decide at every Nth bar instead.")
-    horizon: int = option(
-        1, whole(1), "N", "Trading days from a decision to its label's exit; bars with --every."
+    horizon: int | tuple[int, ...] = option(
+        1,
+        _horizons,
+        "N,M",
+        "Trading days from a label's entry to its exit; bars for the close label with --every.",
+    )
+    label: str = option(
+        "close",
+        one_of(*_LABEL_COLUMNS),
+        "PRICE",
+        "The return between closes; or from the next day on, between opens (next-open) or "
+        "volume-weighted prices (vwap).",
+    )
+    labels: Path | None = option(
+        None, path, "FILE", "Your own labels instead: Parquet or CSV of date, instrument, value."
     )
     missing: str = option(
         "ffill",
@@ -104,6 +126,23 @@ class WindowSpec(Settings):
             raise SettingsError(
                 f"--min-lookback {self.min_lookback} is above --lookback {self.lookback}; lower it"
             )
+        if self.labels and (self.label != "close" or len(self.horizons) > 1):
+            raise SettingsError(
+                "--labels gives one label a window; drop --label, and give one --horizon"
+            )
+
+    @property
+    def horizons(self) -> tuple[int, ...]:
+        return (self.horizon,) if isinstance(self.horizon, int) else self.horizon
+
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        """Those that the label cannot do without."""
+        return _LABEL_COLUMNS[self.label]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.to_json())
 
     @property
     def fewest_bars(self) -> int:

@@ -7,23 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.pipeline import labels, windows
+from barstore.pipeline import windows
 from barstore.pipeline.arrays import firsts, offsets_of, stepped_ranges
 from barstore.pipeline.budget import STAT_BARS
 from barstore.pipeline.chunks import Chunk, LoadedChunk, cut_chunks
 from barstore.pipeline.clock import EARLIEST, SECOND, Ints, day_number
+from barstore.pipeline.labels import Labeller
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import BuildSettings, WindowSpec
+from barstore.pipeline.splits import Splitter
 from barstore.pipeline.stats import RunningStats
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace
+from barstore.store.index import NOT_A_TIME
 
 LEFT_OUT = ("short_history", "long_gap", "missing_cell")
 
 
 def window_record(window: WindowSpec) -> np.dtype[np.void]:
-    columns = [("time", "i8"), ("start", "i8"), ("label", "f8"), ("exit_time", "i8")]
-    return np.dtype([*columns, ("bars", "i8")] if window.padded else columns)
+    numbers = ["time", "start", "exit_time", *(["bars"] if window.padded else [])]
+    columns = dict.fromkeys(numbers, "i8") | dict.fromkeys(window.layout.labels, "f8")
+    return np.dtype(list(columns.items()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,18 +44,20 @@ class PlacedChunk:
     first_row: int  # in the data file
     first_flag: int  # in Survey.kept
     padding: Padding
+    windows: slice  # of Survey.windows: those decided in it
 
 
 @dataclass(eq=False)
 class Survey:
-    splitter: labels.Splitter
+    splitter: Splitter
     stats: RunningStats
     window_counts: Ints  # per instrument
     windows: NDArray[np.void] = field(init=False)  # by instrument, then time
     kept: NDArray[np.uint8] = field(init=False)  # a bit per bar: is it in any window?
     chunks: list[PlacedChunk] = field(default_factory=list)  # those with rows to write
     rows: int = 0
-    labelled: int = 0
+    labelled: int = 0  # at the first horizon
+    with_exit: int = 0  # at any
     padded: int = 0
     fitted: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
@@ -73,11 +79,15 @@ class _Found:
 
 
 class Surveyor:
-    def __init__(self, market: Market, settings: BuildSettings, *, fit: bool) -> None:
+    def __init__(
+        self, market: Market, settings: BuildSettings, labeller: Labeller | None, *, fit: bool
+    ) -> None:
+        self._labeller, self._record = labeller, window_record(settings.window)
+        self._label_names = settings.window.layout.labels
         self._market, self._window, self._fit = market, settings.window, fit
         calendar, clock = market.bars.calendar, market.columns.clock
         self._deadlines = windows.deadlines(calendar, settings.window.at or (), clock)
-        self._splitter = labels.Splitter.of(settings.split, calendar, clock)
+        self._splitter = Splitter.of(settings.split, calendar, clock)
         start = settings.read.start
         self._start = clock.midnight(day_number(start)) if start else EARLIEST
 
@@ -85,20 +95,21 @@ class Surveyor:
         chunks = cut_chunks(space, self._market, self._window)
         stats = RunningStats.empty(len(self._window.features or ()))
         survey = Survey(self._splitter, stats, np.zeros_like(self._market.bars.counts))
-        all_windows, all_kept = space.scratch(window_record(self._window)), space.scratch(np.uint8)
+        all_windows, all_kept = space.scratch(self._record), space.scratch(np.uint8)
         results = space.run("windows", self._survey, chunks, lambda chunk: chunk.rows)
         for chunk, found in zip(chunks, results, strict=True):
             found.windows["start"] += survey.rows
-            all_windows.append(found.windows)
+            first = all_windows.append(found.windows)
             if found.rows:
-                first_flag = all_kept.append(found.kept)
-                survey.chunks.append(PlacedChunk(chunk, survey.rows, first_flag, found.padding))
+                flag, decided = all_kept.append(found.kept), slice(first, all_windows.count)
+                survey.chunks.append(PlacedChunk(chunk, survey.rows, flag, found.padding, decided))
             own = slice(chunk.instruments.start, chunk.instruments.stop)
             survey.window_counts[own] += found.window_counts
             survey.rows += found.rows
             survey.padded += found.padded
             survey.fitted += found.fitted
             survey.labelled += int(np.count_nonzero(~np.isnan(found.windows["label"])))
+            survey.with_exit += int(np.count_nonzero(found.windows["exit_time"] != NOT_A_TIME))
             survey.left_out.update(found.left_out)
             survey.missing_cells.update(found.missing_cells)
             for block in found.stats:
@@ -143,14 +154,19 @@ class Surveyor:
             cover = windows.coverage(ends[fitted], lengths[fitted], len(times))[own]
         mine = np.flatnonzero(good & is_own)
         ends, lengths, owner = ends[mine], lengths[mine], owner[mine]
-        found = np.empty(len(mine), window_record(self._window))
+        found = np.empty(len(mine), self._record)
         found["time"] = times[ends]
         # Negative where a window begins in the stretch before, whose rows lie just before these.
         found["start"] = np.searchsorted(kept_rows, ends - own.start) - (lookback - 1)
         if self._window.padded:
             found["start"] += padding.total[np.searchsorted(first_rows, ends, "right")]
             found["bars"] = lengths
-        self._label(found, loaded, ends, loaded.stops[owner], slots[mine])
+        if self._labeller is None:
+            found["label"], found["exit_time"] = np.nan, NOT_A_TIME
+        else:
+            labels, found["exit_time"] = self._labeller.labels(loaded, ends, owner, slots[mine])
+            for name, values in zip(self._label_names, labels, strict=True):
+                found[name] = values
         return _Found(
             windows=found,
             window_counts=np.bincount(owner, minlength=len(chunk.instruments)),
@@ -188,27 +204,6 @@ class Surveyor:
                 missing = np.isnan(loaded.filled(column, values))
                 unusable = missing if unusable is None else unusable | missing
         return unusable, counts
-
-    def _label(
-        self, found: NDArray[np.void], loaded: LoadedChunk, ends: Ints, stops: Ints, slots: Ints
-    ) -> None:
-        bars, close, horizon = self._market.bars, self._market.columns.close, self._window.horizon
-        if close is None:
-            found["label"], found["exit_time"] = np.nan, labels.NOT_A_TIME
-            return
-        decisions = loaded.bars[ends]
-        if self._window.every:
-            exits = labels.bar_exits(decisions, stops, horizon)
-        else:
-            exits = labels.daily_exits(
-                loaded.times_at, decisions, stops, slots, self._deadlines, horizon
-            )
-        absent = exits == labels.NO_EXIT
-        at_exit = bars.take(np.where(absent, decisions, exits))
-        label = labels.returns(bars.take(decisions).column(close), at_exit.column(close))
-        label[absent] = np.nan
-        found["label"] = label
-        found["exit_time"] = np.where(np.isnan(label), labels.NOT_A_TIME, at_exit.times())
 
 
 def _block_stats(loaded: LoadedChunk, cover: NDArray[np.int32]) -> list[RunningStats]:

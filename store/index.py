@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from barstore.store.arrow import from_texts, to_numpy
 from barstore.store.files import ArrayFile
+from barstore.store.layout import Layout
 
 SPLITS = ("train", "valid", "test", "purged")
 PURGED = SPLITS.index("purged")
+NOT_A_TIME = np.iinfo(np.int64).min
 
 _COLUMNS = {
     "start": (pa.int64(), np.dtype("<i8")),
@@ -30,13 +32,17 @@ _COLUMNS = {
 _FLAGS_AT_ONCE = 1 << 20
 
 
-def _schema(*, padded: bool) -> pa.Schema:
-    kinds = {name: kind for name, (kind, _) in _COLUMNS.items()}
-    return pa.schema({name: kind for name, kind in kinds.items() if padded or name != "bars"})
+def _schema(layout: Layout) -> pa.Schema:
+    names = [name for name in _COLUMNS if layout.padded or name != "bars"] + layout.labels[1:]
+    return pa.schema({name: _column(name)[0] for name in names})
 
 
-def entry_bytes(*, padded: bool) -> int:
-    return sum(_COLUMNS[name][1].itemsize for name in _schema(padded=padded).names)
+def _column(name: str) -> tuple[pa.DataType, np.dtype[Any]]:
+    return _COLUMNS.get(name, _COLUMNS["label"])
+
+
+def entry_bytes(layout: Layout) -> int:
+    return sum(_column(name)[1].itemsize for name in _schema(layout).names)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,24 +53,24 @@ class Entries:
     time: NDArray[np.datetime64]  # of the decision bar, local
     date: NDArray[np.int32]  # the trading day, in days since 1970
     instrument: NDArray[np.int32]  # a place in the sorted list of instruments
-    label: NDArray[np.float64]
-    exit_time: NDArray[np.datetime64]  # NaT without a label
+    labels: dict[str, NDArray[np.float64]]  # by column, in the order of the horizons
+    exit_time: NDArray[np.datetime64]  # the latest of any label, or NaT
     split: NDArray[np.int8]  # a place in SPLITS
     bars: NDArray[np.int32] | None = None  # the rows that are not padding, if the store has any
 
     @classmethod
     def of(cls, batch: pa.RecordBatch) -> Self:
-        return cls(
-            **{name: to_numpy(batch[name], _COLUMNS[name][1]) for name in batch.schema.names}
-        )
+        arrays = {name: to_numpy(batch[name], _column(name)[1]) for name in batch.schema.names}
+        labels = {name: arrays.pop(name) for name in list(arrays) if name.startswith("label")}
+        return cls(labels=labels, **arrays)
 
 
-def map_index(path: Path, *, padded: bool) -> tuple[pa.RecordBatch, pa.Buffer]:
+def map_index(path: Path, layout: Layout) -> tuple[pa.RecordBatch, pa.Buffer]:
     """The index and the mapping that it lies in. Raises ValueError for any other file."""
     with pa.memory_map(str(path)) as file:
         mapping = file.read_buffer()
     reader = pa.ipc.open_file(mapping)
-    if reader.schema != _schema(padded=padded) or reader.num_record_batches != 1:
+    if reader.schema != _schema(layout) or reader.num_record_batches != 1:
         raise ValueError("it has other columns than an index")
     batch = reader.get_batch(0)
     batch.validate()
@@ -75,26 +81,26 @@ class IndexWriter:
     """Lays out the whole file first, so that stretches can be written in any order."""
 
     def __init__(
-        self, path: Path, count: int, labelled: int, instruments: Sequence[str], *, padded: bool
+        self, path: Path, count: int, labelled: int, instruments: Sequence[str], layout: Layout
     ) -> None:
-        _write_blank(path, _schema(padded=padded), count, labelled, instruments)
-        self._batch, mapping = map_index(path, padded=padded)
+        _write_blank(path, _schema(layout), count, labelled, instruments)
+        self._batch, mapping = map_index(path, layout)
         self._base: int = mapping.address
         self._file = ArrayFile(path.open("r+b"))
         self._file.reserve(mapping.size)
 
     def write(self, first: int, entries: Entries) -> None:
         for name in self._batch.schema.names:
-            values = getattr(entries, name)
+            values = entries.labels[name] if name in entries.labels else getattr(entries, name)
             offset = self._offset(name, 1) + first * values.itemsize
             self._file.write(offset, values)
 
     def finish(self) -> None:
         """Mark the exits of unlabelled windows as null."""
         if self._batch["exit_time"].null_count:
-            labels = Entries.of(self._batch).label
-            for first in range(0, len(labels), _FLAGS_AT_ONCE):
-                known = ~np.isnan(labels[first : first + _FLAGS_AT_ONCE])
+            exits = Entries.of(self._batch).exit_time.view(np.int64)
+            for first in range(0, len(exits), _FLAGS_AT_ONCE):
+                known = exits[first : first + _FLAGS_AT_ONCE] != NOT_A_TIME
                 offset = self._offset("exit_time", 0) + first // 8
                 self._file.write(offset, np.packbits(known, bitorder="little"))
 
@@ -115,7 +121,7 @@ def _write_blank(
         names = {"instrument": from_texts(instruments), "split": from_texts(SPLITS)}
         columns: list[Any] = []
         for name in schema.names:
-            kind, dtype = _COLUMNS[name]
+            kind, dtype = _column(name)
             values = zeros.slice(0, count * dtype.itemsize)
             if name in names:
                 column = pa.DictionaryArray.from_buffers(kind, count, [None, values], names[name])

@@ -11,12 +11,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from barstore.publish import MANIFEST, Artifact
+from barstore.store.layout import NEWEST_VERSION, Layout
 
 DATA = "windows.f32"
 INDEX = "index.arrow"
-PADDED_VERSION = 2
-"""Only a padded store needs this format. Others are written as 1, which every release reads."""
-STORE = Artifact(noun="store", version=PADDED_VERSION, files=(DATA, INDEX), command="build")
+STORE = Artifact(noun="store", version=NEWEST_VERSION, files=(DATA, INDEX), command="build")
 ROW_TYPE = np.dtype("<f4")
 
 WINDOW_SETTINGS = ("features", "log1p", "lookback")
@@ -48,9 +47,8 @@ class Manifest:
     sources: list[dict[str, Any]]
 
     @property
-    def padded(self) -> bool:
-        """Whether windows may have fewer bars than the lookback, after rows of zeros."""
-        return self.settings.get("min_lookback") not in (None, self.settings["lookback"])
+    def layout(self) -> Layout:
+        return Layout.of(self.settings)
 
     def write(self, folder: Path) -> None:
         STORE.write_manifest(folder, vars(self))
@@ -79,7 +77,7 @@ class Manifest:
             return "has statistics that cannot normalise"
         if type(lookback) is not int or not 1 <= lookback <= self.rows:
             return f"has a lookback of {lookback!r} for {self.rows} rows"
-        if self.padded != (self.format_version == PADDED_VERSION):
+        if self.format_version != self.layout.format_version:
             return f"has settings that are not those of format version {self.format_version}"
         if self.files[DATA]["bytes"] != self.rows * width * ROW_TYPE.itemsize:
             return f"gives {DATA} a size that is not its rows times its features"

@@ -12,11 +12,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from barstore import settings
-from barstore.errors import InputError, WindowIndexError
+from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.publish import MANIFEST
 from barstore.settings import StrPath
 from barstore.store.index import Entries, map_index
 from barstore.store.manifest import DATA, INDEX, ROW_TYPE, STORE, Manifest, Stats
+from barstore.wording import listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,6 +32,7 @@ class Store:
         self.fingerprint: str = manifest.fingerprint
         self.features: list[str] = list(manifest.settings["features"])
         self.lookback: int = manifest.settings["lookback"]
+        self.horizons: list[int] = list(manifest.layout.horizons)
         self.stats = Stats(np.array(manifest.stats["mean"]), np.array(manifest.stats["std"]))
         self._files = [str(self.path / name) for name in STORE.files]
         try:
@@ -51,7 +53,7 @@ class Store:
                 raise STORE.damaged(self.path, f"{name} has {found:,} bytes instead of {wanted:,}")
         name = INDEX
         try:
-            table, _ = map_index(self.path / name, padded=self.manifest.padded)
+            table, _ = map_index(self.path / name, self.manifest.layout)
             name = DATA
             shape = (self.manifest.rows, len(self.features))
             rows = np.memmap(self.path / name, ROW_TYPE, "r", shape=shape)
@@ -98,7 +100,7 @@ class Store:
 
     @cached_property
     def index(self) -> "pd.DataFrame":
-        """One row per window: date, time, instrument, label, split; and bars, if it is padded."""
+        """One row per window: date, time, instrument, label, split; and what its settings add."""
         columns = {
             "date": self.table["date"].cast(pa.timestamp("us")),
             "time": self.table["time"],
@@ -106,7 +108,10 @@ class Store:
             "label": self.table["label"],
             "split": self.table["split"].cast(pa.large_string()),
         }
-        if self.manifest.padded:
+        if len(self.horizons) > 1:
+            for horizon, name in zip(self.horizons, self.entries.labels, strict=True):
+                columns[f"label_{horizon}"] = self.table[name]
+        if self.manifest.layout.padded:
             columns["bars"] = self.table["bars"]
         frame: pd.DataFrame = pa.table(columns).to_pandas()
         return frame
@@ -123,6 +128,15 @@ class Store:
         if starts.view(np.uint64).max(initial=0) >= len(self._by_start):
             raise STORE.damaged(self.path, f"{INDEX} points outside {DATA}")
         return starts
+
+    def labels(self, horizon: int | None = None) -> NDArray[np.float64]:
+        """Every window's label at this horizon, or at the first. Mapped, and read only."""
+        if horizon is not None and horizon not in self.horizons:
+            raise SettingsError(
+                f"{self.path} has no labels at horizon {horizon!r}, only at "
+                f"{listed(self.horizons)}; choose one, or build it with --horizon {horizon}"
+            )
+        return list(self.entries.labels.values())[self.horizons.index(horizon) if horizon else 0]
 
     def between(self, start: dt.date | None, end: dt.date | None) -> range:
         """The windows of these trading days, both included."""

@@ -114,7 +114,7 @@ def assert_equals_naive(store, windows):
         assert store.index[column].tolist() == expected[column].tolist()
     assert store.index["date"].tolist() == expected["time"].dt.normalize().tolist()
     assert_allclose(store.index["label"], expected["label"], rtol=1e-14)
-    lengths = store.index["bars"] if store.manifest.padded else store.lookback
+    lengths = store.index["bars"] if store.manifest.layout.padded else store.lookback
     assert (expected["length"] == lengths).all()
     assert store.manifest.report["padded"] == (expected["length"] < store.lookback).sum()
     stacked = np.stack(expected["values"])

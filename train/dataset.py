@@ -30,8 +30,8 @@ class WindowDataset(Dataset[Batch]):
 
     `split` is train, valid, test, purged or all. `start` and `end` are trading days, inclusive.
     `features` are given in the order wanted, and a shorter `lookback` keeps the latest bars.
-    Without `labelled`, windows whose label is NaN are included. With `as_dict`, an item has the
-    keys x, labels, (mask,) index, day and instrument.
+    `horizon` is one of the store's. Without `labelled`, windows whose label is NaN are included.
+    With `as_dict`, an item has the keys x, labels, (mask,) index, day and instrument.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class WindowDataset(Dataset[Batch]):
         instruments: Iterable[str] | None = None,
         features: Iterable[str] | None = None,
         lookback: int | None = None,
+        horizon: int | None = None,
         labelled: bool = True,
         as_dict: bool = False,
     ) -> None:
@@ -53,6 +54,8 @@ class WindowDataset(Dataset[Batch]):
         self.lookback: int = store.lookback
         if lookback is not None:
             self.lookback = parsed("lookback", lookback, whole(1, store.lookback))
+        self.horizon = None if horizon is None else parsed("horizon", horizon, whole(1))
+        self.labels: NDArray[np.floating] = store.labels(self.horizon)
         self.columns: Columns = None
         if features is not None:
             places = _places("feature", features, store.features, store)
@@ -67,6 +70,7 @@ class WindowDataset(Dataset[Batch]):
             end=None if end is None else parsed("end", end, day),
             instruments=chosen,
             labelled=parsed("labelled", labelled, switch),
+            horizon=self.horizon,
         )
         if not len(self):
             raise InputError(_why_empty(store, self._source))
@@ -127,7 +131,10 @@ class WindowDataset(Dataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         self.store.check_not_replaced()  # a spawned worker would find out too, but only by dying
-        return self._state()
+        return self._state() | {"labels": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, labels=state["store"].labels(state["horizon"]))
 
     def _state(self) -> dict[str, Any]:
         derived = ("selection", "indices", "buffers", "_rows")
@@ -149,7 +156,7 @@ class WindowDataset(Dataset[Batch]):
         starts = self.store.starts(numbers)
         if self.lookback < self.store.lookback:
             starts += self.store.lookback - self.lookback
-        located: Located = {"x": starts, "labels": entries.label[numbers].astype(np.float32)}
+        located: Located = {"x": starts, "labels": self.labels[numbers].astype(np.float32)}
         if entries.bars is not None:
             ages = np.arange(self.lookback, 0, -1, dtype=np.int32)
             located["mask"] = ages <= entries.bars[numbers][:, None]

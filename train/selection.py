@@ -61,6 +61,7 @@ class Filter:
     end: dt.date | None = None
     instruments: NDArray[np.uint8] | None = None  # a bit for each of the store's
     labelled: bool = False
+    horizon: int | None = None
 
     def select(self, store: Store) -> Selection:
         span, entries = store.between(self.start, self.end), store.entries
@@ -71,7 +72,7 @@ class Filter:
             if self.split != "all":
                 chosen &= entries.split[piece] == SPLITS.index(self.split)
             if self.labelled:
-                chosen &= ~np.isnan(entries.label[piece])
+                chosen &= ~np.isnan(store.labels(self.horizon)[piece])
             if self.instruments is not None:
                 chosen &= np.unpackbits(self.instruments).view(np.bool_)[entries.instrument[piece]]
             edges.append(first + np.flatnonzero(np.diff(chosen, prepend=False, append=False)))

@@ -34,14 +34,14 @@ def train_model(
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
 ) -> dict[str, Any]:
     """Write a run with the last epoch's weights to `out`, and return its training record."""
-    device, entries = choose_device(spec.device), store.entries
+    device = choose_device(spec.device)
     dataset, everything = WindowDataset(store, "train"), WindowDataset(store, "all", labelled=False)
     valid = Filter(split="valid", labelled=True).select(store).numbers()
     batches = loader(dataset, spec.batch_size, shuffle=True, seed=spec.seed, device=device)
     trained_on = {key: getattr(store.manifest, key) for key in ("fingerprint", "settings", "stats")}
     with RUN.staged(out, overwrite=overwrite) as draft:
         torch.manual_seed(spec.seed)
-        target = Target.fit(entries.label[dataset.indices])
+        target = Target.fit(store.labels()[dataset.indices])
         run = Run.untrained(TransformerSpec(), target, trained_on)
         optimiser = torch.optim.Adam(run.model.to(device).parameters(), LEARNING_RATE)
         history = []
@@ -54,7 +54,7 @@ def train_model(
                 )
             scores = run.score(everything, valid, spec.batch_size)
             quality = information_coefficients(
-                store.score_dates(valid), scores, entries.label[valid]
+                store.score_dates(valid), scores, store.labels()[valid]
             )
             history.append({"epoch": number, "loss": loss, **quality})
             on_epoch(history[-1])

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from barstore.store.layout import Layout, label_text
 from barstore.wording import counted, duration, listed, size
 
 if TYPE_CHECKING:
@@ -66,19 +67,19 @@ def found_lines(facts: Facts) -> Iterator[Line]:
     yield "features", listed(facts["features"], 40)
     yield "log1p", listed(settings["log1p"], 40)
     if every := settings["every"]:
-        when, unit = f"every {counted(every, 'bar')}", "bar"
+        when = f"every {counted(every, 'bar')}"
     else:
         when = f"at {listed(settings['at'])}" if settings["at"] else "at each day's last bar"
-        unit = "trading day"
     yield "window", f"{counted(facts['lookback'], 'bar')}, decided {when}"
     windows = counted(facts["windows"], "window")
     yield "decisions", _account(facts["decisions"], windows, facts["left_out"], _WINDOW_FATES)
     if fewest := settings.get("min_lookback"):
         short = f"{counted(facts['padded'], 'window')} of {fewest:,} bars or more"
         yield "padded", f"{short}, with zeros on the left"
-    horizon = f"the return over {counted(settings['horizon'], unit)}"
+    horizon, *others = Layout.of(settings).horizons
     without = f"{facts['windows'] - facts['labelled']:,} have no label"
-    labels = f"{facts['labelled']:,} windows have {horizon}; {without}"
+    labels = f"{facts['labelled']:,} windows have {label_text(settings, horizon)}; {without}"
+    labels += f"; also at --horizon {listed(others)}" if others else ""
     yield "labels", labels if facts["labelled"] else "none: this store has no labels"
     yield from (("note", note) for note in facts["notes"])
 

@@ -1,0 +1,72 @@
+"""What a survey found, ready for use: a chunk's normalised rows, and all windows in time order."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from barstore.pipeline.arrays import offsets_of, ranges, search, time_order, time_slices
+from barstore.pipeline.chunks import LoadedChunk
+from barstore.pipeline.clock import Ints
+from barstore.pipeline.market import Market
+from barstore.pipeline.settings import WindowSpec
+from barstore.pipeline.survey import PlacedChunk, Survey
+from barstore.store.manifest import ROW_TYPE, Stats
+
+
+def chunk_rows(
+    market: Market, window: WindowSpec, survey: Survey, placed: PlacedChunk, stats: Stats
+) -> tuple[NDArray[np.float32], int]:
+    """Its stretch of the data file, and how many cells were too large for float32."""
+    loaded, padding = LoadedChunk(market, window, placed.chunk), placed.padding
+    kept = np.unpackbits(survey.kept[placed.first_flag :], count=placed.chunk.rows)
+    rows, clipped = _normalised(
+        loaded, np.flatnonzero(kept.view(np.bool_)) + loaded.own.start, stats
+    )
+    if len(padding.before):
+        rows = np.insert(rows, np.repeat(padding.before, np.diff(padding.total)), 0, axis=0)
+    return rows, clipped
+
+
+def _normalised(loaded: LoadedChunk, wanted: Ints, stats: Stats) -> tuple[NDArray[np.float32], int]:
+    """The float64 answer rounded once."""
+    # Padded, since columns that lie a power of two apart evict each other from the cache.
+    columns = np.empty((len(stats.mean), len(wanted) + 16), ROW_TYPE)[:, : len(wanted)]
+    with np.errstate(over="ignore"):
+        for feature, values in enumerate(loaded.values(wanted)):
+            values -= stats.mean[feature]
+            np.divide(values, stats.std[feature], out=columns[feature])
+    rows = np.ascontiguousarray(columns.T)
+    if np.isfinite(rows).all():
+        return rows, 0
+    clipped = int(np.count_nonzero(np.isinf(rows)))
+    return np.nan_to_num(rows, copy=False), clipped  # a NaN is left only by --missing mean
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """Of all windows, in the store's order."""
+
+    first: int
+    places: Ints  # in Survey.windows
+    instruments: NDArray[np.int32]  # places in TimeOrder.instruments
+
+
+class TimeOrder:
+    """Merges the instruments' windows, one span of time at a time."""
+
+    def __init__(self, market: Market, survey: Survey, most: int) -> None:
+        present = np.flatnonzero(survey.window_counts)
+        counts = survey.window_counts[present]
+        self._times, self._offsets = survey.windows["time"], offsets_of(counts)
+        self.instruments = [market.bars.instruments[n] for n in present]
+        self.spans = time_slices(self._times.__getitem__, self._offsets[:-1], counts, most)
+
+    def stretch(self, span: tuple[int, int]) -> Stretch:
+        firsts, stops, times_at = self._offsets[:-1], self._offsets[1:], self._times.__getitem__
+        starts = search(times_at, firsts, stops, span[0])
+        sizes = search(times_at, starts, stops, span[1]) - starts
+        places = ranges(starts, sizes)
+        order = time_order(self._times[places]) if len(places) else places
+        instruments = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+        return Stretch(int((starts - firsts).sum()), places[order], instruments[order])

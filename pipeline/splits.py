@@ -1,0 +1,37 @@
+"""Which split a window is in."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from barstore.pipeline.clock import Clock, Ints, day_number
+from barstore.pipeline.settings import SplitSpec
+from barstore.store.index import PURGED, SPLITS
+
+
+@dataclass(frozen=True)
+class Splitter:
+    splits: NDArray[np.int8]  # train, and those that follow it
+    starts: Ints  # the first time of each after train
+    purge_from: Ints  # for each split, the first exit time that purges one of its windows
+
+    @classmethod
+    def of(cls, spec: SplitSpec, calendar: Ints, clock: Clock) -> Self:
+        starts, purge_from = [], []
+        for first in map(day_number, spec.boundaries.values()):
+            starts.append(clock.midnight(first))
+            embargoed = calendar[calendar < first][::-1][: spec.embargo]
+            purge_from.append(clock.midnight(int(embargoed.min(initial=first))))
+        splits = np.array([SPLITS.index(name) for name in ("train", *spec.boundaries)], np.int8)
+        never = np.iinfo(np.int64).max
+        return cls(splits, np.array(starts, np.int64), np.array([*purge_from, never]))
+
+    def fitted(self, times: Ints) -> NDArray[np.bool_]:
+        """Which decisions lie before the first boundary."""
+        return times < int(self.starts.min(initial=np.iinfo(np.int64).max))
+
+    def split(self, times: Ints, exit_times: Ints) -> NDArray[np.int8]:
+        period = np.searchsorted(self.starts, times, "right")
+        return np.where(exit_times >= self.purge_from[period], np.int8(PURGED), self.splits[period])

@@ -1,0 +1,47 @@
+"""What a store's settings mean for its index. No numpy here, so that --help stays quick."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from barstore.wording import counted
+
+NEWEST_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    padded: bool
+    horizons: tuple[int, ...]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        horizon = settings["horizon"]
+        return cls(
+            padded=settings.get("min_lookback") not in (None, settings["lookback"]),
+            horizons=(horizon,) if isinstance(horizon, int) else tuple(horizon),
+        )
+
+    @property
+    def labels(self) -> list[str]:
+        """The column of each horizon."""
+        return ["label", *(f"label_{horizon}" for horizon in self.horizons[1:])]
+
+    @property
+    def format_version(self) -> int:
+        """The oldest that holds this, so that every release reads a plain store."""
+        return NEWEST_VERSION if self.padded or len(self.horizons) > 1 else 1
+
+
+def counts_bars(settings: Mapping[str, Any]) -> bool:
+    """Whether horizons are in bars, and not in trading days."""
+    closes = settings.get("label", "close") == "close" and not settings.get("labels")
+    return closes and bool(settings["every"])
+
+
+def label_text(settings: Mapping[str, Any], horizon: int) -> str:
+    span = counted(horizon, "bar" if counts_bars(settings) else "trading day")
+    if settings.get("labels"):
+        return f"a label of your own, with an exit after {span}"
+    price = {"close": "", "next-open": " from the next open", "vwap": " from the next day's VWAP"}
+    return f"the return over {span}{price[settings.get('label', 'close')]}"
