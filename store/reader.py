@@ -15,6 +15,7 @@ from barstore import settings
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.publish import MANIFEST
 from barstore.settings import StrPath
+from barstore.store.files import checksums
 from barstore.store.index import Entries, map_index
 from barstore.store.manifest import DATA, INDEX, ROW_TYPE, STORE, Manifest, Stats
 from barstore.wording import listed
@@ -34,10 +35,10 @@ class Store:
         self.lookback: int = manifest.settings["lookback"]
         self.horizons: list[int] = list(manifest.layout.horizons)
         self.stats = Stats(np.array(manifest.stats["mean"]), np.array(manifest.stats["std"]))
-        self._files = [str(self.path / name) for name in STORE.files]
+        self._files = {name: str(self.path / name) for name in STORE.files}
         try:
             self.rows, self.table = self._map()
-            self._stamps = _stamps(self._files)
+            self._stamps = {name: _stamp(file) for name, file in self._files.items()}
         finally:
             # A rebuild that lands between the steps above would pair its files with this manifest.
             _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
@@ -76,21 +77,22 @@ class Store:
     def check_not_replaced(self) -> None:
         """Raise if the path now holds another store. The maps would still show this one."""
         self.check_not_overwritten()
-        if _stamps(self._files) != self._stamps and (self.path / MANIFEST).exists():
+        moved = any(_stamp(self._files[name]) != old for name, old in self._stamps.items())
+        if moved and (self.path / MANIFEST).exists():
             _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
 
     def check_not_overwritten(self) -> None:
         """Raise if the mapped files were written to, as by copying another store over them."""
-        stamps = _stamps(self._files)
-        if stamps == self._stamps:
-            return
-        pairs = zip(self._stamps, stamps, strict=True)
-        changed = [(old, new) for old, new in pairs if old.inode == new.inode and old != new]
-        if any(old.size != new.size for old, new in changed):
-            raise InputError(f"the store {self.path} was overwritten while in use; open it again")
-        if changed:  # perhaps only touched, to keep a scratch disk from purging it
-            _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
-            self._stamps = stamps
+        for name, old in self._stamps.items():
+            new = _stamp(self._files[name])
+            if new != old and new.inode == old.inode:
+                # It may only have been touched, to keep a scratch disk from purging it.
+                if new.size != old.size or checksums(self.path / name) != self.manifest.files[name]:
+                    raise InputError(
+                        f"{name} of the store {self.path} was overwritten while in use; open it "
+                        "again, and replace stores by renaming, as `build --overwrite` does"
+                    )
+                self._stamps[name] = new
 
     @cached_property
     def instruments(self) -> list[str]:
@@ -187,11 +189,12 @@ class _Stamp(NamedTuple):
     modified_ns: int = 0
 
 
-def _stamps(files: list[str]) -> list[_Stamp]:
+def _stamp(file: str) -> _Stamp:
     try:
-        return [_Stamp(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(os.stat, files)]
+        status = os.stat(file)  # noqa: PTH116 (for every batch, and Path's takes twice as long)
     except OSError:
-        return [_Stamp()] * len(files)
+        return _Stamp()
+    return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def _reopen(path: Path, fingerprint: str) -> Store:

@@ -100,6 +100,7 @@ def _mixed(fields: Fields, alpha: float, rng: np.random.Generator) -> Fields:
     x, labels = fields["x"], fields["labels"]
     shares = rng.beta(alpha, alpha, len(x))
     other = torch.from_numpy(rng.permutation(len(x))).to(x.device, non_blocking=True)
+    other = other.where(~labels[other].isnan(), torch.arange(len(x), device=x.device))
     weight = torch.from_numpy(np.minimum(shares, 1 - shares)).to(x, non_blocking=True)
     mixed = {
         "x": x.lerp(x[other], weight[:, None, None]),

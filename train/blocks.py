@@ -13,6 +13,7 @@ from barstore.settings import byte_count, parsed
 from barstore.store.paging import Pager
 from barstore.train import orders
 from barstore.train.dataset import WindowDataset, Windows
+from barstore.train.prefetch import may_join
 from barstore.train.samplers import ITEMS_AT_ONCE, Batches, SizedSampler
 from barstore.train.selection import Numbers
 from barstore.wording import size
@@ -85,7 +86,7 @@ class BlockSampler(SizedSampler):
             ahead = self._buffer_bytes // 8 // self.blocks.window_bytes
             yield from self._cut(paged, position, min(ahead, ITEMS_AT_ONCE))
         finally:
-            readers.shutdown(cancel_futures=True)
+            readers.shutdown(wait=may_join(), cancel_futures=True)
 
     def _identity(self) -> dict[str, Any]:
         return super()._identity() | {"buffer": self._buffer_bytes, "block": self._block_bytes}

@@ -191,6 +191,11 @@ Windows = WindowDataset | Subset[Batch]
 def as_windows(dataset: Windows) -> WindowDataset:
     """`dataset`, with any Subset folded into it."""
     if isinstance(dataset, Subset):
+        if type(dataset).__getitem__ is not Subset.__getitem__:
+            raise SettingsError(
+                f"{type(dataset).__name__} has its own __getitem__, which whole batches would "
+                "bypass; give a plain Subset here"
+            )
         if not len(dataset):
             raise InputError("this Subset holds no window; give it at least one")
         return as_windows(dataset.dataset).subset(dataset.indices)  # type: ignore[arg-type]

@@ -5,8 +5,9 @@ import torch
 from barstore.errors import SettingsError
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str | int | torch.device) -> torch.device:
     """With its index, so that it means the same in every thread."""
+    name = f"cuda:{name}" if isinstance(name, int) else str(name)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:

@@ -13,7 +13,7 @@ import torch
 
 from barstore.errors import BarstoreWarning, SettingsError
 from barstore.machine import cores
-from barstore.settings import gather
+from barstore.settings import gather, parsed, switch
 from barstore.train.augment import Augment
 from barstore.train.buffers import Buffers
 from barstore.train.collate import Batch, Fields
@@ -106,7 +106,7 @@ def loader(
     *,
     shuffle: bool = False,
     seed: int | None = None,
-    device: str | torch.device = "auto",
+    device: str | int | torch.device = "auto",
     sampler: Sampler | None = None,
     augment: Augment | None = None,
     **settings: Any,
@@ -116,6 +116,12 @@ def loader(
     A `sampler` takes the place of `batch_size`, `shuffle` and `seed`. The other keywords change
     only the speed: threads, prefetch, cache and pin_memory.
     """
+    for name in settings.keys() & {"rank", "world_size", "drop_last"}:
+        raise SettingsError(
+            f"{name} belongs to a sampler; pass sampler=barstore.ShuffledSampler(dataset, 512, "
+            f"{name}={settings[name]!r})"
+        )
+    shuffle = parsed("shuffle", shuffle or False, switch)
     windows, spec = as_windows(dataset), FeedSpec.pick(gather([FeedSpec], settings, None))
     if windows.has_own_getitem:
         warnings.warn(
@@ -133,7 +139,7 @@ def loader(
         _check_sampler(sampler, windows)
     if augment is not None:
         _check_augment(augment, windows)
-    return Loader(windows, sampler, choose_device(str(device or "auto")), spec, augment)
+    return Loader(windows, sampler, choose_device(device), spec, augment)
 
 
 def _check_sampler(sampler: Sampler, windows: WindowDataset) -> None:

@@ -68,7 +68,7 @@ class _Crew(Generic[Task, Result]):
         self._closed = True
         for _ in self._threads:
             self._tickets.put(None)
-        if threading.current_thread() not in self._threads:  # the collector can run on any
+        if may_join():
             for thread in self._threads:
                 thread.join()
             self._tasks.close()
@@ -84,6 +84,11 @@ class _Crew(Generic[Task, Result]):
                 slot.put(StopIteration() if task is None else self._work(task))
             except BaseException as error:
                 slot.put(error)
+
+
+def may_join() -> bool:
+    """The collector can close a loop on any thread, also one that the others are waiting for."""
+    return not threading.current_thread().name.startswith("barstore-")
 
 
 def _use_one_core() -> None:

@@ -90,7 +90,8 @@ def _free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     free, total = torch.cuda.mem_get_info(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-    return int(min(free, allowed - torch.cuda.memory_reserved(device)))
+    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
+    return int(reachable - torch.cuda.memory_allocated(device))
 
 
 def _copied(

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from barstore.errors import BarstoreWarning, SettingsError
 from barstore.settings import parsed, whole
@@ -59,7 +59,5 @@ class WindowStream(IterableDataset[Batch]):
                 warnings.warn(message, BarstoreWarning, stacklevel=2)
         with closing(self._sampler.batches(epoch, position)) as batches:
             for items in islice(batches, worker, None, workers):
-                if self._batched:
-                    yield dataset[items]
-                else:
-                    yield from dataset.__getitems__(items)
+                samples = dataset.__getitems__(items)
+                yield from [default_collate(samples)] if self._batched else samples  # type: ignore[arg-type]

@@ -48,6 +48,8 @@ class Tuner:
     def run(self) -> dict[str, Any]:
         with self._progress:
             default = Feed(batch_size=self._size)
+            # Held, so that the trials share its device cache instead of each filling one.
+            self._held = default.make(self._dataset, self._device)
             costs = self._costs(default)
             step_seconds = costs["compute"]
             # What the trials with a step need is set aside, though never more than half.
@@ -123,8 +125,8 @@ class Tuner:
             best = self._best([best, *(best.having(prefetch=n * threads) for n in (1, 8))])
         on_cuda = self._device.type == "cuda"
         caches = ("none", "ram", "device") if on_cuda else ("ram",)
-        best = self._best([best, *(best.having(cache=cache) for cache in caches)])
-        return self._best([best, best.having(pin_memory=False)]) if on_cuda else best
+        unpinned = [best.having(cache="none", pin_memory=False)] if on_cuda else []
+        return self._best([best, *(best.having(cache=cache) for cache in caches), *unpinned])
 
     def _sweep_stock(self) -> Feed:
         plain = Feed(batch_size=self._size, stock=True)

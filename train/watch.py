@@ -56,7 +56,7 @@ class Watch(Generic[T]):
                     yield batch
                 finally:
                     self.step_ms.append(1000 * (time.perf_counter() - arrived))
-                self._gpu.read()
+                self._gpu.read(batch)
                 if self._every and len(self.step_ms) % self._every == 0:
                     self._say()
                 asked = time.perf_counter()

@@ -48,6 +48,11 @@ def test_mixup_blends_windows_and_labels_by_one_share(device):
     assert weak[..., 0].diagonal().mean() > 0.88
 
 
+def test_mixup_does_not_spread_a_missing_label(ones):
+    ones[1][::2] = torch.nan
+    assert torch.equal(Augment(mixup=1)(ones, 0, 0)[1].isnan(), ones[1].isnan())
+
+
 def test_padding_stays_zero_and_masked(ones):
     mask = (torch.arange(40) >= torch.arange(2000)[:, None] % 40).to(ones[0].device)
     x, _, mixed = Augment(jitter=1, mixup=1)((ones[0] * mask[..., None], ones[1], mask), 9, 0)

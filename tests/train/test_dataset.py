@@ -137,6 +137,8 @@ def test_a_subclass_keeps_its_own_getitem(keyed_store):
 
     x, _ = next(iter(DataLoader(Doubled(keyed_store), 4)))
     assert torch.equal(x, 2 * WindowDataset(keyed_store)[:4][0])
+    x, _ = next(iter(barstore.WindowStream(Subset(Doubled(keyed_store), [3]), 4)))
+    assert torch.equal(x, 2 * WindowDataset(keyed_store)[[3]][0])
     with pytest.warns(BarstoreWarning, match="Doubled.__getitem__"):
         barstore.loader(Doubled(keyed_store))
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import barstore
 from barstore import BarstoreError
+from barstore.store import paging
 from barstore.train import rows
 from barstore.train.buffers import Buffers
 from barstore.train.transfer import CudaTransfer
@@ -96,6 +97,26 @@ def test_leaving_a_loop_early_leaks_no_thread(dataset, device, kind):
             raise KeyboardInterrupt
     assert threading.enumerate() == before
     assert sorted(flat(numbers(loader))) == dataset.indices.tolist()
+
+
+def test_a_loop_that_is_collected_on_a_reading_thread_ends(dataset, monkeypatch):
+    held, fetch, before = [], paging.Pager.fetch, threading.enumerate()
+    dropped, calls = threading.Event(), count()
+
+    def collecting(*given):
+        if next(calls) > 60 and dropped.wait(60):
+            held.clear()
+        fetch(*given)
+
+    monkeypatch.setattr(paging.Pager, "fetch", collecting)
+    sampler = barstore.BlockSampler(dataset, 1, block=100, buffer=200)
+    next(batches := iter(barstore.loader(dataset, sampler=sampler, prefetch=400)))
+    held.append(batches)
+    del batches
+    dropped.set()
+    for thread in set(threading.enumerate()) - set(before):
+        thread.join(60)
+    assert (held, threading.enumerate()) == ([], before)
 
 
 def test_a_program_exits_cleanly_in_the_middle_of_an_epoch(keyed_store):
@@ -194,7 +215,7 @@ def test_a_store_that_is_copied_over_is_never_read_as_a_mix(own_store, build, cl
     for batches in (barstore.loader(dataset, 1), DataLoader(dataset)):
         list(islice(batches, 3))
     next(started := iter(barstore.loader(dataset, 1, threads=0)))
-    shutil.copytree(other.path, own_store.path, dirs_exist_ok=True)
+    shutil.copyfile(other.path / "windows.f32", own_store.path / "windows.f32")
     for read in (partial(list, started), partial(list, DataLoader(dataset)), lambda: dataset[0]):
         with pytest.raises(BarstoreError, match="while in use"):
             read()
@@ -214,6 +235,9 @@ def test_a_store_that_is_touched_or_deleted_goes_on_feeding(own_store):
     ("options", "message"),
     [
         ({"device": "cuda:99"}, "'cuda:99' cannot be used"),
+        ({"device": 99}, "'cuda:99' cannot be used"),
+        ({"shuffle": "False"}, "shuffle must be True or False"),
+        ({"drop_last": True}, "drop_last belongs to a sampler"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"cache": "gpu"}, "cache must be one of auto, device, ram, none"),
         ({"threads": -1}, "threads must be"),

@@ -86,8 +86,8 @@ def test_advice_fits_the_loader(dataset, clock, make, faults, advice):
 @pytest.mark.parametrize(("busy", "advised"), [(60, True), (95, False)])
 def test_an_idle_gpu_gets_advice(clock, busy, advised, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "utilization", lambda: busy)
-    monkeypatch.setattr(torch.cuda, "device_memory_used", lambda: 2 * 10**9)
+    monkeypatch.setattr(torch.cuda, "utilization", lambda _: busy)
+    monkeypatch.setattr(torch.cuda, "device_memory_used", lambda _: 2 * 10**9)
     run(clock, [0] * 9, step=100)
     printed = capsys.readouterr().err
     assert f"GPU {busy}% busy, 2.0 GB in use" in printed
@@ -96,7 +96,7 @@ def test_an_idle_gpu_gets_advice(clock, busy, advised, monkeypatch, capsys):
 
 def test_a_gpu_that_cannot_be_read_does_not_end_the_loop(clock, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_memory_used", lambda: __import__("no_such_nvml"))
+    monkeypatch.setattr(torch.cuda, "device_memory_used", lambda _: __import__("no_such_nvml"))
     assert "gpu extra" in run(clock, [0] * 9, step=100).report()["advice"][0]
 
 
