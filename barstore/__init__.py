@@ -20,10 +20,13 @@ __all__ = [
     "WindowStream",
     "balanced_weights",
     "build",
+    "evaluate",
+    "export",
     "loader",
     "open",
     "predict",
     "recency_weights",
+    "train_model",
     "watch",
 ]
 
@@ -33,10 +36,13 @@ if TYPE_CHECKING:
     from barstore.train.augment import Augment
     from barstore.train.blocks import BlockSampler
     from barstore.train.dataset import WindowDataset
+    from barstore.train.evaluate import evaluate
     from barstore.train.loader import loader
     from barstore.train.predict import predict
+    from barstore.train.run_files import export
     from barstore.train.samplers import DaySampler, OrderedSampler, ShuffledSampler, WeightedSampler
     from barstore.train.stream import WindowStream
+    from barstore.train.trainer import train_model
     from barstore.train.watch import watch
     from barstore.train.weights import balanced_weights, recency_weights
 else:
@@ -53,10 +59,13 @@ else:
         "WindowStream": "barstore.train.stream",
         "balanced_weights": "barstore.train.weights",
         "build": "barstore.pipeline.build",
+        "evaluate": "barstore.train.evaluate",
+        "export": "barstore.train.run_files",
         "loader": "barstore.train.loader",
         "open": "barstore.store.reader",
         "predict": "barstore.train.predict",
         "recency_weights": "barstore.train.weights",
+        "train_model": "barstore.train.trainer",
         "watch": "barstore.train.watch",
     }
 

@@ -16,6 +16,7 @@ from barstore.errors import DamageError, InputError, OutputError
 from barstore.wording import listed
 
 MANIFEST = "manifest.json"
+_DRAFTS = ".*.????????.partial"
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
@@ -27,17 +28,21 @@ class Artifact:
     version: int  # the newest; every earlier one is read too
     files: tuple[str, ...]
     command: str
+    extras: tuple[str, ...] = ()  # may lie beside the files, but do not mark a folder as ours
 
-    def write_manifest(self, folder: Path, body: dict[str, Any]) -> None:
+    def write_manifest(self, file: Path, body: dict[str, Any]) -> None:
         head = {"format": f"barstore {self.noun}", "format_version": self.version}
         text = json.dumps(head | body | {"checksum": _checksum(body)}, indent=1)
-        (folder / MANIFEST).write_text(text + "\n", "utf-8")
+        file.write_text(text + "\n", "utf-8")
 
-    def read_manifest(self, folder: Path) -> dict[str, Any]:
+    def read_manifest(self, folder: Path, file: Path | None = None) -> dict[str, Any]:
+        """`file` is a manifest that stands alone; errors then name it as `folder`."""
         advice = f"`barstore {self.command}` makes one"
         try:
-            body = json.loads((folder / MANIFEST).read_bytes())
+            body = json.loads(text := (file or folder / MANIFEST).read_bytes())
         except (OSError, ValueError) as error:
+            if file and isinstance(error, ValueError) and b"barstore" in text[:100]:
+                raise self.damaged(folder, f"it is cut short or changed ({error})") from None
             if any(os.path.lexists(folder / name) for name in self.files):
                 raise self.damaged(folder, f"{MANIFEST} is unreadable ({error})") from None
             problem = f"is not a {self.noun}" if os.path.lexists(folder) else "does not exist"
@@ -53,7 +58,7 @@ class Artifact:
         if type(version) is not int or version < 1:
             raise self.damaged(folder, f"its format version is {version!r}")
         if body.pop("checksum", None) != _checksum(body):
-            raise self.damaged(folder, f"{MANIFEST} does not match its checksum")
+            raise self.damaged(folder, f"{'it' if file else MANIFEST} does not match its checksum")
         return body
 
     def damaged(self, folder: Path, problem: str) -> DamageError:
@@ -66,14 +71,14 @@ class Artifact:
         if not os.path.lexists(out):
             return
         choose = "choose another --out"
-        if out.is_dir() and (held := {path.name for path in out.iterdir()} - _DESKTOP_LITTER):
+        if out.is_dir() and (held := _names_in(out)):
             try:
                 self.read_manifest(out)
             except InputError:
                 raise OutputError(f"{out} exists and is not a {self.noun}; {choose}") from None
             except DamageError:
                 pass  # one of ours, and replacing it is the cure
-            if foreign := held - {MANIFEST, *self.files}:
+            if foreign := held - {MANIFEST, *self.files, *self.extras}:
                 raise OutputError(
                     f"{out} exists and holds more than a {self.noun} ({listed(sorted(foreign))}); "
                     f"move that away, or {choose}"
@@ -103,6 +108,17 @@ class Artifact:
                 if old.exists() and not target.exists():
                     old.rename(target)
                 shutil.rmtree(old, ignore_errors=True)
+
+
+def _names_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if not path.match(_DRAFTS)} - _DESKTOP_LITTER
+
+
+def remove_drafts(folder: Path) -> None:
+    """The half-written files that a kill left in it."""
+    for draft in folder.glob(_DRAFTS):
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _checksum(body: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ from barstore.settings import StrPath, parsed, path
 from barstore.store.files import checksums
 from barstore.store.manifest import DATA, INDEX, STORE, Manifest, fingerprint
 from barstore.store.reader import Store
-from barstore.wording import counted, listed
+from barstore.wording import listed
 
 
 @overload
@@ -99,8 +99,7 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
     clipped = write_rows(space, space.folder / DATA, market, window, survey, stats)
     syncs = space.pool.map(sync, [space.folder / name for name in STORE.files])
     files = {name: checksums(space.folder / name) for name in STORE.files}
-    if clipped:
-        job.warnings.append(f"{counted(clipped, 'value')} beyond float32 were set to its limit")
+    job.note_clipped(clipped)
     for split in ("train", *job.settings.split.boundaries):
         if not splits[split]:
             job.warnings.append(f"the {split} split has no windows")

@@ -35,6 +35,13 @@ _NOT_AN_INSTRUMENT = re.compile(
 )
 
 
+class MissingFeatureError(InputError):
+    @property
+    def problem(self) -> str:
+        """The message without its advice, which is for a build."""
+        return str(self).rpartition("; ")[0]
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where a file keeps what is read, by position: DuckDB folds the case of names."""
@@ -196,7 +203,8 @@ class _Table:
     def value_position(self, name: str) -> int:
         if name not in self.positions:
             advice = "add it" if name == "close" else "choose among those with --features"
-            raise self.lacks(f"value column {name!r}", f"{advice}, or leave the file out")
+            error = self.lacks(f"value column {name!r}", f"{advice}, or leave the file out")
+            raise MissingFeatureError(str(error))
         kind = self.types[self.positions[name]]
         if not (_is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind)):
             advice = "" if name == "close" else ", or leave it out of --features"

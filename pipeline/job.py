@@ -51,6 +51,10 @@ class Job:
         if absent := sorted(set(wanted) - set(market.bars.instruments)):
             self.warnings.append(f"--instruments names some that have no bars: {listed(absent)}")
 
+    def note_clipped(self, cells: int) -> None:
+        if cells:
+            self.warnings.append(f"{counted(cells, 'value')} beyond float32 were set to its limit")
+
     def labeller(self, market: Market) -> Labeller:
         return Labeller(market, self.settings, self.given_labels)
 

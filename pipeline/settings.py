@@ -220,7 +220,7 @@ class SplitSpec(Settings):
 class Resources(Settings):
     """These change how a store is computed, never what it holds."""
 
-    memory: int = option("1GB", byte_count, "SIZE", "Peak memory of the whole build.")
+    memory: int = option("1GB", byte_count, "SIZE", "Peak memory; torch and a model come on top.")
     chunk_size: int | None = option(
         None, whole(1), "N", "Most instruments in a chunk. Default: sized from --memory."
     )

@@ -3,15 +3,18 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from barstore.errors import InputError
 from barstore.settings import StrPath
+from barstore.store.files import digest
 
 Source = StrPath | Iterable[StrPath]
 SUFFIXES = (".parquet", ".parq", ".pq")
@@ -134,3 +137,16 @@ def _diagnose(path: Path, error: Exception) -> str:
     if head != b"PAR1":
         return "is not a Parquet file; convert it, or leave it out"
     return f"is truncated or damaged ({error}); fetch it again, or leave it out"
+
+
+def checksum_of(files: Iterable[SourceFile], threads: int) -> str:
+    """XXH3-128 of the files' own hex digests, end to end. Names and folders take no part."""
+
+    def read(file: SourceFile) -> str:
+        try:
+            return digest(file.path)
+        except OSError as error:
+            raise InputError(f"{file.path} {_diagnose(file.path, error)}") from None
+
+    with ThreadPoolExecutor(threads) as pool:
+        return xxhash.xxh3_128_hexdigest("".join(pool.map(read, files)).encode())

@@ -1,6 +1,7 @@
 """Large flat files: reserving them, writing them from many threads, and their checksums."""
 
 import errno
+import hashlib
 import os
 import threading
 from collections.abc import Iterator
@@ -56,6 +57,11 @@ class ArrayFile:
             finally:
                 done.set()
             syncs.result()
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def checksums(path: Path) -> dict[str, Any]:

@@ -65,6 +65,11 @@ class Entries:
         return cls(labels=labels, **arrays)
 
 
+def real_bars(bars: NDArray[np.integer], lookback: int) -> NDArray[np.bool_]:
+    """The masks of windows that end in this many bars each."""
+    return np.arange(lookback, 0, -1, dtype=np.int32) <= bars[:, None]
+
+
 def map_index(path: Path, layout: Layout) -> tuple[pa.RecordBatch, pa.Buffer]:
     """The index and the mapping that it lies in. Raises ValueError for any other file."""
     with pa.memory_map(str(path)) as file:

@@ -33,6 +33,11 @@ class Layout:
         return NEWEST_VERSION if self.padded or len(self.horizons) > 1 else 1
 
 
+def is_daily(settings: Mapping[str, Any]) -> bool:
+    """Whether an instrument has at most one decision a day."""
+    return not settings["every"] and len(settings["at"] or ()) < 2
+
+
 def counts_bars(settings: Mapping[str, Any]) -> bool:
     """Whether horizons are in bars, and not in trading days."""
     closes = settings.get("label", "close") == "close" and not settings.get("labels")

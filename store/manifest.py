@@ -29,6 +29,10 @@ class Stats:
     mean: NDArray[np.float64]
     std: NDArray[np.float64]
 
+    @classmethod
+    def of(cls, saved: dict[str, list[float]]) -> Self:
+        return cls(np.array(saved["mean"]), np.array(saved["std"]))
+
     def to_json(self) -> dict[str, list[float]]:
         return {"mean": self.mean.tolist(), "std": self.std.tolist()}
 
@@ -51,7 +55,7 @@ class Manifest:
         return Layout.of(self.settings)
 
     def write(self, folder: Path) -> None:
-        STORE.write_manifest(folder, vars(self))
+        STORE.write_manifest(folder / MANIFEST, vars(self))
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -17,6 +17,7 @@ from barstore.publish import MANIFEST
 from barstore.settings import StrPath
 from barstore.store.files import checksums
 from barstore.store.index import Entries, map_index
+from barstore.store.layout import is_daily
 from barstore.store.manifest import DATA, INDEX, ROW_TYPE, STORE, Manifest, Stats
 from barstore.wording import listed
 
@@ -34,7 +35,7 @@ class Store:
         self.features: list[str] = list(manifest.settings["features"])
         self.lookback: int = manifest.settings["lookback"]
         self.horizons: list[int] = list(manifest.layout.horizons)
-        self.stats = Stats(np.array(manifest.stats["mean"]), np.array(manifest.stats["std"]))
+        self.stats = Stats.of(manifest.stats)
         self._files = {name: str(self.path / name) for name in STORE.files}
         try:
             self.rows, self.table = self._map()
@@ -153,8 +154,7 @@ class Store:
 
     @property
     def daily(self) -> bool:
-        """Whether an instrument has at most one decision a day."""
-        return not self.manifest.settings["every"] and len(self.manifest.settings["at"] or ()) < 2
+        return is_daily(self.manifest.settings)
 
     def score_dates(self, numbers: NDArray[np.intp]) -> NDArray[np.datetime64]:
         """The `date` of these windows' scores: the trading day if daily, else the decision time."""
@@ -166,6 +166,13 @@ class Store:
 def open(path: StrPath) -> Store:
     """Open the store in the folder `path`."""
     return Store(path)
+
+
+def is_store(path: object) -> bool:
+    """Whether it is meant as one, whole or not."""
+    if not isinstance(path, str | os.PathLike):
+        return False
+    return any(os.path.lexists(Path(path, name).expanduser()) for name in STORE.files)
 
 
 def window_numbers(indices: ArrayLike | slice, count: int) -> NDArray[np.intp]:

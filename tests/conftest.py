@@ -47,6 +47,21 @@ def dataset(keyed_store):
 
 
 @pytest.fixture
+def train(keyed_store, tmp_path):
+    """Trains a small model into a new folder: on the keyed store, 2 epochs of 13 batches."""
+    numbers = itertools.count()
+
+    def train(store=keyed_store, out=None, **settings):
+        small = {} if "model" in settings else {"width": 8, "feed_forward": 8}
+        small |= {"epochs": 2, "batch_size": 32, "device": "cpu"}
+        return barstore.train_model(
+            store, out or tmp_path / f"run{next(numbers)}", **small | settings
+        )
+
+    return train
+
+
+@pytest.fixture
 def shrink(monkeypatch):
     """Makes a small market take the paths of a huge one: many runs, and instruments cut by time."""
     monkeypatch.setattr(survey, "STAT_BARS", 8)

@@ -10,7 +10,8 @@ import barstore
 from barstore.pipeline.settings import GROUPS
 from barstore.settings import flag
 from barstore.synthetic import write_market
-from barstore.train.settings import FeedSpec, PredictSpec, SamplerSpec, TrainSpec, TuneSpec
+from barstore.train import recipe
+from barstore.train.settings import EvaluateSpec, FeedSpec, PredictSpec, SamplerSpec, TuneSpec
 from markets import ROOT, days, write
 
 
@@ -65,7 +66,7 @@ def test_every_source_folder_is_in_the_wheel():
 
 def test_the_reference_lists_the_whole_public_surface():
     page = (ROOT / "docs/reference.md").read_text()
-    groups = (*GROUPS, TrainSpec, PredictSpec, TuneSpec)
+    groups = (*GROUPS, *recipe.GROUPS, PredictSpec, EvaluateSpec, TuneSpec)
     wanted = [f"`{flag(entry.name)}" for group in groups for entry in fields(group)]
     groups = (FeedSpec, SamplerSpec, barstore.Augment)
     wanted += [f"`{entry.name}" for group in groups for entry in fields(group)]
@@ -89,3 +90,20 @@ def test_the_feeding_pages_python_runs(tmp_path, monkeypatch):
     exec("\n".join(programs), names := {})
     assert names["x"].shape[1:] == (64, 6)
     assert names["recent"][0]["x"].shape == (16, 2)
+
+
+def test_the_examples_run(tmp_path):
+    def example(name, *words):
+        command = [sys.executable, ROOT / "examples" / name, *words]
+        return subprocess.run(
+            command, cwd=tmp_path, capture_output=True, text=True, check=True
+        ).stdout
+
+    days = write_market(tmp_path / "bars", instruments=40, days=60, seed=0)
+    barstore.build(tmp_path / "bars", tmp_path / "store", lookback=16, valid_from=days[-15])
+    for printed in (example("plain_loop.py", "store"), example("custom_model.py", "store", "own")):
+        assert float(printed.split()[-1]) > 0.3  # the rank IC
+    barstore.train_model(tmp_path / "store", tmp_path / "run", model="linear", epochs=1)
+    example("daily_scores.py", "run", "bars", days[-1], "scores")
+    assert len((tmp_path / "scores" / f"{days[-1]}.csv").read_text().splitlines()) == 1 + 40
+    assert len(list((ROOT / "examples").glob("*.py"))) == 3

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from barstore.errors import SettingsError
-from barstore.settings import Keywords, number, option, parsed, whole
+from barstore.settings import Keywords, option, parsed
 from barstore.train.collate import Batch, Fields
+from barstore.train.recipe import AugmentSpec
+from barstore.train.settings import SEED
 
 Custom = Callable[[Batch, float, torch.Generator], Batch]
 
@@ -23,19 +25,11 @@ def _function(value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Augment(Keywords):
+class Augment(AugmentSpec, Keywords):
     """Each amount is reached at full strength, and 0 leaves that change out."""
 
-    mixup: float = option(
-        0.0, number(0, 100), "ALPHA", "Blend pairs by a Beta(alpha, alpha) share."
-    )
-    scale: float = option(0.0, number(0, 10), "STD", "Of a factor per window and feature.")
-    jitter: float = option(0.0, number(0, 10), "STD", "Of the noise added to each cell.")
-    time_mask: float = option(0.0, number(0, 1), "SHARE", "The longest stretch of bars zeroed.")
-    feature_mask: float = option(0.0, number(0, 1), "CHANCE", "Of zeroing a window's feature.")
     custom: Custom | None = option(None, _function, "", "Applied last.")
-    ramp: int = option(5, whole(1), "EPOCHS", "Epochs in which strength rises evenly to 1.")
-    seed: int = option(0, whole(0, 2**63 - 1), "N", "Seed of the changes.")
+    seed: int = option(0, SEED, "N", "Seed of the changes.")
 
     def strength(self, epoch: int) -> float:
         return min((epoch + 1) / self.ramp, 1.0)
@@ -43,7 +37,7 @@ class Augment(Keywords):
     def __call__(self, batch: Batch, epoch: int, step: int, rank: int = 0) -> Batch:
         """A changed copy of `batch`: a function of it, the seed and these three numbers alone."""
         place = {"epoch": epoch, "step": step, "rank": rank}
-        key = [parsed(name, value, whole(0, 2**63 - 1)) for name, value in place.items()]
+        key = [parsed(name, value, SEED) for name, value in place.items()]
         rng, strength = np.random.default_rng([self.seed, _STREAM, *key]), self.strength(epoch)
         fields = _fields(batch)
         generator = torch.Generator(fields["x"].device).manual_seed(int(rng.integers(2**63)))

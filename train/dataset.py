@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, Subset
 
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.settings import StrPath, day, names, one_of, parsed, switch, whole
-from barstore.store.index import SPLITS
+from barstore.store.index import SPLITS, real_bars
 from barstore.store.reader import Store, window_numbers
 from barstore.train.buffers import Buffers
 from barstore.train.collate import Batch, Fields, Samples
@@ -55,7 +55,7 @@ class WindowDataset(Dataset[Batch]):
         if lookback is not None:
             self.lookback = parsed("lookback", lookback, whole(1, store.lookback))
         self.horizon = None if horizon is None else parsed("horizon", horizon, whole(1))
-        self.labels: NDArray[np.floating] = store.labels(self.horizon)
+        self.label_column: NDArray[np.floating] = store.labels(self.horizon)
         self.columns: Columns = None
         if features is not None:
             places = _places("feature", features, store.features, store)
@@ -131,10 +131,10 @@ class WindowDataset(Dataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         self.store.check_not_replaced()  # a spawned worker would find out too, but only by dying
-        return self._state() | {"labels": None}
+        return self._state() | {"label_column": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, labels=state["store"].labels(state["horizon"]))
+        vars(self).update(state, label_column=state["store"].labels(state["horizon"]))
 
     def _state(self) -> dict[str, Any]:
         derived = ("selection", "indices", "buffers", "_rows")
@@ -156,10 +156,9 @@ class WindowDataset(Dataset[Batch]):
         starts = self.store.starts(numbers)
         if self.lookback < self.store.lookback:
             starts += self.store.lookback - self.lookback
-        located: Located = {"x": starts, "labels": self.labels[numbers].astype(np.float32)}
+        located: Located = {"x": starts, "labels": self.label_column[numbers].astype(np.float32)}
         if entries.bars is not None:
-            ages = np.arange(self.lookback, 0, -1, dtype=np.int32)
-            located["mask"] = ages <= entries.bars[numbers][:, None]
+            located["mask"] = real_bars(entries.bars[numbers], self.lookback)
         if self.as_dict:
             located["index"] = numbers
             located["day"] = entries.date[numbers].astype(np.int64)

@@ -1,4 +1,7 @@
-"""Choosing the device that batches and models go to."""
+"""The device that batches and models go to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -17,3 +20,14 @@ def choose_device(name: str | int | torch.device) -> torch.device:
         reason = str(error).splitlines()[0][:200]
         raise SettingsError(f"device {name!r} cannot be used ({reason}); use cpu or auto") from None
     return probe.device
+
+
+@contextmanager
+def memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # The CPU's allocator has no class of its own for this.
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate" not in str(error):
+            raise
+        raise SettingsError(f"the device ran out of memory; {advice}") from None

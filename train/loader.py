@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import accumulate, islice, pairwise
@@ -57,7 +57,7 @@ class Loader:
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Generator[Batch, None, None]:
         return self.sampler.follow(self._batches)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,45 +1,78 @@
-"""Models map windows (batch, lookback, features) to scores (batch,)."""
+"""The built-in models. Each maps windows (batch, lookback, features) to scores (batch,).
 
-from dataclasses import dataclass
+A `mask` is (batch, lookback), and false on padding.
+"""
 
 import torch
 from torch import nn
 
 
-@dataclass(frozen=True, kw_only=True)
-class TransformerSpec:
-    width: int = 64
-    layers: int = 2
-    heads: int = 4
-    feed_forward: int = 128
-    dropout: float = 0.0
-
-
 class Transformer(nn.Module):
     """An encoder over the bars, read out at the decision bar."""
 
-    def __init__(self, spec: TransformerSpec, *, lookback: int, features: int) -> None:
+    def __init__(
+        self,
+        *,
+        lookback: int,
+        features: int,
+        width: int,
+        layers: int,
+        heads: int,
+        feed_forward: int,
+        dropout: float,
+    ) -> None:
         super().__init__()
-        self.embed = nn.Linear(features, spec.width)
-        self.position = nn.Parameter(0.02 * torch.randn(lookback, spec.width))
+        self.embed = nn.Linear(features, width)
+        self.position = nn.Parameter(0.02 * torch.randn(lookback, width))
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
-                spec.width,
-                spec.heads,
-                spec.feed_forward,
-                spec.dropout,
-                batch_first=True,
-                norm_first=True,
+                width, heads, feed_forward, dropout, batch_first=True, norm_first=True
             )
-            for _ in range(spec.layers)
+            for _ in range(layers)
         )
-        self.norm = nn.LayerNorm(spec.width)
-        self.head = nn.Linear(spec.width, 1)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, 1)
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        """`mask` is (batch, lookback), and false on padding."""
         bars = self.embed(windows) + self.position
         for layer in self.layers:
             bars = layer(bars, src_key_padding_mask=None if mask is None else ~mask)
         scores: torch.Tensor = self.head(self.norm(bars[:, -1]))
         return scores.squeeze(-1)
+
+
+class GRU(nn.Module):
+    def __init__(self, *, features: int, width: int, layers: int, dropout: float) -> None:
+        super().__init__()
+        between = dropout if layers > 1 else 0.0
+        self.gru = nn.GRU(features, width, layers, batch_first=True, dropout=between)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(width, 1)
+
+    def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        if mask is None:
+            last = self.gru(windows)[0][:, -1]
+        else:  # padding is rolled to the end, where it comes after the state that is read
+            lookback, bars = mask.shape[1], mask.sum(1)[:, None, None]
+            rolled = (torch.arange(lookback, device=mask.device)[:, None] - bars) % lookback
+            states = self.gru(windows.take_along_dim(rolled, 1))[0]
+            last = states.take_along_dim(bars - 1, 1)[:, 0]
+        scores: torch.Tensor = self.head(self.dropout(last))
+        return scores.squeeze(-1)
+
+
+class Linear(nn.Module):
+    """A weight for each cell. Padding is zeros, and adds nothing."""
+
+    def __init__(self, *, lookback: int, features: int) -> None:
+        super().__init__()
+        self.head = nn.Linear(lookback * features, 1)
+        nn.init.zeros_(self.head.bias)
+        nn.init.normal_(self.head.weight, std=0.01 / (lookback * features) ** 0.5)
+
+    def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        scores: torch.Tensor = self.head(windows.flatten(1))
+        return scores.squeeze(-1)
+
+
+MODELS: dict[str, type[nn.Module]] = {"transformer": Transformer, "gru": GRU, "linear": Linear}

@@ -1,19 +1,30 @@
-"""Scoring a store with a run, piece by piece."""
+"""Scoring a store, or bars as they are, piece by piece."""
 
+import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import torch
+from numpy.typing import NDArray
 from tqdm import tqdm
 
-from barstore.errors import BarstoreWarning, InputError
-from barstore.settings import StrPath, gather, parsed, path
-from barstore.store.reader import Store
+from barstore.errors import BarstoreWarning, InputError, SettingsError
+from barstore.settings import StrPath, flag, gather
+from barstore.store.keyed import DAY
+from barstore.store.layout import Layout
+from barstore.store.reader import Store, is_store
 from barstore.train.dataset import WindowDataset
-from barstore.train.devices import choose_device
-from barstore.train.run import Run
+from barstore.train.devices import choose_device, memory_advice
+from barstore.train.loader import loader
+from barstore.train.network import Model
+from barstore.train.run import Run, check_fits
+from barstore.train.run_files import SavedRun
 from barstore.train.scores import SCHEMA
 from barstore.train.settings import PredictSpec
 from barstore.wording import counted
@@ -21,36 +32,139 @@ from barstore.wording import counted
 if TYPE_CHECKING:
     import pandas as pd
 
+    from barstore.pipeline.scoring import RawBars
+
+Source = Store | StrPath | Iterable[StrPath]
+
 _BATCHES_PER_PIECE = 16
+_OF_READING = ("time_column", "instrument_column", "tz", "duplicates")
 
 
-def predict(run: StrPath, source: Store | StrPath, **settings: Any) -> "pd.DataFrame":
-    """Score every window of the store `source`, labelled or not: date, instrument, score.
+def predict(
+    run: StrPath, source: Source, *, model: Model | None = None, **settings: Any
+) -> "pd.DataFrame":
+    """Score every window, labelled or not: date, instrument, score.
 
-    The keywords are the flags of `barstore predict`: start, end, batch_size and device.
+    `run` is a run or its export, and `source` a store or bars. The keywords are the flags of
+    `barstore predict`; `model` may also be an `nn.Module`, which is given the run's weights.
     """
-    spec = PredictSpec.pick(gather([PredictSpec], settings, None))
-    store = source if isinstance(source, Store) else Store(source)
-    frame: pd.DataFrame = pa.Table.from_batches(score_pieces(run, store, spec), SCHEMA).to_pandas()
+    pieces = Scoring(run, source, model, settings).pieces(Path(tempfile.gettempdir()))
+    frame: pd.DataFrame = pa.Table.from_batches(pieces, SCHEMA).to_pandas()
     return frame
 
 
-def score_pieces(folder: StrPath, store: Store, spec: PredictSpec) -> Iterator[pa.RecordBatch]:
-    run = Run.load(parsed("a run", folder, path))
-    run.check_fits(store)
-    run.model.to(choose_device(spec.device))
-    chosen, size = store.between(spec.start, spec.end), spec.batch_size
-    if not chosen:
-        raise InputError(f"{store.path} has no window within --start and --end; {store.day_span}")
-    windows, not_finite = WindowDataset(store, "all", labelled=False), 0
-    with tqdm(desc="score", total=len(chosen), unit=" windows", disable=None, leave=False) as bar:
-        for first in chosen[:: size * _BATCHES_PER_PIECE]:
-            numbers = np.arange(first, min(first + size * _BATCHES_PER_PIECE, chosen.stop))
-            scores = run.score(windows, numbers, size)
-            not_finite += int(np.count_nonzero(~np.isfinite(scores)))
-            instruments = store.table["instrument"].slice(first, len(numbers)).cast(pa.string())
-            yield pa.record_batch([store.score_dates(numbers), instruments, scores], SCHEMA)
-            bar.update(len(numbers))
-    if not_finite:
-        message = f"{counted(not_finite, 'window')} held values too extreme to get a finite score"
-        warnings.warn(message, BarstoreWarning, stacklevel=3)
+class Scoring:
+    """All is checked on making it, and nothing is read until `pieces`."""
+
+    def __init__(
+        self, run: StrPath, source: Source, model: Model | None, settings: dict[str, Any]
+    ) -> None:
+        from barstore.pipeline.settings import ReadSpec, Resources
+
+        given = gather([PredictSpec, ReadSpec, Resources], settings, None)
+        self._spec, read, _ = PredictSpec.pick(given), ReadSpec.pick(given), Resources.pick(given)
+        self._saved = saved = SavedRun.read(run, self._spec.weights)
+        if store := _as_store(source):
+            if wrong := [flag(name) for name in _OF_READING if name in given]:
+                raise SettingsError(
+                    f"{wrong[0]} is for reading bars, and {store.path} is a store; drop it"
+                )
+            check_fits(saved, store)
+            if not store.between(read.start, read.end):
+                raise InputError(
+                    f"{store.path} has no window within --start and --end; {store.day_span}"
+                )
+            chosen = None if read.instruments == ("*",) else read.instruments
+            self._input: WindowDataset | RawBars = WindowDataset(
+                store, "all", start=read.start, end=read.end, instruments=chosen, labelled=False
+            )
+            self.daily, layout = store.daily, store.manifest.layout
+        else:
+            from barstore.pipeline import scoring
+
+            reading = {name: own for name, own in given.items() if not hasattr(self._spec, name)}
+            self._input = scoring.RawBars(source, saved.body["store"], reading)  # type: ignore[arg-type]
+            self.daily, layout = self._input.daily, Layout.of(saved.body["store"]["settings"])
+        self._device, self._run = choose_device(self._spec.device), Run.load(saved, model)
+        self._run.network.prepare(self._device, padded=layout.padded)
+
+    def provenance(self) -> dict[str, Any]:
+        """What a file of scores records. It names no path, so moving things changes no byte."""
+        training = self._saved.body["training"]
+        if isinstance(self._input, WindowDataset):
+            source = {"kind": "store", "checksum": self._input.store.fingerprint}
+        else:
+            source = {"kind": "bars", **self._input.checksum()}
+        return {
+            "run": self._saved.checksum,
+            "input": source,
+            "horizon": training["settings"].get("horizon"),
+            "history": training["history"],
+        }
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """Of bars, once they are scored."""
+        return {} if isinstance(self._input, WindowDataset) else self._input.report
+
+    def pieces(self, scratch: Path) -> Iterator[pa.RecordBatch]:
+        source, not_finite = self._input, 0
+        pieces = (
+            self._of_store(source)
+            if isinstance(source, WindowDataset)
+            else self._of_bars(source, scratch)
+        )
+        with memory_advice("lower --batch-size"):
+            for dates, instruments, scores in pieces:
+                not_finite += int(np.count_nonzero(~np.isfinite(scores)))
+                yield pa.record_batch([dates, instruments, scores], SCHEMA)
+        messages = [] if isinstance(source, WindowDataset) else list(source.warnings)
+        if not_finite:
+            messages.append(
+                f"{counted(not_finite, 'window')} held values too extreme to get a finite score"
+            )
+        for message in messages:
+            warnings.warn(message, BarstoreWarning, stacklevel=3)
+
+    def _of_store(self, dataset: WindowDataset) -> Iterator["_Piece"]:
+        store, size = dataset.store, self._spec.batch_size
+        names, step = store.table["instrument"].dictionary, size * _BATCHES_PER_PIECE
+        bar = tqdm(desc="score", total=len(dataset), unit=" windows", disable=None, leave=False)
+        with (
+            bar,
+            closing(iter(loader(dataset, size, device=self._device, cache="none"))) as batches,
+        ):
+            for first in range(0, len(dataset), step):
+                scores = self._run.score(islice(batches, _BATCHES_PER_PIECE))
+                numbers = dataset.selection[np.arange(first, first + len(scores))]
+                yield (
+                    store.score_dates(numbers),
+                    names.take(store.entries.instrument[numbers]),
+                    scores,
+                )
+                bar.update(len(scores))
+        store.check_not_overwritten()
+
+    def _of_bars(self, bars: "RawBars", scratch: Path) -> Iterator["_Piece"]:
+        def moved(array: NDArray[Any] | None) -> torch.Tensor | None:
+            return None if array is None else torch.from_numpy(array).to(self._device)
+
+        def score(
+            batches: Iterator[tuple[NDArray[Any], NDArray[Any] | None]],
+        ) -> NDArray[np.float32]:
+            return self._run.score((moved(x), None, moved(mask)) for x, mask in batches)
+
+        for times, names, places, scores in bars.scored(score, self._spec.batch_size, scratch):
+            dates = times // DAY * DAY if self.daily else times
+            yield dates.view("M8[us]"), pa.array(names, pa.string()).take(places), scores
+
+
+_Piece = tuple[NDArray[np.datetime64], pa.Array, NDArray[np.float32]]
+
+
+def _as_store(source: Source) -> Store | None:
+    if isinstance(source, list | tuple) and len(source) == 1:
+        source = source[0]
+    if isinstance(source, Store):
+        return source
+    return Store(source) if is_store(source) else None  # type: ignore[arg-type]

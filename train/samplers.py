@@ -43,7 +43,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         return self.follow(lambda *place: (items.tolist() for items in self.batches(*place)))
 
-    def follow(self, make: Callable[[int, int], Generator[T, None, None]]) -> Iterator[T]:
+    def follow(
+        self, make: Callable[[int, int], Generator[T, None, None]]
+    ) -> Generator[T, None, None]:
         """One pass over `make(epoch, position)`, counting what the caller has received."""
         self.dataset.store.check_not_replaced()
         epoch, position = self._reached = self._next

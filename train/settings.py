@@ -1,23 +1,23 @@
-"""The settings of training and scoring. No torch here, so that --help stays quick."""
+"""The settings of feeding, scoring and evaluating. No torch here, so that --help stays quick."""
 
-import datetime as dt
 from dataclasses import dataclass
+from pathlib import Path
 
 from barstore.errors import SettingsError
 from barstore.settings import (
     Keywords,
     Settings,
-    check_days,
-    day,
     number,
     one_of,
     option,
+    path,
     switch,
     text,
     whole,
 )
 
-_SEED = whole(0, 2**63 - 1)
+SEED = whole(0, 2**63 - 1)
+CACHES = one_of("auto", "device", "ram", "none")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class BatchSpec(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSpec(Keywords):
-    seed: int = option(0, _SEED, "N", "Seed of the order, the same on every rank.")
+    seed: int = option(0, SEED, "N", "Seed of the order, the same on every rank.")
     rank: int = option(0, whole(0), "N", "Whose share of each epoch this is.")
     world_size: int = option(1, whole(1), "N", "Ranks that share each epoch.")
     drop_last: bool = option(False, switch, "", "Leave out a last step that is not full.")
@@ -47,14 +47,8 @@ class FeedSpec(Keywords):
 
     threads: int | None = option(None, whole(0, 256), "N", "Default: the cores, up to 4.")
     prefetch: int | None = option(None, whole(1, 4096), "N", "Default: two more than threads.")
-    cache: str = option("auto", one_of("auto", "device", "ram", "none"), "PLACE", "Of the rows.")
+    cache: str = option("auto", CACHES, "PLACE", "Of the rows.")
     pin_memory: bool = option(True, switch, "", "Copy to a GPU from pinned buffers.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainSpec(BatchSpec):
-    seed: int = option(0, _SEED, "N", "Seed of everything that is random.")
-    epochs: int = option(5, whole(1), "N", "Passes over the train split.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +61,24 @@ class TuneSpec(BatchSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSpec(BatchSpec):
-    start: dt.date | None = option(None, day, "DAY", "First day to score.")
-    end: dt.date | None = option(None, day, "DAY", "Last day to score.")
+    weights: str = option(
+        "best", one_of("best", "last"), "WHICH", "Those of the best epoch, or of the last."
+    )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_days(self.start, self.end)
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSpec(Settings):
+    split: str | None = option(
+        None,
+        one_of("train", "valid", "test", "purged", "all"),
+        "NAME",
+        "train, valid, test or all. Default: the first of valid, test and train with scores.",
+    )
+    horizon: int | None = option(
+        None, whole(1), "N", "Of the label. Default: the run's, or the store's first."
+    )
+    days_per_year: float = option(252, number(1, 366), "N", "Trading days, for the Sharpe ratio.")
+    report: Path | None = option(None, path, "FILE.html", "Also write a page with charts.")
+    run: Path | None = option(
+        None, path, "RUN", "For the page's learning curve, if the scores do not carry it."
+    )

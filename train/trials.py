@@ -10,11 +10,11 @@ from torch.utils.data import DataLoader
 
 from barstore.train.collate import Batch
 from barstore.train.dataset import WindowDataset
+from barstore.train.learner import Learner
 from barstore.train.loader import loader
-from barstore.train.models import Transformer, TransformerSpec
+from barstore.train.network import Network
+from barstore.train.recipe import ModelSpec, StepSpec
 from barstore.train.samplers import ShuffledSampler
-from barstore.train.targets import Target
-from barstore.train.trainer import LEARNING_RATE, train_step
 
 Step = Callable[[Batch], None]
 
@@ -108,13 +108,13 @@ def _finish(device: torch.device) -> None:
 
 def training_step(dataset: WindowDataset, device: torch.device) -> Step:
     """A step of `barstore train`, on a model that is then thrown away."""
-    shape = {"lookback": dataset.lookback, "features": len(dataset.features)}
-    model = Transformer(TransformerSpec(), **shape).to(device)
-    optimiser = torch.optim.Adam(model.parameters(), LEARNING_RATE)
-    target = Target(low=-1, high=1, mean=0, std=1)
+    settings, spec = dataset.store.manifest.settings, StepSpec()
+    network = Network("transformer", ModelSpec().to_manifest()["settings"], settings)
+    network.module.to(device)
+    learner = Learner(network, spec, device)
 
     def step(batch: Batch) -> None:
-        train_step(model, target, optimiser, batch)
+        learner.step([batch], spec.learning_rate)
 
     return step
 

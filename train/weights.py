@@ -35,7 +35,7 @@ def balanced_weights(dataset: Windows, edges: Sequence[float] = (0.0,)) -> Weigh
     classes = np.concatenate(
         [
             np.where(np.isnan(labels), 0, 1 + bounds.searchsorted(labels))
-            for labels in windows.pieces(windows.labels)
+            for labels in windows.pieces(windows.label_column)
         ]
     )
     by_class = 1 / np.maximum(np.bincount(classes), 1)

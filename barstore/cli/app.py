@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from barstore import __version__
-from barstore.cli import build, demo, inspect, predict, train, tune
+from barstore.cli import build, demo, evaluate, export, inspect, predict, train, tune
 from barstore.errors import BarstoreError, BarstoreWarning
 
 app = typer.Typer(
@@ -21,7 +21,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (build.build, inspect.inspect, train.train, predict.predict, tune.tune, demo.demo):
+for command in (
+    build.build,
+    inspect.inspect,
+    train.train,
+    predict.predict,
+    evaluate.evaluate,
+    export.export,
+    tune.tune,
+    demo.demo,
+):
     app.command()(command)
 
 

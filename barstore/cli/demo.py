@@ -6,24 +6,25 @@ from typing import Annotated
 import typer
 
 import barstore
+from barstore.cli.evaluate import evaluation_lines
 from barstore.cli.options import AsJson
 from barstore.cli.predict import score_to_file, scores_line
-from barstore.cli.summary import Line, show, store_facts, store_lines, validation_text
+from barstore.cli.summary import Line, show, store_facts, store_lines
 from barstore.cli.train import train_aloud
 from barstore.errors import OutputError
 from barstore.publish import writing
 from barstore.settings import parsed, path
-from barstore.train.settings import PredictSpec, TrainSpec
 
 
 def demo(
     out: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Keep the bars, store, run and scores.")
+        str | None,
+        typer.Option(metavar="FOLDER", help="Keep the bars, store, run, scores and report."),
     ] = None,
     *,
     as_json: AsJson = False,
 ) -> None:
-    """Build, train and score on a small synthetic market.
+    """Build, train, score and evaluate on a small synthetic market.
 
     \b
     Example:
@@ -48,17 +49,22 @@ def demo(
             folder / "bars", folder / "store", lookback=BARS_A_DAY, valid_from=days[-25]
         )
         say(*store_lines(store_facts(store)), ("", ""))
-        spec = TrainSpec(epochs=4, batch_size=128)
-        trained = train_aloud(store, folder / "run", spec, False, as_json)
-        scored = score_to_file(folder / "run", store, folder / "scores.parquet", PredictSpec())
+        run, scores = folder / "run", folder / "scores.parquet"
+        train_aloud(store, run, as_json, {"epochs": 4, "batch_size": 128})
+        scored = score_to_file(run, store, scores, None, {})
+        judged = barstore.evaluate(scores, store, report=out and folder / "report.html")
     facts = {
         "synthetic": True,
         "out": out and str(folder.absolute()),
         "windows": len(store),
         "scores": scored["scores"],
-        "ic": trained["ic"],
-        "rank_ic": trained["rank_ic"],
+        "ic": judged["ic"],
+        "rank_ic": judged["rank_ic"],
     }
-    gone = ("scores", f"{scored['scores']:,} made; --out FOLDER keeps them, the store and the run")
-    result = ("result", f"{validation_text(trained)}, on synthetic bars")
-    show(facts, [("", ""), scores_line(scored) if out else gone, result], as_json=as_json)
+    gone = ("scores", f"{scored['scores']:,} made; --out FOLDER keeps everything, with a report")
+    result = ("result", f"validation rank IC {judged['rank_ic']:.3f}, on synthetic bars")
+    show(
+        facts,
+        [("", ""), scores_line(scored) if out else gone, *evaluation_lines(judged), result],
+        as_json=as_json,
+    )

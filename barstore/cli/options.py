@@ -12,6 +12,12 @@ from barstore.settings import Settings, flag
 Command = TypeVar("Command", bound=Callable[..., None])
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
+Config = Annotated[
+    str | None, typer.Option(metavar="FILE.toml", help="Settings; flags overrule them.")
+]
+RunPath = Annotated[
+    str, typer.Argument(metavar="RUN", help="A folder made by train, or its export.")
+]
 StorePath = Annotated[str, typer.Argument(metavar="STORE", help="A folder made by build.")]
 
 
@@ -23,10 +29,11 @@ def with_settings(*groups: type[Settings]) -> Callable[[Command], Command]:
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         flags = []
         for entry in (entry for group in groups for entry in fields(group)):
-            default = "" if entry.default is None else f" Default: {entry.default}."
+            name, is_switch = flag(entry.name), isinstance(entry.default, bool)
+            default = "" if entry.default is None or is_switch else f" Default: {entry.default}."
             option = typer.Option(
-                flag(entry.name),
-                metavar=entry.metadata["metavar"],
+                f"{name}/--no-{name[2:]}" if is_switch else name,
+                metavar=entry.metadata["metavar"] or None,
                 help=entry.metadata["help"] + default,
             )
             flags.append(
@@ -34,7 +41,7 @@ def with_settings(*groups: type[Settings]) -> Callable[[Command], Command]:
                     entry.name,
                     inspect.Parameter.KEYWORD_ONLY,
                     default=None,
-                    annotation=Annotated[str | None, option],
+                    annotation=Annotated[bool | None if is_switch else str | None, option],
                 )
             )
         parameters = sorted([*flags, *own], key=lambda parameter: parameter.kind)

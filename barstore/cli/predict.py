@@ -3,39 +3,62 @@ from typing import Annotated, Any
 
 import typer
 
-import barstore
-from barstore.cli.options import AsJson, StorePath, with_settings
-from barstore.cli.summary import Facts, Line, show
+from barstore.cli.options import AsJson, RunPath, with_settings
+from barstore.cli.summary import Facts, Line, scored_lines, show
+from barstore.pipeline.settings import ReadSpec, Resources
 from barstore.settings import StrPath, parsed, path
 from barstore.train.settings import PredictSpec
 
 
-@with_settings(PredictSpec)
+@with_settings(PredictSpec, ReadSpec, Resources)
 def predict(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A folder made by train.")],
-    store: StorePath,
+    run: RunPath,
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="STORE|SOURCE...", help="A store, or bars as build takes them."),
+    ],
     out: Annotated[str, typer.Option(metavar="FILE", help="A .parquet or .csv file to write.")],
     *,
+    model: Annotated[
+        str | None, typer.Option(metavar="module:Class", help="Your own, if the run has one.")
+    ] = None,
     as_json: AsJson = False,
     **settings: Any,
 ) -> None:
-    """Score every window of a store with a trained run.
+    """Score a store, or raw bars, with a trained run.
+
+    Bars are read with the run's own settings and statistics; the flags for reading overrule those.
 
     \b
     Example:
-      barstore predict run store --out scores.parquet --start 2025-07-01
+      barstore predict run bars/ --out scores.parquet --start 2025-07-01
     """
-    spec = PredictSpec.pick(settings)
-    facts = score_to_file(run, barstore.open(store), parsed("--out", out, path), spec)
-    show(facts, [scores_line(facts)], as_json=as_json)
+    facts = score_to_file(run, sources, parsed("--out", out, path), model, settings)
+    lines = scored_lines(facts) if "decisions" in facts else []
+    show(facts, [*lines, scores_line(facts)], as_json=as_json)
 
 
-def score_to_file(run: StrPath, store: "barstore.Store", out: Path, spec: PredictSpec) -> Facts:
-    from barstore.train.predict import score_pieces
-    from barstore.train.scores import write_scores
+def score_to_file(
+    run: StrPath, source: Any, out: Path, model: str | None, settings: dict[str, Any]
+) -> Facts:
+    from barstore.train.predict import Scoring
+    from barstore.train.scores import check_destination, write_scores
 
-    count = write_scores(score_pieces(run, store, spec), out, daily=store.daily)
-    return {"out": str(out.absolute()), "scores": count}
+    check_destination(out)
+    scoring = Scoring(run, source, model, settings)
+    provenance = scoring.provenance()
+    count = write_scores(scoring.pieces, out, provenance, daily=scoring.daily)
+    return {
+        "out": str(out.absolute()),
+        "scores": count,
+        "run_checksum": provenance["run"],
+        "input_checksum": provenance["input"]["checksum"],
+        **{
+            key: own
+            for key, own in scoring.report.items()
+            if key in ("decisions", "left_out", "notes")
+        },
+    }
 
 
 def scores_line(facts: Facts) -> Line:

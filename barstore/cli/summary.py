@@ -36,7 +36,7 @@ def show(facts: Facts, lines: Iterable[Line], *, as_json: bool) -> None:
         print(json.dumps(facts, indent=1))
         return
     for label, text in lines:
-        print(f"{label:<12} {text}" if label else text)
+        print(f"{label:<12} {text}" if label else text, flush=True)
 
 
 def store_facts(store: "Store") -> dict[str, Any]:
@@ -84,6 +84,17 @@ def found_lines(facts: Facts) -> Iterator[Line]:
     yield from (("note", note) for note in facts["notes"])
 
 
+def scored_lines(facts: Facts) -> Iterator[Line]:
+    """Of raw bars that were scored."""
+    yield (
+        "decisions",
+        _account(
+            facts["decisions"], counted(facts["scores"], "window"), facts["left_out"], _WINDOW_FATES
+        ),
+    )
+    yield from (("note", note) for note in facts["notes"])
+
+
 def store_lines(facts: Facts) -> Iterator[Line]:
     yield from found_lines(facts)
     if cells := [f"{count:,} in {name}" for name, count in facts["missing_cells"].items() if count]:
@@ -99,12 +110,3 @@ def store_lines(facts: Facts) -> Iterator[Line]:
 def _account(total: int, kept: str, counts: Facts, fates: Mapping[str, str]) -> str:
     others = [f"{counts[key]:,} {fate}" for key, fate in fates.items() if counts[key]]
     return f"{total:,} = {' + '.join([kept, *others])}" if others else f"{kept}; none left out"
-
-
-def epoch_line(epoch: Facts) -> Line:
-    quality = "" if epoch["ic"] is None else f"   {validation_text(epoch)}"
-    return f"epoch {epoch['epoch']}", f"loss {epoch['loss']:.4f}{quality}"
-
-
-def validation_text(facts: Facts) -> str:
-    return f"validation IC {facts['ic']:.3f}, rank IC {facts['rank_ic']:.3f}"

@@ -5,9 +5,8 @@ from numpy.testing import assert_allclose
 from torch.utils.data import DataLoader
 
 import barstore
-from barstore.train.models import Transformer, TransformerSpec
-from barstore.train.settings import TrainSpec
-from barstore.train.trainer import train_model
+from barstore.train.network import Network
+from barstore.train.recipe import ModelSpec
 from markets import ROOT, days, write
 
 BARS = days(A=[1, 2, 4, 5], B=[None, None, 10, 15])
@@ -50,20 +49,29 @@ def test_a_dry_run_counts_the_padding(tmp_path):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_the_model_does_not_see_padding(training):
-    model = Transformer(TransformerSpec(), lookback=4, features=2).train(training)
+@pytest.mark.parametrize("name", ["transformer", "gru"])
+def test_the_model_does_not_see_padding(name, training):
+    settings = ModelSpec(model=name).to_manifest()["settings"]
+    model = Network(name, settings, {"lookback": 4, "features": "ab"}).module.train(training)
     x, mask = torch.randn(3, 4, 2), torch.arange(4) >= torch.tensor([[0], [1], [3]])
     with torch.inference_mode(not training):
         torch.testing.assert_close(model(x, mask), model(x * mask[..., None], mask))
+        torch.testing.assert_close(model(x, mask)[0], model(x)[0])
         assert not torch.allclose(model(x)[1:], model(x, mask)[1:])
+        if name == "gru":
+            torch.testing.assert_close(model(x, mask)[1], model(x[1:2, 1:])[0])
 
 
-def test_a_padded_store_trains_and_scores_with_its_mask(build, tmp_path, monkeypatch):
-    masks, forward = [], Transformer.forward
-    monkeypatch.setattr(
-        Transformer, "forward", lambda *given: masks.append(given[2]) or forward(*given)
-    )
-    store = build(BARS, lookback=3, min_lookback=2)
-    train_model(store, tmp_path / "run", TrainSpec(epochs=1))
-    assert np.isfinite(barstore.predict(tmp_path / "run", store)["score"]).sum() == 4
-    assert [int((~mask).sum()) for mask in masks] == [1, 2]
+def test_a_padded_store_trains_and_scores_with_its_mask(build, tmp_path):
+    class Counting(torch.nn.Linear):
+        def forward(self, x, mask):
+            padding.append(int((~mask).sum()))
+            return super().forward(x[:, -1])
+
+    padding, store = [], build(BARS, lookback=3, min_lookback=2)
+    run = barstore.train_model(store, tmp_path / "run", model=Counting(1, 1), epochs=1)
+    assert len(barstore.predict(run, store, model=Counting(1, 1))) == 4
+    assert padding == [0, 1, 0, 2]  # each is tried on a full window first
+    blind = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(1))
+    with pytest.warns(barstore.BarstoreWarning, match="sees padding as zeros"):
+        barstore.train_model(store, tmp_path / "blind", model=blind, epochs=1)

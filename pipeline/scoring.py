@@ -1,0 +1,123 @@
+"""Scoring bars without a store: the build's own stages, with a model in place of the files."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from barstore.errors import InputError
+from barstore.pipeline.clock import Ints
+from barstore.pipeline.columns import MissingFeatureError
+from barstore.pipeline.job import prepare
+from barstore.pipeline.market import Market, read_market
+from barstore.pipeline.results import TimeOrder, chunk_rows
+from barstore.pipeline.settings import BuildSettings
+from barstore.pipeline.sources import Source, checksum_of
+from barstore.pipeline.survey import Survey, Surveyor
+from barstore.pipeline.windows import Mask
+from barstore.pipeline.workspace import Workspace, workspace
+from barstore.store.index import real_bars
+from barstore.store.layout import is_daily
+from barstore.store.manifest import ROW_TYPE, Stats
+from barstore.wording import counted, listed
+
+Floats32 = NDArray[np.float32]
+Score = Callable[[Iterator[tuple[Floats32, Mask | None]]], Floats32]
+"""From batches of windows and their masks to all their scores."""
+
+_REPLAYED = (
+    *("features", "log1p", "lookback", "min_lookback", "at", "every", "missing", "max_gap"),
+    *("instruments", "time_column", "instrument_column", "tz", "duplicates"),
+)
+_WINDOWS_A_PIECE = 1 << 16
+
+
+class RawBars:
+    """Sources, to be read as the store was that a run was trained on."""
+
+    def __init__(self, source: Source, store: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        values = {name: store["settings"].get(name) for name in _REPLAYED} | dict(given)
+        settings = BuildSettings.of(values, None)
+        if settings.read.instruments == ("*",):
+            settings = replace(settings, read=replace(settings.read, instruments=None))
+        try:
+            self._job = job = prepare(source, settings)
+        except MissingFeatureError as error:
+            raise InputError(
+                f"{error.problem}; the run needs {listed(values['features'], 40)}"
+            ) from None
+        job.stats = self._stats = Stats.of(store["stats"])
+        if settings.read.instruments and "instruments" not in given:
+            job.notes.append("only the run's --instruments are scored; --instruments '*' takes all")
+        self.daily = is_daily(store["settings"])
+        self.warnings, self.report = job.warnings, dict[str, Any]()
+
+    def checksum(self) -> dict[str, Any]:
+        files = self._job.files
+        return {"files": len(files), "checksum": checksum_of(files, self._job.budget.threads)}
+
+    def scored(
+        self, score: Score, batch_size: int, scratch: Path
+    ) -> Iterator[tuple[Ints, list[str], NDArray[np.int32], Floats32]]:
+        """Pieces in a store's order: local times, all instruments, places in them, and scores."""
+        job = self._job
+        with workspace(scratch, job.budget) as space:
+            market = read_market(space, job.columns, job.settings)
+            survey = Surveyor(market, job.settings, None, fit=False).survey(space)
+            self._check(market, survey)
+            self.report = job.report(market, survey)
+            scores = space.scratch(np.float32)
+            for rows, windows in self._chunks(space, market, survey):
+                scores.append(score(self._batches(rows, windows, batch_size)))
+            order, kept = TimeOrder(market, survey, _WINDOWS_A_PIECE), scores.mapped()
+            for stretch in map(order.stretch, order.spans):
+                times = market.columns.clock.local(survey.windows["time"][stretch.places])
+                yield times, order.instruments, stretch.instruments, kept[stretch.places]
+
+    def _check(self, market: Market, survey: Survey) -> None:
+        if not len(survey.windows):
+            lookback = self._job.settings.window.fewest_bars
+            reasons = [
+                f"{n:,} for {why.replace('_', ' ')}" for why, n in survey.left_out.items() if n
+            ]
+            raise InputError(
+                f"no window to score (decisions left out: {listed(reasons)}); the run needs "
+                f"{counted(lookback, 'bar')} of an instrument up to a decision, so add earlier "
+                "bars, and check --start and --end"
+            )
+        self._job.check_windows(market, survey)
+
+    def _chunks(
+        self, space: Workspace, market: Market, survey: Survey
+    ) -> Iterator[tuple[Floats32, NDArray[np.void]]]:
+        """Rows, and the windows that are decided in them, with starts that count from the first."""
+        window, clipped = self._job.settings.window, 0
+        rows = np.empty((0, len(self._stats.mean)), ROW_TYPE)
+        results = space.run(
+            "score",
+            lambda placed: chunk_rows(market, window, survey, placed, self._stats),
+            survey.chunks,
+            lambda placed: placed.chunk.rows,
+        )
+        for placed, (own, count) in zip(survey.chunks, results, strict=True):
+            market.bars.spill.discard_before(placed.chunk.instruments[-1])
+            tail = rows[-window.lookback :]  # where an instrument is cut, windows begin in it
+            rows, clipped = np.concatenate([tail, own]), clipped + count
+            if len(windows := survey.windows[placed.windows].copy()):
+                windows["start"] -= placed.first_row - len(tail)
+                yield rows, windows
+        self._job.note_clipped(clipped)
+
+    def _batches(
+        self, rows: Floats32, windows: NDArray[np.void], size: int
+    ) -> Iterator[tuple[Floats32, Mask | None]]:
+        window = self._job.settings.window
+        by_start = sliding_window_view(rows, window.lookback, axis=0).swapaxes(1, 2)
+        for first in range(0, len(windows), size):
+            own = windows[first : first + size]
+            mask = real_bars(own["bars"], window.lookback) if window.padded else None
+            yield np.ascontiguousarray(by_start[own["start"]]), mask

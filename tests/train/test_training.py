@@ -1,0 +1,254 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from safetensors.torch import load_file
+from scipy import stats
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import barstore
+from barstore import BarstoreError, BarstoreWarning
+from barstore.cli.predict import score_to_file
+from barstore.synthetic import write_market
+from barstore.train import learner, lessons, loop, metrics
+from barstore.train.recipe import StepSpec
+from barstore.train.targets import Target
+from markets import days, keyed
+
+
+def weights(run, name="weights"):
+    return Path(run, f"{name}.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("planted")
+    calendar = write_market(folder / "bars", instruments=40, days=50, seed=0)
+    return barstore.build(folder / "bars", folder / "store", lookback=16, valid_from=calendar[-12])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model": "transformer", "width": 16, "layers": 1, "schedule": "cosine", "warmup_steps": 5},
+        {"model": "gru", "width": 16, "loss": "huber", "clip_grad": 1},
+        {"loss": "ic"},
+        {"target": "rank", "sampler": "balanced"},
+        {"target": "zscore", "sampler": "recency", "precision": "bf16"},
+        {"sampler": "blocks", "precision": "fp16", "clip_labels": "none"},
+        {"sampler": "ordered", "mixup": 0.2, "jitter": 0.1},
+    ],
+    ids=str,
+)
+def test_the_planted_signal_is_learned(planted, tmp_path, settings, device):
+    quick = {"model": "linear", "epochs": 3, "batch_size": 64, "learning_rate": 0.01}
+    run = barstore.train_model(planted, tmp_path / "run", device=device, **quick | settings)
+    assert run["rank_ic"] > 0.3
+    judged = barstore.evaluate(barstore.predict(run, planted), planted)
+    assert (judged["ic"], judged["rank_ic"]) == pytest.approx((run["ic"], run["rank_ic"]), abs=1e-4)
+
+
+def test_one_seed_gives_the_same_run_and_leaves_the_global_generator_alone(train):
+    before = torch.get_rng_state()
+    one, same, other = (train(seed=seed, dropout=0.1) for seed in (0, 0, 1))
+    assert weights(one) == weights(same) != weights(other)
+    assert Path(one, "manifest.json").read_text() == Path(same, "manifest.json").read_text()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"loss": "huber"},
+        {"schedule": "linear"},
+        {"warmup_steps": 3},
+        {"clip_grad": 1e-7},
+        {"precision": "bf16"},
+        {"dropout": 0.5},
+        {"clip_labels": "10,90"},
+        {"target": "rank"},
+        {"time_mask": 1},
+        *({"sampler": name} for name in ("ordered", "days", "recency", "balanced")),
+    ],
+    ids=str,
+)
+def test_each_setting_has_an_effect(train, setting):
+    assert weights(train(max_steps=3, **setting)) != weights(train(max_steps=3))
+
+
+def test_training_sees_nothing_after_the_split(train, build):
+    bars, settings = keyed(), {"lookback": 6, "valid_from": "2024-05-13"}
+    changed = bars.assign(close=bars["close"].where(bars["date"] < "2024-05-13", bars["a"] * 9))
+    one, other = (train(store=build(own, **settings)) for own in (bars, changed))
+    assert weights(one, "last") == weights(other, "last")
+
+
+def test_accumulating_equals_a_larger_batch(train):
+    small, large = (
+        train(model="linear", batch_size=16, accumulate=4),
+        train(model="linear", batch_size=64),
+    )
+    assert small["history"][-1]["step"] == large["history"][-1]["step"]
+    torch.testing.assert_close(
+        *(load_file(Path(own, "last.safetensors")) for own in (small, large))
+    )
+
+
+def test_the_best_epoch_is_kept_beside_the_last_and_patience_stops(train, keyed_store, monkeypatch):
+    def scripted():
+        values = iter([0.1, 0.3, None, 0.3, 0.9])
+        monkeypatch.setattr(
+            lessons.Lessons,
+            "validate",
+            lambda *_: dict.fromkeys(["ic", "rank_ic"], next(values)) | {"valid_loss": 1},
+        )
+
+    scripted()
+    run = train(epochs=9, patience=2)
+    assert (run["best_epoch"], len(run["history"]), run["stopped_by"], run["ic"]) == (
+        2,
+        4,
+        "patience",
+        0.3,
+    )
+    scripted()
+    assert weights(run) == weights(train(epochs=2), "last") != weights(run, "last")
+    best, last = (
+        barstore.predict(run, keyed_store, weights=own)["score"] for own in ("best", "last")
+    )
+    assert not np.allclose(best, last)
+
+
+def test_with_one_instrument_the_validation_loss_decides(train, build):
+    closes = np.random.default_rng(0).lognormal(size=80)
+    store = build(days(A=closes), lookback=3, valid_from="2024-05-13")
+    run = train(store=store, epochs=6, learning_rate=0.05)
+    assert run["ic"] is None
+    assert run["best_epoch"] == 1 + np.argmin([own["valid_loss"] for own in run["history"]])
+    with pytest.raises(BarstoreError, match="--loss ic compares instruments"):
+        train(store=store, loss="ic")
+
+
+def test_a_users_object_is_left_with_the_best_weights(train):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(18, 1))
+    run = train(model=model, epochs=3, learning_rate=0.1)
+    torch.testing.assert_close(
+        dict(model.state_dict()), load_file(Path(run, "weights.safetensors"))
+    )
+
+
+def test_the_horizon_chooses_the_labels_and_evaluate_follows_it(train, build, tmp_path):
+    store = build(keyed(), lookback=6, horizon="1,3", valid_from="2024-05-13")
+    run = train(store=store, horizon=3)
+    score_to_file(run, store, tmp_path / "s.parquet", None, {})
+    judged = barstore.evaluate(tmp_path / "s.parquet", store)
+    assert (judged["horizon"], judged["ic"]) == (3, pytest.approx(run["ic"], abs=1e-5))
+    assert weights(run) != weights(train(store=store))
+
+
+def test_metrics_go_to_a_file_and_to_tensorboard(train, monkeypatch):
+    monkeypatch.setattr(loop, "STEPS_A_RECORD", 10)
+    run = train(tensorboard=True, schedule="linear")  # 13 steps an epoch
+    lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    assert [(own["kind"], own["step"]) for own in lines] == [
+        ("step", 10),
+        ("epoch", 13),
+        ("step", 20),
+        ("epoch", 26),
+    ]
+    assert lines[2]["learning_rate"] == pytest.approx(1e-3 * (1 - 19 / 26))
+    assert lines[3].items() >= run["history"][1].items()
+    assert all(own["windows_per_second"] > 0 and 0 < own["wait_share"] < 1 for own in lines)
+    board = EventAccumulator(str(Path(run, "tensorboard"))).Reload().Scalars("epoch/rank_ic")
+    assert_allclose([own.value for own in board], [own["rank_ic"] for own in run["history"]], 1e-6)
+
+
+def test_compiling_trains_the_same_module_under_the_same_names(train, monkeypatch):
+    compile_, graphs = torch.compile, []
+    monkeypatch.setattr(
+        torch, "compile", lambda m: compile_(m, backend=lambda g, _: graphs.append(g) or g)
+    )
+    assert weights(train(model="linear", compile=True)) == weights(train(model="linear"))
+    assert graphs
+    monkeypatch.setattr(torch, "compile", lambda m: compile_(m, backend=lambda *_: 1 / 0))
+    with pytest.raises(BarstoreError, match=r"torch\.compile failed .*--no-compile"):
+        train(model="linear", compile=True)
+
+
+def test_the_gpu_share_is_set_or_warned_of(train, device):
+    if device == "cpu":
+        with pytest.warns(BarstoreWarning, match="does nothing on cpu"):
+            train(gpu_memory_fraction=0.5)
+    else:
+        train(gpu_memory_fraction=0.5, device=device)
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.5)
+
+
+def test_flags_overrule_the_config(train, tmp_path):
+    config = tmp_path / "train.toml"
+    config.write_text('learning-rate = 0.01\nseed = 4\nclip_labels = [5, 95]\nloss = "huber"')
+    expected = train(learning_rate=0.01, seed=5, clip_labels="5,95", loss="huber")
+    assert weights(train(config=config, seed=5)) == weights(expected)
+    config.write_text("learning_rte = 0.01")
+    with pytest.raises(BarstoreError, match=r"'learning_rte' in .*did you mean 'learning_rate'"):
+        train(config=config)
+
+
+def test_targets_equal_scipys(monkeypatch):
+    monkeypatch.setattr(metrics, "_WINDOWS_AT_ONCE", 7)
+    labels = np.random.default_rng(0).standard_t(2, 101).round(1)
+    dates, clipped = np.arange(101) // 10, np.clip(labels, *np.percentile(labels, [5, 95]))
+
+    def treated(method):
+        return Target.fit(labels, method, (5, 95)).of(labels, dates)
+
+    assert_allclose(treated("raw"), clipped, rtol=1e-6)
+    assert_allclose(treated("scale"), stats.zscore(clipped), atol=1e-6)
+    by_day = stats.zscore(clipped[:100].reshape(10, 10), 1)
+    assert_allclose(treated("zscore"), [*by_day.ravel(), 0], atol=1e-6)
+    ranks = (stats.rankdata(labels[:100].reshape(10, 10), axis=1) - 5.5) / 10 * 12**0.5
+    assert_allclose(treated("rank"), [*ranks.ravel(), 0], atol=1e-6)
+
+
+def test_the_ic_loss_is_minus_pearsons_and_harmless_on_one_window():
+    scores, targets = torch.randn(2, 50, generator=torch.Generator().manual_seed(0))
+    assert learner.negative_ic(scores, targets) == pytest.approx(
+        -stats.pearsonr(scores, targets)[0], abs=1e-6
+    )
+    learner.negative_ic(alone := torch.ones(1, requires_grad=True), torch.ones(1)).backward()
+    assert alone.grad == 0
+
+
+def test_the_schedule_rises_and_then_falls():
+    spec = StepSpec(learning_rate=1, warmup_steps=2, schedule="cosine")
+    rates = [learner.learning_rate(spec, step, 5) for step in range(5)]
+    assert rates == pytest.approx([0.5, 1, 1, 0.75, 0.25])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "lstm"}, "--model must be transformer, gru, linear or module:Class"),
+        ({"model": "no_such_module:Net"}, "cannot import --model no_such_module:Net"),
+        ({"model": "json:JSONDecoder"}, "is not a subclass of torch.nn.Module"),
+        ({"model": "torch.nn:Linear"}, "missing a required argument: 'in_features'.*--model-args"),
+        ({"model": print}, "must be a name or a torch.nn.Module"),
+        ({"model": torch.nn.Linear(3, 1)}, r"returns \(2, 6, 1\) for 2 windows"),
+        ({"model": torch.nn.Linear(5, 1)}, r"fails on windows of \(2, 6, 3\)"),
+        ({"model": "gru", "heads": 2}, "--heads is no setting of gru"),
+        ({"width": 10}, "--width 10 must be a multiple of --heads 4"),
+        ({"loss": "ic", "sampler": "shuffled"}, "--loss ic needs whole days"),
+        ({"clip_labels": "99,1"}, "two rising percentiles"),
+        ({"horizon": 5}, "no labels at horizon 5"),
+        ({"epoch": 5}, "did you mean 'epochs'"),
+        ({"resume": True, "overwrite": True}, "give only one"),
+        ({"learning_rate": 1e30}, "not finite at step [0-9]+; lower --learning-rate"),
+    ],
+)
+def test_mistakes_are_explained_and_leave_nothing(train, tmp_path, settings, message):
+    with pytest.raises(BarstoreError, match=message):
+        train(**settings)
+    assert not list(tmp_path.iterdir())

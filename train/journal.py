@@ -1,0 +1,53 @@
+"""What training says as it goes: metrics.jsonl, and TensorBoard on request."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from barstore.errors import SettingsError
+from barstore.publish import writing
+from barstore.train.checkpoint import Progress
+from barstore.train.run_files import METRICS, TENSORBOARD
+
+
+def tensorboard_writer() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise SettingsError(
+            "--tensorboard needs it installed; add barstore's tensorboard extra"
+        ) from None
+    return SummaryWriter
+
+
+class Journal:
+    """Lines written after the checkpoint are dropped, since resuming does those steps again."""
+
+    def __init__(self, folder: Path, progress: Progress, *, tensorboard: bool) -> None:
+        with writing(folder):
+            self._folder, self._file = folder, (folder / METRICS).open("ab", buffering=0)
+        self._file.truncate(min(progress.metrics_bytes, self.size))
+        if not progress.step:
+            shutil.rmtree(folder / TENSORBOARD, ignore_errors=True)
+        self._board = None
+        if tensorboard:
+            self._board = tensorboard_writer()(folder / TENSORBOARD, purge_step=progress.step + 1)
+
+    @property
+    def size(self) -> int:
+        return self._file.seek(0, os.SEEK_END)
+
+    def write(self, kind: str, record: dict[str, Any]) -> None:
+        with writing(self._folder):
+            self._file.write(json.dumps({"kind": kind, **record}).encode() + b"\n")
+        if self._board is not None:
+            for name, value in record.items():
+                if name not in ("epoch", "step") and value is not None:
+                    self._board.add_scalar(f"{kind}/{name}", value, record["step"])
+
+    def close(self) -> None:
+        self._file.close()
+        if self._board is not None:
+            self._board.close()

@@ -1,0 +1,96 @@
+"""A store as training sees it: batches with their targets, and a validation."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from barstore.errors import SettingsError
+from barstore.store.reader import Store
+from barstore.train.augment import Augment
+from barstore.train.blocks import BlockSampler
+from barstore.train.dataset import WindowDataset
+from barstore.train.learner import LOSSES
+from barstore.train.loader import loader
+from barstore.train.metrics import correlations, finite
+from barstore.train.recipe import AugmentSpec, Recipe
+from barstore.train.run import Run
+from barstore.train.samplers import (
+    DaySampler,
+    OrderedSampler,
+    Sampler,
+    ShuffledSampler,
+    WeightedSampler,
+)
+from barstore.train.selection import Filter
+from barstore.train.targets import Target
+from barstore.train.weights import balanced_weights, recency_weights
+
+
+class Lessons:
+    def __init__(self, store: Store, recipe: Recipe, device: torch.device) -> None:
+        data, self._loss = recipe.data, recipe.step.loss
+        self.store, train = store, WindowDataset(store, "train", horizon=data.horizon)
+        sampler, numbers = _sampler(train, recipe), train.selection.numbers()
+        labels, dates = train.label_column[numbers], store.score_dates(numbers)
+        by_day = {
+            "--loss ic": self._loss == "ic",
+            f"--target {data.target}": data.target in ("zscore", "rank"),
+        }
+        for name, is_used in by_day.items():
+            if is_used and (dates[1:] != dates[:-1]).all():
+                raise SettingsError(
+                    f"{name} compares instruments, and {store.path} has one a date; drop it"
+                )
+        self.target = Target.fit(labels, data.target, data.clip_labels)
+        train.label_column = np.zeros(numbers[-1] + 1, np.float32)
+        train.label_column[numbers] = self.target.of(labels, dates)
+        augment = None
+        if recipe.augment != AugmentSpec(ramp=recipe.augment.ramp):
+            augment = Augment(**recipe.augment.to_json(), seed=data.seed)
+        feed: dict[str, Any] = {"device": device, "cache": recipe.loop.cache}
+        self.batches = loader(train, sampler=sampler, augment=augment, **feed)
+        self.train_windows = len(train)
+        self.valid_windows = len(
+            Filter(split="valid", labelled=True, horizon=data.horizon).select(store)
+        )
+        if self.valid_windows:
+            valid = WindowDataset(store, "valid", horizon=data.horizon)
+            self._valid = loader(valid, data.batch_size, **feed)
+        elif recipe.loop.patience:
+            raise SettingsError(
+                f"--patience needs labelled validation windows, and {store.path} has none; "
+                "build it with --valid-from"
+            )
+
+    def validate(self, run: Run) -> dict[str, float | None]:
+        if not self.valid_windows:
+            return dict.fromkeys(("valid_loss", "ic", "rank_ic"))
+        numbers, scores = self._valid.dataset.indices, run.score(self._valid)
+        labels, dates = self._valid.dataset.label_column[numbers], self.store.score_dates(numbers)
+        quality = correlations(dates, scores, labels).mean()
+        loss = -quality["ic"]
+        if self._loss != "ic":
+            outputs = (torch.from_numpy(scores).double() - run.target.mean) / run.target.std
+            targets = torch.from_numpy(run.target.of(labels, dates)).double()
+            loss = LOSSES[self._loss](outputs, targets).item()
+        return {
+            "valid_loss": finite(loss),
+            "ic": finite(quality["ic"]),
+            "rank_ic": finite(quality["rank_ic"]),
+        }
+
+
+def _sampler(dataset: WindowDataset, recipe: Recipe) -> Sampler:
+    data, name = recipe.data, recipe.sampler
+    if name == "days":
+        return DaySampler(dataset, by_time=not dataset.store.daily, seed=data.seed)
+    if name in ("recency", "balanced"):
+        weights = (
+            recency_weights(dataset, data.half_life)
+            if name == "recency"
+            else balanced_weights(dataset)
+        )
+        return WeightedSampler(dataset, data.batch_size, weights=weights, seed=data.seed)
+    kind = {"shuffled": ShuffledSampler, "ordered": OrderedSampler, "blocks": BlockSampler}[name]
+    return kind(dataset, data.batch_size, seed=data.seed)
