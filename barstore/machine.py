@@ -1,11 +1,20 @@
 """What this process may use of the machine."""
 
+import ctypes
 import os
 import sys
+from contextlib import suppress
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def give_back_memory() -> None:
+    """glibc keeps what other threads have freed, where this one cannot use it."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def pages_read_from_disk() -> int:

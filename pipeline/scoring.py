@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
+from barstore.machine import give_back_memory
 from barstore.pipeline.clock import Ints
 from barstore.pipeline.columns import MissingFeatureError
 from barstore.pipeline.job import prepare
@@ -26,8 +27,9 @@ from barstore.store.manifest import ROW_TYPE, Stats
 from barstore.wording import counted, listed
 
 Floats32 = NDArray[np.float32]
-Score = Callable[[Iterator[tuple[Floats32, Mask | None]]], Floats32]
-"""From batches of windows and their masks to all their scores."""
+Batches = Iterator[tuple[Floats32, Mask | None]]
+Score = Callable[[Batches], Iterator[Floats32]]
+"""From batches of windows and their masks to their scores, in pieces of any length."""
 
 _REPLAYED = (
     *("features", "log1p", "lookback", "min_lookback", "at", "every", "missing", "max_gap"),
@@ -71,8 +73,9 @@ class RawBars:
             self._check(market, survey)
             self.report = job.report(market, survey)
             scores = space.scratch(np.float32)
-            for rows, windows in self._chunks(space, market, survey):
-                scores.append(score(self._batches(rows, windows, batch_size)))
+            give_back_memory()  # the scan's, before the model wants its own
+            for piece in score(self._batches(self._chunks(space, market, survey), batch_size)):
+                scores.append(piece)
             order, kept = TimeOrder(market, survey, _WINDOWS_A_PIECE), scores.mapped()
             for stretch in map(order.stretch, order.spans):
                 times = market.columns.clock.local(survey.windows["time"][stretch.places])
@@ -112,12 +115,23 @@ class RawBars:
                 yield rows, windows
         self._job.note_clipped(clipped)
 
-    def _batches(
-        self, rows: Floats32, windows: NDArray[np.void], size: int
-    ) -> Iterator[tuple[Floats32, Mask | None]]:
+    def _batches(self, chunks: Iterator[tuple[Floats32, NDArray[np.void]]], size: int) -> Batches:
+        """Full across chunks, so that not even the rounding depends on how those were cut."""
         window = self._job.settings.window
-        by_start = sliding_window_view(rows, window.lookback, axis=0).swapaxes(1, 2)
-        for first in range(0, len(windows), size):
-            own = windows[first : first + size]
-            mask = real_bars(own["bars"], window.lookback) if window.padded else None
-            yield np.ascontiguousarray(by_start[own["start"]]), mask
+        parts: list[tuple[Floats32, NDArray[np.void]]] = []
+
+        def joined() -> tuple[Floats32, Mask | None]:
+            x, records = (np.concatenate(own) for own in zip(*parts, strict=True))
+            parts.clear()
+            return x, real_bars(records["bars"], window.lookback) if window.padded else None
+
+        room = size
+        for rows, windows in chunks:
+            by_start = sliding_window_view(rows, window.lookback, axis=0).swapaxes(1, 2)
+            while len(own := windows[:room]):
+                parts.append((by_start[own["start"]], own))
+                windows, room = windows[room:], room - len(own) or size
+                if room == size:
+                    yield joined()
+        if parts:
+            yield joined()

@@ -21,7 +21,7 @@ def findings(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for key, name in (("ic", "IC"), ("rank_ic", "rank IC")):
         yield (
             name,
-            f"{shown(key, '.4f')}   IR {shown(f'{key}_ir', '.2f')}, t {shown(f'{key}_t', '.2f')}, "
+            f"{shown(key, '.4f')}; IR {shown(f'{key}_ir', '.2f')}, t {shown(f'{key}_t', '.2f')}, "
             f"above 0 on {shown(f'{key}_hit_rate', '.0%')} of dates",
         )
     deciles = ["n/a" if own is None else f"{own:.2%}" for own in facts["deciles"]]

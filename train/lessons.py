@@ -66,7 +66,7 @@ class Lessons:
     def validate(self, run: Run) -> dict[str, float | None]:
         if not self.valid_windows:
             return dict.fromkeys(("valid_loss", "ic", "rank_ic"))
-        numbers, scores = self._valid.dataset.indices, run.score(self._valid)
+        numbers, scores = self._valid.dataset.indices, np.concatenate([*run.scores(self._valid)])
         labels, dates = self._valid.dataset.label_column[numbers], self.store.score_dates(numbers)
         quality = correlations(dates, scores, labels).mean()
         loss = -quality["ic"]

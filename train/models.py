@@ -3,12 +3,17 @@
 A `mask` is (batch, lookback), and false on padding.
 """
 
+from typing import Any
+
 import torch
 from torch import nn
 
 
 class Transformer(nn.Module):
     """An encoder over the bars, read out at the decision bar."""
+
+    shortcut = True
+    """Compute only that bar in the last layer: the same scores but for rounding, and quicker."""
 
     def __init__(
         self,
@@ -35,10 +40,23 @@ class Transformer(nn.Module):
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         bars = self.embed(windows) + self.position
+        padding = None if mask is None else ~mask
         for layer in self.layers:
-            bars = layer(bars, src_key_padding_mask=None if mask is None else ~mask)
+            if layer is self.layers[-1] and self.shortcut:
+                bars = _at_last_bar(layer, bars, padding)
+            else:
+                bars = layer(bars, src_key_padding_mask=padding)
         scores: torch.Tensor = self.head(self.norm(bars[:, -1]))
         return scores.squeeze(-1)
+
+
+def _at_last_bar(layer: Any, bars: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
+    normed = layer.norm1(bars)
+    attended, _ = layer.self_attn(normed[:, -1:], normed, normed, padding, need_weights=False)
+    last = bars[:, -1:] + layer.dropout1(attended)
+    hidden = layer.dropout(layer.activation(layer.linear1(layer.norm2(last))))
+    encoded: torch.Tensor = last + layer.dropout2(layer.linear2(hidden))
+    return encoded
 
 
 class GRU(nn.Module):

@@ -4,7 +4,6 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,11 +31,10 @@ from barstore.wording import counted
 if TYPE_CHECKING:
     import pandas as pd
 
-    from barstore.pipeline.scoring import RawBars
+    from barstore.pipeline.scoring import Batches, RawBars
 
 Source = Store | StrPath | Iterable[StrPath]
 
-_BATCHES_PER_PIECE = 16
 _OF_READING = ("time_column", "instrument_column", "tz", "duplicates")
 
 
@@ -127,32 +125,24 @@ class Scoring:
             warnings.warn(message, BarstoreWarning, stacklevel=3)
 
     def _of_store(self, dataset: WindowDataset) -> Iterator["_Piece"]:
-        store, size = dataset.store, self._spec.batch_size
-        names, step = store.table["instrument"].dictionary, size * _BATCHES_PER_PIECE
+        store, done = dataset.store, 0
+        names = store.table["instrument"].dictionary
+        batches = iter(loader(dataset, self._spec.batch_size, device=self._device, cache="none"))
         bar = tqdm(desc="score", total=len(dataset), unit=" windows", disable=None, leave=False)
-        with (
-            bar,
-            closing(iter(loader(dataset, size, device=self._device, cache="none"))) as batches,
-        ):
-            for first in range(0, len(dataset), step):
-                scores = self._run.score(islice(batches, _BATCHES_PER_PIECE))
-                numbers = dataset.selection[np.arange(first, first + len(scores))]
-                yield (
-                    store.score_dates(numbers),
-                    names.take(store.entries.instrument[numbers]),
-                    scores,
-                )
+        with bar, closing(batches):
+            for scores in self._run.scores(batches):
+                numbers = dataset.selection[done + np.arange(len(scores))]
+                instruments = names.take(store.entries.instrument[numbers])
+                yield store.score_dates(numbers), instruments, scores
+                done += len(scores)
                 bar.update(len(scores))
-        store.check_not_overwritten()
 
     def _of_bars(self, bars: "RawBars", scratch: Path) -> Iterator["_Piece"]:
         def moved(array: NDArray[Any] | None) -> torch.Tensor | None:
             return None if array is None else torch.from_numpy(array).to(self._device)
 
-        def score(
-            batches: Iterator[tuple[NDArray[Any], NDArray[Any] | None]],
-        ) -> NDArray[np.float32]:
-            return self._run.score((moved(x), None, moved(mask)) for x, mask in batches)
+        def score(batches: "Batches") -> Iterator[NDArray[np.float32]]:
+            return self._run.scores((moved(x), None, moved(mask)) for x, mask in batches)
 
         for times, names, places, scores in bars.scored(score, self._spec.batch_size, scratch):
             dates = times // DAY * DAY if self.daily else times

@@ -1,7 +1,8 @@
 """A trained model, ready to score."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -13,10 +14,12 @@ from barstore.errors import InputError, SettingsError
 from barstore.store.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store
 from barstore.train.collate import Batch
-from barstore.train.models import MODELS
+from barstore.train.models import MODELS, Transformer
 from barstore.train.network import Model, Network
 from barstore.train.run_files import SavedRun
 from barstore.train.targets import Target
+
+_BATCHES_AT_ONCE = 16  # fetching scores makes a GPU finish its queue
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,18 +45,22 @@ class Run:
         with torch.random.fork_rng(devices=[]):  # the caller's generator stays as it is
             model = record["kind"] if model is None else model
             network = Network(model, record["settings"], saved.body["store"]["settings"])
+        if isinstance(network.module, Transformer) and saved.body["format_version"] == 1:
+            network.module.shortcut = False  # so that its scores keep every bit
         network.load(safetensors.torch.load(saved.weights))
         return cls(network, Target(**saved.body["target"]))
 
-    def score(self, batches: Iterable[Batch]) -> NDArray[np.float32]:
+    def scores(self, batches: Iterable[Batch]) -> Iterator[NDArray[np.float32]]:
         """Of tuples `(x, labels, *mask)` on the model's device, always in float32."""
         self.network.module.eval()
-        with torch.inference_mode():
-            scores = [
-                self.network(x, *mask) * self.target.std + self.target.mean
-                for x, _, *mask in batches
-            ]
-            return torch.cat(scores).cpu().numpy()
+        remaining = iter(batches)
+        while True:
+            with torch.inference_mode():
+                some = islice(remaining, _BATCHES_AT_ONCE)
+                outputs = [self.network(x, *mask) for x, _, *mask in some]
+            if not outputs:
+                return
+            yield (torch.cat(outputs) * self.target.std + self.target.mean).cpu().numpy()
 
 
 def check_fits(saved: SavedRun, store: Store) -> None:

@@ -60,6 +60,9 @@ def test_the_model_does_not_see_padding(name, training):
         assert not torch.allclose(model(x)[1:], model(x, mask)[1:])
         if name == "gru":
             torch.testing.assert_close(model(x, mask)[1], model(x[1:2, 1:])[0])
+        else:
+            quick, model.shortcut = model(x, mask), False
+            torch.testing.assert_close(model(x, mask), quick)
 
 
 def test_a_padded_store_trains_and_scores_with_its_mask(build, tmp_path):

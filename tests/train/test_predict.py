@@ -83,9 +83,11 @@ def test_bars_score_as_their_store_does_however_they_are_cut(seed, build, shrink
     run = barstore.train_model(store, tmp_path / "run", target="raw", max_steps=2, **SMALL)
     expected = barstore.predict(run, store)
     assert expected["score"].std() > 0.01
-    assert_same_scores(barstore.predict(run, source, memory="200MB", chunk_size=1), expected)
+    whole = barstore.predict(run, source, batch_size=24)
+    assert_same_scores(whole, expected)
+    assert barstore.predict(run, source, batch_size=24, memory="200MB", chunk_size=1).equals(whole)
     shrink(chunk_rows=16, run_rows=50, batch_rows=25)
-    assert_same_scores(barstore.predict(run, source), expected)
+    assert barstore.predict(run, source, batch_size=24).equals(whole)
     late = expected[expected["date"] >= "2024-03-12"]
     assert_same_scores(barstore.predict(run, source, start="2024-03-12"), late)
 
