@@ -1,7 +1,8 @@
 """How many threads and how many rows at a time fit in --memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from barstore.errors import SettingsError
 from barstore.machine import cores
@@ -46,6 +47,15 @@ class Budget:
     def whole_rows(self) -> int:
         """An instrument with more bars than this is cut by time."""
         return max(self.run_rows, self.chunk_rows)
+
+    def narrowed(self, rows: int) -> Self:
+        """Holding at most this many rows in each place."""
+        return replace(
+            self,
+            batch_rows=min(self.batch_rows, rows // 4),
+            run_rows=min(self.run_rows, rows),
+            chunk_rows=min(self.chunk_rows, rows),
+        )
 
 
 def plan_budget(

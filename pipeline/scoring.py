@@ -35,7 +35,8 @@ _REPLAYED = (
     *("features", "log1p", "lookback", "min_lookback", "at", "every", "missing", "max_gap"),
     *("instruments", "time_column", "instrument_column", "tz", "duplicates"),
 )
-_WINDOWS_A_PIECE = 1 << 16
+_ROWS_AT_ONCE = 1 << 15  # the model takes the time here, so a build's larger chunks buy nothing
+_WINDOWS_A_PIECE = 1 << 14
 
 
 class RawBars:
@@ -52,6 +53,7 @@ class RawBars:
             raise InputError(
                 f"{error.problem}; the run needs {listed(values['features'], 40)}"
             ) from None
+        job.budget = job.budget.narrowed(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
         job.stats = self._stats = Stats.of(store["stats"])
         if settings.read.instruments and "instruments" not in given:
             job.notes.append("only the run's --instruments are scored; --instruments '*' takes all")
