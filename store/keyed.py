@@ -1,8 +1,9 @@
 """Tables of date, instrument and one number: a user's own labels, or anyone's scores."""
 
 import csv
-import io
+import re
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,6 +36,7 @@ class Keyed:
     times: Ints  # each once and sorted; local, in microseconds
     keys: Ints  # sorted: a place in `times` times the instruments, plus the instrument
     values: NDArray[np.float64]  # NaN where blank or infinite
+    stamps: Ints  # each value's time as it was written
 
     @classmethod
     def read(cls, path: Path, value_names: tuple[str, ...], *, by_day: bool = False) -> Self:
@@ -59,9 +61,8 @@ class Keyed:
         date, instrument, value = (_Column(table, source, names) for names in wanted)
         if not len(table):
             raise InputError(f"{source} has no rows; check what wrote it")
-        moments, (names, owners), values = date.times(), instrument.names(), value.numbers()
-        if by_day:
-            moments = moments // DAY * DAY
+        stamps, (names, owners), values = date.times(), instrument.names(), value.numbers()
+        moments = stamps // DAY * DAY if by_day else stamps
         times = np.unique(moments)
         keys = times.searchsorted(moments) * len(names) + owners
         order = np.argsort(keys, kind="stable")
@@ -74,8 +75,8 @@ class Keyed:
                 f"{source}, rows {first + 1:,} and {second + 1:,}: {names[owners[first]]} has two "
                 f"values of {value.name!r} on {moment_text(moments[first])}; keep one"
             )
-        keys, values = np.delete(keys, again), np.delete(values, again)
-        return cls(source, {name: n for n, name in enumerate(names)}, times, keys, values)
+        keys, values, stamps = (np.delete(own, again) for own in (keys, values, stamps[order]))
+        return cls(source, {name: n for n, name in enumerate(names)}, times, keys, values, stamps)
 
     @property
     def daily(self) -> bool:
@@ -108,17 +109,24 @@ def _read_csv(path: Path) -> pa.Table:
     with pa.input_stream(str(path)) as file:
         head = file.read(1 << 16)
     encoding = "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf8"
-    line = head.decode(encoding, "replace").lstrip("\ufeff\r\n").partition("\n")[0]
+    line = head.decode(encoding, "replace").lstrip("\ufeff\r\n")
+    line = re.split(r"[\r\n]", line, maxsplit=1)[0]
     delimiter = max(",;\t|", key=line.count)
-    names = next(csv.reader(io.StringIO(line), delimiter=delimiter), [])
+    names = next(csv.reader([line], delimiter=delimiter), [])
     table = pyarrow.csv.read_csv(
         str(path),
         pyarrow.csv.ReadOptions(encoding=encoding),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+        ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
-    columns = [pc.replace_substring_regex(own, f"^'({FORMULA})", r"\1") for own in table.columns]
-    return pa.Table.from_arrays(columns, table.column_names)
+    cells = [pc.utf8_trim_whitespace(own) for own in table.columns]
+    filled = reduce(pc.or_, [pc.binary_length(own).cast(pa.bool_()) for own in cells])
+    columns = [pc.replace_substring_regex(own, f"^'({FORMULA})", r"\1") for own in cells]
+    return pa.Table.from_arrays(columns, table.column_names).filter(filled)
 
 
 class _Column:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -22,12 +23,30 @@ def choose_device(name: str | int | torch.device) -> torch.device:
     return probe.device
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator has no class of its own for this."""
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds float32 to 10 bits in convolutions and recurrent layers."""
+    kinds: list[Any] = [getattr(torch.backends.cudnn, name) for name in ("conv", "rnn")]
+    before = [kind.fp32_precision for kind in kinds]
+    try:
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        yield
+    finally:
+        for kind, precision in zip(kinds, before, strict=True):
+            kind.fp32_precision = precision
+
+
 @contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # The CPU's allocator has no class of its own for this.
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise SettingsError(f"the device ran out of memory; {advice}") from None

@@ -35,13 +35,15 @@ def evaluate(
     store = store if isinstance(store, Store) else Store(store)
     keyed, made_by = _read(scores, store)
     if spec.run:
-        training = SavedRun.read(spec.run).body["training"]
-        made_by = {"history": training["history"], "horizon": training["settings"].get("horizon")}
-    trained_at = made_by.get("horizon") if made_by.get("horizon") in store.horizons else None
-    horizon = spec.horizon or trained_at or store.horizons[0]
+        made_by = SavedRun.read(spec.run).record
+    doubts: list[str] = []
+    horizon = spec.horizon or made_by.get("horizon") or store.horizons[0]
+    if not spec.horizon and horizon not in store.horizons:
+        doubts.append(f"the run learned --horizon {horizon}, which the store has no labels for")
+        horizon = store.horizons[0]
     labels = store.labels(horizon)
 
-    numbers, values = _matched(keyed, store)
+    numbers, values = _matched(keyed, store, doubts)
     unmatched, scored = len(keyed.values) - len(numbers), ~np.isnan(values)
     split = spec.split or _default_split(store, numbers[scored & ~np.isnan(labels[numbers])])
     in_split = _in_split(store, split)
@@ -78,7 +80,8 @@ def evaluate(
         "by_date": {"date": texts, **{name: list(map(finite, by_date[name])) for name in by_date}},
         "report": spec.report and str(spec.report.absolute()),
     }
-    facts["notes"], facts["warnings"] = _remarks(facts, store, numbers, overlap)
+    notes, warned = _remarks(facts, store, numbers, overlap)
+    facts |= {"notes": notes, "warnings": doubts + warned}
     if spec.report:
         from barstore.train.report import write_report
 
@@ -101,7 +104,7 @@ def _read(scores: StrPath | pd.DataFrame, store: Store) -> tuple[Keyed, dict[str
     return Keyed.of(table, "the DataFrame", _NAMES, by_day=store.daily), {}
 
 
-def _matched(keyed: Keyed, store: Store) -> tuple[Numbers, NDArray[np.float64]]:
+def _matched(keyed: Keyed, store: Store, doubts: list[str]) -> tuple[Numbers, NDArray[np.float64]]:
     """The windows that have a row among the scores, and its value."""
     span = store.between(*keyed.times[[0, -1]].astype("M8[us]").astype("M8[D]"))
     numbers = np.arange(span.start, span.stop)
@@ -114,7 +117,14 @@ def _matched(keyed: Keyed, store: Store) -> tuple[Numbers, NDArray[np.float64]]:
             f"{keyed.describe()}, and the windows from {first} to {last}, with "
             f"{listed(map(repr, store.instruments), 3)}; give a store of the scored bars"
         )
-    return numbers[places >= 0], keyed.values[places[places >= 0]]
+    numbers, places = numbers[places >= 0], places[places >= 0]
+    decided = store.entries.time[numbers].view(np.int64)
+    if late := int(np.count_nonzero(keyed.stamps[places] > decided)):
+        doubts.append(
+            f"{counted(late, 'score')} had a time after their window's decision, and may know "
+            "part of the label; build the store with --at that time"
+        )
+    return numbers, keyed.values[places]
 
 
 def _in_split(store: Store, split: str) -> NDArray[np.bool_]:

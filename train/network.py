@@ -1,23 +1,30 @@
 """Making a model, ours or the user's, and calling any of them the same way."""
 
-import importlib
+import importlib.util
 import inspect
+import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
-from barstore.errors import BarstoreWarning, SettingsError
+from barstore.errors import BarstoreError, BarstoreWarning, SettingsError
+from barstore.train.devices import is_out_of_memory
 from barstore.train.models import MODELS
 
 Model = str | nn.Module | type[nn.Module]
 """As users give it: a built-in name, module:Class, a class, or an object."""
 
 Tensors = dict[str, torch.Tensor]
+
+_TORCH = str(Path(torch.__file__).parent)
 
 
 def model_name(model: Model) -> str:
@@ -52,25 +59,33 @@ class Network:
                 f"cannot make {self.name}: {error}; it is given `lookback` and `features` if it "
                 "names them, and the rest from --model-args"
             ) from None
-        return kind(**given | dict(keywords))
+        try:
+            return kind(**given | dict(keywords))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise self._failed(f"to be made with {given | dict(keywords)}", error) from error
 
     def prepare(self, device: torch.device, *, padded: bool) -> None:
         """Move to `device`, and try one batch, which also gives lazy layers their shapes."""
+        self.device = device
         self.module.to(device).eval()
         if padded and not self._takes_mask:
             message = f"{self.name} has no `mask` argument, so it sees padding as zeros"
             warnings.warn(message, BarstoreWarning, stacklevel=2)
         x = torch.zeros(2, *self._shape, device=device)
-        try:
-            with torch.no_grad():
-                self(x, x[..., 0] == 0 if padded else None)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise SettingsError(
-                f"{self.name} fails on windows of {tuple(x.shape)}: {str(error).splitlines()[0]}; "
-                "make its forward take (batch, lookback, features)"
-            ) from error
+        with torch.no_grad():
+            self(x, x[..., 0] == 0 if padded else None)
+
+    def _failed(self, doing: str, error: Exception) -> Exception:
+        """A user's model is input too. From Python, its own traceback is the cause."""
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        own = [frame for frame in frames if not frame.filename.startswith(_TORCH)]
+        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        reason = str(error).partition("\n")[0]
+        return SettingsError(
+            f"{self.name} fails {doing}{where} ({type(error).__name__}: {reason}); correct that"
+        )
 
     def __call__(
         self,
@@ -80,7 +95,12 @@ class Network:
     ) -> torch.Tensor:
         """`forward` stands in for the module, as its compiled form does."""
         keywords = {"mask": mask} if mask is not None and self._takes_mask else {}
-        scores = (self.module if forward is None else forward)(x, **keywords)
+        try:
+            scores = (self.module if forward is None else forward)(x, **keywords)
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, BarstoreError):
+                raise
+            raise self._failed(f"on windows of {tuple(x.shape)}", error) from error
         shapes = [(len(x),), (len(x), 1), *[()] * (len(x) == 1)]  # a bare squeeze() of one window
         if not isinstance(scores, torch.Tensor) or scores.shape not in shapes:
             found = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores)
@@ -108,20 +128,29 @@ class Network:
 
 def _imported(name: str) -> type[nn.Module]:
     module, _, attribute = name.rpartition(":")
-    folder = Path.cwd()  # a console script, unlike `python -m`, does not look there
-    if module.endswith(".py"):
-        folder, module = Path(module).absolute().parent, Path(module).stem
-    sys.path.insert(0, str(folder))
+    is_file = module.endswith(".py")
+    # A console script, unlike `python -m`, does not look in the working folder.
+    folder = str(Path(module).absolute().parent if is_file else Path.cwd())
+    sys.path.insert(0, folder)
     try:
-        found: Any = importlib.import_module(module)
+        found: Any = _run_file(module) if is_file else importlib.import_module(module)
         for part in attribute.split("."):
             found = getattr(found, part)
-    except (ImportError, AttributeError, SyntaxError, TypeError, ValueError) as error:
+    except Exception as error:
         raise SettingsError(
             f"cannot import --model {name}: {error}; give module:Class or path/file.py:Class"
-        ) from None
+        ) from error
     finally:
-        sys.path.remove(str(folder))
+        sys.path.remove(folder)
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise SettingsError(f"--model {name} is not a subclass of torch.nn.Module; name one")
     return found
+
+
+def _run_file(file: str) -> ModuleType:
+    """Under a name of its own, since another folder may have a model.py too."""
+    name = f"barstore_model_{xxhash.xxh3_64_hexdigest(os.fsencode(Path(file).absolute()))}"
+    spec: Any = importlib.util.spec_from_file_location(name, file)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -91,7 +91,6 @@ class Scoring:
 
     def provenance(self) -> dict[str, Any]:
         """What a file of scores records. It names no path, so moving things changes no byte."""
-        training = self._saved.body["training"]
         if isinstance(self._input, WindowDataset):
             source = {"kind": "store", "checksum": self._input.store.fingerprint}
         else:
@@ -99,8 +98,7 @@ class Scoring:
         return {
             "run": self._saved.checksum,
             "input": source,
-            "horizon": training["settings"].get("horizon"),
-            "history": training["history"],
+            **self._saved.record,
         }
 
     @property

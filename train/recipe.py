@@ -27,6 +27,10 @@ def _keywords(value: Any) -> dict[str, Any]:
     return found
 
 
+def _class_name(model: str) -> tuple[bool, str]:
+    return ":" in model, model.rpartition(":")[2]
+
+
 def _percentiles(value: Any) -> tuple[float, ...]:
     if items(value) in ([], ["none"]):
         return ()
@@ -183,11 +187,11 @@ class Recipe:
         }
 
     @classmethod
-    def resumed(cls, saved: Mapping[str, Any], given: Mapping[str, Any], step: int) -> Self:
+    def resumed(cls, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
         """The checkpoint's settings, with those of the loop as now given."""
         values = dict(saved)
-        if values["max_steps"] is not None and values["max_steps"] <= step:
-            values["max_steps"] = None  # it has had its effect, and resuming asks for more
+        if _class_name(given.get("model", "")) == _class_name(values["model"]):
+            values["model"] = given["model"]  # the same class, perhaps by another path
         if values["model"] not in BUILT_IN and "model" not in given:
             raise SettingsError(
                 f"the run trains your own model, which is imported only if you name it; add "
@@ -196,9 +200,9 @@ class Recipe:
         recipe = cls.of(values | dict(given))
         free = {entry.name for entry in fields(LoopSpec)}
         for name, value in recipe.to_json().items():
-            if name not in free and value != saved.get(name, value):
+            if name not in free and value != values.get(name, value):
                 raise SettingsError(
-                    f"the checkpoint has {flag(name)} {saved[name]}, and now it is {value}; leave "
-                    "it out to resume, or start again with --overwrite"
+                    f"the checkpoint has {flag(name)} {saved[name]}, and now it is {value}; make "
+                    "them agree to resume, or start again with --overwrite"
                 )
         return recipe

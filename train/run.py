@@ -1,6 +1,7 @@
 """A trained model, ready to score."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Self
@@ -14,6 +15,7 @@ from barstore.errors import InputError, SettingsError
 from barstore.store.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store
 from barstore.train.collate import Batch
+from barstore.train.devices import without_tf32
 from barstore.train.models import MODELS, Transformer
 from barstore.train.network import Model, Network
 from barstore.train.run_files import SavedRun
@@ -53,9 +55,9 @@ class Run:
     def scores(self, batches: Iterable[Batch]) -> Iterator[NDArray[np.float32]]:
         """Of tuples `(x, labels, *mask)` on the model's device, always in float32."""
         self.network.module.eval()
-        remaining = iter(batches)
+        remaining, on_cuda = iter(batches), self.network.device.type == "cuda"
         while True:
-            with torch.inference_mode():
+            with torch.inference_mode(), without_tf32() if on_cuda else nullcontext():
                 some = islice(remaining, _BATCHES_AT_ONCE)
                 outputs = [self.network(x, *mask) for x, _, *mask in some]
             if not outputs:

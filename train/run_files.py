@@ -11,17 +11,19 @@ import xxhash
 from barstore.errors import InputError, OutputError
 from barstore.publish import MANIFEST, Artifact, staged_file
 from barstore.settings import StrPath, one_of, parsed, path
+from barstore.store.layout import Layout
 
 WEIGHTS = {"best": "weights.safetensors", "last": "last.safetensors"}
 DIGESTS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
+PENDING = "pending"
 RUN = Artifact(
     noun="run",
     version=2,
     files=(*WEIGHTS.values(), CHECKPOINT),
-    extras=(METRICS, TENSORBOARD),
+    extras=(METRICS, TENSORBOARD, PENDING),
     command="train",
 )
 _EXPORTED = "weights_base64"
@@ -60,6 +62,13 @@ class SavedRun:
             raise RUN.damaged(source, f"{name} does not match its checksum")
         body.pop(DIGESTS["last"], None)
         return cls(body | {DIGESTS["best"]: digest}, weights)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What an evaluation wants to know of it."""
+        training, store = self.body["training"], Layout.of(self.body["store"]["settings"])
+        horizon = training["settings"].get("horizon") or store.horizons[0]
+        return {"horizon": horizon, "history": training["history"]}
 
     @property
     def checksum(self) -> str:

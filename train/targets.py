@@ -1,6 +1,7 @@
 """What the model is taught in place of the raw label."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from barstore.errors import BarstoreWarning
 from barstore.train.metrics import whole_dates
 
 Floats = NDArray[np.floating]
@@ -28,6 +30,10 @@ class Target:
         low = high = None
         if percentiles and method != "rank":
             low, high = np.percentile(labels, percentiles).tolist()
+            if low == high and labels.min() < labels.max():
+                message = f"clipping would make every label {low:g}, so they are left unclipped"
+                warnings.warn(message, BarstoreWarning, stacklevel=4)
+                low = high = None
         if method != "scale":
             return cls(method=method, low=low, high=high)
         clipped = pd.Series(labels).clip(low, high)

@@ -1,10 +1,9 @@
 """barstore.train_model: a store to a run."""
 
-import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,9 @@ import safetensors.torch
 import torch
 
 from barstore import __version__
-from barstore.errors import BarstoreError, BarstoreWarning, InputError, SettingsError
-from barstore.publish import MANIFEST, remove_drafts, writing
+from barstore.errors import BarstoreError, BarstoreWarning
 from barstore.settings import StrPath, gather, parsed, path
 from barstore.store.reader import Store
-from barstore.train.checkpoint import Checkpoint
 from barstore.train.devices import choose_device, memory_advice
 from barstore.train.journal import tensorboard_writer
 from barstore.train.learner import Learner
@@ -24,7 +21,7 @@ from barstore.train.lessons import Lessons
 from barstore.train.loop import Loop, Record
 from barstore.train.network import Model, Network, model_name
 from barstore.train.recipe import GROUPS, Recipe
-from barstore.train.run_files import CHECKPOINT, RUN, write_run
+from barstore.train.run_folder import RunFolder
 
 
 class Trained(dict[str, Any]):
@@ -53,38 +50,29 @@ def train_model(
     given = gather(
         GROUPS, settings | {"model": None if model is None else model_name(model)}, config
     )
-    folder: Path = parsed("--out", out, path)
     store = store if isinstance(store, Store) else Store(store)
-    if checkpoint := _checkpoint_to_resume(folder, store, resume, overwrite):
-        recipe = Recipe.resumed(checkpoint.settings, given, checkpoint.progress.step)
+    folder = RunFolder(parsed("--out", out, path), store, resume=resume, overwrite=overwrite)
+    if saved := folder.checkpoint:
+        limit = saved.settings["max_steps"]
+        is_spent = limit and limit <= saved.progress.step and folder.was_published(saved)
+        recipe = Recipe.resumed(saved.settings | ({"max_steps": None} if is_spent else {}), given)
     else:
         recipe = Recipe.of(given)
     device = _device(recipe)
     if recipe.loop.tensorboard:
         tensorboard_writer()
     advice = "lower --batch-size and raise --accumulate to match, or use --precision bf16"
-    is_new, loop = not folder.exists(), None
-    try:
-        with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            memory_advice(advice),
-        ):
-            torch.manual_seed(recipe.data.seed)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(recipe.data.seed)
+        with memory_advice(advice):
             lessons, record = Lessons(store, recipe, device), recipe.model.to_manifest()
             model = recipe.model.model if model is None else model
             network = Network(model, record["settings"], store.manifest.settings)
             network.prepare(device, padded=store.manifest.layout.padded)
             learner = Learner(network, recipe.step, device, compile=recipe.loop.compile)
-            loop = Loop(folder, recipe, lessons, learner, checkpoint)
-            remove_drafts(folder)
+            loop = Loop(folder.working, recipe, lessons, learner, saved)
+        with _keeping_checkpoint(folder, loop), memory_advice(advice):
             stopped_by = loop.run(on_epoch or (lambda record: None))
-    except Exception as error:
-        if loop is not None and not loop.saved_step and is_new:
-            shutil.rmtree(folder, ignore_errors=True)
-        elif loop is not None and isinstance(error, BarstoreError):
-            kept = f"the checkpoint of step {loop.saved_step:,} in {folder} is intact"
-            raise type(error)(f"{error} ({kept})") from None
-        raise
     training = {
         "settings": recipe.to_json() | {"device": str(device)},
         "train_windows": lessons.train_windows,
@@ -107,36 +95,28 @@ def train_model(
         "training": training,
     }
     weights = {"best": loop.best, "last": network.weights()}
-    write_run(folder, body, {which: safetensors.torch.save(own) for which, own in weights.items()})
+    folder.publish(body, {which: safetensors.torch.save(own) for which, own in weights.items()})
     network.load(loop.best)
     best = loop.progress.history[loop.progress.best_epoch - 1]
-    return Trained(run=str(folder.absolute()), **training, ic=best["ic"], rank_ic=best["rank_ic"])
+    return Trained(
+        run=str(folder.out.absolute()), **training, ic=best["ic"], rank_ic=best["rank_ic"]
+    )
 
 
-def _checkpoint_to_resume(
-    folder: Path, store: Store, resume: bool, overwrite: bool
-) -> Checkpoint | None:
-    if resume and overwrite:
-        raise SettingsError("--resume goes on and --overwrite starts again; give only one")
-    unfinished = (folder / CHECKPOINT).exists() and not (folder / MANIFEST).exists()
-    if unfinished and not (resume or overwrite):
-        raise SettingsError(f"{folder} holds an unfinished run; add --resume, or --overwrite")
-    if resume and (folder / CHECKPOINT).exists():
-        checkpoint = Checkpoint.read(folder)
-        if checkpoint.fingerprint != store.fingerprint:
-            raise InputError(
-                f"{folder} was training on a store with the fingerprint {checkpoint.fingerprint}, "
-                f"and {store.path} has {store.fingerprint}; give that store, or use --overwrite"
-            )
-        return checkpoint
-    with writing(folder):
-        RUN.check_destination(folder, overwrite=overwrite or resume)
-    if resume and (folder / MANIFEST).exists():
-        raise InputError(f"{folder} has no {CHECKPOINT} to go on from; use --overwrite instead")
-    if resume:  # a job that is restarted can always say --resume
-        message = f"{folder} has no checkpoint, so training starts from the beginning"
-        warnings.warn(message, BarstoreWarning, stacklevel=3)
-    return None
+@contextmanager
+def _keeping_checkpoint(folder: RunFolder, loop: Loop) -> Iterator[None]:
+    """After a failure, unless it holds no step yet."""
+    try:
+        yield
+    except Exception as error:
+        if (not loop.saved_step and folder.discard_if_new()) or not isinstance(
+            error, BarstoreError
+        ):
+            raise
+        raise type(error)(
+            f"{error} (the checkpoint of step {loop.saved_step:,} in {folder.working} is intact: "
+            "--resume goes on with its settings, and --overwrite starts again with others)"
+        ) from error.__cause__
 
 
 def _device(recipe: Recipe) -> torch.device:

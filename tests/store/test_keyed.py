@@ -28,6 +28,7 @@ def read(tmp_path, content):
     [
         b"date,instrument,score\n2024-03-01,000001,1.5\n2024-03-04,NA,\n",
         b"\xef\xbb\xbfScore; Symbol ;DATE\r\n1.5;000001;2024/03/01\r\n\r\nNA;NA;2024/03/04\r\n",
+        b"date, instrument, score\r2024-03-01, 000001, 1.5\r  \r2024-03-04, NA,\r,,\r",
         b",date,instrument,score\n0,20240301,000001, 1.5\n1,20240304,NA,inf\n2,20240301,000001,1.5",
         "date\tcode\tscore\n2024-03-01 00:00\t000001\t15e-1\n2024-03-04\tNA\tnan".encode("utf-16"),
     ],

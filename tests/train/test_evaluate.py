@@ -126,6 +126,13 @@ def test_it_says_which_split_it_judged_and_warns_of_the_training_one(store):
             assert barstore.evaluate(scores, store, split=split)["split"] == (split or "train")
 
 
+def test_scores_made_after_their_decision_are_warned_of(store):
+    table = scored(store)
+    assert not barstore.evaluate(table.assign(date=table["time"]), store)["warnings"]
+    with pytest.warns(BarstoreWarning, match="a time after their window's decision"):
+        barstore.evaluate(table.assign(date=table["time"] + pd.Timedelta(minutes=1)), store)
+
+
 def test_with_several_decisions_a_day_each_is_judged_apart(keyed_store):
     index = keyed_store.index
     facts = barstore.evaluate(index.assign(date=index["time"], score=index["label"]), keyed_store)

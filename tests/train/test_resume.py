@@ -13,6 +13,7 @@ from barstore import BarstoreError, BarstoreWarning
 from barstore.train import loop
 from barstore.train.checkpoint import Checkpoint
 from barstore.train.learner import Learner
+from barstore.train.lessons import Lessons
 from markets import ROOT
 
 RICH = {"dropout": 0.2, "jitter": 0.1, "mixup": 0.2, "accumulate": 2, "epochs": 3}  # 7 steps each
@@ -133,6 +134,25 @@ def test_a_failure_ends_with_advice_and_the_last_checkpoint_intact(
     assert result(barstore.train_model(keyed_store, tmp_path / "cut", resume=True)) == expected
 
 
+@pytest.mark.parametrize("steps", [5, 13])
+def test_a_run_that_is_cut_off_in_its_last_validation_still_ends_at_max_steps(
+    train, keyed_store, tmp_path, monkeypatch, steps
+):
+    expected = result(train(max_steps=steps, schedule="cosine"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Lessons, "validate", raising(KeyboardInterrupt))
+        train(out=tmp_path / "cut", max_steps=steps, schedule="cosine")
+    assert result(barstore.train_model(keyed_store, tmp_path / "cut", resume=True)) == expected
+
+
+def test_a_failed_overwrite_changes_nothing(train):
+    run = Path(train())
+    before = {path: path.read_bytes() for path in run.iterdir()}
+    with pytest.raises(BarstoreError, match="not finite"):
+        train(out=run, overwrite=True, learning_rate=1e30)
+    assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
 def test_an_overwritten_run_scores_as_before_until_the_new_one_is_whole(
     train, keyed_store, monkeypatch
 ):
@@ -143,7 +163,10 @@ def test_an_overwritten_run_scores_as_before_until_the_new_one_is_whole(
     with pytest.raises(KeyboardInterrupt):
         train(out=run, seed=1, overwrite=True)
     assert barstore.predict(run, keyed_store).equals(before)
-    assert result(train(out=run, seed=1, overwrite=True)) == result(train(seed=1))
+    assert result(barstore.train_model(keyed_store, run, resume=True)) == result(train(seed=1))
+    assert result(train(out=run, seed=2, overwrite=True)) == result(train(seed=2))
+    assert Checkpoint.read(Path(run)).settings["seed"] == 2
+    assert not Path(run, "pending").exists()
 
 
 def test_resuming_without_a_checkpoint_starts_afresh_and_says_so(train):

@@ -14,9 +14,12 @@ from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.predict import score_to_file
 from barstore.synthetic import write_market
 from barstore.train import learner, lessons, loop, metrics
+from barstore.train.devices import without_tf32
 from barstore.train.recipe import StepSpec
 from barstore.train.targets import Target
 from markets import days, keyed
+
+NORMED = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.BatchNorm1d(18), torch.nn.Linear(18, 1))
 
 
 def weights(run, name="weights"):
@@ -149,6 +152,45 @@ def test_the_horizon_chooses_the_labels_and_evaluate_follows_it(train, build, tm
     assert weights(run) != weights(train(store=store))
 
 
+def test_evaluate_follows_a_default_horizon_too_or_says_that_it_cannot(train, build):
+    def store(horizon):
+        return build(keyed(), lookback=6, horizon=horizon, valid_from="2024-05-13")
+
+    run = train(store=(own := store("3,1")))
+    scores = barstore.predict(run, own)
+    assert barstore.evaluate(scores, store("1,3"), run=run)["horizon"] == 3
+    with pytest.warns(BarstoreWarning, match="learned --horizon 3"):
+        assert barstore.evaluate(scores, store(2), run=run)["horizon"] == 2
+
+
+def test_two_files_of_one_name_are_two_models(train, tmp_path):
+    for width in (1, 2):
+        (tmp_path / f"net{width}").mkdir()
+        (tmp_path / f"net{width}/model.py").write_text(
+            "import torch\n"
+            "class Net(torch.nn.Linear):\n"
+            f"    def __init__(self): super().__init__(3, {width})\n"
+            "    def forward(self, x): return super().forward(x).mean((1, 2))\n"
+        )
+        run = train(model=f"{tmp_path}/net{width}/model.py:Net")
+        assert load_file(Path(run, "weights.safetensors"))["bias"].shape == (width,)
+    assert train(out=run, model=f"{tmp_path}/./net2/model.py:Net", resume=True)["best_epoch"]
+
+
+def test_rare_labels_are_not_clipped_away():
+    with pytest.warns(BarstoreWarning, match="would make every label 0"):
+        target = Target.fit(labels := np.float64(np.arange(500) == 7), "raw", (1, 99))
+    assert target.of(labels, np.zeros(500)).sum() == 1
+
+
+def test_tf32_is_turned_off_only_for_a_while():
+    rnn = torch.backends.cudnn.rnn
+    before = rnn.fp32_precision
+    with without_tf32():
+        assert rnn.fp32_precision == "ieee" != before
+    assert rnn.fp32_precision == before
+
+
 def test_metrics_go_to_a_file_and_to_tensorboard(train, monkeypatch):
     monkeypatch.setattr(loop, "STEPS_A_RECORD", 10)
     run = train(tensorboard=True, schedule="linear")  # 13 steps an epoch
@@ -235,6 +277,16 @@ def test_the_schedule_rises_and_then_falls():
         ({"model": "no_such_module:Net"}, "cannot import --model no_such_module:Net"),
         ({"model": "json:JSONDecoder"}, "is not a subclass of torch.nn.Module"),
         ({"model": "torch.nn:Linear"}, "missing a required argument: 'in_features'.*--model-args"),
+        ({"model": "torch.nn:LazyLinear", "model_args": {"out_features": "2"}}, "fails"),
+        (
+            {"model": "torch.nn:Dropout", "model_args": {"p": "2"}},
+            "fails to be made with .*TypeError",
+        ),
+        ({"model": "nowhere/model.py:Net"}, "cannot import .*No such file"),
+        (
+            {"model": NORMED, "batch_size": 400},
+            r"fails on windows of \(1, 6, 3\).*more than 1 value",
+        ),
         ({"model": print}, "must be a name or a torch.nn.Module"),
         ({"model": torch.nn.Linear(3, 1)}, r"returns \(2, 6, 1\) for 2 windows"),
         ({"model": torch.nn.Linear(5, 1)}, r"fails on windows of \(2, 6, 3\)"),
