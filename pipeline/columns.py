@@ -14,10 +14,9 @@ from barstore.pipeline.clock import Clock
 from barstore.pipeline.settings import ReadSpec, WindowSpec
 from barstore.pipeline.sources import SourceFile
 from barstore.pipeline.timestamps import TimeFormat, choose_clock, is_text, time_format
+from barstore.store.keyed import INSTRUMENT_NAMES, TIME_NAMES
 from barstore.wording import listed
 
-TIME_NAMES = ("date", "datetime", "time", "timestamp")
-INSTRUMENT_NAMES = ("instrument", "symbol", "code", "ticker")
 SPELLINGS = {
     "open": ("open", "open_price", "开盘", "开盘价"),
     "high": ("high", "high_price", "最高", "最高价"),

@@ -24,8 +24,8 @@ DAY = 86_400_000_000
 FORMULA = r"[=+\-@\t\r]"
 """How a cell starts that a spreadsheet would run. A CSV has an apostrophe before it."""
 
-_DATE_NAMES = ("date", "datetime", "time", "timestamp")
-_INSTRUMENT_NAMES = ("instrument", "symbol", "code", "ticker")
+TIME_NAMES = ("date", "datetime", "time", "timestamp")
+INSTRUMENT_NAMES = ("instrument", "symbol", "code", "ticker")
 _BLANK = r"(?i)^(|na|n/a|#n/a|null|none)$"
 
 
@@ -57,7 +57,7 @@ class Keyed:
         cls, table: pa.Table, source: str, value_names: tuple[str, ...], *, by_day: bool = False
     ) -> Self:
         """With `by_day`, a time of day is ignored."""
-        wanted = (_DATE_NAMES, _INSTRUMENT_NAMES, value_names)
+        wanted = (TIME_NAMES, INSTRUMENT_NAMES, value_names)
         date, instrument, value = (_Column(table, source, names) for names in wanted)
         if not len(table):
             raise InputError(f"{source} has no rows; check what wrote it")

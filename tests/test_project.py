@@ -74,6 +74,7 @@ def test_the_reference_lists_the_whole_public_surface():
     assert [name for name in wanted if name not in page] == []
 
 
+@pytest.mark.filterwarnings("ignore:the valid split has no windows")
 def test_the_readmes_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_market(tmp_path / "bars", instruments=3, days=140, seed=0)

@@ -60,6 +60,7 @@ class WindowDataset(Dataset[Batch]):
         if features is not None:
             places = _places("feature", features, store.features, store)
             self.columns = None if places == list(range(len(store.features))) else places
+        self.features = [store.features[n] for n in self.columns or range(len(store.features))]
         chosen = None
         if instruments is not None:
             places = _places("instrument", instruments, store.instruments, store)
@@ -74,10 +75,6 @@ class WindowDataset(Dataset[Batch]):
         )
         if not len(self):
             raise InputError(_why_empty(store, self._source))
-
-    @property
-    def features(self) -> list[str]:
-        return [self.store.features[n] for n in self.columns or range(len(self.store.features))]
 
     @cached_property
     def selection(self) -> Selection:

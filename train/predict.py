@@ -95,11 +95,7 @@ class Scoring:
             source = {"kind": "store", "checksum": self._input.store.fingerprint}
         else:
             source = {"kind": "bars", **self._input.checksum()}
-        return {
-            "run": self._saved.checksum,
-            "input": source,
-            **self._saved.record,
-        }
+        return {"run": self._saved.checksum, "input": source, **self._saved.record}
 
     @property
     def report(self) -> dict[str, Any]:
