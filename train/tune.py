@@ -59,6 +59,11 @@ class Tuner:
             stock = self._sweep_stock()
             self._end += reserved
             best = self._best_with_step([default, ours, stock], step_seconds)
+            feeding = max(
+                self._row(default)["wait_share"] or 0, costs["data"] / (step_seconds or 1e-9)
+            )
+            if feeding < _CLEAR_GAIN - 1:
+                best = default  # no feed can gain more than that, so the rest is the step's noise
             resized = [replace(best, batch_size=size) for size in self._other_sizes()]
             self._best(resized or [best])
             if self._spec.step_ms is None:  # a fixed step would always favour the largest batch

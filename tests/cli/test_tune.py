@@ -29,11 +29,16 @@ def test_json_names_the_limit(keyed_store, step_ms, limit):
 
 
 @pytest.mark.parametrize(
-    ("gain", "best"), [(1.05, "shuffle=True, device"), (1.5, "shuffle=True, threads=0, device")]
+    ("gain", "waiting", "best"),
+    [
+        (1.05, 0.5, "shuffle=True, device"),
+        (1.5, 0.5, "shuffle=True, threads=0, device"),
+        (1.5, 0.01, "shuffle=True, device"),
+    ],
 )
-def test_only_a_clear_gain_changes_a_setting(keyed_store, monkeypatch, gain, best):
+def test_only_a_clear_gain_changes_a_setting(keyed_store, monkeypatch, gain, waiting, best):
     def timed(batches, *_):
-        return Timing(1000 * (gain if getattr(batches, "threads", 1) == 0 else 1), 0.5)
+        return Timing(1e6 * (gain if getattr(batches, "threads", 1) == 0 else 1), waiting)
 
     monkeypatch.setattr(tune, "time_feed", timed)
     facts = tune.Tuner(keyed_store, TuneSpec(step_ms=1, batch_size=32, device="cpu")).run()
