@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
@@ -24,6 +23,7 @@ from barstore.pipeline.workspace import Workspace, workspace
 from barstore.store.index import real_bars
 from barstore.store.layout import is_daily
 from barstore.store.manifest import ROW_TYPE, Stats
+from barstore.store.reader import windows_by_start
 from barstore.wording import counted, listed
 
 Floats32 = NDArray[np.float32]
@@ -129,7 +129,7 @@ class RawBars:
 
         room = size
         for rows, windows in chunks:
-            by_start = sliding_window_view(rows, window.lookback, axis=0).swapaxes(1, 2)
+            by_start = windows_by_start(rows, window.lookback)
             while len(own := windows[:room]):
                 parts.append((by_start[own["start"]], own))
                 windows, room = windows[room:], room - len(own) or size

@@ -4,6 +4,7 @@ import datetime as dt
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -133,14 +134,14 @@ class WindowSpec(Settings):
 
     @property
     def horizons(self) -> tuple[int, ...]:
-        return (self.horizon,) if isinstance(self.horizon, int) else self.horizon
+        return self.layout.horizons
 
     @property
     def label_columns(self) -> tuple[str, ...]:
         """Those that the label cannot do without."""
         return _LABEL_COLUMNS[self.label]
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         return Layout.of(self.to_json())
 
@@ -150,7 +151,7 @@ class WindowSpec(Settings):
 
     @property
     def padded(self) -> bool:
-        return self.fewest_bars < self.lookback
+        return self.layout.padded
 
 
 @dataclass(frozen=True, kw_only=True)

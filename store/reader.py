@@ -44,7 +44,7 @@ class Store:
             # A rebuild that lands between the steps above would pair its files with this manifest.
             _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
         self.entries = Entries.of(self.table)
-        self._by_start = sliding_window_view(self.rows, self.lookback, axis=0).swapaxes(1, 2)
+        self._by_start = windows_by_start(self.rows, self.lookback)
 
     def _map(self) -> tuple[NDArray[np.float32], pa.RecordBatch]:
         for name in STORE.files:
@@ -166,6 +166,15 @@ class Store:
 def open(path: StrPath) -> Store:
     """Open the store in the folder `path`."""
     return Store(path)
+
+
+def as_store(store: Store | StrPath) -> Store:
+    return store if isinstance(store, Store) else Store(store)
+
+
+def windows_by_start(rows: NDArray[np.float32], lookback: int) -> NDArray[np.float32]:
+    """A view whose item i is the window that starts at row i."""
+    return sliding_window_view(rows, lookback, axis=0).swapaxes(1, 2)
 
 
 def is_store(path: object) -> bool:

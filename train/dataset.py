@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, Subset
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.settings import StrPath, day, names, one_of, parsed, switch, whole
 from barstore.store.index import SPLITS, real_bars
-from barstore.store.reader import Store, window_numbers
+from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.buffers import Buffers
 from barstore.train.collate import Batch, Fields, Samples
 from barstore.train.rows import Columns, Located, Rows, mapped
@@ -48,7 +48,7 @@ class WindowDataset(Dataset[Batch]):
         labelled: bool = True,
         as_dict: bool = False,
     ) -> None:
-        self.store = store = store if isinstance(store, Store) else Store(store)
+        self.store = store = as_store(store)
         self.split: str = parsed("split", split, one_of(*SPLITS, "all"))
         self.as_dict: bool = parsed("as_dict", as_dict, switch)
         self.lookback: int = store.lookback

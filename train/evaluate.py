@@ -15,14 +15,13 @@ from barstore.settings import StrPath, gather, parsed, path
 from barstore.store.index import SPLITS
 from barstore.store.keyed import Keyed, moment_text
 from barstore.store.layout import counts_bars, label_text
-from barstore.store.reader import Store
+from barstore.store.reader import Store, as_store
 from barstore.train.metrics import correlations, finite, long_short, summarise
 from barstore.train.run_files import SavedRun
 from barstore.train.scores import read_provenance
+from barstore.train.selection import Numbers
 from barstore.train.settings import EvaluateSpec
 from barstore.wording import counted, listed
-
-Numbers = NDArray[np.intp]
 
 _NAMES = ("score", "prediction", "pred", "signal")
 
@@ -32,7 +31,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Judge a file or a DataFrame of date, instrument, score. The keywords are the flags."""
     spec = EvaluateSpec.pick(gather([EvaluateSpec], settings, None))
-    store = store if isinstance(store, Store) else Store(store)
+    store = as_store(store)
     keyed, made_by = _read(scores, store)
     if spec.run:
         made_by = SavedRun.read(spec.run).record

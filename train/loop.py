@@ -72,10 +72,8 @@ class Loop:
                     return "max_steps"
                 if not self._train(journal):
                     continue  # a signal, whose handler lets training go on
-                is_whole, speed = (
-                    progress.position == len(self._lessons.batches),
-                    self._whole.speed(),
-                )
+                is_whole = progress.position == len(self._lessons.batches)
+                speed = self._whole.speed()  # before the validation, which is no part of it
                 record = self._validate() | speed
                 journal.write("epoch", record)
                 if is_whole:  # otherwise the checkpoint stays within the epoch, to go on from
@@ -108,10 +106,8 @@ class Loop:
                 asked = time.perf_counter()
                 if not (group := list(islice(batches, recipe.step.accumulate))):
                     break
-                waited, rate = (
-                    time.perf_counter() - asked,
-                    learning_rate(recipe.step, progress.step, self._steps),
-                )
+                waited = time.perf_counter() - asked
+                rate = learning_rate(recipe.step, progress.step, self._steps)
                 self._recent.waited += waited
                 self._whole.waited += waited
                 loss = self._learner.step(group, rate)

@@ -63,7 +63,7 @@ class Scoring:
         given = gather([PredictSpec, ReadSpec, Resources], settings, None)
         self._spec, read, _ = PredictSpec.pick(given), ReadSpec.pick(given), Resources.pick(given)
         self._saved = saved = SavedRun.read(run, self._spec.weights)
-        if store := _as_store(source):
+        if store := _store_if_any(source):
             if wrong := [flag(name) for name in _OF_READING if name in given]:
                 raise SettingsError(
                     f"{wrong[0]} is for reading bars, and {store.path} is a store; drop it"
@@ -149,7 +149,7 @@ class Scoring:
 _Piece = tuple[NDArray[np.datetime64], pa.Array, NDArray[np.float32]]
 
 
-def _as_store(source: Source) -> Store | None:
+def _store_if_any(source: Source) -> Store | None:
     if isinstance(source, list | tuple) and len(source) == 1:
         source = source[0]
     if isinstance(source, Store):

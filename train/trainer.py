@@ -13,7 +13,7 @@ import torch
 from barstore import __version__
 from barstore.errors import BarstoreError, BarstoreWarning
 from barstore.settings import StrPath, gather, parsed, path
-from barstore.store.reader import Store
+from barstore.store.reader import Store, as_store
 from barstore.train.devices import choose_device, memory_advice
 from barstore.train.journal import tensorboard_writer
 from barstore.train.learner import Learner
@@ -50,7 +50,7 @@ def train_model(
     given = gather(
         GROUPS, settings | {"model": None if model is None else model_name(model)}, config
     )
-    store = store if isinstance(store, Store) else Store(store)
+    store = as_store(store)
     folder = RunFolder(parsed("--out", out, path), store, resume=resume, overwrite=overwrite)
     if saved := folder.checkpoint:
         limit = saved.settings["max_steps"]
