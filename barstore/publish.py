@@ -154,6 +154,11 @@ def _draft(out: Path) -> Iterator[tuple[Path, Path]]:
         sync(target.parent)
 
 
+def nearest_folder(out: Path) -> Path:
+    """One that exists on the disk that `out` will be on, for scratch files."""
+    return next(parent for parent in out.absolute().parents if parent.is_dir())
+
+
 @contextmanager
 def writing(out: Path) -> Iterator[None]:
     try:

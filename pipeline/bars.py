@@ -17,8 +17,9 @@ from barstore.pipeline.arrays import (
     time_slices,
 )
 from barstore.pipeline.clock import DAY, SECOND, Ints
-from barstore.pipeline.columns import Columns
-from barstore.pipeline.scan import Scanner
+from barstore.pipeline.days import DayRule, TradingDays
+from barstore.pipeline.reading.columns import Columns
+from barstore.pipeline.reading.scan import Scanner
 from barstore.pipeline.spill import Rows, Spill
 from barstore.pipeline.workspace import Workspace
 
@@ -33,7 +34,9 @@ class Bars:
     positions: NDArray[np.integer]
     first: Ints
     counts: Ints
-    calendar: Ints  # the trading days
+    days: TradingDays
+    marks: set[int]  # that those were settled from
+    dates: set[int]  # calendar days, where nights make them differ from the marks
     equal_duplicates: int
     overruled_duplicates: int
 
@@ -41,18 +44,34 @@ class Bars:
     def instruments(self) -> list[str]:
         return self.spill.instruments
 
+    @property
+    def calendar(self) -> Ints:
+        return self.days.calendar
+
     def take(self, bars: Ints) -> Rows:
         return self.spill.take(self.positions.take(bars))
 
     def times(self, bars: Ints) -> Ints:
         return self.take(bars).times()
 
-    def bar_seconds(self) -> float | None:
-        """The commonest step between bars, among the first few of a spread of instruments."""
+    def times_of_day(self, most: int) -> Ints:
+        """Of all bars, or of a sample of this many."""
+        offsets = offsets_of(self.counts)
+        chosen = np.arange(min(offsets[-1], most))
+        if offsets[-1] > most:
+            chosen = np.sort(np.random.default_rng(0).integers(offsets[-1], size=most))
+        owner = offsets.searchsorted(chosen, "right") - 1
+        return self.days.clock.local(self.times(self.first[owner] + chosen - offsets[owner])) % DAY
+
+    def steps(self) -> Ints:
+        """Between bars, among the first few of a spread of instruments. Sorted."""
         chosen = np.arange(0, len(self.counts), len(self.counts) // _SAMPLE + 1)
         earlier = ranges(self.first[chosen], np.minimum(self.counts[chosen] - 1, _SAMPLE))
-        steps = np.sort(self.times(earlier + 1) - self.times(earlier))
-        if not len(steps):
+        return np.sort(self.times(earlier + 1) - self.times(earlier))
+
+    def bar_seconds(self) -> float | None:
+        """The commonest of the steps."""
+        if not len(steps := self.steps()):
             return None
         starts = firsts(steps)
         return int(steps[starts[np.diff(starts, append=len(steps)).argmax()]]) / SECOND
@@ -61,16 +80,23 @@ class Bars:
 @dataclass
 class _Sorted:
     counts: Ints
-    days: set[int] = field(default_factory=set)
+    marks: set[int] = field(default_factory=set)
+    dates: set[int] = field(default_factory=set)
     overruled: int = 0
 
 
 class BarSorter:
     def __init__(
-        self, space: Workspace, spill: Spill, columns: Columns, duplicates: str, scanner: Scanner
+        self,
+        space: Workspace,
+        spill: Spill,
+        columns: Columns,
+        rule: DayRule,
+        duplicates: str,
+        scanner: Scanner | None,
     ) -> None:
         self._space, self._spill, self._columns = space, spill, columns
-        self._duplicates, self._scanner = duplicates, scanner
+        self._rule, self._duplicates, self._scanner = rule, duplicates, scanner
         self._offsets = offsets_of(spill.row_counts)
         self._positions = space.scratch(np.uint32 if self._offsets[-1] < 1 << 32 else np.int64)
         self._positions.reserve(int(self._offsets[-1]))
@@ -79,7 +105,7 @@ class BarSorter:
         offsets = self._offsets
         tasks = list(groups(self._spill.row_counts, self._space.budget.chunk_rows))
         first, counts = np.zeros((2, len(offsets) - 1), np.int64)
-        days: set[int] = set()
+        marks, dates = set[int](), set[int]()
         overruled = 0
         results = self._space.run(
             "sort", self._sort, tasks, lambda own: int(offsets[own.stop] - offsets[own.start])
@@ -87,14 +113,17 @@ class BarSorter:
         for own, result in zip(tasks, results, strict=True):
             counts[own.start : own.stop] = result.counts
             first[own.start : own.stop] = offsets[own.start] + offsets_of(result.counts)[:-1]
-            days |= result.days
+            marks |= result.marks
+            dates |= result.dates
             overruled += result.overruled
         return Bars(
             spill=self._spill,
             positions=self._positions.mapped(),
             first=first,
             counts=counts,
-            calendar=np.array(sorted(days), np.int64),
+            days=self._rule.settle(marks, self._columns.clock),
+            marks=marks,
+            dates=dates,
             equal_duplicates=int(offsets[-1] - counts.sum()) - overruled,
             overruled_duplicates=overruled,
         )
@@ -112,8 +141,9 @@ class BarSorter:
                 keep, overruled = self._settle(owner + instruments.start, times, positions)
                 positions, counts = positions[keep], np.bincount(owner[keep])
                 result.overruled += overruled
-            days = self._columns.clock.local(times) // DAY
-            result.days.update(days[firsts(days)].tolist())
+            result.marks.update(self._rule.marks(local := self._columns.clock.local(times)))
+            if self._rule.has_nights:
+                result.dates.update((local // DAY)[firsts(local // DAY)].tolist())
             self._positions.put(self._offsets[instruments.start] + result.counts.sum(), positions)
             result.counts += counts
         return result
@@ -163,15 +193,15 @@ class BarSorter:
         clock = self._columns.clock
         day = int(clock.local(np.array([time]))[0] // DAY)
         paths = {
-            str(path): None
-            for position in positions.tolist()
-            for path in self._scanner.files_holding(
-                self._spill.piece_at(position), instrument, time, day
-            )
+            name: None
+            for piece in map(self._spill.piece_at, positions.tolist())
+            if piece and self._scanner
+            for name in self._scanner.tables_holding(piece, instrument, time, day)
         }
         return InputError(
             f"{instrument} has conflicting duplicates at {clock.text(time)} ({values}) in "
-            f"{' and '.join(paths)}; choose one with --duplicates first or --duplicates last, or "
+            f"{' and '.join(paths) or 'market time'}; choose one with --duplicates first or "
+            "--duplicates last, or "
             f"check that the time ({self._columns.time}) and the instrument "
             f"({self._columns.instrument}) are taken from the right place"
         )

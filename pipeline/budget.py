@@ -17,7 +17,8 @@ block, so the sums do not depend on the chunks. Changing it changes every finger
 
 # Measured on Linux and rounded up; scripts/bench_limits.py checks them.
 _PROCESS_BYTES = 90 * MB  # the interpreter, the libraries, and lists such as the instruments
-_FILE_BYTES = 2_000
+_PANDAS_BYTES = 60 * MB
+_FILE_BYTES = 3_000
 _READER_BYTES = 24 * MB  # a DuckDB connection, and the allocator's slack in its thread
 _COLUMN_BYTES = 3 * MB  # a Parquet page and its dictionary, packed and unpacked
 _ROW_BYTES = 200  # sort orders, masks and index entries
@@ -58,10 +59,21 @@ class Budget:
         )
 
 
+def query_bytes(resources: Resources) -> int:
+    """For DuckDB's buffers under --sql. It takes about half as much again outside them."""
+    return max((resources.memory - _PROCESS_BYTES - _PANDAS_BYTES) // 2, 32 * MB)
+
+
 def plan_budget(
-    resources: Resources, *, files: int, total_rows: int, columns: int, lookback: int
+    resources: Resources,
+    *,
+    files: int,
+    total_rows: int,
+    columns: int,
+    lookback: int,
+    with_pandas: bool,
 ) -> Budget:
-    shared = _PROCESS_BYTES + files * _FILE_BYTES
+    shared = _PROCESS_BYTES + files * _FILE_BYTES + with_pandas * _PANDAS_BYTES
     row_bytes = _ROW_BYTES + columns * _CELL_BYTES
     reader = _READER_BYTES + (columns + 2) * _COLUMN_BYTES
     per_thread = reader + 2 * lookback * row_bytes  # a cut instrument is read with both margins

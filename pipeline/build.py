@@ -6,20 +6,18 @@ from typing import Any, Literal, overload
 
 from barstore import __version__
 from barstore.errors import BarstoreWarning
+from barstore.pipeline import normalisers, outcome
 from barstore.pipeline.estimate import estimate
-from barstore.pipeline.job import Job, prepare
-from barstore.pipeline.market import Market, read_market
+from barstore.pipeline.job import Job, prepared
+from barstore.pipeline.reading.sources import Source
 from barstore.pipeline.settings import BuildSettings
-from barstore.pipeline.sources import Source
-from barstore.pipeline.survey import Surveyor
 from barstore.pipeline.workspace import Workspace, workspace
 from barstore.pipeline.write import write_index, write_rows
-from barstore.publish import sync, writing
+from barstore.publish import nearest_folder, sync, writing
 from barstore.settings import StrPath, parsed, path
 from barstore.store.files import checksums
 from barstore.store.manifest import DATA, INDEX, STORE, Manifest, fingerprint
 from barstore.store.reader import Store
-from barstore.wording import listed
 
 
 @overload
@@ -55,7 +53,10 @@ def build(
     dry_run: bool = False,
     **settings: Any,
 ) -> Store | dict[str, Any]:
-    """Build a store in the new folder `out` from Parquet files, folders or globs, and open it.
+    """Build a store in the new folder `out` and open it.
+
+    `source` is a file, a folder or a glob; a pandas or polars frame; an Arrow table, dataset or
+    stream; a list of those; or a dict of frames by instrument.
 
     The keywords are the flags of `barstore build`, such as `features=["close", "volume"]`,
     `lookback=64`, `valid_from="2025-07-01"` or `memory="512MB"`. With `dry_run`, nothing is
@@ -65,14 +66,15 @@ def build(
     target: Path = parsed("--out", out, path)
     with writing(target):
         STORE.check_destination(target, overwrite=overwrite)
-    job = prepare(source, chosen)
     result: Store | dict[str, Any]
     if dry_run:
-        with writing(target):
-            result = estimate(job, target)
+        folder = nearest_folder(target)
+        with writing(target), prepared(source, chosen, folder) as job:
+            result = estimate(job, folder)
     else:
         with (
             STORE.staged(target, overwrite=overwrite) as draft,
+            prepared(source, chosen, draft) as job,
             workspace(draft, job.budget) as space,
         ):
             _write_store(job, space).write(draft)
@@ -83,23 +85,20 @@ def build(
 
 
 def _write_store(job: Job, space: Workspace) -> Manifest:
-    market = read_market(space, job.columns, job.settings)
-    if job.default_features:
-        _leave_out_empty_columns(job, market)
+    market = job.read(space)
     window = job.settings.window
-    survey = Surveyor(market, job.settings, job.labeller(market), fit=job.stats is None).survey(
-        space
-    )
-    job.check_windows(market, survey)
-    job.check_labels(market, survey)
-    stats = job.stats or survey.stats.finish(window.features or (), job.warnings)
+    survey = job.survey(space, market, labels=True, fit=job.stats is None)
+    outcome.check_windows(job, market, survey)
+    outcome.check_labels(job, market, survey)
+    stats = job.stats or normalisers.fit(space, market, window, survey, job.warnings)
+    quality = outcome.check_quality(job, space, market)
 
-    report = job.report(market, survey)
+    report = outcome.report(job, market, survey) | {"quality": quality}
     splits = write_index(space, space.folder / INDEX, market, window, survey)
     clipped = write_rows(space, space.folder / DATA, market, window, survey, stats)
     syncs = space.pool.map(sync, [space.folder / name for name in STORE.files])
     files = {name: checksums(space.folder / name) for name in STORE.files}
-    job.note_clipped(clipped)
+    outcome.note_clipped(job, clipped)
     for split in ("train", *job.settings.split.boundaries):
         if not splits[split]:
             job.warnings.append(f"the {split} split has no windows")
@@ -120,18 +119,10 @@ def _write_store(job: Job, space: Workspace) -> Manifest:
         stats=stats.to_json(),
         report=report,
         files=files,
-        sources=[file.to_json() for file in job.files],
+        sources=[table.to_json(market.rows_of(table)) for table in job.tables],
     )
     # Freeing gigabytes of scratch takes a while, and can happen as the disk catches up.
     del market, survey
     space.open_files.close()
     list(syncs)
     return manifest
-
-
-def _leave_out_empty_columns(job: Job, market: Market) -> None:
-    spilled, columns = market.bars.spill.row_counts.sum(), job.columns
-    empty = [name for n, name in enumerate(columns.features) if market.missing[n] == spilled]
-    if 0 < len(empty) < len(columns.features):
-        job.notes.append(f"columns without a single value were left out: {listed(empty)}")
-        job.use_features(tuple(name for name in columns.features if name not in empty))

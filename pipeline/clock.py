@@ -19,9 +19,25 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 SECOND = 1_000_000
-DAY = 86_400 * SECOND
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
 EARLIEST = int(np.datetime64("0001-01-02", "us").astype(np.int64))
 LATEST = int(np.datetime64("9999-12-30", "us").astype(np.int64))
+AS_WRITTEN = "as written"
+"""The zone of text with offsets, until the scan has seen which offsets there are."""
+
+
+def time_of_day(time: dt.time) -> int:
+    return time.hour * HOUR + time.minute * MINUTE + time.second * SECOND
+
+
+def clock_text(time: int) -> str:
+    return f"{time // HOUR:02}:{time % HOUR // MINUTE:02}"
+
+
+def offset_name(offset: int) -> str:
+    return f"{'-' if offset < 0 else '+'}{clock_text(abs(offset))}" if offset else "UTC"
 
 
 def day_number(day: dt.date) -> int:
@@ -44,10 +60,18 @@ def is_zone(name: str) -> bool:
 class Clock:
     zone: str | None
     """None when every timestamp is local already."""
+    changes: tuple[tuple[int, int], ...] = ()
+    """Where no zone is named: each offset from UTC, after the time from which it holds."""
+    adopted: bool = False
+    """Taken from some of the timestamps, so that the others must agree with it."""
 
     def local(self, times: Ints) -> Ints:
         if self.zone is None or not len(times):
             return times
+        if self.changes:
+            since, offsets = np.array(self.changes, np.int64).T
+            local: Ints = times + offsets[since[1:].searchsorted(times, "right")]
+            return local
         zoned = from_numpy(times, pa.timestamp("us", self.zone))
         return to_numpy(pc.local_timestamp(zoned), np.int64)
 
@@ -58,6 +82,13 @@ class Clock:
         """
         if self.zone is None or not len(local):
             return local
+        if self.changes:
+            since, offsets = np.array(self.changes, np.int64).T
+            place = (since + offsets)[1:].searchsorted(local, "right")
+            times: Ints = np.minimum(
+                local - offsets[place], np.append(since[1:], LATEST)[place] - 1
+            )
+            return times
         rules = {} if strict else {"ambiguous": "latest", "nonexistent": "earliest"}
         zoned = pc.assume_timezone(from_numpy(local, pa.timestamp("us")), self.zone, **rules)
         return to_numpy(zoned, np.int64)

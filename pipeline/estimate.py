@@ -1,4 +1,4 @@
-"""--dry-run: the build's own first stages, over times, instruments and labels alone."""
+"""--dry-run: the build's own first stages, and of large Parquet sources only a few columns."""
 
 import shutil
 from dataclasses import replace
@@ -6,27 +6,27 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from barstore.pipeline.columns import Columns, Layout
+from barstore.pipeline import outcome
 from barstore.pipeline.job import Job
-from barstore.pipeline.market import read_market
-from barstore.pipeline.survey import Surveyor
+from barstore.pipeline.reading.columns import Columns, Layout
 from barstore.pipeline.workspace import workspace
 from barstore.store.index import entry_bytes
 from barstore.store.manifest import ROW_TYPE
 from barstore.wording import size
 
+_FEW_ROWS = 1 << 20
 
-def estimate(job: Job, out: Path) -> dict[str, Any]:
+
+def estimate(job: Job, folder: Path) -> dict[str, Any]:
     """What the build would make and need. Exact, unless missing cells drop windows."""
-    folder = next(parent for parent in out.absolute().parents if parent.is_dir())
-    features = job.columns.features
-    keys_only = replace(job.settings, window=replace(job.settings.window, features=None))
     with workspace(folder, job.budget) as space:
-        market = read_market(space, _for_labels(job), keys_only)
-        survey = Surveyor(market, keys_only, job.labeller(market), fit=False).survey(space)
-        job.check_windows(market, survey)
-        job.check_labels(market, survey)
-        report = job.report(market, survey)
+        market = job.read(space, _for_labels(job))
+        survey = job.survey(space, market, labels=True, fit=False)
+        outcome.check_windows(job, market, survey)
+        outcome.check_labels(job, market, survey)
+        quality = outcome.check_quality(job, space, market)
+        report = outcome.report(job, market, survey) | {"quality": quality}
+    features = job.settings.window.features or ()
     windows, spilled = len(survey.windows), int(market.bars.spill.row_counts.sum())
     index_bytes = windows * entry_bytes(job.settings.window.layout)
     store_bytes = survey.rows * len(features) * ROW_TYPE.itemsize + index_bytes
@@ -51,8 +51,11 @@ def estimate(job: Job, out: Path) -> dict[str, Any]:
     }
 
 
-def _for_labels(job: Job) -> Columns:
+def _for_labels(job: Job) -> Columns | None:
+    """None for all columns, where leaving some out would save little."""
     columns, wanted = job.columns, ("close", *job.settings.window.label_columns)
+    if not columns.all_parquet or columns.factor is not None or columns.total_rows < _FEW_ROWS:
+        return None
     kept = [n for n, name in enumerate(columns.values) if name in wanted]
 
     @cache
@@ -61,6 +64,6 @@ def _for_labels(job: Job) -> Columns:
 
     return replace(
         columns,
-        files=[replace(own, layout=narrowed(own.layout)) for own in columns.files],
+        tables=[replace(own, layout=narrowed(own.layout)) for own in columns.tables],
         values=tuple(columns.values[n] for n in kept),
     )

@@ -1,167 +1,202 @@
 """Everything about a build that can be settled, or refused, before a bar is read."""
 
-from dataclasses import dataclass, field, replace
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from barstore.errors import InputError, SettingsError
-from barstore.pipeline.budget import Budget, plan_budget
-from barstore.pipeline.clock import day_text
-from barstore.pipeline.columns import Columns, map_columns
+from barstore.pipeline.budget import Budget, plan_budget, query_bytes
+from barstore.pipeline.clock import day_number, time_of_day
+from barstore.pipeline.days import DayRule
+from barstore.pipeline.exchange import Exchange
 from barstore.pipeline.labels import Labeller
-from barstore.pipeline.market import Market
-from barstore.pipeline.settings import BuildSettings
-from barstore.pipeline.sources import Source, SourceFile, find_paths, read_footers
-from barstore.pipeline.survey import LEFT_OUT, Survey
+from barstore.pipeline.market import Market, read_market, stop_day
+from barstore.pipeline.normalisers import check_features
+from barstore.pipeline.reading.columns import Columns, map_columns
+from barstore.pipeline.reading.query import check_query, run_query
+from barstore.pipeline.reading.settings import FormatSpec
+from barstore.pipeline.reading.sources import Source, open_sources
+from barstore.pipeline.reading.tables import Table
+from barstore.pipeline.retime import retime
+from barstore.pipeline.settings import BuildSettings, WindowSpec
+from barstore.pipeline.survey import Survey, Surveyor
+from barstore.pipeline.universe import Universe
+from barstore.pipeline.workspace import Workspace
+from barstore.settings import flag
 from barstore.store.keyed import Keyed
 from barstore.store.manifest import Stats
 from barstore.store.reader import Store
 from barstore.wording import counted, listed
+
+_OF_STATS = ("features", "log1p", "normalise", "clip")
 
 
 @dataclass(kw_only=True, eq=False)
 class Job:
     settings: BuildSettings  # with the features and log1p filled in
     default_features: bool
-    files: list[SourceFile]
+    tables: list[Table]  # the sources, which --sql stands between
     columns: Columns
     budget: Budget
     stats: Stats | None  # from --stats-from
     given_labels: Keyed | None  # from --labels
+    exchange: Exchange | None
+    universe: Universe | None
     notes: list[str]  # what was assumed
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str]
 
     def use_features(self, features: tuple[str, ...]) -> None:
         log1p = tuple(name for name in self.columns.log1p if name in features)
         window = replace(self.settings.window, features=features, log1p=log1p)
         self.settings = replace(self.settings, window=window)
 
-    def check_windows(self, market: Market, survey: Survey) -> None:
-        """Refuse a store that would be useless, and warn of what was asked for in vain."""
-        if not len(survey.windows):
-            raise InputError(f"no window: {self._why_no_window(market, survey)}")
-        if not survey.fitted and self.stats is None:
-            split, first = next(iter(self.settings.split.boundaries.items()))
-            raise SettingsError(
-                f"no window is decided before --{split}-from {first}, so there is nothing to fit "
-                f"statistics on ({_span(market)}); move it later, or give --stats-from"
+    def read(self, space: Workspace, columns: Columns | None = None) -> Market:
+        """The bars in market time: all of their columns, or else these."""
+        spec, exchange = self.settings.market, self.exchange
+        start = spec.day_start or (exchange.evening_open if exchange else None)
+        rule = DayRule(time_of_day(start) if start else 0)
+        market = read_market(space, columns or self.columns, self.settings, rule)
+        if (zone := market.columns.clock.zone) and not (spec.tz or exchange):
+            self.notes.append(
+                f"days and times follow {zone}, as the timestamps do; --tz sets another zone"
             )
-        wanted = self.settings.read.instruments or ()
-        if absent := sorted(set(wanted) - set(market.bars.instruments)):
-            self.warnings.append(f"--instruments names some that have no bars: {listed(absent)}")
+        self.notes += market.tally.skipped.sentences("line")
+        market, spec = retime(space, market, self.settings, exchange, self.notes)
+        self.settings = replace(self.settings, market=spec)
+        if self.default_features and columns is None:
+            self._leave_out_empty_columns(market)
+        return market
 
-    def note_clipped(self, cells: int) -> None:
-        if cells:
-            self.warnings.append(f"{counted(cells, 'value')} beyond float32 were set to its limit")
+    def survey(self, space: Workspace, market: Market, *, labels: bool, fit: bool) -> Survey:
+        settings = self.settings
+        if not set(market.columns.values) >= set(settings.window.features or ()):
+            settings = replace(settings, window=replace(settings.window, features=None))
+        labeller = Labeller(market, settings, self.given_labels) if labels else None
+        return Surveyor(market, settings, labeller, self.universe, fit=fit).survey(space)
 
-    def labeller(self, market: Market) -> Labeller:
-        return Labeller(market, self.settings, self.given_labels)
+    def _leave_out_empty_columns(self, market: Market) -> None:
+        features = self.columns.features
+        filled = market.bars.spill.row_counts.sum() - market.missing
+        empty = [name for n, name in enumerate(features) if not filled[n]]
+        late = [name for n, name in enumerate(features) if 0 < filled[n] == market.at_the_end(n)]
+        if kept := tuple(name for name in features if name not in empty + late):
+            self.use_features(kept)
+            for words, names in (
+                ("without a single value", empty),
+                ("with a value in the last bar alone", late),
+            ):
+                if names:
+                    self.notes.append(f"columns {words} were left out: {listed(names)}")
 
-    def check_labels(self, market: Market, survey: Survey) -> None:
-        if given := self.given_labels:
-            if not survey.labelled:
-                raise InputError(
-                    f"no label in {given.source} matches a window: they run from "
-                    f"{given.describe()}, and {_span(market)}, with "
-                    f"{listed(map(repr, market.bars.instruments), 3)}; make the two agree"
-                )
-            if (unused := int(np.count_nonzero(~np.isnan(given.values))) - survey.labelled) > 0:
-                self.notes.append(f"{counted(unused, 'label')} of {given.source} went to no window")
-        elif market.columns.close is None and not self.settings.window.label_columns:
-            self.warnings.append("the bars have no close column, so the store has no labels")
-        elif not survey.labelled:
-            self.warnings.append("no window has an exit --horizon later, so there are no labels")
-
-    def _why_no_window(self, market: Market, survey: Survey) -> str:
-        window, left_out = self.settings.window, survey.left_out
-        if left_out["missing_cell"]:
-            [(name, cells)] = survey.missing_cells.most_common(1)
-            return (
-                f"each one that is long enough has a missing cell ({name} lacks {cells:,} values); "
-                "leave that out of --features, or use another --missing"
-            )
-        if left_out["long_gap"]:
-            return "each one that is long enough spans a pause above --max-gap; raise that"
-        if left_out["short_history"] or market.bars.counts.max() < window.fewest_bars:
-            flag = "--min-lookback" if window.padded else "--lookback"
-            return (
-                f"no decision has the {counted(window.fewest_bars, 'bar')} that {flag} asks for "
-                f"(the longest instrument has {market.bars.counts.max():,}, by "
-                f"{market.columns.instrument}); lower it"
-            )
-        return f"no bar is a decision ({_span(market)}); check --start, --at and --every"
-
-    def report(self, market: Market, survey: Survey) -> dict[str, Any]:
-        """What a dry run and a build both say. docs/format.md describes the keys."""
-        calendar, left_out = market.bars.calendar, survey.left_out
-        return {
-            "files": len(self.files),
-            "time_column": self.columns.time,
-            "instrument_column": self.columns.instrument,
-            "zone": self.columns.clock.zone,
-            "instruments": len(market.bars.instruments),
-            "days": len(calendar),
-            "first_day": day_text(calendar[0]),
-            "last_day": day_text(calendar[-1]),
-            "bar_seconds": market.bars.bar_seconds(),
-            "source_rows": market.row_counts(),
-            "decisions": len(survey.windows) + left_out.total(),
-            "left_out": {reason: left_out[reason] for reason in LEFT_OUT},
-            "labelled": survey.labelled,
-            "padded": survey.padded,
-            "notes": self.notes,
-            "warnings": list(self.warnings),
-        }
+    @property
+    def first_day(self) -> int | None:
+        return day_number(start) if (start := self.settings.read.start) else None
 
 
-def _span(market: Market) -> str:
-    first, last = market.bars.calendar[[0, -1]]
-    return f"the bars read run from {day_text(first)} to {day_text(last)}"
-
-
-def prepare(source: Source, settings: BuildSettings) -> Job:
+@contextmanager
+def prepared(
+    source: Source,
+    settings: BuildSettings,
+    scratch: Path,
+    *,
+    replayed: frozenset[str] = frozenset(),
+) -> Iterator[Job]:
+    """`replayed` names the settings that come from a run, and not from the user."""
     notes: list[str] = []
-    window = settings.window
+    warnings: list[str] = []
+    window, spec, market = settings.window, settings.form, settings.market
     donor = Store(settings.split.stats_from) if settings.split.stats_from else None
     if donor is not None:
-        theirs = {name: tuple(donor.manifest.settings[name]) for name in ("features", "log1p")}
+        theirs: dict[str, Any] = {name: donor.manifest.settings.get(name) for name in _OF_STATS}
         window = replace(
-            window,
-            features=window.features or theirs["features"],
-            log1p=theirs["log1p"] if window.log1p is None else window.log1p,
+            window, **{name: own for name, own in theirs.items() if getattr(window, name) is None}
         )
-    files = read_footers(find_paths(source, notes))
-    with_rows = [file for file in files if file.rows]
-    if not with_rows:
-        others = ", nor has any other source" if len(files) > 1 else ""
-        raise InputError(f"{files[0].path} is empty: it has no rows{others}; check the export")
-    if empty := [file.path for file in files if not file.rows]:
+    if spec.sql:
+        check_query(spec.sql)
+    exchange = Exchange(market.calendar) if market.calendar else None
+    universe = Universe.read(market.universe, spec.time_format) if market.universe else None
+    tz = market.tz or (exchange.zone if exchange else None)
+    beside = {path.resolve() for path in (window.labels, market.universe) if path}
+    sources = open_sources(source, spec, beside, notes, warnings)
+    tables = sources.tables
+    with ExitStack() as stack:
+        if spec.sql:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".sql.", scratch))
+            result, tz = run_query(
+                sources,
+                spec,
+                Path(folder),
+                tz=tz,
+                stop_day=stop_day(settings),
+                memory_bytes=query_bytes(settings.resources),
+                replayed="sql" in replayed,
+                notes=notes,
+            )
+            tables, spec = [result], _for_result(spec, result)
+        columns = map_columns(
+            _with_rows(tables, notes),
+            spec,
+            window,
+            tz=tz,
+            adjust=market.adjust,
+            keep_names="features" in replayed
+            or (donor is not None and not settings.window.features),
+            notes=notes,
+        )
+        job = Job(
+            settings=replace(settings, window=window),
+            default_features=window.features is None,
+            tables=sources.tables,
+            columns=columns,
+            budget=plan_budget(
+                settings.resources,
+                files=len(tables),
+                total_rows=columns.total_rows,
+                columns=len(columns.values),
+                lookback=window.lookback,
+                with_pandas=exchange is not None,
+            ),
+            stats=None if donor is None else donor.stats,
+            given_labels=Keyed.read(window.labels, ("value", "label")) if window.labels else None,
+            exchange=exchange,
+            universe=universe,
+            notes=notes,
+            warnings=warnings,
+        )
+        job.use_features(columns.features)
+        check_features(job.settings.window)
+        if donor is not None:
+            _check_donor(donor, job.settings.window)
+        yield job
+
+
+def _with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
+    if not (with_rows := [table for table in tables if table.rows]):
+        others = ", nor has any other source" if len(tables) > 1 else ""
+        raise InputError(f"{tables[0].name} is empty: it has no rows{others}; check the export")
+    if empty := [table.name for table in tables if not table.rows]:
         notes.append(f"{counted(len(empty), 'file')} had no rows, such as {empty[0]}")
-    columns = map_columns(with_rows, settings.read, window, notes)
-    if donor is not None:
-        for name, ours in (("features", columns.features), ("log1p", columns.log1p)):
-            if ours != theirs[name]:
-                raise SettingsError(
-                    f"--{name} is {listed(ours)}, but the statistics of {donor.path} are for "
-                    f"{listed(theirs[name])}; leave out --{name}"
-                )
-    budget = plan_budget(
-        settings.resources,
-        files=len(files),
-        total_rows=columns.total_rows,
-        columns=len(columns.values),
-        lookback=window.lookback,
-    )
-    job = Job(
-        settings=settings,
-        default_features=window.features is None,
-        files=files,
-        columns=columns,
-        budget=budget,
-        stats=None if donor is None else donor.stats,
-        given_labels=Keyed.read(window.labels, ("value", "label")) if window.labels else None,
-        notes=notes,
-    )
-    job.use_features(columns.features)
-    return job
+    return with_rows
+
+
+def _for_result(spec: FormatSpec, result: Table) -> FormatSpec:
+    """The view has had these settings. The keys' names hold again if the query kept them."""
+    keys = {name: getattr(spec, name) for name in ("time_column", "instrument_column")}
+    kept = {name: own for name, own in keys.items() if own in result.schema.names}
+    return FormatSpec(**kept, time_format=spec.time_format)
+
+
+def _check_donor(donor: Store, window: WindowSpec) -> None:
+    theirs = WindowSpec.pick({name: donor.manifest.settings.get(name) for name in _OF_STATS})
+    for name, meaning in zip(
+        _OF_STATS, ("features", "log1p", "normalisers", "limits"), strict=True
+    ):
+        if getattr(window, meaning) != getattr(theirs, meaning):
+            raise SettingsError(
+                f"{flag(name)} is {listed(getattr(window, name) or ())}, but the statistics of "
+                f"{donor.path} are for {listed(getattr(theirs, name) or ())}; "
+                f"leave out {flag(name)}"
+            )

@@ -9,7 +9,6 @@ from barstore.pipeline.chunks import LoadedChunk
 from barstore.pipeline.clock import DAY, Floats, Ints
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import BuildSettings
-from barstore.pipeline.windows import deadlines
 from barstore.store.index import NOT_A_TIME
 from barstore.store.keyed import Keyed
 
@@ -47,9 +46,7 @@ def returns(entry: Floats, exit: Floats) -> Floats:
 class Labeller:
     def __init__(self, market: Market, settings: BuildSettings, given: Keyed | None) -> None:
         self._bars, self._columns, self._window = market.bars, market.columns, settings.window
-        self._deadlines = deadlines(
-            market.bars.calendar, self._window.at or (), self._columns.clock
-        )
+        self._deadlines = market.bars.days.deadlines(self._window.at or ())
         self._given, self._has_end = given, settings.read.end is not None
         self._given_ids = given.ids(market.bars.instruments) if given else np.empty(0, np.int64)
 
@@ -122,7 +119,10 @@ class Labeller:
         else:
             rows, starts = bars.take(ranges(first, counts)), offsets_of(counts)[:-1]
             with np.errstate(all="ignore"):
-                amount, volume = (np.add.reduceat(rows.column(n), starts) for n in columns)
+                amounts, volumes = map(rows.column, columns)
+                if self._columns.factor is not None:
+                    amounts *= rows.column(self._columns.factor)
+                amount, volume = (np.add.reduceat(own, starts) for own in (amounts, volumes))
                 prices[known] = np.where(volume > 0, amount / volume, np.nan)
             times[known] = bars.times(first + counts - 1)
         return prices, times
@@ -130,11 +130,10 @@ class Labeller:
     def _from_file(self, given: Keyed, times: Ints, instruments: Ints) -> Labels:
         clock, calendar = self._columns.clock, self._bars.calendar
         local = clock.local(times)
-        places = given.find(
-            local // DAY * DAY if given.daily else local, self._given_ids[instruments]
-        )
+        dates = self._bars.days.of_local(local)
+        places = given.find(dates * DAY if given.daily else local, self._given_ids[instruments])
         labels = np.where(places < 0, np.nan, given.values[places])
-        days = calendar.searchsorted(local // DAY) + self._window.horizons[0]
+        days = calendar.searchsorted(dates) + self._window.horizons[0]
         beyond = np.maximum(days + 1 - len(calendar), 0)
         exit_days = calendar[days - beyond]
         if self._has_end:
@@ -144,4 +143,4 @@ class Labeller:
                 exit_days.astype("M8[D]"), np.minimum(beyond, 10_000), "backward"
             )
             exit_days = np.where(beyond > 0, later.astype(np.int64), exit_days)
-        yield labels, clock.times(exit_days * DAY + local % DAY)
+        yield labels, self._bars.days.moved(local, exit_days)

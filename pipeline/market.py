@@ -1,82 +1,137 @@
 """Read the sources once, into sorted bars on disk."""
 
+from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from barstore.errors import InputError
 from barstore.pipeline.arrays import search
 from barstore.pipeline.bars import Bars, BarSorter
-from barstore.pipeline.clock import Ints, day_number
-from barstore.pipeline.columns import Columns
-from barstore.pipeline.scan import Scanner, Selection, cut_pieces
+from barstore.pipeline.clock import AS_WRITTEN, Ints, day_number
+from barstore.pipeline.days import DayRule
+from barstore.pipeline.exchange import Schedule
+from barstore.pipeline.nights import NightDates
+from barstore.pipeline.reading.batches import Selection, Tally
+from barstore.pipeline.reading.columns import Columns
+from barstore.pipeline.reading.scan import Piece, Scanner, cut_pieces
+from barstore.pipeline.reading.tables import Table
 from barstore.pipeline.settings import BuildSettings
 from barstore.pipeline.spill_writer import Spilled, SpillWriter
 from barstore.pipeline.workspace import Workspace
 from barstore.wording import counted, listed
 
+FATES = ("placeholders", "equal_duplicates", "overruled_duplicates", "outside_hours", "merged")
 _PIECE_ROWS = 1 << 19
+_LONG_BARS = 100
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Market:
     columns: Columns
     bars: Bars
-    placeholders: int
     missing: Ints  # cells per value column, in every spilled row
+    fates: Counter[str]  # of the rows that were selected and are not bars
+    tally: Tally
+    inverted: bool  # some high is below its low
+    night_dates: NightDates
+    schedule: Schedule | None = None
+
+    def rows_of(self, table: Table) -> int:
+        """0 for a text file that --instruments kept from being read."""
+        return table.rows if table.counted else self.tally.rows[table]
+
+    def at_the_end(self, column: int) -> int:
+        """Values of a column with gaps in the instruments' last bars, which charts fill alone."""
+        if not self.missing[column] or self.bars.counts.max() < _LONG_BARS:
+            return 0
+        values = self.bars.take(self.bars.first + self.bars.counts - 1).column(column)
+        return int(np.count_nonzero(~np.isnan(values)))
 
     def row_counts(self) -> dict[str, int]:
         """What became of every row of the sources."""
-        total = self.columns.total_rows
-        return {
-            "total": total,
-            "not_selected": total - int(self.bars.spill.row_counts.sum()) - self.placeholders,
-            "placeholders": self.placeholders,
-            "equal_duplicates": self.bars.equal_duplicates,
-            "overruled_duplicates": self.bars.overruled_duplicates,
-            "bars": int(self.bars.counts.sum()),
-        }
+        total = sum(self.rows_of(own.table) for own in self.columns.tables)
+        known = {fate: self.fates[fate] for fate in FATES} | {"bars": int(self.bars.counts.sum())}
+        return {"total": total, "not_selected": total - sum(known.values()), **known}
 
 
-def read_market(space: Workspace, columns: Columns, settings: BuildSettings) -> Market:
+def read_market(
+    space: Workspace, columns: Columns, settings: BuildSettings, rule: DayRule
+) -> Market:
     read, window = settings.read, settings.window
-    writer = SpillWriter(space, len(columns.values), columns.close)
-    spilled: list[Spilled] = []
+    writer = SpillWriter(space, columns, has_nights=rule.has_nights)
+    spilled, tally = Spilled.of(columns), Tally()
     share = columns.total_rows // (4 * space.budget.threads)
     piece_rows = min(_PIECE_ROWS, max(share, _PIECE_ROWS // 4))
 
+    def spill(piece: Piece) -> tuple[Spilled, Tally]:
+        return writer.write(piece, piece.rows, scanner.batches(piece, own := Tally())), own
+
     def scan(selection: Selection) -> Market:
-        pieces = cut_pieces(columns.files, selection, piece_rows)
-        spilled.extend(
-            space.run(
-                "scan",
-                lambda piece: writer.write(piece, scanner.batches(piece)),
-                pieces,
-                lambda piece: piece.rows,
-            )
+        pieces = cut_pieces(columns.tables, selection, piece_rows)
+        # A stream may be tied to the thread that made it, as a database's cursor is.
+        for ours, theirs in space.run(
+            "scan", spill, pieces, lambda own: own.rows, lambda own: own.one_pass
+        ):
+            spilled.update(ours)
+            tally.update(theirs)
+        timed = (
+            replace(columns, clock=tally.offsets.clock())
+            if columns.clock.zone == AS_WRITTEN
+            else columns
         )
-        spill = writer.read([run for own in spilled for run in own.runs])
-        bars = BarSorter(space, spill, columns, read.duplicates, scanner).sort()
-        missing = sum((own.missing for own in spilled), np.zeros(len(columns.values), np.int64))
-        return Market(columns, bars, sum(own.placeholders for own in spilled), missing)
+        spilled.night_dates.need_moving(
+            settings.market
+        )  # a refusal says more than a duplicate would
+        bars = BarSorter(
+            space, writer.read(spilled.runs), timed, rule, read.duplicates, scanner
+        ).sort()
+        fates = Counter(
+            placeholders=spilled.placeholders,
+            equal_duplicates=bars.equal_duplicates,
+            overruled_duplicates=bars.overruled_duplicates,
+        )
+        return Market(
+            columns=timed,
+            bars=bars,
+            missing=spilled.missing,
+            fates=fates,
+            tally=tally,
+            inverted=spilled.inverted,
+            night_dates=spilled.night_dates,
+        )
 
     # --every N counts from each instrument's first bar, so it needs all of the past. Otherwise
     # read a holiday's worth of it, and the rest only for instruments that turn out to need it.
     first_day = None
-    if read.start and (window.every or 1) == 1:
+    if (
+        read.start
+        and (window.every or 1) == 1
+        and columns.all_parquet
+        and not settings.market.retimes
+    ):
         first_day = day_number(read.start) - 14 - window.lookback // 24
-    stop_day = day_number(read.end) + 1 if read.end else None
     wanted = frozenset(read.instruments) if read.instruments else None
-    with closing(Scanner(columns.clock, space.budget)) as scanner:
-        market = scan(Selection(first_day, stop_day, wanted))
+    with closing(Scanner(columns, space.budget)) as scanner:
+        market = scan(Selection(first_day, stop_day(settings), wanted))
         if not market.bars.instruments:
             raise _no_bars(market, settings)
         if read.start and first_day is not None:
-            start = columns.clock.midnight(day_number(read.start))
+            start = market.bars.days.begins(day_number(read.start))
             if short := _short_of_history(market, start, window.lookback):
                 market = scan(Selection(None, first_day, short))
     return market
+
+
+def stop_day(settings: BuildSettings) -> int | None:
+    """The first calendar day that is not read.
+
+    Where trading days are not calendar days, only later bars can show which day the last night
+    belongs to. They are read for that alone, and `retime` drops them.
+    """
+    spec, end = settings.market, settings.read.end
+    return day_number(end) + 1 + (15 if spec.day_start else spec.retimes) if end else None
 
 
 def _short_of_history(market: Market, start: int, lookback: int) -> frozenset[str]:
@@ -93,10 +148,12 @@ def _short_of_history(market: Market, start: int, lookback: int) -> frozenset[st
 
 
 def _no_bars(market: Market, settings: BuildSettings) -> InputError:
-    read, (first, *others) = settings.read, market.columns.files
-    where = f"{first.file.path}" + (f" and {counted(len(others), 'other file')}" if others else "")
-    if market.placeholders:
+    read, (first, *others) = settings.read, market.columns.tables
+    where = f"{first.table.name}" + (f" and {counted(len(others), 'other file')}" if others else "")
+    if market.fates["placeholders"]:
         return InputError(f"no window: every close in {where} is 0; check that it holds prices")
+    if not (read.instruments or read.start or read.end):
+        return InputError(f"{where} holds no bar; check the export")
     filters = [f"--instruments {listed(read.instruments, 5)}"] if read.instruments else []
     filters += [
         f"--{name} {day}" for name, day in (("start", read.start), ("end", read.end)) if day

@@ -34,8 +34,13 @@ def _normalised(loaded: LoadedChunk, wanted: Ints, stats: Stats) -> tuple[NDArra
     columns = np.empty((len(stats.mean), len(wanted) + 16), ROW_TYPE)[:, : len(wanted)]
     with np.errstate(over="ignore"):
         for feature, values in enumerate(loaded.values(wanted)):
+            if stats.fill is not None:
+                values[np.isnan(values)] = stats.fill[feature]
             values -= stats.mean[feature]
             np.divide(values, stats.std[feature], out=columns[feature])
+            if stats.clip is not None:
+                limit = ROW_TYPE.type(stats.clip[feature])
+                np.clip(columns[feature], -limit, limit, out=columns[feature])
     rows = np.ascontiguousarray(columns.T)
     if np.isfinite(rows).all():
         return rows, 0

@@ -1,7 +1,8 @@
 """Scoring bars without a store: the build's own stages, with a model in place of the files."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,17 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.machine import give_back_memory
-from barstore.pipeline.clock import Ints
-from barstore.pipeline.columns import MissingFeatureError
-from barstore.pipeline.job import prepare
-from barstore.pipeline.market import Market, read_market
+from barstore.pipeline import outcome
+from barstore.pipeline.clock import DAY, Ints
+from barstore.pipeline.job import Job, prepared
+from barstore.pipeline.market import Market
+from barstore.pipeline.reading.header import MissingFeatureError
+from barstore.pipeline.reading.paths import checksum_of
+from barstore.pipeline.reading.settings import FormatSpec
+from barstore.pipeline.reading.sources import Source
 from barstore.pipeline.results import TimeOrder, chunk_rows
-from barstore.pipeline.settings import BuildSettings
-from barstore.pipeline.sources import Source, checksum_of
-from barstore.pipeline.survey import Survey, Surveyor
+from barstore.pipeline.settings import BuildSettings, MarketSpec
+from barstore.pipeline.survey import Survey
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace, workspace
 from barstore.store.index import real_bars
@@ -33,7 +37,8 @@ Score = Callable[[Batches], Iterator[Floats32]]
 
 _REPLAYED = (
     *("features", "log1p", "lookback", "min_lookback", "at", "every", "missing", "max_gap"),
-    *("instruments", "time_column", "instrument_column", "tz", "duplicates"),
+    *("instruments", "duplicates"),
+    *(entry.name for group in (FormatSpec, MarketSpec) for entry in fields(group)),
 )
 _ROWS_AT_ONCE = 1 << 15  # the model takes the time here, so a build's larger chunks buy nothing
 _WINDOWS_A_PIECE = 1 << 14
@@ -42,17 +47,30 @@ _WINDOWS_A_PIECE = 1 << 14
 class RawBars:
     """Sources, to be read as the store was that a run was trained on."""
 
-    def __init__(self, source: Source, store: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        store: Mapping[str, Any],
+        given: Mapping[str, Any],
+        scratch: Path,
+        stack: ExitStack,
+    ) -> None:
+        """`stack` holds the scratch files of --sql."""
         values = {name: store["settings"].get(name) for name in _REPLAYED} | dict(given)
-        settings = BuildSettings.of(values, None)
-        if settings.read.instruments == ("*",):
-            settings = replace(settings, read=replace(settings.read, instruments=None))
+        lifted = [
+            name
+            for name in ("instruments", "universe", "sql")
+            if given.get(name) in ("*", ["*"], ("*",))
+        ]
+        settings = BuildSettings.of(values | dict.fromkeys(lifted), None)
+        self._scratch, replayed = scratch, frozenset(values.keys() - given.keys())
         try:
-            self._job = job = prepare(source, settings)
+            job = stack.enter_context(prepared(source, settings, scratch, replayed=replayed))
         except MissingFeatureError as error:
             raise InputError(
                 f"{error.problem}; the run needs {listed(values['features'], 40)}"
             ) from None
+        self._job: Job = job
         job.budget = job.budget.narrowed(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
         job.stats = self._stats = Stats.of(store["stats"])
         if settings.read.instruments and "instruments" not in given:
@@ -61,19 +79,19 @@ class RawBars:
         self.warnings, self.report = job.warnings, dict[str, Any]()
 
     def checksum(self) -> dict[str, Any]:
-        files = self._job.files
+        files = list({table.file.path: None for table in self._job.tables if table.file})
         return {"files": len(files), "checksum": checksum_of(files, self._job.budget.threads)}
 
     def scored(
-        self, score: Score, batch_size: int, scratch: Path
+        self, score: Score, batch_size: int
     ) -> Iterator[tuple[Ints, list[str], NDArray[np.int32], Floats32]]:
-        """Pieces in a store's order: local times, all instruments, places in them, and scores."""
+        """Pieces in a store's order: dates, all instruments, places in them, and scores."""
         job = self._job
-        with workspace(scratch, job.budget) as space:
-            market = read_market(space, job.columns, job.settings)
-            survey = Surveyor(market, job.settings, None, fit=False).survey(space)
+        with workspace(self._scratch, job.budget) as space:
+            market = job.read(space)
+            survey = job.survey(space, market, labels=False, fit=False)
             self._check(market, survey)
-            self.report = job.report(market, survey)
+            self.report = outcome.report(job, market, survey)
             scores = space.scratch(np.float32)
             give_back_memory()  # the scan's, before the model wants its own
             for piece in score(self._batches(self._chunks(space, market, survey), batch_size)):
@@ -81,6 +99,8 @@ class RawBars:
             order, kept = TimeOrder(market, survey, _WINDOWS_A_PIECE), scores.mapped()
             for stretch in map(order.stretch, order.spans):
                 times = market.columns.clock.local(survey.windows["time"][stretch.places])
+                if self.daily:
+                    times = market.bars.days.of_local(times) * DAY
                 yield times, order.instruments, stretch.instruments, kept[stretch.places]
 
     def _check(self, market: Market, survey: Survey) -> None:
@@ -94,7 +114,7 @@ class RawBars:
                 f"{counted(lookback, 'bar')} of an instrument up to a decision, so add earlier "
                 "bars, and check --start and --end"
             )
-        self._job.check_windows(market, survey)
+        outcome.check_windows(self._job, market, survey)
 
     def _chunks(
         self, space: Workspace, market: Market, survey: Survey
@@ -115,7 +135,7 @@ class RawBars:
             if len(windows := survey.windows[placed.windows].copy()):
                 windows["start"] -= placed.first_row - len(tail)
                 yield rows, windows
-        self._job.note_clipped(clipped)
+        outcome.note_clipped(self._job, clipped)
 
     def _batches(self, chunks: Iterator[tuple[Floats32, NDArray[np.void]]], size: int) -> Batches:
         """Full across chunks, so that not even the rounding depends on how those were cut."""

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from barstore.errors import SettingsError
+from barstore.pipeline.reading.settings import FormatSpec
 from barstore.settings import (
+    Parser,
     Settings,
     StrPath,
     byte_count,
@@ -18,6 +20,7 @@ from barstore.settings import (
     gather,
     items,
     names,
+    number,
     one_of,
     option,
     path,
@@ -64,6 +67,47 @@ def _times(value: Any) -> tuple[dt.time, ...]:
     return tuple(sorted(times))
 
 
+def _time(value: Any) -> dt.time:
+    try:
+        [time] = _times("00:00" if value == "24:00" else value)
+    except ValueError:
+        raise ValueError("a time of day such as 21:00") from None
+    return time
+
+
+def _sessions(value: Any) -> tuple[str, ...]:
+    try:
+        pairs = [[_time(end.strip()) for end in str(own).split("-")] for own in items(value)]
+        return names(sorted(f"{first:%H:%M}-{last:%H:%M}" for first, last in pairs))
+    except ValueError:
+        raise ValueError("spans of the day such as 09:30-11:30,13:00-15:00") from None
+
+
+def _bar_span(value: Any) -> dt.timedelta:
+    if str(value).isdigit() or (span := time_span(value)) > dt.timedelta(days=1):
+        raise ValueError("a span of up to a day, such as 5m or 1h")
+    return span
+
+
+def _by_feature(parse: Parser) -> Parser:
+    """A value for all features, values for some as name=value, or both."""
+
+    def parse_all(value: Any) -> tuple[str, ...]:
+        pairs = (
+            value.items()
+            if isinstance(value, Mapping)
+            else [str(own).rpartition("=")[::2] for own in items(value)]
+        )
+        found = {str(name).strip(): parse(str(own).strip()) for name, own in pairs}
+        return tuple(f"{name}={own}" if name else str(own) for name, own in found.items())
+
+    return parse_all
+
+
+def _normaliser(value: str) -> str:
+    return str(one_of("zscore", "robust", "minmax", "none")(value.lower().replace("-", "")))
+
+
 @dataclass(frozen=True, kw_only=True)
 class WindowSpec(Settings):
     features: tuple[str, ...] | None = option(
@@ -74,6 +118,18 @@ class WindowSpec(Settings):
         _names_or_none,
         "A,B|none",
         "Features to compress with a signed log1p. Default: volumes, amounts and counts.",
+    )
+    normalise: tuple[str, ...] | None = option(
+        None,
+        _by_feature(_normaliser),
+        "METHOD,A=METHOD",
+        "zscore, robust, minmax or none; for all features, or for those named. Default: zscore.",
+    )
+    clip: tuple[str, ...] | None = option(
+        None,
+        _by_feature(number(1e-6, 1e38)),
+        "LIMIT,A=LIMIT",
+        "Keep normalised values within plus and minus this; for all features, or those named.",
     )
     lookback: int = option(
         64, whole(1, MAX_LOOKBACK), "BARS", "Bars in a window, the decision bar included."
@@ -133,6 +189,18 @@ class WindowSpec(Settings):
             )
 
     @property
+    def normalisers(self) -> dict[str, str]:
+        return self._by_feature(self.normalise, "zscore")
+
+    @property
+    def limits(self) -> list[float]:
+        return [float(own) for own in self._by_feature(self.clip, "inf").values()]
+
+    def _by_feature(self, given: tuple[str, ...] | None, default: str) -> dict[str, str]:
+        found = dict(own.rpartition("=")[::2] for own in given or ())
+        return {name: found.get(name, found.get("", default)) for name in self.features or ()}
+
+    @property
     def horizons(self) -> tuple[int, ...]:
         return self.layout.horizons
 
@@ -163,22 +231,6 @@ class ReadSpec(Settings):
     instruments: tuple[str, ...] | None = option(
         None, _instruments, "A,B|@FILE", "Read only these instruments."
     )
-    time_column: str | None = option(
-        None, text, "NAME", "Default: the column named date, datetime, time or timestamp."
-    )
-    instrument_column: str | None = option(
-        None,
-        text,
-        "NAME",
-        "Default: the column or key=value folder named instrument, symbol, code or ticker, "
-        "or else the file's name.",
-    )
-    tz: str | None = option(
-        None,
-        text,
-        "ZONE",
-        "The exchange's time zone, for timestamps that have one. Default: their own.",
-    )
     duplicates: str = option(
         "error",
         one_of("error", "first", "last"),
@@ -190,6 +242,65 @@ class ReadSpec(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_days(self.start, self.end)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MarketSpec(Settings):
+    tz: str | None = option(
+        None,
+        text,
+        "ZONE",
+        "The exchange's time zone, for timestamps that have one. Default: their own.",
+    )
+    day_start: dt.time | None = option(
+        None, _time, "TIME", "When a trading day begins; with 21:00, on the evening before."
+    )
+    night_dates: str | None = option(
+        None,
+        one_of("clock", "trading"),
+        "clock|trading",
+        "Whether night bars carry their own date or their trading day's. Default: detected.",
+    )
+    calendar: str | None = option(
+        None, text, "NAME", "Keep to this exchange's hours, and notice missing days: XSHG, XNYS."
+    )
+    stamp: str | None = option(
+        None, one_of("start", "end"), "start|end", "What a bar's time is. Starts become ends."
+    )
+    resample: dt.timedelta | None = option(
+        None, _bar_span, "SPAN", "Merge bars into longer ones, such as 5m, never across a break."
+    )
+    sessions: tuple[str, ...] | None = option(
+        None,
+        _sessions,
+        "HOURS",
+        "For --resample, such as 09:30-11:30,13:00-15:00. Default: the calendar's, or as seen.",
+    )
+    adjust: str | None = option(
+        None, text, "COLUMN", "Multiply prices, and so labels, by this cumulative factor."
+    )
+    universe: Path | None = option(
+        None,
+        lambda value: path(value).absolute(),
+        "FILE",
+        "Decide only for members: a table of date and instrument, or instrument, start and end.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.night_dates == "trading" and not (self.day_start and self.day_start > dt.time(12)):
+            raise SettingsError("--night-dates trading needs the night's start; add --day-start")
+        if self.sessions and not self.resample:
+            raise SettingsError("--sessions only says where --resample cuts; add that, or drop it")
+
+    @property
+    def retimes(self) -> bool:
+        """Whether a bar's day may be another than the date of its timestamp."""
+        return bool(self.day_start or self.calendar or self.stamp or self.resample)
+
+    @property
+    def session_times(self) -> list[tuple[dt.time, dt.time]]:
+        return [(_time(own[:5]), _time(own[6:])) for own in self.sessions or ()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,13 +341,15 @@ class Resources(Settings):
     )
 
 
-GROUPS = (WindowSpec, ReadSpec, SplitSpec, Resources)
+GROUPS = (WindowSpec, ReadSpec, FormatSpec, MarketSpec, SplitSpec, Resources)
 
 
 @dataclass(frozen=True)
 class BuildSettings:
     window: WindowSpec
     read: ReadSpec
+    form: FormatSpec
+    market: MarketSpec
     split: SplitSpec
     resources: Resources
 
@@ -255,9 +368,12 @@ class BuildSettings:
         return cls(
             WindowSpec.pick(values),
             ReadSpec.pick(values),
+            FormatSpec.pick(values),
+            MarketSpec.pick(values),
             SplitSpec.pick(values),
             Resources.pick(values),
         )
 
     def to_json(self) -> dict[str, Any]:
-        return self.window.to_json() | self.read.to_json() | self.split.to_json()
+        groups = (self.window, self.read, self.form, self.market, self.split)
+        return {name: value for own in groups for name, value in own.to_json().items()}

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from barstore.pipeline.arrays import offsets_of
 from barstore.pipeline.clock import Floats, Ints
 from barstore.pipeline.packing import Fields, Packing
-from barstore.pipeline.scan import Piece
+from barstore.pipeline.reading.scan import Piece
 from barstore.pipeline.workspace import Scratch, Workspace
 
 FRAGMENT = np.dtype([("instrument", "i4"), ("rows", "i4")])
@@ -29,7 +29,7 @@ class Segment:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    piece: Piece
+    piece: Piece | None  # None for bars that come from an earlier spill
     segment: Segment
     rows: range  # in its segment
     fragments: slice
@@ -125,13 +125,15 @@ class Spill:
     def times(self, positions: NDArray[np.integer]) -> Ints:
         return self.take(positions).times()
 
-    def piece_at(self, position: int) -> Piece:
+    def piece_at(self, position: int) -> Piece | None:
         return next(
             run.piece for run in self._runs if position - self._bases[run.segment] in run.rows
         )
 
-    def discard_before(self, instrument: int) -> None:
-        """Free the segments that only earlier instruments use. Those must not be read again."""
+    def discard_before(self, instrument: int | None) -> None:
+        """Free the segments that only earlier instruments use, or all. None may be read again."""
         for segment in self._records:
-            if segment.below is not None and segment.below <= self.instruments[instrument]:
+            if instrument is None or (
+                segment.below is not None and segment.below <= self.instruments[instrument]
+            ):
                 segment.file.discard()

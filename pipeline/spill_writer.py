@@ -13,8 +13,11 @@ from numpy.typing import NDArray
 
 from barstore.pipeline.arrays import firsts, group_order, key_order, offsets_of
 from barstore.pipeline.clock import Ints
+from barstore.pipeline.nights import NightDates
 from barstore.pipeline.packing import Packing
-from barstore.pipeline.scan import Batch, Piece
+from barstore.pipeline.reading.batches import Batch
+from barstore.pipeline.reading.columns import Columns
+from barstore.pipeline.reading.scan import Piece
 from barstore.pipeline.spill import FRAGMENT, Run, Segment, Spill
 from barstore.pipeline.workspace import Workspace
 from barstore.store.arrow import to_numpy
@@ -32,35 +35,51 @@ class Spilled:
     missing: Ints  # cells, per column
     runs: list[Run] = field(default_factory=list)
     placeholders: int = 0
+    inverted: bool = False  # some high is below its low
+    night_dates: NightDates = field(default_factory=NightDates)
+
+    @classmethod
+    def of(cls, columns: Columns) -> "Spilled":
+        return cls(np.zeros(len(columns.values), np.int64))
+
+    def update(self, other: "Spilled") -> None:
+        self.missing = self.missing + other.missing
+        self.runs += other.runs
+        self.placeholders += other.placeholders
+        self.inverted |= other.inverted
+        self.night_dates.update(other.night_dates)
 
 
 class SpillWriter:
-    def __init__(self, space: Workspace, columns: int, close: int | None) -> None:
-        self._space, self._close = space, close
+    def __init__(self, space: Workspace, columns: Columns, *, has_nights: bool = False) -> None:
+        self._space, self._columns, self._has_nights = space, columns, has_nights
         # Shared by all threads and only ever widened, so that there are few packings.
-        self._packing = Packing.narrowest(columns)
+        self._packing = Packing.narrowest(len(columns.values))
         self._bounds: list[str] | None = None  # between the ranges of names
         self._segments: dict[tuple[int, Packing], Segment] = {}
         self._fragments = space.scratch(FRAGMENT)
         self._numbers: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def write(self, piece: Piece, batches: Iterable[Batch]) -> Spilled:
-        spilled = Spilled(np.zeros(len(self._packing.values), np.int64))
-        capacity = min(self._space.budget.run_rows, piece.rows)
+    def write(self, piece: Piece | None, rows: int, batches: Iterable[Batch]) -> Spilled:
+        """`rows` is about how many the batches have."""
+        spilled, capacity = Spilled.of(self._columns), min(self._space.budget.run_rows, rows)
+        close, high, low = map(self._columns.place, ("close", "high", "low"))
         packing, records, filled = self._packing, np.empty(0, self._packing.dtype), 0
         instruments: list[pa.Array] = []
         for batch in batches:
-            if self._close is not None:
+            if close is not None:
                 spilled.placeholders += len(batch)
-                batch = batch.where(batch.values[self._close] != 0)
+                batch = batch.where(batch.values[close] != 0)
                 spilled.placeholders -= len(batch)
             if not len(batch):
                 continue
+            if high is not None and low is not None:
+                spilled.inverted |= bool((batch.values[high] < batch.values[low]).any())
             needed, fields = self._packing.pack(batch.times, batch.values)
             if needed != packing or filled + len(batch) > len(records):
                 if filled:
-                    spilled.runs += self._flush(piece, packing, records[:filled], instruments)
+                    self._flush(piece, packing, records[:filled], instruments, spilled)
                 with self._lock:
                     self._packing = self._packing.widened(needed)
                 del records
@@ -73,7 +92,7 @@ class SpillWriter:
             instruments.append(batch.instruments)
             filled += len(batch)
         if filled:
-            spilled.runs += self._flush(piece, packing, records[:filled], instruments)
+            self._flush(piece, packing, records[:filled], instruments, spilled)
         return spilled
 
     def read(self, runs: Sequence[Run]) -> Spill:
@@ -81,10 +100,18 @@ class SpillWriter:
         return Spill(self._space, runs, self._fragments.mapped(), self._numbers)
 
     def _flush(
-        self, piece: Piece, packing: Packing, records: NDArray[np.void], instruments: list[pa.Array]
-    ) -> list[Run]:
+        self,
+        piece: Piece | None,
+        packing: Packing,
+        records: NDArray[np.void],
+        instruments: list[pa.Array],
+        spilled: Spilled,
+    ) -> None:
         names, codes = _encode(instruments)
-        if (order := _run_order(codes, records["time"].astype(np.int64))) is not None:
+        order, rising = _run_order(codes, records["time"].astype(np.int64))
+        if piece and self._columns.clock.zone is None and (self._has_nights or not rising):
+            spilled.night_dates.look(names, codes, packing.times(records))
+        if order is not None:
             records, codes = records.take(order), codes[order]
         fragments = np.empty(len(names), FRAGMENT)
         fragments["rows"] = np.diff(firsts(codes), append=len(codes))
@@ -96,14 +123,12 @@ class SpillWriter:
             bounds = self._bounds
         base, offsets = self._fragments.append(fragments), offsets_of(fragments["rows"])
         cuts = [0, *(bisect_left(names, bound) for bound in bounds), len(names)]
-        runs = []
         for number, (first, stop) in enumerate(pairwise(cuts)):
             if len(own := records[offsets[first] : offsets[stop]]):
                 segment = self._segment(number, packing, [*bounds, None][number])
                 row = segment.file.append(own)
                 rows = range(row, row + len(own))
-                runs.append(Run(piece, segment, rows, slice(base + first, base + stop)))
-        return runs
+                spilled.runs.append(Run(piece, segment, rows, slice(base + first, base + stop)))
 
     def _segment(self, name_range: int, packing: Packing, below: str | None) -> Segment:
         with self._lock:
@@ -126,17 +151,18 @@ def _encode(instruments: list[pa.Array]) -> tuple[list[str], NDArray[np.int32]]:
     return names, codes
 
 
-def _run_order(codes: NDArray[np.int32], times: Ints) -> Ints | None:
-    """The order by instrument and time, or None if the rows are in it already."""
+def _run_order(codes: NDArray[np.int32], times: Ints) -> tuple[Ints | None, bool]:
+    """The order by instrument and time, or None if the rows are in it already; and whether each
+    instrument's times were rising."""
 
     def in_time_order(codes: NDArray[np.int32], times: Ints) -> bool:
         return not ((times[1:] < times[:-1]) & (codes[1:] == codes[:-1])).any()
 
     if (codes[1:] >= codes[:-1]).all():
         if in_time_order(codes, times):
-            return None
+            return None, True
     else:
         order = group_order(codes)
         if in_time_order(codes[order], times[order]):
-            return order
-    return key_order(codes, times)
+            return order, True
+    return key_order(codes, times), False

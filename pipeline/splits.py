@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.clock import Clock, Ints, day_number
+from barstore.pipeline.clock import Ints, day_number
+from barstore.pipeline.days import TradingDays
 from barstore.pipeline.settings import SplitSpec
 from barstore.store.index import PURGED, SPLITS
 
@@ -18,12 +19,12 @@ class Splitter:
     purge_from: Ints  # for each split, the first exit time that purges one of its windows
 
     @classmethod
-    def of(cls, spec: SplitSpec, calendar: Ints, clock: Clock) -> Self:
+    def of(cls, spec: SplitSpec, days: TradingDays) -> Self:
         starts, purge_from = [], []
         for first in map(day_number, spec.boundaries.values()):
-            starts.append(clock.midnight(first))
-            embargoed = calendar[calendar < first][::-1][: spec.embargo]
-            purge_from.append(clock.midnight(int(embargoed.min(initial=first))))
+            starts.append(days.begins(first))
+            embargoed = days.calendar[days.calendar < first][::-1][: spec.embargo]
+            purge_from.append(days.begins(int(embargoed.min(initial=first))))
         splits = np.array([SPLITS.index(name) for name in ("train", *spec.boundaries)], np.int8)
         never = np.iinfo(np.int64).max
         return cls(splits, np.array(starts, np.int64), np.array([*purge_from, never]))

@@ -41,8 +41,10 @@ class RunningStats:
             squares = self.squares + other.squares + (step * self.weight) * (step * share)
             return RunningStats(weight, self.mean + step * share, squares)
 
-    def finish(self, features: Sequence[str], warnings: list[str]) -> Stats:
-        for name, weight, squares in zip(features, self.weight, self.squares, strict=True):
+    def finish(self, features: Sequence[str], warnings: list[str], scaled: Sequence[bool]) -> Stats:
+        for name, weight, squares, own in zip(
+            features, self.weight, self.squares, scaled, strict=True
+        ):
             if not weight:
                 raise InputError(
                     f"{name} has no value in the training windows; leave it out of --features"
@@ -52,7 +54,7 @@ class RunningStats:
                     f"{name} has training values above 1e150, too large for a deviation; "
                     "correct them, or add it to --log1p"
                 )
-            if squares == 0:
+            if squares == 0 and own:
                 warnings.append(f"{name} is constant in the training windows; its deviation is 1")
         std = np.sqrt(self.squares / self.weight)
         return Stats(self.mean, np.where(std == 0, 1.0, std))

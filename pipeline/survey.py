@@ -17,11 +17,12 @@ from barstore.pipeline.market import Market
 from barstore.pipeline.settings import BuildSettings, WindowSpec
 from barstore.pipeline.splits import Splitter
 from barstore.pipeline.stats import RunningStats
+from barstore.pipeline.universe import Universe
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace
 from barstore.store.index import NOT_A_TIME
 
-LEFT_OUT = ("short_history", "long_gap", "missing_cell")
+LEFT_OUT = ("not_in_universe", "short_history", "long_gap", "missing_cell")
 
 
 def window_record(window: WindowSpec) -> np.dtype[np.void]:
@@ -43,6 +44,7 @@ class PlacedChunk:
     chunk: Chunk
     first_row: int  # in the data file
     first_flag: int  # in Survey.kept
+    first_cover: int  # in Survey.cover
     padding: Padding
     windows: slice  # of Survey.windows: those decided in it
 
@@ -54,6 +56,7 @@ class Survey:
     window_counts: Ints  # per instrument
     windows: NDArray[np.void] = field(init=False)  # by instrument, then time
     kept: NDArray[np.uint8] = field(init=False)  # a bit per bar: is it in any window?
+    cover: NDArray[np.int32] = field(init=False)  # training windows per bar, if a fit needs it
     chunks: list[PlacedChunk] = field(default_factory=list)  # those with rows to write
     rows: int = 0
     labelled: int = 0  # at the first horizon
@@ -69,6 +72,7 @@ class _Found:
     windows: NDArray[np.void]  # with starts that count from the chunk's first row
     window_counts: Ints
     kept: NDArray[np.uint8]
+    cover: NDArray[np.int32]
     padding: Padding
     rows: int
     padded: int
@@ -80,29 +84,41 @@ class _Found:
 
 class Surveyor:
     def __init__(
-        self, market: Market, settings: BuildSettings, labeller: Labeller | None, *, fit: bool
+        self,
+        market: Market,
+        settings: BuildSettings,
+        labeller: Labeller | None,
+        universe: Universe | None,
+        *,
+        fit: bool,
     ) -> None:
         self._labeller, self._record = labeller, window_record(settings.window)
         self._label_names = settings.window.layout.labels
         self._market, self._window, self._fit = market, settings.window, fit
-        calendar, clock = market.bars.calendar, market.columns.clock
-        self._deadlines = windows.deadlines(calendar, settings.window.at or (), clock)
-        self._splitter = Splitter.of(settings.split, calendar, clock)
+        self._refit = fit and not {"robust", "minmax"}.isdisjoint(self._window.normalisers.values())
+        self._universe = universe and (universe, universe.ids(market.bars.instruments))
+        days = market.bars.days
+        self._deadlines = days.deadlines(settings.window.at or ())
+        self._splitter = Splitter.of(settings.split, days)
         start = settings.read.start
-        self._start = clock.midnight(day_number(start)) if start else EARLIEST
+        self._start = days.begins(day_number(start)) if start else EARLIEST
 
     def survey(self, space: Workspace) -> Survey:
         chunks = cut_chunks(space, self._market, self._window)
         stats = RunningStats.empty(len(self._window.features or ()))
         survey = Survey(self._splitter, stats, np.zeros_like(self._market.bars.counts))
         all_windows, all_kept = space.scratch(self._record), space.scratch(np.uint8)
+        all_cover = space.scratch(np.int32)
         results = space.run("windows", self._survey, chunks, lambda chunk: chunk.rows)
         for chunk, found in zip(chunks, results, strict=True):
             found.windows["start"] += survey.rows
             first = all_windows.append(found.windows)
             if found.rows:
                 flag, decided = all_kept.append(found.kept), slice(first, all_windows.count)
-                survey.chunks.append(PlacedChunk(chunk, survey.rows, flag, found.padding, decided))
+                cover = all_cover.append(found.cover)
+                survey.chunks.append(
+                    PlacedChunk(chunk, survey.rows, flag, cover, found.padding, decided)
+                )
             own = slice(chunk.instruments.start, chunk.instruments.stop)
             survey.window_counts[own] += found.window_counts
             survey.rows += found.rows
@@ -115,6 +131,7 @@ class Surveyor:
             for block in found.stats:
                 survey.stats = survey.stats.merge(block)
         survey.windows, survey.kept = all_windows.mapped(), all_kept.mapped()
+        survey.cover = all_cover.mapped()
         return survey
 
     def _survey(self, chunk: Chunk) -> _Found:
@@ -130,7 +147,12 @@ class Surveyor:
 
         unusable, missing_cells = self._missing(loaded, chunk, times)
         lengths = np.minimum(ends + 1 - offsets[owner], lookback)
-        faults = {"short_history": lengths < self._window.fewest_bars}
+        faults = {}
+        if self._universe:
+            (universe, ids), days = self._universe, self._market.bars.days
+            dates = days.of_local(days.clock.local(times[ends]))
+            faults["not_in_universe"] = ~universe.holds(ids[chunk.instruments.start + owner], dates)
+        faults["short_history"] = lengths < self._window.fewest_bars
         if gap := self._window.max_gap:
             pauses = np.diff(times, prepend=times[0]) > gap.total_seconds() * SECOND
             faults["long_gap"] = windows.holds_any(pauses, ends, lengths - 1)
@@ -171,6 +193,7 @@ class Surveyor:
             windows=found,
             window_counts=np.bincount(owner, minlength=len(chunk.instruments)),
             kept=np.packbits(kept),
+            cover=cover if self._refit else np.empty(0, np.int32),
             padding=padding,
             rows=len(kept_rows) + int(padding.total[-1]),
             padded=int(np.count_nonzero(lengths < lookback)),

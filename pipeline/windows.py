@@ -4,23 +4,13 @@ The arrays hold several instruments end to end, each in time order: instrument i
 `offsets[i] : offsets[i + 1]`. A window is known by its last row, its decision bar.
 """
 
-import datetime as dt
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
 from barstore.pipeline.arrays import stepped_ranges
-from barstore.pipeline.clock import DAY, SECOND, Clock, Floats, Ints
+from barstore.pipeline.clock import Floats, Ints
 
 Mask = NDArray[np.bool_]
-
-
-def deadlines(calendar: Ints, at: Sequence[dt.time], clock: Clock) -> Ints:
-    """(days, slots): the last time of each decision slot, and then of the day itself."""
-    slots = [(time.hour * 3_600 + time.minute * 60 + time.second) * SECOND for time in at]
-    local = calendar[:, None] * DAY + np.array([*slots, DAY - 1])
-    return clock.times(local.ravel()).reshape(local.shape)
 
 
 def daily_decisions(times: Ints, offsets: Ints, deadlines: Ints) -> tuple[Ints, Ints]:

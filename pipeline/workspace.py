@@ -4,8 +4,9 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -73,13 +74,17 @@ class Workspace:
         work: Callable[[Task], Result],
         tasks: Sequence[Task],
         rows: Callable[[Task], int],
+        stays: Callable[[Task], bool] = lambda _: False,
     ) -> Iterator[Result]:
-        """Results in the order of `tasks`, with only a few waiting in memory at a time."""
-        pending: deque[tuple[Task, Future[Result]]] = deque()
+        """Results in the order of `tasks`, with only a few waiting in memory at a time.
+
+        A task that `stays` is run in the caller's thread.
+        """
+        pending: deque[tuple[Task, Callable[[], Result]]] = deque()
 
         def oldest() -> Result:
-            task, future = pending.popleft()
-            result = future.result()
+            task, finish = pending.popleft()
+            result = finish()
             bar.update(rows(task))
             return result
 
@@ -88,7 +93,8 @@ class Workspace:
             desc=stage, total=total, unit=" rows", unit_scale=True, disable=None, leave=False
         ) as bar:
             for task in tasks:
-                pending.append((task, self.pool.submit(work, task)))
+                finish = partial(work, task) if stays(task) else self.pool.submit(work, task).result
+                pending.append((task, finish))
                 if len(pending) >= 2 * self.budget.threads:
                     yield oldest()
             while pending:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from barstore.pipeline.clock import DAY, Ints
+from barstore.pipeline.clock import Ints
 from barstore.pipeline.market import Market
 from barstore.pipeline.results import TimeOrder, chunk_rows
 from barstore.pipeline.settings import WindowSpec
@@ -57,7 +57,7 @@ def write_index(
         entries = Entries(
             start=found["start"].copy(),
             time=local.view("M8[us]"),
-            date=(local // DAY).astype(np.int32),
+            date=market.bars.days.of_local(local).astype(np.int32),
             instrument=stretch.instruments,
             labels={name: found[name].copy() for name in layout.labels},
             exit_time=exits.view("M8[us]"),

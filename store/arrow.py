@@ -29,3 +29,19 @@ def from_texts(texts: Sequence[str]) -> pa.Array:
 def is_null(array: pa.Array) -> NDArray[np.bool_]:
     bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
     return ~bits[array.offset : array.offset + len(array)].view(np.bool_)
+
+
+def repeated(text: str, count: int) -> pa.Array:
+    encoded = text.encode()
+    offsets = np.arange(count + 1, dtype=np.int32) * len(encoded)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(encoded * count)]
+    return pa.Array.from_buffers(pa.string(), count, buffers)
+
+
+def text_offsets(array: pa.Array) -> NDArray[np.int32]:
+    return np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, 4 * array.offset)
+
+
+def text_bytes(array: pa.Array) -> NDArray[np.uint8]:
+    first, stop = text_offsets(array)[[0, -1]]
+    return np.frombuffer(array.buffers()[2] or b"", np.uint8)[first:stop]

@@ -24,17 +24,24 @@ WINDOW_SETTINGS = ("features", "log1p", "lookback")
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """What each feature was normalised with, after log1p."""
+    """What each feature was normalised with, after log1p: the centre and the scale."""
 
     mean: NDArray[np.float64]
     std: NDArray[np.float64]
+    fill: NDArray[np.float64] | None = None  # the means, where the centres are something else
+    clip: NDArray[np.float64] | None = None  # infinite for a feature without a limit
 
     @classmethod
     def of(cls, saved: dict[str, list[float]]) -> Self:
-        return cls(np.array(saved["mean"]), np.array(saved["std"]))
+        fill, clip = (
+            np.array(saved[key], float) if key in saved else None for key in ("fill", "clip")
+        )
+        clip = clip if clip is None else np.where(np.isnan(clip), np.inf, clip)
+        return cls(np.array(saved["mean"]), np.array(saved["std"]), fill, clip)
 
-    def to_json(self) -> dict[str, list[float]]:
-        return {"mean": self.mean.tolist(), "std": self.std.tolist()}
+    def to_json(self) -> dict[str, list[Any]]:
+        given = {key: own.tolist() for key, own in vars(self).items() if own is not None}
+        return {key: [x if math.isfinite(x) else None for x in own] for key, own in given.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +82,7 @@ class Manifest:
                 return f"has the wrong kind of value for {entry.name!r}"
         width, lookback = len(self.settings["features"]), self.settings["lookback"]
         mean, std = self.stats["mean"], self.stats["std"]
-        if not width or len(mean) != width or len(std) != width:
+        if not width or any(len(own) != width for own in self.stats.values()):
             return "does not have one mean and one deviation per feature"
         if not all(map(math.isfinite, mean + std)) or min(std) <= 0:
             return "has statistics that cannot normalise"

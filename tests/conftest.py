@@ -14,9 +14,9 @@ def build(tmp_path):
     """Builds a new store from a frame, a table, a list of them (a file each) or a path."""
     numbers = itertools.count()
 
-    def build(bars, **settings):
+    def build(bars, as_is=False, **settings):
         folder = tmp_path / f"build{next(numbers)}"
-        if not hasattr(bars, "exists"):
+        if not hasattr(bars, "exists") and not as_is:
             for number, part in enumerate(bars if isinstance(bars, list) else [bars]):
                 write(part, folder / "bars" / f"part-{number}.parquet")
             bars = folder / "bars"
@@ -72,3 +72,16 @@ def shrink(monkeypatch):
         )
 
     return shrink
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Writes text or bytes to a file below a new folder, and returns its path."""
+
+    def saved(content, name="AAPL.csv", encoding="utf-8"):
+        path = tmp_path / "saved" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode(encoding) if isinstance(content, str) else content)
+        return path
+
+    return saved

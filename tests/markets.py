@@ -112,3 +112,25 @@ def contents(store):
 def run_barstore(*words, **options):
     command = [sys.executable, "-m", "barstore", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def trading(dates, *sessions, step="1min", names="A"):
+    """Bars that end within these sessions, such as "09:31-11:30", with a slowly rising close."""
+    times = [
+        time
+        for date in dates
+        for first, last in (own.split("-") for own in sessions)
+        for time in pd.date_range(f"{date} {first}", f"{date} {last}", freq=step, unit="us")
+    ]
+    bars = pd.DataFrame(
+        [(time, name) for name in names for time in sorted(times)], columns=["date", "instrument"]
+    )
+    return bars.assign(close=1000 + np.arange(len(bars)) / 4)
+
+
+def decided(store, column="time"):
+    return store.index[column].dt.strftime("%m-%d" if column == "date" else "%m-%d %H:%M").tolist()
+
+
+def notes(store):
+    return "\n".join(store.manifest.report["notes"])

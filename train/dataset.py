@@ -13,10 +13,12 @@ from torch.utils.data import Dataset, Subset
 
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.settings import StrPath, day, names, one_of, parsed, switch, whole
+from barstore.store.features import is_price
 from barstore.store.index import SPLITS, real_bars
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.buffers import Buffers
 from barstore.train.collate import Batch, Fields, Samples
+from barstore.train.relative import Relative
 from barstore.train.rows import Columns, Located, Rows, mapped
 from barstore.train.selection import Filter, Numbers, Selection
 from barstore.train.shared_memory import warn_if_workers_lack_room
@@ -32,6 +34,7 @@ class WindowDataset(Dataset[Batch]):
     `features` are given in the order wanted, and a shorter `lookback` keeps the latest bars.
     `horizon` is one of the store's. Without `labelled`, windows whose label is NaN are included.
     With `as_dict`, an item has the keys x, labels, (mask,) index, day and instrument.
+    With `relative`, prices (or the features named) are `price / close(decision) - 1`.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class WindowDataset(Dataset[Batch]):
         horizon: int | None = None,
         labelled: bool = True,
         as_dict: bool = False,
+        relative: bool | Iterable[str] = False,
     ) -> None:
         self.store = store = as_store(store)
         self.split: str = parsed("split", split, one_of(*SPLITS, "all"))
@@ -61,6 +65,12 @@ class WindowDataset(Dataset[Batch]):
             places = _places("feature", features, store.features, store)
             self.columns = None if places == list(range(len(store.features))) else places
         self.features = [store.features[n] for n in self.columns or range(len(store.features))]
+        self.relative: Relative | None = None
+        if relative is not False:
+            prices = [*filter(is_price, store.features)] if relative is True else relative
+            self.relative = Relative.of(
+                store, _places("feature", prices or "close", store.features, store)
+            )
         chosen = None
         if instruments is not None:
             places = _places("instrument", instruments, store.instruments, store)
@@ -102,7 +112,7 @@ class WindowDataset(Dataset[Batch]):
 
     @cached_property
     def _rows(self) -> Rows:
-        return Rows(mapped(self.store), self.lookback, self.columns)
+        return Rows(mapped(self.store), self.lookback, self.columns, self.relative)
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -116,6 +126,10 @@ class WindowDataset(Dataset[Batch]):
         items = self._checked(item)
         if items.ndim:
             return self.shaped(self.gather(items))
+        if self.relative is not None:
+            return self.shaped(
+                {name: own[0].clone() for name, own in self.gather(items[None]).items()}
+            )
         arrays = {name: values[0, ...] for name, values in self.locate(items[None]).items()}
         window = self.store.rows[arrays["x"] :][: self.lookback]
         arrays["x"] = window.copy() if self.columns is None else window.take(self.columns, 1)

@@ -105,7 +105,8 @@ def _read(scores: StrPath | pd.DataFrame, store: Store) -> tuple[Keyed, dict[str
 
 def _matched(keyed: Keyed, store: Store, doubts: list[str]) -> tuple[Numbers, NDArray[np.float64]]:
     """The windows that have a row among the scores, and its value."""
-    span = store.between(*keyed.times[[0, -1]].astype("M8[us]").astype("M8[D]"))
+    days = keyed.times[[0, -1]].astype("M8[us]").astype("M8[D]")
+    span = store.between(*days + np.array([-1, 31]))  # a night's trading day is not its date
     numbers = np.arange(span.start, span.stop)
     ids = keyed.ids(store.instruments)[store.entries.instrument[numbers]]
     places = keyed.find(store.score_dates(numbers).view(np.int64), ids)

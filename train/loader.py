@@ -47,7 +47,9 @@ class Loader:
         self.dataset, self.sampler, self.device = dataset, sampler, device
         self.threads = default_threads() if spec.threads is None else spec.threads
         self.prefetch = spec.prefetch or self.threads + 2
-        self.rows = place_rows(dataset.store, dataset.lookback, dataset.columns, spec.cache, device)
+        self.rows = place_rows(
+            dataset.store, dataset.lookback, dataset.columns, dataset.relative, spec.cache, device
+        )
         pinned = spec.pin_memory and device.type == "cuda"
         self._buffers = Buffers(pinned=True) if pinned else dataset.buffers
         self._buffers.spare = max(self._buffers.spare, self.prefetch + self.threads + 3)

@@ -2,8 +2,9 @@
 
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,6 @@ from tqdm import tqdm
 
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.settings import StrPath, flag, gather
-from barstore.store.keyed import DAY
 from barstore.store.layout import Layout
 from barstore.store.reader import Store, is_store
 from barstore.train.dataset import WindowDataset
@@ -33,10 +33,10 @@ if TYPE_CHECKING:
 
     from barstore.pipeline.scoring import Batches, RawBars
 
-Source = Store | StrPath | Iterable[StrPath]
+Source = Any
+"""A store, or bars as `build` takes them."""
 
 _CPU_BATCH_SIZE = 64  # stays in the cache: a quarter quicker than 512, in 130 MB less
-_OF_READING = ("time_column", "instrument_column", "tz", "duplicates")
 
 
 def predict(
@@ -47,8 +47,9 @@ def predict(
     `run` is a run or its export, and `source` a store or bars. The keywords are the flags of
     `barstore predict`; `model` may also be an `nn.Module`, which is given the run's weights.
     """
-    pieces = Scoring(run, source, model, settings).pieces(Path(tempfile.gettempdir()))
-    frame: pd.DataFrame = pa.Table.from_batches(pieces, SCHEMA).to_pandas()
+    with ExitStack() as stack:
+        scoring = Scoring(run, source, model, settings, Path(tempfile.gettempdir()), stack)
+        frame: pd.DataFrame = pa.Table.from_batches(scoring.pieces(), SCHEMA).to_pandas()
     return frame
 
 
@@ -56,15 +57,23 @@ class Scoring:
     """All is checked on making it, and nothing is read until `pieces`."""
 
     def __init__(
-        self, run: StrPath, source: Source, model: Model | None, settings: dict[str, Any]
+        self,
+        run: StrPath,
+        source: Source,
+        model: Model | None,
+        settings: dict[str, Any],
+        scratch: Path,
+        stack: ExitStack,
     ) -> None:
-        from barstore.pipeline.settings import ReadSpec, Resources
+        from barstore.pipeline.reading.settings import FormatSpec
+        from barstore.pipeline.settings import MarketSpec, ReadSpec, Resources
 
-        given = gather([PredictSpec, ReadSpec, Resources], settings, None)
+        given = gather([PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources], settings, None)
         self._spec, read, _ = PredictSpec.pick(given), ReadSpec.pick(given), Resources.pick(given)
         self._saved = saved = SavedRun.read(run, self._spec.weights)
         if store := _store_if_any(source):
-            if wrong := [flag(name) for name in _OF_READING if name in given]:
+            of_bars = [own.name for group in (FormatSpec, MarketSpec) for own in fields(group)]
+            if wrong := [flag(name) for name in (*of_bars, "duplicates") if name in given]:
                 raise SettingsError(
                     f"{wrong[0]} is for reading bars, and {store.path} is a store; drop it"
                 )
@@ -82,7 +91,7 @@ class Scoring:
             from barstore.pipeline import scoring
 
             reading = {name: own for name, own in given.items() if not hasattr(self._spec, name)}
-            self._input = scoring.RawBars(source, saved.body["store"], reading)  # type: ignore[arg-type]
+            self._input = scoring.RawBars(source, saved.body["store"], reading, scratch, stack)
             self.daily, layout = self._input.daily, Layout.of(saved.body["store"]["settings"])
         self._device, self._run = choose_device(self._spec.device), Run.load(saved, model)
         small = self._device.type == "cpu" and "batch_size" not in given
@@ -102,12 +111,10 @@ class Scoring:
         """Of bars, once they are scored."""
         return {} if isinstance(self._input, WindowDataset) else self._input.report
 
-    def pieces(self, scratch: Path) -> Iterator[pa.RecordBatch]:
+    def pieces(self) -> Iterator[pa.RecordBatch]:
         source, not_finite = self._input, 0
         pieces = (
-            self._of_store(source)
-            if isinstance(source, WindowDataset)
-            else self._of_bars(source, scratch)
+            self._of_store(source) if isinstance(source, WindowDataset) else self._of_bars(source)
         )
         with memory_advice("lower --batch-size"):
             for dates, instruments, scores in pieces:
@@ -134,15 +141,14 @@ class Scoring:
                 done += len(scores)
                 bar.update(len(scores))
 
-    def _of_bars(self, bars: "RawBars", scratch: Path) -> Iterator["_Piece"]:
+    def _of_bars(self, bars: "RawBars") -> Iterator["_Piece"]:
         def moved(array: NDArray[Any] | None) -> torch.Tensor | None:
             return None if array is None else torch.from_numpy(array).to(self._device)
 
         def score(batches: "Batches") -> Iterator[NDArray[np.float32]]:
             return self._run.scores((moved(x), None, moved(mask)) for x, mask in batches)
 
-        for times, names, places, scores in bars.scored(score, self._bars_batch_size, scratch):
-            dates = times // DAY * DAY if self.daily else times
+        for dates, names, places, scores in bars.scored(score, self._bars_batch_size):
             yield dates.view("M8[us]"), pa.array(names, pa.string()).take(places), scores
 
 
@@ -154,4 +160,4 @@ def _store_if_any(source: Source) -> Store | None:
         source = source[0]
     if isinstance(source, Store):
         return source
-    return Store(source) if is_store(source) else None  # type: ignore[arg-type]
+    return Store(source) if is_store(source) else None

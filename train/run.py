@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
@@ -69,8 +69,9 @@ def check_fits(saved: SavedRun, store: Store) -> None:
     """The same numbers must mean the same in `store` as they did in training."""
     trained_on = saved.body["store"]
     ours = {name: trained_on["settings"][name] for name in WINDOW_SETTINGS} | trained_on["stats"]
-    theirs = store.manifest.settings | store.manifest.stats
-    for name, value in ours.items():
+    plain: dict[str, Any] = {"fill": None, "clip": None}
+    theirs = store.manifest.settings | plain | store.manifest.stats
+    for name, value in (ours | plain | ours).items():
         if theirs[name] != value:
             what = name if name in WINDOW_SETTINGS else f"statistics ({name})"
             raise InputError(

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -36,20 +36,20 @@ def check_destination(out: Path) -> None:
 
 
 def write_scores(
-    pieces: Callable[[Path], Iterable[pa.RecordBatch]],
+    pieces: Iterable[pa.RecordBatch],
     out: Path,
     provenance: dict[str, Any],
     *,
     daily: bool,
 ) -> int:
-    """Returns the number of scores. `pieces` is told a folder for its scratch files."""
+    """Returns the number of scores."""
     record = {"format": _FORMAT, **provenance}
     with ExitStack() as drafts:
         draft = drafts.enter_context(staged_file(out))
         if out.suffix.lower() == ".parquet":
             schema = SCHEMA.with_metadata({_KEY: json.dumps(record)})
-            return _write_parquet(pieces(draft.parent), draft, schema)
-        count = _write_csv(pieces(draft.parent), draft, daily)
+            return _write_parquet(pieces, draft, schema)
+        count = _write_csv(pieces, draft, daily)
         text = json.dumps(record | {"scores": digest(draft)}, indent=1)
         drafts.enter_context(staged_file(_sidecar(out))).write_text(text + "\n", "utf-8")
         return count

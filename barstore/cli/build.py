@@ -14,7 +14,11 @@ from barstore.wording import counted, size
 @with_settings(*GROUPS)
 def build(
     sources: Annotated[
-        list[str], typer.Argument(metavar="SOURCE...", help="Parquet files, folders or globs.")
+        list[str],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="Files, folders or globs: Parquet, CSV, Feather, TDX or DuckDB.",
+        ),
     ],
     out: Annotated[str, typer.Option(metavar="STORE", help="The folder to make.")],
     *,

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -5,12 +6,13 @@ import typer
 
 from barstore.cli.options import AsJson, RunPath, with_settings
 from barstore.cli.summary import Facts, Line, scored_lines, show
-from barstore.pipeline.settings import ReadSpec, Resources
+from barstore.pipeline.reading.settings import FormatSpec
+from barstore.pipeline.settings import MarketSpec, ReadSpec, Resources
 from barstore.settings import StrPath, parsed, path
 from barstore.train.settings import PredictSpec
 
 
-@with_settings(PredictSpec, ReadSpec, Resources)
+@with_settings(PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources)
 def predict(
     run: RunPath,
     sources: Annotated[
@@ -41,13 +43,15 @@ def predict(
 def score_to_file(
     run: StrPath, source: Any, out: Path, model: str | None, settings: dict[str, Any]
 ) -> Facts:
+    from barstore.publish import nearest_folder, writing
     from barstore.train.predict import Scoring
     from barstore.train.scores import check_destination, write_scores
 
     check_destination(out)
-    scoring = Scoring(run, source, model, settings)
-    provenance = scoring.provenance()
-    count = write_scores(scoring.pieces, out, provenance, daily=scoring.daily)
+    with writing(out), ExitStack() as stack:
+        scoring = Scoring(run, source, model, settings, nearest_folder(out), stack)
+        provenance = scoring.provenance()
+        count = write_scores(scoring.pieces(), out, provenance, daily=scoring.daily)
     return {
         "out": str(out.absolute()),
         "scores": count,

@@ -17,12 +17,24 @@ _ROW_FATES = {
     "placeholders": "placeholders with a close of 0",
     "equal_duplicates": "equal duplicates",
     "overruled_duplicates": "overruled by --duplicates",
+    "outside_hours": "outside --calendar",
+    "merged": "merged by --resample",
     "not_selected": "outside the dates and instruments",
 }
 _WINDOW_FATES = {
+    "not_in_universe": "outside --universe",
     "short_history": "with too little history",
     "long_gap": "across a gap above --max-gap",
     "missing_cell": "with a missing cell",
+}
+_QUALITY = {
+    "missing_days": ("missing day", "without any bar"),
+    "absent_days": ("missing day", "of one instrument"),
+    "short_days": ("short day", ""),
+    "high_below_low": ("bar", "with the high below the low"),
+    "frozen_days": ("day", "with a frozen price"),
+    "mixed_bar_lengths": ("day", "of mixed bar lengths"),
+    "price_jumps": ("overnight jump", "like a split"),
 }
 _FILLS = {
     "ffill": "filled with the previous value where there is one",
@@ -66,6 +78,9 @@ def found_lines(facts: Facts) -> Iterator[Line]:
     yield "rows", _account(rows["total"], counted(rows["bars"], "bar"), rows, _ROW_FATES)
     yield "features", listed(facts["features"], 40)
     yield "log1p", listed(settings["log1p"], 40)
+    if settings.get("normalise") or settings.get("clip"):
+        limits = f"; clipped at {listed(settings['clip'], 40)}" if settings["clip"] else ""
+        yield "normalise", listed(settings["normalise"] or ["zscore"], 40) + limits
     if every := settings["every"]:
         when = f"every {counted(every, 'bar')}"
     else:
@@ -81,7 +96,20 @@ def found_lines(facts: Facts) -> Iterator[Line]:
     labels = f"{facts['labelled']:,} windows have {label_text(settings, horizon)}; {without}"
     labels += f"; also at --horizon {listed(others)}" if others else ""
     yield "labels", labels if facts["labelled"] else "none: this store has no labels"
+    yield from (("quality", line) for line in _quality(facts))
     yield from (("note", note) for note in facts["notes"])
+
+
+def _quality(facts: Facts) -> Iterator[str]:
+    findings = facts.get("quality", {})
+    for kind, (noun, rest) in _QUALITY.items():
+        if count := findings.get(kind, {}).get("count"):
+            line = f"{counted(count, noun)} {rest}".strip()
+            line += f"{', such as' if count > 1 else ':'} {findings[kind]['example']}"
+            unsure = kind == "missing_days" and not facts["settings"]["calendar"]
+            yield line + "; --calendar tells holidays apart" * unsure
+    if findings and not any(own["count"] for own in findings.values()):
+        yield "nothing odd in the days, the prices or the bar lengths"
 
 
 def scored_lines(facts: Facts) -> Iterator[Line]:
@@ -108,5 +136,5 @@ def store_lines(facts: Facts) -> Iterator[Line]:
 
 
 def _account(total: int, kept: str, counts: Facts, fates: Mapping[str, str]) -> str:
-    others = [f"{counts[key]:,} {fate}" for key, fate in fates.items() if counts[key]]
+    others = [f"{counts[key]:,} {fate}" for key, fate in fates.items() if counts.get(key)]
     return f"{total:,} = {' + '.join([kept, *others])}" if others else f"{kept}; none left out"

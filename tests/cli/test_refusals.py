@@ -6,7 +6,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import pandas as pd
 import pytest
 
 import barstore
@@ -90,10 +89,11 @@ def test_impossible_settings(refused, flags, message):
         (GOOD.drop(columns="date"), "has no time column"),
         (GOOD.drop(columns="instrument"), "has no instrument column"),
         (GOOD.drop(columns="close"), "has no value column 'close'"),
-        (GOOD.astype({"close": str}), "'close' has type large_string, which is not numeric"),
+        (GOOD.assign(close=[*"123", "x", *"56"]), "row 4: column 'close' holds 'x'"),
+        (GOOD.assign(close=b"1"), "'close' has type binary, which is not numeric"),
         (GOOD.assign(instrument=1.0), "instruments are text"),
-        (GOOD.assign(time="09:31"), "could each be the bar's time"),
-        (GOOD.assign(date=20240304), "not an epoch time"),
+        (GOOD.assign(time=GOOD["date"], timestamp=GOOD["date"]), "could each be the bar's time"),
+        (GOOD.assign(date=240304), "holds '240304' and has type int64, not a time"),
         (GOOD.assign(date="04/03/2024"), "'04/03/2024'"),
         (GOOD.assign(date=GOOD["date"].where(GOOD.index != 4)), "row 5: column 'date' is empty"),
         (GOOD.assign(instrument=[*"CCCD", None, "D"]), "row 5: column 'instrument' is empty"),
@@ -152,8 +152,3 @@ def test_overwrite_replaces_only_a_store_and_only_with_a_whole_one(refused, monk
         assert "No space left" in refused("build in --out store --lookback 2 --overwrite")
     assert raw(barstore.build("in", "store", lookback=2, overwrite=True))[0] == [1, 2]
     assert sorted(path.name for path in Path().iterdir()) == ["in", "store"]
-
-
-def test_a_frame_is_not_mistaken_for_a_list_of_paths(tmp_path):
-    with pytest.raises(barstore.BarstoreError, match="a source is a Parquet file"):
-        barstore.build(pd.DataFrame({"close": [1]}), tmp_path / "store")

@@ -161,7 +161,7 @@ def test_zones_that_cannot_be_told_apart_are_refused(build):
     utc = bars.assign(date=bars["date"].dt.tz_localize("UTC"), instrument="B")
     tokyo = bars.assign(date=bars["date"].dt.tz_localize("Asia/Tokyo"))
     changing = bars.assign(date=["2024-03-08 15:00:00-05:00", "2024-03-11 15:00:00-04:00"])
-    for parts in ([bars, utc], [tokyo, utc], [changing]):
+    for parts in ([bars, utc], [tokyo, utc], [changing, bars]):
         with pytest.raises(BarstoreError, match="--tz"):
             build(parts, **EACH_BAR)
     store = build(changing, tz="America/New_York", **EACH_BAR)

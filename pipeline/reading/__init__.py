@@ -1,0 +1,1 @@
+"""From bars as they are delivered to batches of times, instruments and numbers."""

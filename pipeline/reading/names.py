@@ -1,0 +1,71 @@
+"""What vendors call their columns."""
+
+import re
+from functools import lru_cache
+
+from barstore.store import keyed
+
+
+@lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """Without case, spaces, underscores or MetaTrader's angle brackets."""
+    return re.sub(r"[\s_<>]", "", name.lower())
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(map(folded, text.split()))
+
+
+PLAIN_TIME_NAMES = keyed.TIME_NAMES
+BAR_STARTS = _names("open_time start_time window_start bob")
+TIME_NAMES = (
+    *PLAIN_TIME_NAMES,
+    *BAR_STARTS,
+    *_names("""trade_time trade_date trading_day bar_time day minute dt ts t ts_event eob unix
+    time_stamp local_time gmt_time utc_time time_key
+    日期 时间 日期时间 时间戳 交易时间 交易日期 交易日"""),
+)
+INSTRUMENT_NAMES = (
+    *keyed.INSTRUMENT_NAMES,
+    *_names("""ts_code order_book_id stock_code sec_code wind_code local_symbol vt_symbol sym pair
+    instrument_id 股票代码 证券代码 合约代码 基金代码 代码"""),
+)
+SPELLINGS = {
+    "open": _names("open open_price 开盘 开盘价"),
+    "high": _names("high high_price highest_price 最高 最高价"),
+    "low": _names("low low_price lowest_price 最低 最低价"),
+    "close": _names("close close_price 收盘 收盘价"),
+    "volume": _names("volume vol 成交量"),
+    "amount": _names("amount money turnover total_turnover 成交额 成交金额"),
+}
+SHORT_SPELLINGS = (
+    {"open": "o", "high": "h", "low": "l", "close": "c"},
+    {"close": "c", "volume": "v"},
+    {"open": "open", "high": "max", "low": "min"},
+)
+"""These count only where a table has all of a set."""
+FIRST_DAY_NAMES = _names("start start_date from in_date entry_date begin 纳入日期 开始日期")
+LAST_DAY_NAMES = _names("end end_date to until 结束日期")
+FACTOR_NAMES = _names("factor adj_factor adjust_factor adjustment_factor 复权因子")
+KNOWN = frozenset(TIME_NAMES + INSTRUMENT_NAMES + FIRST_DAY_NAMES + LAST_DAY_NAMES).union(
+    *SPELLINGS.values()
+)
+
+_NOT_VALUES = frozenset(
+    TIME_NAMES + INSTRUMENT_NAMES + _names("close_time end_time ts_init ignore adjustflag")
+)
+_INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|index|")
+
+
+def spelling(name: str) -> str:
+    """Folded, and without a unit in brackets."""
+    return re.sub(r"[(\uff08\[].*[)\uff09\]]$", "", folded(name))
+
+
+def is_index(name: str) -> bool:
+    """What pandas calls an index that has no name."""
+    return bool(_INDEX.fullmatch(name))
+
+
+def is_value(name: str) -> bool:
+    return folded(name) not in _NOT_VALUES and not is_index(name)

@@ -1,0 +1,116 @@
+"""Which files the sources name."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+from pathlib import Path
+
+import xxhash
+
+from barstore.errors import InputError
+from barstore.pipeline.reading.tables import File
+from barstore.settings import StrPath
+from barstore.store.files import digest
+from barstore.store.manifest import DATA
+
+PARQUET = (".parquet", ".parq", ".pq")
+TDX = (".lc1", ".lc5")
+TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xls")
+PACKED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+SUFFIXES = (*PARQUET, *TDX, *TEXT, ".feather", ".arrow", ".arrows", ".ipc", ".zip", ".duckdb")
+
+
+def suffix_of(name: str) -> str:
+    """In lower case, and beneath any compression."""
+    suffixes = Path(name.lower()).suffixes or [""]
+    return suffixes[-2] if suffixes[-1] in PACKED and len(suffixes) > 1 else suffixes[-1]
+
+
+def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
+    """Every file once, sorted by path: the order in which --duplicates counts them."""
+    files: list[File] = []
+    for entry in entries:
+        if not (found := list(_expand(os.fspath(entry), others))):
+            held = f", only others such as {min(others).name}" if others else ""
+            raise InputError(
+                f"{entry} has no Parquet files, CSV files or other bars{held}; check the path"
+            )
+        files += found
+    files.sort(key=lambda own: (str(own.path), own.found), reverse=True)
+    by_target = {own.path.resolve(): own for own in files}
+    return sorted(by_target.values(), key=lambda own: str(own.path))
+
+
+def described(path: Path, depth: int = 1, *, found: bool = False) -> File:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    return File(path, status.st_size, status.st_mtime_ns, depth, found)
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"{path} cannot be read: {error.strerror}; check the path and its permissions"
+    )
+
+
+def _expand(entry: str, others: list[Path]) -> Iterator[File]:
+    pattern = os.path.expanduser(entry)  # noqa: PTH111 (Path would turn "" into ".")
+    if os.path.lexists(pattern):
+        matches, top = [pattern], Path(pattern).absolute().parts
+    elif not glob.has_magic(pattern):
+        raise InputError(f"{entry or repr(entry)} does not exist; check the path")
+    elif matches := glob.glob(pattern, recursive=True):  # noqa: PTH207
+        top = (*takewhile(lambda own: not glob.has_magic(own), Path(pattern).absolute().parts),)
+    else:
+        raise InputError(f"no file matches {entry}; check the pattern")
+    for match in matches:
+        path = Path(match).absolute()
+        if match == pattern and not path.is_dir():
+            yield described(path, 2)  # named outright, so whatever its suffix
+            continue
+        for file in _walk(path, set()) if path.is_dir() else [path]:
+            if suffix_of(file.name) in SUFFIXES or _starts_like_parquet(file):
+                yield described(file, len(file.parts) - len(top) + 1, found=True)
+            elif not file.name.startswith("_"):
+                others.append(file)
+
+
+def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+    """Files below `folder`, through links, but for hidden ones, stores and Spark's own."""
+    if (real := folder.resolve()) in above or (above and (folder / DATA).exists()):
+        return
+    try:
+        children = list(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"cannot list {folder}: {error.strerror}; check its permissions") from None
+    for child in children:
+        if not child.name.startswith(".") and child.name not in ("_temporary", "_delta_log"):
+            yield from _walk(child, above | {real}) if child.is_dir() else [child]
+
+
+def _starts_like_parquet(path: Path) -> bool:
+    """Hive and Athena write their parts without a suffix."""
+    if path.suffix or path.name.startswith("_") or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"PAR1"
+    except OSError:
+        return False
+
+
+def checksum_of(paths: Iterable[Path], threads: int) -> str:
+    """XXH3-128 of the files' own hex digests, end to end. Names and folders take no part."""
+
+    def read(path: Path) -> str:
+        try:
+            return digest(path)
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    with ThreadPoolExecutor(threads) as pool:
+        return xxhash.xxh3_128_hexdigest("".join(pool.map(read, paths)).encode())

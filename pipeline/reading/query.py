@@ -1,0 +1,96 @@
+"""--sql: a user's query, run once. Its result is then read like any Parquet file."""
+
+import glob
+from contextlib import closing
+from pathlib import Path
+
+import duckdb
+
+from barstore.errors import InputError, SettingsError
+from barstore.pipeline.reading.database import Connection, attach, connect, quoted
+from barstore.pipeline.reading.parquet import ParquetTable
+from barstore.pipeline.reading.paths import described
+from barstore.pipeline.reading.settings import FormatSpec
+from barstore.pipeline.reading.sources import Sources
+from barstore.pipeline.reading.view import View
+from barstore.wording import first_line, listed
+
+
+def check_query(query: str) -> None:
+    with closing(connect(32 << 20)) as connection:
+        try:
+            kinds = [own.type for own in connection.extract_statements(query)]
+        except duckdb.Error as error:
+            raise SettingsError(f"--sql is not valid ({first_line(error)}); correct it") from None
+    if kinds != [duckdb.StatementType.SELECT]:
+        raise SettingsError("--sql must be one SELECT and nothing else; WITH can name its steps")
+
+
+def run_query(
+    sources: Sources,
+    spec: FormatSpec,
+    folder: Path,
+    *,
+    tz: str | None,
+    stop_day: int | None,
+    memory_bytes: int,
+    replayed: bool,
+    notes: list[str],
+) -> tuple[ParquetTable, str | None]:
+    """The result, and its zone. A query that is `replayed` from a run sees only the sources."""
+    staged, result, zone = folder / "bars.parquet", folder / "result.parquet", tz
+    if tables := [table for table in sources.tables if table.rows]:
+        view = View(tables, spec, tz)
+        view.write(staged, stop_day)
+        notes += view.notes
+        zone = view.zone or tz
+    with closing(connect(memory_bytes, folder / "spill")) as connection:
+        try:
+            if zone and zone[0] not in "+-":
+                connection.execute(f"SET TimeZone = {quoted(zone)}")
+            if tables:
+                path = quoted(glob.escape(str(staged)))
+                connection.execute(
+                    f"CREATE VIEW bars AS FROM read_parquet({path}, hive_partitioning = false)"
+                )
+            _offer(connection, sources.databases, folder, replayed=replayed)
+            query = connection.sql(spec.sql or "")
+            folded = [name.lower() for name in query.columns]
+            if twice := {name for name in folded if folded.count(name) > 1}:
+                raise SettingsError(
+                    f"--sql gives two columns named {listed(twice)}; use SELECT * REPLACE (...)"
+                )
+            query.write_parquet(str(result), row_group_size=1 << 16)
+        except duckdb.Error as error:
+            columns = connection.sql("FROM bars").columns if tables else []
+            raise _failure(error, columns, replayed=replayed) from None
+    staged.unlink(missing_ok=True)
+    table = ParquetTable(described(result))
+    table.name, table.file = "the result of --sql", None
+    return table, zone
+
+
+def _offer(connection: Connection, databases: list[Path], folder: Path, *, replayed: bool) -> None:
+    aliases = [f"source{number}" for number in range(len(databases))]
+    for path, alias in zip(databases, aliases, strict=True):
+        attach(connection, path, alias)
+    connection.execute(f"SET search_path = {quoted(','.join(['memory', *aliases]))}")
+    if replayed:
+        connection.execute(
+            f"SET allowed_directories = [{quoted(str(folder))}]; "
+            "SET enable_external_access = false; SET lock_configuration = true"
+        )
+
+
+def _failure(error: duckdb.Error, columns: list[str], *, replayed: bool) -> Exception:
+    reason = first_line(error)
+    if replayed and isinstance(error, duckdb.PermissionException):
+        return SettingsError(
+            f"the run's --sql reads more than the sources ({reason}); if you trust it, give it "
+            "again with --sql"
+        )
+    if isinstance(error, duckdb.OutOfMemoryException):
+        return SettingsError(f"--sql needs more than --memory allows ({reason}); raise it")
+    return InputError(
+        f"--sql failed ({reason}); correct it. The view bars has {listed(columns, 40)}"
+    )

@@ -1,0 +1,172 @@
+"""Market time: from the times that the sources wrote to those at which bars became known."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from barstore.errors import InputError, SettingsError
+from barstore.pipeline import hours
+from barstore.pipeline.arrays import firsts
+from barstore.pipeline.clock import DAY, HOUR, LATEST, SECOND, Ints, clock_text, day_number
+from barstore.pipeline.days import DayRule
+from barstore.pipeline.exchange import Exchange
+from barstore.pipeline.market import Market
+from barstore.pipeline.nights import true_times
+from barstore.pipeline.reading.names import BAR_STARTS, folded
+from barstore.pipeline.resample import merge_rule, merged
+from barstore.pipeline.respill import Stretch, respill
+from barstore.pipeline.settings import BuildSettings, MarketSpec
+from barstore.pipeline.workspace import Workspace
+from barstore.wording import duration, listed
+
+_PROFILE_BARS = 1 << 16
+
+
+def retime(
+    space: Workspace,
+    market: Market,
+    settings: BuildSettings,
+    exchange: Exchange | None,
+    notes: list[str],
+) -> tuple[Market, MarketSpec]:
+    """Also returns the settings with what was guessed filled in, for `predict` to repeat."""
+    spec = settings.market
+    if exchange:
+        first, last = market.bars.calendar[[0, -1]].tolist()
+        zone = market.columns.clock.zone if not market.columns.clock.changes else None
+        last = min(last, day_number(settings.read.end)) if settings.read.end else last
+        schedule = exchange.schedule(min(first, last), last, zone or spec.tz or exchange.zone)
+        market = replace(market, schedule=schedule)
+    if market.night_dates.need_moving(spec):
+        market = _with_true_nights(space, market)
+        notes.append("night bars carry their trading day's date, and were moved to the eve")
+    if not (spec.stamp or spec.resample or exchange or (spec.day_start and settings.read.end)):
+        return market, spec
+    plan = _Plan(market, settings, exchange, notes)
+    market = respill(space, market, plan.change, plan.rule, plan.ends)
+    if not market.bars.instruments:
+        if market.fates["outside_hours"]:
+            raise InputError(
+                f"no window: no bar lies in the hours of --calendar {spec.calendar}; "
+                "check it, and --tz"
+            )
+        raise InputError(f"no window: no bar is of a day up to --end {settings.read.end}; widen it")
+    return market, plan.spec
+
+
+def _with_true_nights(space: Workspace, market: Market) -> Market:
+    rule = market.bars.days.rule
+    dates = np.array(sorted(market.bars.dates), np.int64)
+
+    def change(bars: Stretch) -> tuple[Stretch, dict[str, int]]:
+        return replace(bars, times=true_times(bars.times, rule.start, dates)), {}
+
+    return respill(space, market, change, replace(rule, known=dates))
+
+
+class _Plan:
+    def __init__(
+        self, market: Market, settings: BuildSettings, exchange: Exchange | None, notes: list[str]
+    ) -> None:
+        self._market, self._clock, self._notes = market, market.columns.clock, notes
+        self._skip_missing = settings.window.missing in ("ffill", "mean")
+        self.spec, rule, bars = settings.market, market.bars.days.rule, market.bars
+        self._step = round((bars.bar_seconds() or 0) * SECOND)
+        profile = bars.times_of_day(_PROFILE_BARS)
+        if not self.spec.stamp and (self.spec.resample or exchange) and 0 < self._step < DAY:
+            self._guess_stamp(profile)
+        self._length = self._step if self.spec.stamp == "start" else 0
+        if self.spec.stamp == "start":
+            if not self._step:
+                raise InputError("--stamp start needs two bars of an instrument; add more bars")
+            notes.append(
+                f"times were moved on by {duration(self._step / SECOND)}, to the bars' ends"
+            )
+        # A bar at the day's very start is its opening auction, unless trading ran up to it.
+        lead = (rule.start - profile) % DAY
+        ran_up = bool(((lead > 0) & (lead <= max(HOUR, self._step))).any())
+        closed = self.spec.stamp == "start" or (self.spec.stamp == "end" and ran_up)
+        self._hours = None
+        if exchange and market.schedule:
+            rule = replace(rule, known=market.schedule.days)
+            if self._step < DAY and (exchange.evening_open or not rule.has_nights):
+                self._hours = market.schedule.hours
+            elif rule.has_nights:
+                notes.append(f"--calendar {exchange.name} has no night, so it gives only the days")
+        self._before = replace(rule, closed=closed)
+        self.rule: DayRule = replace(rule, closed=closed or bool(self.spec.resample))
+        self._buckets = self._plan_buckets(profile) if self.spec.resample else None
+        self._stop = LATEST
+        if end := settings.read.end:
+            days = replace(rule.settle(bars.marks, self._clock), rule=self.rule)
+            self._stop = days.begins(day_number(end) + 1)
+
+    def _guess_stamp(self, profile: Ints) -> None:
+        bars = self._market.bars
+        if runs := hours.stretches(profile, self._step):
+            first, last = np.array(runs).T
+        else:
+            ends = (bars.first, bars.first + bars.counts - 1)
+            first, last = (self._clock.local(bars.times(own)) for own in ends)
+        stamp = hours.guess_stamp(first, last, self._step)
+        stamp = "start" if folded(self._market.columns.time) in BAR_STARTS else stamp
+        self.spec = replace(self.spec, stamp=stamp)
+        self._notes.append(f"a bar's time is taken to be its {stamp}; --stamp says otherwise")
+
+    def _plan_buckets(self, profile: Ints) -> hours.Buckets:
+        spec, bars, rule = self.spec, self._market.bars, self._before
+        span = round(spec.resample.total_seconds()) * SECOND if spec.resample else 0
+        if span < self._step or span % max(int(np.gcd.reduce(bars.steps())), 1):
+            raise SettingsError(
+                f"--resample {duration(span / SECOND)} is not a whole number of these bars, which "
+                f"are {duration(self._step / SECOND)} long; choose a multiple of that"
+            )
+        days = np.arange(bars.days.nights[0] - 3, bars.calendar[-1] + 4)
+        if self._hours is None and not spec.sessions:
+            runs = hours.stretches((profile + self._length) % DAY, self._step)
+            found = hours.sessions_of(runs, self._step) or [(rule.start, rule.start)]
+            texts = [f"{clock_text(first)}-{clock_text(last)}" for first, last in found]
+            self.spec = spec = replace(spec, sessions=tuple(texts))
+            self._notes.append(
+                f"the sessions are taken to be {listed(texts)}; --sessions sets them"
+            )
+        own = hours.Hours.daily(spec.session_times, days) if spec.sessions else self._hours
+        values = self._market.columns.values
+        rules = listed(f"{name} {merge_rule(name, values)}" for name in values)
+        self._notes.append(f"bars were merged to {duration(span / SECOND)}: {rules}")
+        return hours.Buckets(own, days * DAY + rule.start, span, closed=rule.closed)  # type: ignore[arg-type]
+
+    def ends(self, times: Ints) -> Ints:
+        """When the bar that each is, or goes into, is complete."""
+        local = self._clock.local(times)
+        ends = local + self._length
+        if self._hours and self._length:
+            inside, closes = self._hours.holds(local, self._length)
+            ends = np.where(inside, np.minimum(ends, closes), ends)
+        if self._buckets is None:
+            return times + (ends - local)
+        ends = self._buckets.ends(ends)
+        # The second differs where summer time begins within the span.
+        return np.minimum(times + (ends - local), self._clock.times(ends - 1) + 1)
+
+    def change(self, bars: Stretch) -> tuple[Stretch, dict[str, int]]:
+        ends = self.ends(bars.times)
+        selected = inside = ends < self._stop
+        if schedule := self._market.schedule:
+            local, rule = self._clock.local(bars.times), self._before
+            if self._hours:
+                inside = selected & self._hours.holds(local, self._length)[0]
+            else:
+                local = local + self._length
+                inside = selected & (
+                    rule.is_night(local) | np.isin(rule.turns(local), schedule.days)
+                )
+        fates = {"outside_hours": int(np.count_nonzero(selected & ~inside))}
+        bars = replace(bars, times=ends).where(inside)
+        if self._buckets is None or not len(bars.times):
+            return bars, fates
+        starts = np.union1d(firsts(bars.times), firsts(bars.owner))
+        names = self._market.columns.values
+        values = merged(names, bars.values, starts, skip_missing=self._skip_missing)
+        fates["merged"] = len(bars.times) - len(starts)
+        return Stretch(bars.owner[starts], bars.times[starts], values), fates

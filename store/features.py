@@ -1,0 +1,38 @@
+"""What a feature's name says of it."""
+
+import re
+
+_SIZES = {
+    "volume",
+    "amount",
+    "count",
+    "trades",
+    "transactions",
+    "size",
+    "qty",
+    "quantity",
+    "tickvol",
+}
+_RATIOS = {"ratio", "rate", "pct", "percent", "log", "imbalance", "change", "return"}
+_PRICES = {"open", "high", "low", "close", "price", "vwap", "twap", "bid", "ask", "mid", "settle"}
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def is_size(name: str) -> bool:
+    own = set(words(name))
+    return bool(own & _SIZES or is_open_interest(name)) and not own & _RATIOS
+
+
+def is_open_interest(name: str) -> bool:
+    return {"open", "interest"} <= set(words(name)) or name == "持仓量"
+
+
+def is_price(name: str) -> bool:
+    """A price as traded, which a split changes. Not one that is adjusted already."""
+    own = set(words(name))
+    adjusted = own & {"adj", "adjusted", "front", "back", "qfq", "hfq"}
+    is_one = own & _PRICES or name.lower() in ("preclose", "prevclose") or name.endswith("价")
+    return bool(is_one) and not (adjusted or own & _RATIOS or own & {"vol"} or is_size(name))

@@ -1,0 +1,107 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import barstore
+from barstore import BarstoreError, BarstoreWarning
+from markets import contents, days, decided, raw, trading, write
+
+BARS = days(**{"001": [1, 2, 3, 4, 5], "B": [11, 12, 13, 14, 15], "C": [7] * 5})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "date,code\n2024-03-05,001\n2024-03-06,001\n2024-03-08,001\n2024-03-07,B\n2024-03-08,B\n",
+        "Instrument;Start;End\n001;20240305;20240306\nB;20240307;\n001;20240308;99991231\nZ;20240305;\n",
+        "001\t2024-03-05\t2024-03-05\n001\t2024-03-05\t2024-03-06\n001\t2024-03-08\t2030-01-01\nB\t2024-03-07\t2030-01-01\n",
+        pd.DataFrame(
+            {
+                "symbol": ["001", "001", "B"],
+                "start": pd.to_datetime(["2024-03-05", "2024-03-08", "2024-03-07"]),
+                "end": pd.to_datetime(["2024-03-06", None, None]),
+            }
+        ),
+    ],
+)
+def test_members_decide_and_their_windows_look_further_back(build, saved, tmp_path, content):
+    universe = (
+        saved(content, "u.csv")
+        if isinstance(content, str)
+        else write(content, tmp_path / "u.parquet")
+    )
+    with pytest.warns(BarstoreWarning, match="no member on 1 trading day, the first on 2024-03-04"):
+        store = build(BARS, lookback=2, universe=universe)
+    windows = [[1, 2], [2, 3], [13, 14], [4, 5], [14, 15]]
+    assert (raw(store), decided(store, "date")) == (
+        windows,
+        ["03-05", "03-06", "03-07", "03-08", "03-08"],
+    )
+    assert store.index["label"][1] == pytest.approx(4 / 3 - 1)  # it exits after leaving
+    assert store.stats.mean == pytest.approx([np.mean(windows)])
+    assert store.manifest.report["left_out"]["not_in_universe"] == 10
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("code,weight\n001,0.5\n", "name them date and instrument"),
+        ("code,start,end\nB,2024-03-07,2024-03-01\n", "line 2: column 'end' .* before the start"),
+        ("code,start,end\nB,2024-03-07,\nC,soon,\n", "line 3: column 'start' holds 'soon'"),
+        ("date,code\n2024-03-05,1\n", "it has '1'.*with '001'"),
+    ],
+)
+def test_a_universe_that_cannot_be_meant_is_refused(build, saved, content, message):
+    with pytest.raises(BarstoreError, match=message):
+        build(BARS, lookback=1, universe=saved(content, "u.csv"))
+
+
+def test_predict_keeps_to_the_universe_unless_told(build, train, saved, tmp_path):
+    universe = saved("code,start,end\nB,2024-01-01,\n", "u.csv")
+    train(build(BARS, lookback=1, universe=universe), tmp_path / "run", model="linear")
+    assert set(barstore.predict(tmp_path / "run", BARS)["instrument"]) == {"B"}
+    assert len(barstore.predict(tmp_path / "run", BARS, universe="*")) == len(BARS)
+
+
+def split_bars():
+    """Worth the same throughout, and traded at half the price from the third day."""
+    bars = trading(pd.bdate_range("2024-03-04", periods=5).date, "09:31-09:34")
+    whole = bars.assign(
+        open=bars["close"] - 1, volume=10.0, amount=bars["close"] * 10, rsi=50 + bars.index
+    )
+    factor = np.where(bars["date"] < "2024-03-06", 1.0, 2.0)
+    return whole, whole.assign(
+        close=whole["close"] / factor, open=whole["open"] / factor, factor=factor
+    )
+
+
+@pytest.mark.parametrize("label", ["close", "next-open"])
+def test_a_split_is_no_return(build, label, recwarn):
+    whole, traded = split_bars()
+    store = build(traded, lookback=6, adjust="factor", label=label)
+    assert contents(store) == contents(build(whole, lookback=6, label=label))
+    assert not [own for own in recwarn if "split" in str(own.message)]
+
+
+def test_a_vwap_label_is_adjusted_too(build):
+    whole, traded = split_bars()
+    traded["volume"] *= traded["factor"]
+    labels = [
+        build(own, lookback=1, label="vwap", adjust=f).index["label"]
+        for own, f in ((whole, None), (traded, "factor"))
+    ]
+    assert_allclose(*labels)
+
+
+def test_an_unadjusted_split_gets_a_warning(build):
+    with pytest.warns(BarstoreWarning, match=r"A on 2024-03-06, from 1001.75 to 501\b.*--adjust"):
+        build(split_bars()[1], lookback=1)
+
+
+def test_a_bar_without_a_factor_is_refused(build):
+    traded = split_bars()[1]
+    traded.loc[[2, 6], "factor"] = np.nan
+    traded.loc[2, "close"] = 0
+    with pytest.raises(BarstoreError, match="row 7: column 'factor' holds nan"):
+        build(traded, lookback=1, adjust="factor")
