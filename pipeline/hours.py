@@ -59,7 +59,7 @@ class Buckets:
 
 def stretches(clock: Ints, step: int) -> list[Session]:
     """The first and last of each unbroken run among these times of day. None if they never stop."""
-    clock = np.unique(clock)
+    clock = np.sort(clock)
     lasts = np.flatnonzero(np.diff(clock, append=clock[0] + DAY) >= step + _LEAST_BREAK)
     firsts = (np.roll(lasts, 1) + 1) % len(clock)
     return sorted(zip(clock[firsts].tolist(), clock[lasts].tolist(), strict=True))

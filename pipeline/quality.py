@@ -74,9 +74,8 @@ def _missing_days(market: Market, calendar: Ints) -> Ints:
         expected = np.arange(calendar[0], calendar[-1] + 1)
         if 10 * np.count_nonzero((calendar + 3) % 7 == 5) < len(calendar):  # hardly a Saturday
             expected = expected[np.is_busday(expected.astype("M8[D]"))]
-    return np.setdiff1d(
-        expected[(expected >= calendar[0]) & (expected <= calendar[-1])], calendar, True
-    )
+    expected = expected[(expected >= calendar[0]) & (expected <= calendar[-1])]
+    return expected[np.flatnonzero(calendar[calendar.searchsorted(expected)] != expected)]
 
 
 class _Days:

@@ -20,7 +20,7 @@ from barstore.pipeline.reading.columns import Columns
 from barstore.pipeline.reading.scan import Piece
 from barstore.pipeline.spill import FRAGMENT, Run, Segment, Spill
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrow import to_numpy
+from barstore.store.arrow import from_numpy, text_bytes, text_offsets, to_numpy
 
 # The store is written in name order, so each range of names can be freed as it is passed, and
 # the store grows into the disk and page cache that the spill leaves.
@@ -142,13 +142,28 @@ class SpillWriter:
 
 def _encode(instruments: list[pa.Array]) -> tuple[list[str], NDArray[np.int32]]:
     """The sorted names, and each row's place among them."""
-    encoded = pc.dictionary_encode(pa.chunked_array(instruments)).chunks
+    parts, repeats = zip(*map(_without_repeats, instruments), strict=True)
+    encoded = pc.dictionary_encode(pa.chunked_array(parts)).chunks
     found = encoded[-1].dictionary.to_pylist()
-    codes = np.concatenate([to_numpy(part, np.int32) for part in encoded])
+    numbers = [to_numpy(part, np.int32) for part in encoded]
     if (names := sorted(found)) != found:
         places = np.argsort(sorted(range(len(found)), key=found.__getitem__))
-        codes = places.astype(np.int32)[codes]
-    return names, codes
+        numbers = [places.astype(np.int32)[own] for own in numbers]
+    codes = [
+        own if n is None else np.repeat(own, n) for own, n in zip(numbers, repeats, strict=True)
+    ]
+    return names, np.concatenate(codes)
+
+
+def _without_repeats(names: pa.Array) -> tuple[pa.Array, Ints | None]:
+    """And how often each stood. Comparing bytes with the row before is quicker than hashing."""
+    offsets, letters = text_offsets(names), text_bytes(names)
+    width = int(offsets[1] - offsets[0])
+    if len(names) < 64 or names[0] != names[1] or (np.diff(offsets) != width).any():
+        return names, None
+    changes = np.flatnonzero(letters[width:] != letters[:-width]) // width + 1
+    starts = np.append(0, changes[firsts(changes)])
+    return names.take(from_numpy(starts, pa.int64())), np.diff(starts, append=len(names))
 
 
 def _run_order(codes: NDArray[np.int32], times: Ints) -> tuple[Ints | None, bool]:

@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -12,7 +13,7 @@ from barstore.settings import flag
 from barstore.synthetic import write_market
 from barstore.train import recipe
 from barstore.train.settings import EvaluateSpec, FeedSpec, PredictSpec, SamplerSpec, TuneSpec
-from markets import ROOT, days, write
+from markets import ROOT, days, run_barstore, trading, write
 
 
 def imported_by(program, *words):
@@ -46,6 +47,9 @@ def test_build_imports_neither_torch_nor_pandas_and_help_not_even_numpy(tmp_path
     source = write(days(A=[1, 2, 0]), tmp_path / "bars.parquet")
     modules = imported_by(main, "build", source, "--out", tmp_path / "s", "--lookback", "1")
     assert "duckdb" in modules
+    assert not modules & {"torch", "pandas"}
+    days(A=[1, 2, 0]).to_csv(text := tmp_path / "bars.csv")
+    modules = imported_by(main, "build", text, "--out", tmp_path / "t", "--lookback", "1")
     assert not modules & {"torch", "pandas"}
     assert "numpy" not in imported_by(main, "build", "--help")
 
@@ -108,3 +112,17 @@ def test_the_examples_run(tmp_path):
     example("daily_scores.py", "run", "bars", days[-1], "scores")
     assert len((tmp_path / "scores" / f"{days[-1]}.csv").read_text().splitlines()) == 1 + 40
     assert len(list((ROOT / "examples").glob("*.py"))) == 3
+
+
+def test_the_recipes_run(tmp_path):
+    dates = ["2024-03-04", "2024-03-05", "2024-03-06", "2024-03-07", "2024-03-08"]
+    bars = trading(dates, "09:00-15:59", "21:00-22:59").assign(open=1000.0, factor=1.0)
+    for name in ("ashares", "futures", "us", "crypto"):
+        (tmp_path / name).mkdir()
+        bars.to_csv(tmp_path / name / "bars.csv", index=False)
+    (tmp_path / "members.csv").write_text("code,start,end\nA,2024-01-01,\n")
+    recipes = re.findall(r"^barstore (build .*)", (ROOT / "docs/inputs.md").read_text(), re.M)
+    assert len(recipes) == 5
+    for recipe_line in recipes:
+        done = run_barstore(*shlex.split(recipe_line), "--overwrite", cwd=tmp_path)
+        assert done.returncode == 0, done.stderr

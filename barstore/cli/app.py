@@ -6,32 +6,30 @@ import os
 import signal
 import sys
 import warnings
+from importlib import import_module
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 from barstore import __version__
-from barstore.cli import build, demo, evaluate, export, inspect, predict, train, tune
 from barstore.errors import BarstoreError, BarstoreWarning
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for command in (
-    build.build,
-    inspect.inspect,
-    train.train,
-    predict.predict,
-    evaluate.evaluate,
-    export.export,
-    tune.tune,
-    demo.demo,
-):
-    app.command()(command)
+COMMANDS = ("build", "inspect", "train", "predict", "evaluate", "export", "tune", "demo")
+
+
+def _app(wanted: str) -> typer.Typer:
+    """With the wanted command alone: typer prepares every flag of all that it is given."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        callback=_barstore,
+    )
+    for name in [wanted] if wanted in COMMANDS else COMMANDS:
+        app.command()(getattr(import_module(f"barstore.cli.{name}"), name))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,7 +38,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _barstore(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -68,7 +65,7 @@ def main() -> None:
     warnings.simplefilter("always", BarstoreWarning)
     warnings.showwarning = _show_warning
     try:
-        app(prog_name="barstore")
+        _app("".join(sys.argv[1:2]))(prog_name="barstore")
     except BarstoreError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

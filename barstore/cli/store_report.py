@@ -97,10 +97,12 @@ def _histogram(values: BySplit, axes: Axes, *, percent: bool = False) -> None:
 def _window(store: Store, number: int, axes: Axes) -> None:
     step = store.lookback // 2_000 + 1
     values = store.windows([number])[0, ::-step, :_LINES_DRAWN][::-1]
+    # As stored, prices would be flat lines: they differ far more between instruments.
+    values = (values - values.min(axis=0)) / np.maximum(np.ptp(values.astype(float), axis=0), 1e-30)
     bars = np.arange(1 - len(values), 1) * step
     for name, own in zip(store.features, values.T, strict=False):
         axes.plot(bars, own, linewidth=0.9, marker="." * (len(own) < 20), label=f" {name}")
-    axes.set_xlabel("bars before the decision")
+    axes.set(xlabel="bars before the decision", ylabel="each from its lowest to its highest")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _legend(axes)
 

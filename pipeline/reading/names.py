@@ -57,6 +57,7 @@ _NOT_VALUES = frozenset(
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|index|")
 
 
+@lru_cache(maxsize=4096)
 def spelling(name: str) -> str:
     """Folded, and without a unit in brackets."""
     return re.sub(r"[(\uff08\[].*[)\uff09\]]$", "", folded(name))

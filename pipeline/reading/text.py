@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.pipeline.reading.dialect import Sniffer, split
@@ -212,7 +213,7 @@ class TextTable(Table):
                 problem = f"is not {self._coding.encoding} text; name the file's --encoding"
                 raise CellError(garbled[0].as_py(), problem)
             column = pc.utf8_trim_whitespace(column)
-        elif len(letters):
+        elif len(letters) and _is_padded(column, letters):
             column = pc.ascii_trim_whitespace(column)
         if (letters == ord('"')).any():
             column = pc.replace_substring_regex(column, _WRAPPED, r"\1")
@@ -224,6 +225,11 @@ _WRAPPED = r'^=?"(.*)"$'  # as ="000001", which keeps its zeros in a spreadsheet
 
 def _unwrapped(cell: str) -> str:
     return re.sub(_WRAPPED, r"\1", cell)
+
+
+def _is_padded(column: pa.Array, letters: NDArray[np.uint8]) -> bool:
+    bounds = text_offsets(column) - text_offsets(column)[0]
+    return any(letters.take(own, mode="clip").min() <= ord(" ") for own in (bounds, bounds - 1))
 
 
 def _is_full(column: pa.Array) -> bool:

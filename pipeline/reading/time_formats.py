@@ -1,9 +1,10 @@
 """Telling how a table writes its times, and the one clock that all tables share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -206,21 +207,30 @@ def _refuse(table: Table, position: int, first: str | None, wanted: str | None) 
     raise table.refusal(table.first_place, [position], f"{what}, not a time; {advice}")
 
 
+def _dates(alike: Sequence[Times]) -> Iterator[str]:
+    """All that these tables hold, with a spread of them first."""
+
+    def distinct(column: pa.Array) -> list[str]:
+        dates = pc.replace_substring_regex(as_text(column).unique(), r"[ T].*", "")
+        return list(dates.unique().drop_null().to_pylist())
+
+    yield from (_text(table.first(positions[0])).split(" ")[0] for table, positions in alike)
+    for most_blocks in (1, None):
+        for table, positions in alike:
+            if table.one_pass:
+                yield from distinct(table.head(positions[0]))
+                continue
+            for span, _ in table.parts(table.rows // 8 + 1):
+                for block in islice(table.blocks(Request(positions[:1], span=span)), most_blocks):
+                    yield from distinct(block.columns[0])
+
+
 def _shown_order(alike: Sequence[Times], example: Times) -> str:
     """Reads on through tables of one schema until a date has a day above 12."""
-    for table, positions in alike:
-        request = Request(positions[:1])
-        columns = (
-            [table.head(positions[0])]
-            if table.one_pass
-            else (own.columns[0] for own in table.blocks(request))
-        )
-        for column in columns:
-            dates = pc.replace_substring_regex(as_text(column), r"[ T].*", "")
-            for date in dates.unique().drop_null().to_pylist():
-                with suppress(ValueError):
-                    if (order := time_text.order_of(date)) in ("dmy", "mdy"):
-                        return order
+    for date in _dates(alike):
+        with suppress(ValueError):
+            if (order := time_text.order_of(date)) in ("dmy", "mdy"):
+                return order
     table, positions = example
     first = _text(table.first(positions[0]))
     date, clock = time_text.halves(first)

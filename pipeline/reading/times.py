@@ -20,6 +20,7 @@ PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 EPOCH_SECONDS = range(631_152_000, 2_208_988_800)
 """1990 to 2040: narrow enough that 20240301, 202403010930 and the like fit no unit."""
 
+_PROBE_ROWS = 1 << 10
 _EXCEL_EPOCH = 25_569
 _UNIX = dt.datetime(1970, 1, 1)
 _UNLIKE = "which is not a time like the first row's; correct it, or check --time-format"
@@ -98,6 +99,15 @@ class TimeFormat:
         if self.zone is None and self.detail == "ymd" and "-" in column[0].as_py():
             with suppress(pa.ArrowInvalid):
                 return to_numpy(column.cast(pa.timestamp("us")), np.int64), None
+        if len(column) > _PROBE_ROWS and 2 * len(column[:_PROBE_ROWS].unique()) < _PROBE_ROWS:
+            encoded = column.dictionary_encode()  # many instruments share each time
+            with suppress(CellError):
+                places = to_numpy(encoded.indices, np.int32)
+                times, offsets = self._by_halves(encoded.dictionary)
+                return times.take(places), offsets.take(places)
+        return self._by_halves(column)
+
+    def _by_halves(self, column: pa.Array) -> tuple[Ints, Ints]:
         # Dates and times of day each have few values, however many their pairs have. So cut
         # every cell in two, by offsets alone, and parse each distinct half once.
         starts = text_offsets(column)
