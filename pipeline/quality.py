@@ -75,7 +75,8 @@ def _missing_days(market: Market, calendar: Ints) -> Ints:
         if 10 * np.count_nonzero((calendar + 3) % 7 == 5) < len(calendar):  # hardly a Saturday
             expected = expected[np.is_busday(expected.astype("M8[D]"))]
     expected = expected[(expected >= calendar[0]) & (expected <= calendar[-1])]
-    return expected[np.flatnonzero(calendar[calendar.searchsorted(expected)] != expected)]
+    missing: Ints = expected[calendar[calendar.searchsorted(expected)] != expected]
+    return missing
 
 
 class _Days:
