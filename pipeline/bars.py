@@ -70,11 +70,13 @@ class Bars:
         return np.sort(self.times(earlier + 1) - self.times(earlier))
 
     def bar_seconds(self) -> float | None:
-        """The commonest of the steps."""
+        """The commonest of the steps; among sparse bars, the shortest that is at all common."""
         if not len(steps := self.steps()):
             return None
         starts = firsts(steps)
-        return int(steps[starts[np.diff(starts, append=len(steps)).argmax()]]) / SECOND
+        shares = np.diff(starts, append=len(steps)) / len(steps)
+        sparse = 0.03 <= shares.max() < 0.4
+        return int(steps[starts[(shares >= 0.03 if sparse else shares).argmax()]]) / SECOND
 
 
 @dataclass

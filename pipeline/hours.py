@@ -14,6 +14,7 @@ Session = tuple[int, int]
 """Two times of day. It runs through midnight if the second is not after the first."""
 
 _GRID = 5 * MINUTE  # sessions open and close on it, and an opening auction lies within it
+_LONG = 30 * MINUTE
 _LEAST_BREAK = 10 * MINUTE
 _ROUND = np.array([DAY, HOUR, 30 * MINUTE, 15 * MINUTE, _GRID, MINUTE])
 
@@ -29,6 +30,16 @@ class Hours:
         opens, closes = np.array([list(map(time_of_day, own)) for own in sessions]).T
         closes = np.where(closes > opens, closes, closes + DAY)
         return cls(np.sort(midnights + opens, None), np.sort(midnights + closes, None))
+
+    def stamp_of(self, clock: Ints) -> str | None:
+        """If these times of day have the usual opens and not the closes, or the other way round."""
+
+        def has(edges: Ints) -> bool:
+            usual, counts = np.unique(edges % DAY, return_counts=True)
+            return bool(np.isin(usual[2 * counts > counts.max()], clock).any())
+
+        opens, closes = has(self.opens), has(self.closes)
+        return None if opens == closes else "start" if opens else "end"
 
     def holds(self, local: Ints, length: int) -> tuple[NDArray[np.bool_], Ints]:
         """Which bars lie in a stretch, and its close. With a `length`, `local` is their start."""
@@ -76,8 +87,13 @@ def sessions_of(runs: Sequence[Session], step: int) -> list[Session]:
     return sessions
 
 
-def guess_stamp(firsts: Ints, lasts: Ints, step: int) -> str:
-    """Trading starts and stops at round times: 09:30 to 15:59 are starts, 09:31 to 16:00 ends."""
+def guess_stamp(firsts: Ints, lasts: Ints, step: int) -> str | None:
+    """Trading starts and stops at round times: 09:30 to 15:59 are starts, 09:31 to 16:00 ends.
+
+    Both are round for bars of half an hour or more, so those get no guess.
+    """
+    if step >= _LONG:
+        return None
     votes = np.sign(_roundness(lasts + step) - _roundness(lasts)).sum()
     votes += np.sign(_roundness(firsts) - _roundness(firsts - step)).sum()
     return "start" if votes > 0 else "end"

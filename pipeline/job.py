@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from barstore.errors import InputError, SettingsError
-from barstore.pipeline.budget import Budget, plan_budget, query_bytes
-from barstore.pipeline.clock import day_number, time_of_day
+from barstore.pipeline.budget import Budget, plan_budget
+from barstore.pipeline.clock import AS_WRITTEN, day_number, time_of_day
 from barstore.pipeline.days import DayRule
 from barstore.pipeline.exchange import Exchange
 from barstore.pipeline.labels import Labeller
-from barstore.pipeline.market import Market, read_market, stop_day
+from barstore.pipeline.market import Market, read_market
 from barstore.pipeline.normalisers import check_features
+from barstore.pipeline.queried import query_sources
 from barstore.pipeline.reading.columns import Columns, map_columns
-from barstore.pipeline.reading.query import check_query, run_query
-from barstore.pipeline.reading.settings import FormatSpec
+from barstore.pipeline.reading.query import check_query
 from barstore.pipeline.reading.sources import Source, open_sources
 from barstore.pipeline.reading.tables import Table
 from barstore.pipeline.retime import retime
@@ -44,6 +44,8 @@ class Job:
     stats: Stats | None  # from --stats-from
     given_labels: Keyed | None  # from --labels
     exchange: Exchange | None
+    rule: DayRule
+    until: int | None  # the last local time of a bar that is read, in an audit
     universe: Universe | None
     notes: list[str]  # what was assumed
     warnings: list[str]
@@ -55,16 +57,15 @@ class Job:
 
     def read(self, space: Workspace, columns: Columns | None = None) -> Market:
         """The bars in market time: all of their columns, or else these."""
-        spec, exchange = self.settings.market, self.exchange
-        start = spec.day_start or (exchange.evening_open if exchange else None)
-        rule = DayRule(time_of_day(start) if start else 0)
-        market = read_market(space, columns or self.columns, self.settings, rule)
-        if (zone := market.columns.clock.zone) and not (spec.tz or exchange):
+        market = read_market(space, columns or self.columns, self.settings, self.rule, self.until)
+        if (zone := market.columns.clock.zone) and (
+            self.columns.clock.adopted or self.columns.clock.zone == AS_WRITTEN
+        ):
             self.notes.append(
                 f"days and times follow {zone}, as the timestamps do; --tz sets another zone"
             )
         self.notes += market.tally.skipped.sentences("line")
-        market, spec = retime(space, market, self.settings, exchange, self.notes)
+        market, spec = retime(space, market, self.settings, self.exchange, self.notes)
         self.settings = replace(self.settings, market=spec)
         if self.default_features and columns is None:
             self._leave_out_empty_columns(market)
@@ -103,6 +104,7 @@ def prepared(
     scratch: Path,
     *,
     replayed: frozenset[str] = frozenset(),
+    until: int | None = None,
 ) -> Iterator[Job]:
     """`replayed` names the settings that come from a run, and not from the user."""
     notes: list[str] = []
@@ -121,31 +123,42 @@ def prepared(
     tz = market.tz or (exchange.zone if exchange else None)
     beside = {path.resolve() for path in (window.labels, market.universe) if path}
     sources = open_sources(source, spec, beside, notes, warnings)
-    tables = sources.tables
+    tables, adjust, queried = sources.tables, market.adjust, None
+    start = market.day_start or (exchange.evening_open if exchange else None)
+    rule = DayRule(time_of_day(start) if start else 0)
     with ExitStack() as stack:
         if spec.sql:
             folder = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".sql.", scratch))
-            result, tz = run_query(
+            queried = query_sources(
                 sources,
-                spec,
+                settings,
                 Path(folder),
-                tz=tz,
-                stop_day=stop_day(settings),
-                memory_bytes=query_bytes(settings.resources),
+                tz,
+                rule,
+                notes,
                 replayed="sql" in replayed,
-                notes=notes,
+                until=until,
             )
-            tables, spec = [result], _for_result(spec, result)
+            tables, spec, tz, adjust = [queried.table], queried.spec, queried.zone, queried.adjust
+            if queried.nights_moved:
+                settings = replace(settings, market=replace(market, night_dates="trading"))
         columns = map_columns(
             _with_rows(tables, notes),
             spec,
             window,
             tz=tz,
-            adjust=market.adjust,
+            adjust=adjust,
             keep_names="features" in replayed
             or (donor is not None and not settings.window.features),
             notes=notes,
         )
+        if queried:
+            columns = replace(
+                columns,
+                nights_moved=queried.nights_moved,
+                prices=() if queried.adjusted else columns.prices,
+            )
+        settings = _with_findings(settings, columns)
         job = Job(
             settings=replace(settings, window=window),
             default_features=window.features is None,
@@ -162,6 +175,8 @@ def prepared(
             stats=None if donor is None else donor.stats,
             given_labels=Keyed.read(window.labels, ("value", "label")) if window.labels else None,
             exchange=exchange,
+            rule=rule,
+            until=until,
             universe=universe,
             notes=notes,
             warnings=warnings,
@@ -170,6 +185,9 @@ def prepared(
         check_features(job.settings.window)
         if donor is not None:
             _check_donor(donor, job.settings.window)
+            for name in ("adjust", "resample", "sql"):
+                if bool(donor.manifest.settings.get(name)) != bool(job.settings.to_json()[name]):
+                    warnings.append(f"only one of this store and {donor.path} has {flag(name)}")
         yield job
 
 
@@ -182,11 +200,16 @@ def _with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
     return with_rows
 
 
-def _for_result(spec: FormatSpec, result: Table) -> FormatSpec:
-    """The view has had these settings. The keys' names hold again if the query kept them."""
-    keys = {name: getattr(spec, name) for name in ("time_column", "instrument_column")}
-    kept = {name: own for name, own in keys.items() if own in result.schema.names}
-    return FormatSpec(**kept, time_format=spec.time_format)
+def _with_findings(settings: BuildSettings, columns: Columns) -> BuildSettings:
+    """So that later bars are read alike, though they may not show as much."""
+    form, market, clock = settings.form, settings.market, columns.clock
+    if clock.adopted and clock.zone != "UTC":
+        market = replace(market, tz=clock.zone)
+    return replace(
+        settings,
+        market=market,
+        form=replace(form, time_format=form.time_format or columns.day_pattern),
+    )
 
 
 def _check_donor(donor: Store, window: WindowSpec) -> None:

@@ -57,7 +57,7 @@ class Market:
 
 
 def read_market(
-    space: Workspace, columns: Columns, settings: BuildSettings, rule: DayRule
+    space: Workspace, columns: Columns, settings: BuildSettings, rule: DayRule, until: int | None
 ) -> Market:
     read, window = settings.read, settings.window
     writer = SpillWriter(space, columns, has_nights=rule.has_nights)

@@ -32,7 +32,10 @@ class NightDates:
         if not (times % DAY >= _EVENING).any():
             return
         order = group_order(codes)
-        codes, times = codes[order], times[order]
+        self._look(names, codes[order], times[order])
+        self._look(names, codes[order[::-1]], times[order[::-1]])  # for files with the newest first
+
+    def _look(self, names: list[str], codes: NDArray[np.int32], times: Ints) -> None:
         (days, clock), same = np.divmod(times, DAY), codes[1:] == codes[:-1]
         back, same_date = same & (times[1:] < times[:-1]), same & (days[1:] == days[:-1])
         wraps = back & same_date & (clock[:-1] >= _EVENING) & (clock[1:] < _NOON)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from barstore.errors import InputError, SettingsError
-from barstore.pipeline.clock import day_text
+from barstore.pipeline.clock import SECOND, day_text
 from barstore.pipeline.job import Job
 from barstore.pipeline.market import Market
 from barstore.pipeline.quality import assess, night_warning
@@ -134,6 +134,14 @@ def check_quality(job: Job, space: Workspace, market: Market) -> dict[str, dict[
             f"{counted(missing['count'], 'trading day')} of {spec.calendar} had no bar, the first "
             f"on {missing['example']}; windows and labels reach across them"
         )
+    if (schedule := market.schedule) and market.fates["outside_hours"] > market.bars.counts.sum():
+        hours, bars = schedule.hours, market.bars
+        a_day = (hours.closes - hours.opens).sum() / len(schedule.days) / SECOND
+        if bars.counts.max() * (bars.bar_seconds() or 0) < 0.6 * a_day * len(bars.calendar):
+            job.warnings.append(
+                f"most bars lie outside the hours of {spec.calendar}, and the rest do not fill "
+                "them; if the times are not the exchange's, name their zone with --tz"
+            )
     if warning := night_warning(market):
         job.warnings.append(warning)
     return quality

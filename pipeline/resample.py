@@ -11,7 +11,7 @@ def merge_rule(name: str, values: tuple[str, ...]) -> str:
     own = words(name)
     if is_open_interest(name) or (is_size(name) and {"bid", "ask"} & set(own)):
         return "last"  # a level, and not a flow
-    if is_size(name):
+    if is_size(name) or {"ccy", "amt"} & set(own) or name in ("换手率", "成交笔数"):
         return "sum"
     if own == ["vwap"] and "volume" in values:
         return "by volume"

@@ -37,7 +37,12 @@ def retime(
         last = min(last, day_number(settings.read.end)) if settings.read.end else last
         schedule = exchange.schedule(min(first, last), last, zone or spec.tz or exchange.zone)
         market = replace(market, schedule=schedule)
-    if market.night_dates.need_moving(spec):
+    named = market.columns.has_trading_dates and spec.day_start and not spec.night_dates
+    if not market.columns.nights_moved and (
+        market.night_dates.need_moving(spec) or (named and market.bars.days.rule.has_nights)
+    ):
+        spec = replace(spec, night_dates="trading")
+        settings = replace(settings, market=spec)
         market = _with_true_nights(space, market)
         notes.append("night bars carry their trading day's date, and were moved to the eve")
     if not (spec.stamp or spec.resample or exchange or (spec.day_start and settings.read.end)):
@@ -75,6 +80,12 @@ class _Plan:
         profile = bars.times_of_day(_PROFILE_BARS)
         if not self.spec.stamp and (self.spec.resample or exchange) and 0 < self._step < DAY:
             self._guess_stamp(profile)
+        at_midnight = not (bars.times(bars.first) % DAY).any()
+        if exchange and self._step >= DAY and not self.spec.tz and at_midnight and profile.any():
+            raise InputError(
+                f"these daily bars are stamped at midnight in UTC, which is another time in "
+                f"{exchange.zone}; keep their dates with --tz UTC"
+            )
         self._length = self._step if self.spec.stamp == "start" else 0
         if self.spec.stamp == "start":
             if not self._step:
@@ -91,7 +102,7 @@ class _Plan:
             rule = replace(rule, known=market.schedule.days)
             if self._step < DAY and (exchange.evening_open or not rule.has_nights):
                 self._hours = market.schedule.hours
-            elif rule.has_nights:
+            elif self._step < DAY:
                 notes.append(f"--calendar {exchange.name} has no night, so it gives only the days")
         self._before = replace(rule, closed=closed)
         self.rule: DayRule = replace(rule, closed=closed or bool(self.spec.resample))
@@ -108,8 +119,16 @@ class _Plan:
         else:
             ends = (bars.first, bars.first + bars.counts - 1)
             first, last = (self._clock.local(bars.times(own)) for own in ends)
-        stamp = hours.guess_stamp(first, last, self._step)
+        schedule = self._market.schedule
+        stamp = (schedule and schedule.hours.stamp_of(profile)) or hours.guess_stamp(
+            first, last, self._step
+        )
         stamp = "start" if folded(self._market.columns.time) in BAR_STARTS else stamp
+        if not stamp:
+            raise InputError(
+                f"nothing shows whether these bars of {duration(self._step / SECOND)} have the "
+                "time of their start or of their end; say which with --stamp"
+            )
         self.spec = replace(self.spec, stamp=stamp)
         self._notes.append(f"a bar's time is taken to be its {stamp}; --stamp says otherwise")
 

@@ -28,7 +28,7 @@ from barstore.store.index import real_bars
 from barstore.store.layout import is_daily
 from barstore.store.manifest import ROW_TYPE, Stats
 from barstore.store.reader import windows_by_start
-from barstore.wording import counted, listed
+from barstore.wording import counted, duration, listed
 
 Floats32 = NDArray[np.float32]
 Batches = Iterator[tuple[Floats32, Mask | None]]
@@ -75,6 +75,7 @@ class RawBars:
         job.stats = self._stats = Stats.of(store["stats"])
         if settings.read.instruments and "instruments" not in given:
             job.notes.append("only the run's --instruments are scored; --instruments '*' takes all")
+        self._bar_seconds: Any = store.get("bar_seconds")
         self.daily = is_daily(store["settings"])
         self.warnings, self.report = job.warnings, dict[str, Any]()
 
@@ -92,6 +93,11 @@ class RawBars:
             survey = job.survey(space, market, labels=False, fit=False)
             self._check(market, survey)
             self.report = outcome.report(job, market, survey)
+            if len(lengths := {self._bar_seconds, self.report["bar_seconds"]} - {None}) > 1:
+                job.warnings.append(
+                    f"the run was trained on bars of {duration(self._bar_seconds)}, and these are "
+                    f"of {duration(*lengths - {self._bar_seconds})}; check the source"
+                )
             scores = space.scratch(np.float32)
             give_back_memory()  # the scan's, before the model wants its own
             for piece in score(self._batches(self._chunks(space, market, survey), batch_size)):

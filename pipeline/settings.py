@@ -48,6 +48,10 @@ def _instruments(value: Any) -> tuple[str, ...]:
     return names([name for line in lines for name in items(line) if name])
 
 
+def _file(value: Any) -> Path:
+    return path(value).absolute()  # a later command reads it again, from anywhere
+
+
 def _horizons(value: Any) -> int | tuple[int, ...]:
     found = tuple(dict.fromkeys(map(whole(1), items(value) or [None])))
     if len(found) > 16:
@@ -84,8 +88,8 @@ def _sessions(value: Any) -> tuple[str, ...]:
 
 
 def _bar_span(value: Any) -> dt.timedelta:
-    if str(value).isdigit() or (span := time_span(value)) > dt.timedelta(days=1):
-        raise ValueError("a span of up to a day, such as 5m or 1h")
+    if str(value).isdigit() or (span := time_span(value)) >= dt.timedelta(days=1):
+        raise ValueError("a span below a day, such as 5m or 1h")
     return span
 
 
@@ -162,7 +166,7 @@ class WindowSpec(Settings):
         "volume-weighted prices (vwap).",
     )
     labels: Path | None = option(
-        None, path, "FILE", "Your own labels instead: Parquet or CSV of date, instrument, value."
+        None, _file, "FILE", "Your own labels instead: Parquet or CSV of date, instrument, value."
     )
     missing: str = option(
         "ffill",
@@ -281,7 +285,7 @@ class MarketSpec(Settings):
     )
     universe: Path | None = option(
         None,
-        lambda value: path(value).absolute(),
+        _file,
         "FILE",
         "Decide only for members: a table of date and instrument, or instrument, start and end.",
     )

@@ -28,6 +28,7 @@ from barstore.wording import listed
 
 _DAYS = 1 << 24  # a key is an instrument's number times this, plus a day from the middle of it
 _LAST_DAY = _DAYS // 2 - 2
+_FLAGS = ("member", "ismember", "inuniverse", "inindex", "active", "included")
 _SPELLS_AT_ONCE = 1 << 18
 
 
@@ -90,7 +91,17 @@ def _columns(table: Table) -> tuple[int, ...]:
     if table.headerless and len(spelled) in (2, 3):  # as qlib lists its instruments
         days = [n for n in range(len(spelled)) if role_of(table, n) == "date"][:1] or [1]
         return (1, 0) if days == [0] and len(spelled) == 2 else tuple(range(len(spelled)))
-    kinds = (names.INSTRUMENT_NAMES, names.FIRST_DAY_NAMES, names.LAST_DAY_NAMES, names.TIME_NAMES)
+    if flags := [own for own in spelled if own in _FLAGS]:
+        raise InputError(
+            f"--universe {table.name} has a column {flags[0]!r}, but every row counts as a "
+            "member; keep only the members' rows, without that column"
+        )
+    kinds = (
+        ("concode", *names.INSTRUMENT_NAMES),
+        names.FIRST_DAY_NAMES,
+        names.LAST_DAY_NAMES,
+        names.TIME_NAMES,
+    )
     instrument, first, last, day = (
         [spelled.index(own) for own in kind if own in spelled] for kind in kinds
     )

@@ -15,6 +15,7 @@ _SIZES = {
 }
 _RATIOS = {"ratio", "rate", "pct", "percent", "log", "imbalance", "change", "return"}
 _PRICES = {"open", "high", "low", "close", "price", "vwap", "twap", "bid", "ask", "mid", "settle"}
+_OF_PRICES = {"pre", "prev", "last", "avg", "best", "limit", "up", "down", "settlement", "px"}
 
 
 def words(name: str) -> list[str]:
@@ -31,8 +32,7 @@ def is_open_interest(name: str) -> bool:
 
 
 def is_price(name: str) -> bool:
-    """A price as traded, which a split changes. Not one that is adjusted already."""
+    """Every word of it must say so: close_ret and is_open are no prices."""
     own = set(words(name))
-    adjusted = own & {"adj", "adjusted", "front", "back", "qfq", "hfq"}
-    is_one = own & _PRICES or name.lower() in ("preclose", "prevclose") or name.endswith("价")
-    return bool(is_one) and not (adjusted or own & _RATIOS or own & {"vol"} or is_size(name))
+    spelled = name.lower() in ("preclose", "prevclose") or name.endswith("价")
+    return spelled or bool(own & _PRICES and own <= _PRICES | _OF_PRICES)

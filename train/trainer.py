@@ -89,9 +89,8 @@ def train_model(
         },
         "model": record,
         "target": asdict(lessons.target),
-        "store": {
-            key: getattr(store.manifest, key) for key in ("fingerprint", "settings", "stats")
-        },
+        "store": {key: getattr(store.manifest, key) for key in ("fingerprint", "settings", "stats")}
+        | {"bar_seconds": store.manifest.report["bar_seconds"]},
         "training": training,
     }
     weights = {"best": loop.best, "last": network.weights()}

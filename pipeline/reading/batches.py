@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +16,6 @@ from barstore.pipeline.reading.offsets import Offsets
 from barstore.pipeline.reading.tables import Block, CellError, Remarks, Table, as_text
 from barstore.pipeline.reading.times import Reading, check_filled
 from barstore.store.arrow import from_numpy, repeated, to_numpy
-from barstore.store.features import is_price
 
 Result = TypeVar("Result")
 
@@ -123,16 +123,24 @@ def to_batch(
     if offsets is not None:
         tally.offsets.add(times[keep], offsets[keep], table.name)
     if (factor := columns.factor) is not None:
-        in_cells(
-            table, block, [layout.values[factor]], lambda: _adjust(batch, columns, factor, keep)
+        close = None if columns.close is None else values[columns.close]
+        adjusting = partial(
+            adjust,
+            values,
+            columns.prices,
+            factor,
+            keep if close is None else keep & (abs(close) > 0),
         )
+        in_cells(table, block, [layout.values[factor]], adjusting)
     return batch.where(keep)
 
 
-def _adjust(batch: Batch, columns: Columns, factor: int, keep: NDArray[np.bool_]) -> None:
-    factors = batch.values[factor]
+def adjust(
+    values: list[Floats], prices: Sequence[int], factor: int, traded: NDArray[np.bool_]
+) -> None:
+    """In the list. Every row that `traded` must have a factor."""
+    factors = values[factor]
     unusable = ~((factors > 0) & (factors < np.inf))
-    traded = keep if columns.close is None else keep & (abs(batch.values[columns.close]) > 0)
     if (wrong := unusable & traded).any():
         row = int(wrong.argmax())
         raise CellError(
@@ -140,13 +148,10 @@ def _adjust(batch: Batch, columns: Columns, factor: int, keep: NDArray[np.bool_]
             f"holds {factors[row]}, which cannot adjust a price; give every bar its cumulative "
             "factor, as --sql can with an ASOF JOIN",
         )
-    for place, name in enumerate(columns.values):
-        if is_price(name) and place != factor:
-            prices = batch.values[place]
-            with np.errstate(all="ignore"):  # a placeholder stays 0, whatever its factor
-                batch.values[place] = np.where(
-                    prices == 0, 0, prices * np.where(unusable, np.nan, factors)
-                )
+    with np.errstate(all="ignore"):
+        for place in prices:  # a placeholder stays 0, whatever its factor
+            adjusted = values[place] * np.where(unusable, np.nan, factors)
+            values[place] = np.where(values[place] == 0, 0, adjusted)
 
 
 def coalesced(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:

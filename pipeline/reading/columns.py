@@ -18,7 +18,7 @@ from barstore.pipeline.reading.numbers import NumberFormat
 from barstore.pipeline.reading.parquet import ParquetTable
 from barstore.pipeline.reading.settings import FormatSpec
 from barstore.pipeline.reading.tables import CellError, Table, is_number
-from barstore.pipeline.reading.time_formats import choose_clock, describe, time_formats
+from barstore.pipeline.reading.time_formats import choose_clock, day_pattern, describe, time_formats
 from barstore.pipeline.reading.times import TimeFormat
 from barstore.pipeline.settings import WindowSpec
 from barstore.store.features import is_price, is_size
@@ -56,6 +56,9 @@ class Columns:
     log1p: tuple[str, ...]
     values: tuple[str, ...]  # the features, then what only labels and --adjust need
     factor: int | None  # among the values
+    prices: tuple[int, ...]  # those that the factor is still to multiply
+    day_pattern: str | None
+    nights_moved: bool = False  # by the view of --sql
     time: str  # as the first table names it
     instrument: str
 
@@ -68,6 +71,12 @@ class Columns:
     def all_parquet(self) -> bool:
         """Then leaving out columns or days saves time."""
         return all(isinstance(own.table, ParquetTable) for own in self.tables)
+
+    @property
+    def has_trading_dates(self) -> bool:
+        """The date beside the time of day is called the trading day."""
+        date, joined, _ = self.time.partition(" and ")
+        return bool(joined) and names.folded(date) in names.TRADING_DAY_NAMES
 
     @property
     def close(self) -> int | None:
@@ -124,9 +133,8 @@ def map_columns(
     headers = headers_of(tables, spec)
     distinct = list(dict.fromkeys(headers))
     first = distinct[0]
-    forms = time_formats(
-        [(own, h.time) for own, h in zip(tables, headers, strict=True)], spec.time_format
-    )
+    times = [(own, header.time) for own, header in zip(tables, headers, strict=True)]
+    forms = time_formats(times, spec.time_format)
     if adjust and (adjust := first.standard_name(adjust)) not in first.positions:
         raise first.lacks(f"column {adjust!r}", "give --adjust the column of factors")
     if window.features is None:
@@ -164,6 +172,10 @@ def map_columns(
         log1p=_choose_log1p(window.log1p, features, first),
         values=values,
         factor=values.index(adjust) if adjust else None,
+        prices=tuple(
+            n for n, own in enumerate(values) if adjust and own != adjust and is_price(own)
+        ),
+        day_pattern=day_pattern(times, forms),
         time=" and ".join(first.names[n] or "the first column" for n in first.time),
         instrument=named[0][1],
     )

@@ -152,6 +152,12 @@ class Sniffer:
             if own == pa.float64() and NUMBER.fullmatch(cell)
         )
         said += ["numbers have a decimal comma"] * (decimal == ",")
+        if (
+            not decimal
+            and separator == ";"
+            and any("." in cell for row in rows for cell in row[1:])
+        ):
+            said.append("1.234 is read with a decimal point; if it is 1234, give --decimal comma")
         schema = pa.schema(zip((own.strip("<>") for own in given), kinds, strict=True))
         numbers = NumberFormat(decimal, self._spec.na_values or ())
         return Dialect(separator, schema, numbers, header and tuple(header), headerless, (*said,))  # type: ignore[arg-type]

@@ -99,6 +99,7 @@ class FrameTable(Table):
             for n, own in enumerate(frame.index.names)
             if own not in names and type(frame.index).__name__ != "RangeIndex"
         }
+        self.levels = len(levels)
         return [*levels, *names], [*levels.values(), *map(column, range(len(names)))]
 
     @staticmethod

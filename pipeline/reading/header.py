@@ -61,6 +61,8 @@ class Header:
                 raise self.lacks(f"column {lacking[0]!r}", _NAME_IT)
             return tuple(self.named(part.strip())[0] for part in parts)
         found = [n for n, name in enumerate(self.names) if names.spelling(name) in names.TIME_NAMES]
+        clocks = [n for n, name in enumerate(self.names) if folded(name) in names.CLOCK_NAMES]
+        found += [n for n in clocks if found and n not in found and self._role(n) == "clock"]
         found = found or [n for n, name in enumerate(self.names) if self._is_time_index(n, name)]
         if not found:
             raise self.lacks("time column", _NAME_IT)
@@ -92,7 +94,8 @@ class Header:
             return "other"
         if folded(self.names[position]) in ("day", "minute", "t", "dt") and is_number(kind):
             role = role_of(self.table, position)  # these may well be features
-            return role if len(str(self.table.first(position))) >= 8 else "other"
+            is_clock = role == "clock" and folded(self.names[position]) in names.CLOCK_NAMES
+            return role if is_clock or len(str(self.table.first(position))) >= 8 else "other"
         if pa.types.is_timestamp(kind) and folded(self.names[position]) not in ("time", "datetime"):
             head = self.table.head(position).drop_null()
             if all(not (own.hour or own.minute or own.second) for own in head.to_pylist()):
@@ -129,7 +132,10 @@ class Header:
                 n
                 for n, name in enumerate(self.names)
                 if name.startswith("__index_level_")
-                and is_text(self.types[n])
+                and (
+                    is_text(self.types[n])
+                    or (pa.types.is_integer(self.types[n]) and self.table.levels == 2)
+                )
                 and n not in self.time
             ]
         if not found:

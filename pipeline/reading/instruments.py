@@ -17,7 +17,7 @@ _EDGE, _END = r"(?:^|(?<=[-_#./ ]))", r"(?=$|[-_#./ ])"
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 _DATE = re.compile(
     rf"(?<!\d){_YEAR}(?:{_MONTH}{_DAY}(?:[T_]?\d{{4}}(?:\d\d)?(?!\d))?|[-_./]{_MONTH}(?:[-_./]{_DAY})?"
-    r"|-?Q[1-4])(?!\d)"
+    rf"|-?Q[1-4])(?!\d)|(?<!\d)\d\d([-.])\d\d\1{_YEAR}(?!\d)"
 )
 _PERIOD = re.compile(rf"{_EDGE}({_YEAR}){_MONTH}?{_END}")  # or else a code, such as 200012
 _LENGTH = re.compile(

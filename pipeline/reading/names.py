@@ -21,7 +21,8 @@ BAR_STARTS = _names("open_time start_time window_start bob")
 TIME_NAMES = (
     *PLAIN_TIME_NAMES,
     *BAR_STARTS,
-    *_names("""trade_time trade_date trading_day bar_time day minute dt ts t ts_event eob unix
+    *_names("""trade_time trade_date trading_date trading_day
+    bar_time day minute dt ts t ts_event eob unix
     time_stamp local_time gmt_time utc_time time_key
     日期 时间 日期时间 时间戳 交易时间 交易日期 交易日"""),
 )
@@ -36,7 +37,7 @@ SPELLINGS = {
     "low": _names("low low_price lowest_price 最低 最低价"),
     "close": _names("close close_price 收盘 收盘价"),
     "volume": _names("volume vol 成交量"),
-    "amount": _names("amount money turnover total_turnover 成交额 成交金额"),
+    "amount": _names("amount amt money turnover total_turnover 成交额 成交金额"),
 }
 SHORT_SPELLINGS = (
     {"open": "o", "high": "h", "low": "l", "close": "c"},
@@ -44,6 +45,9 @@ SHORT_SPELLINGS = (
     {"open": "open", "high": "max", "low": "min"},
 )
 """These count only where a table has all of a set."""
+CLOCK_NAMES = _names("minute update_time")
+"""Only ever a time of day, beside a date."""
+TRADING_DAY_NAMES = _names("trading_day trading_date 交易日")
 FIRST_DAY_NAMES = _names("start start_date from in_date entry_date begin 纳入日期 开始日期")
 LAST_DAY_NAMES = _names("end end_date to until 结束日期")
 FACTOR_NAMES = _names("factor adj_factor adjust_factor adjustment_factor 复权因子")
@@ -52,7 +56,9 @@ KNOWN = frozenset(TIME_NAMES + INSTRUMENT_NAMES + FIRST_DAY_NAMES + LAST_DAY_NAM
 )
 
 _NOT_VALUES = frozenset(
-    TIME_NAMES + INSTRUMENT_NAMES + _names("close_time end_time ts_init ignore adjustflag")
+    TIME_NAMES
+    + INSTRUMENT_NAMES
+    + _names("close_time end_time ts_init ignore adjustflag rtype publisher_id")
 )
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|index|")
 

@@ -10,9 +10,6 @@ from barstore.errors import InputError, SettingsError
 from barstore.pipeline.reading.database import Connection, attach, connect, quoted
 from barstore.pipeline.reading.parquet import ParquetTable
 from barstore.pipeline.reading.paths import described
-from barstore.pipeline.reading.settings import FormatSpec
-from barstore.pipeline.reading.sources import Sources
-from barstore.pipeline.reading.view import View
 from barstore.wording import first_line, listed
 
 
@@ -27,34 +24,28 @@ def check_query(query: str) -> None:
 
 
 def run_query(
-    sources: Sources,
-    spec: FormatSpec,
+    sql: str,
+    staged: Path | None,
+    databases: list[Path],
     folder: Path,
     *,
-    tz: str | None,
-    stop_day: int | None,
+    zone: str | None,
     memory_bytes: int,
     replayed: bool,
-    notes: list[str],
-) -> tuple[ParquetTable, str | None]:
-    """The result, and its zone. A query that is `replayed` from a run sees only the sources."""
-    staged, result, zone = folder / "bars.parquet", folder / "result.parquet", tz
-    if tables := [table for table in sources.tables if table.rows]:
-        view = View(tables, spec, tz)
-        view.write(staged, stop_day)
-        notes += view.notes
-        zone = view.zone or tz
+) -> ParquetTable:
+    """A query that is `replayed` from a run or a store sees only the sources."""
+    result = folder / "result.parquet"
     with closing(connect(memory_bytes, folder / "spill")) as connection:
         try:
             if zone and zone[0] not in "+-":
                 connection.execute(f"SET TimeZone = {quoted(zone)}")
-            if tables:
+            if staged:
                 path = quoted(glob.escape(str(staged)))
                 connection.execute(
                     f"CREATE VIEW bars AS FROM read_parquet({path}, hive_partitioning = false)"
                 )
-            _offer(connection, sources.databases, folder, replayed=replayed)
-            query = connection.sql(spec.sql or "")
+            _offer(connection, databases, folder, replayed=replayed)
+            query = connection.sql(sql)
             folded = [name.lower() for name in query.columns]
             if twice := {name for name in folded if folded.count(name) > 1}:
                 raise SettingsError(
@@ -62,12 +53,11 @@ def run_query(
                 )
             query.write_parquet(str(result), row_group_size=1 << 16)
         except duckdb.Error as error:
-            columns = connection.sql("FROM bars").columns if tables else []
+            columns = connection.sql("FROM bars").columns if staged else []
             raise _failure(error, columns, replayed=replayed) from None
-    staged.unlink(missing_ok=True)
     table = ParquetTable(described(result))
     table.name, table.file = "the result of --sql", None
-    return table, zone
+    return table
 
 
 def _offer(connection: Connection, databases: list[Path], folder: Path, *, replayed: bool) -> None:

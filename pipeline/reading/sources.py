@@ -178,9 +178,11 @@ def _entries(source: Source) -> tuple[list[Any], list[Table]]:
         for key, table in zip(source, tables, strict=True):
             table.instrument = key
         return [], tables
+    if isinstance(source, Mapping):
+        raise InputError("a dict of bars needs instruments as its keys, as text; give str(code)")
     if only := table_of(source, f"the {type(source).__name__}"):
         return [], [only]
-    if not isinstance(source, Iterable) or isinstance(source, bytes | Mapping):
+    if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise _not_a_source(source)
     rest = iter(source)
     first = next(rest, None)

@@ -83,6 +83,7 @@ class Table(ABC):
     typed = True  # or else its schema is a guess from its first cells
     one_pass = False
     headerless = False
+    levels = 0  # of a pandas index, which are its first columns
     first_place = "row 1"
     instrument: str | None = None  # where something other than a column or the path says
     assumptions: tuple[str, ...] = ()

@@ -68,6 +68,17 @@ def time_formats(sources: Sequence[Times], wanted: str | None) -> list[TimeForma
     return forms
 
 
+def day_pattern(sources: Sequence[Times], forms: Sequence[TimeFormat]) -> str | None:
+    """A --time-format of the order of day and month, for later bars that cannot show it."""
+    for (table, positions), form in zip(sources, forms, strict=True):
+        if form.detail in ("dmy", "mdy"):
+            date = re.match(r"\d\d?([-/.])\d\d?\1\d{4}", _text(table.first(positions[0])))
+            return (
+                date[1].join(f"%{own}" for own in form.detail.replace("y", "Y")) if date else None
+            )
+    return None
+
+
 def describe(form: TimeFormat) -> str | None:
     """What was assumed, if anything."""
     if form.kind == "epoch":
@@ -103,7 +114,7 @@ def _detect(
     first, kind = firsts[0], table.schema.types[positions[0]]
     digits = 0
     if len(firsts) > 1 and (firsts[1] or "").isdigit():
-        digits = _clock_digits(pc.max(pc.utf8_length(as_text(table.head(positions[1])))).as_py())
+        digits = _clock_digits(_longest(table, positions[1]))
     if first is None and (pa.types.is_timestamp(kind) or pa.types.is_date(kind)):
         form = TimeFormat("native", getattr(kind, "tz", None))
     elif first and wanted in (*TIME_UNITS, "excel") and re.fullmatch(r"[\d.,]+", first):
@@ -184,6 +195,17 @@ def _epoch_unit(text: str) -> str | None:
     return None
 
 
+def _longest(table: Table, position: int) -> int:
+    """Of bare times of day. Until ten in the morning, 100 may be 00:01:00 or 01:00."""
+    longest = 0
+    blocks = (own.columns[0] for own in table.blocks(Request((position,))))
+    for column in [table.head(position)] if table.one_pass else blocks:
+        longest = max(longest, pc.max(pc.utf8_length(as_text(column))).as_py() or 0)
+        if longest > 6:
+            break
+    return longest
+
+
 def _clock_digits(longest: int) -> int:
     return 4 if longest <= 4 else 6 if longest <= 6 else 9
 
@@ -200,6 +222,8 @@ def _refuse(table: Table, position: int, first: str | None, wanted: str | None) 
         days[1]
     ) in _EXCEL_DAYS:
         advice = "if it is a spreadsheet's serial number of days, give --time-format excel"
+    elif role_of(table, position) == "clock" and ":" in (first or ":"):
+        advice = "the date is missing, so give it a column, or --time-column DATE,TIME"
     kind = table.schema.types[position]
     what = f"holds {first[:60]!r}" if first else f"has type {kind}"
     if first and table.typed and not is_text(kind):
@@ -241,7 +265,9 @@ def _shown_order(alike: Sequence[Times], example: Times) -> str:
         table.first_place,
         positions[:1],
         f"holds {first!r}, and no date shows whether the day or the month comes first; say which "
-        f"with --time-format '%d{mark}%m{mark}{year}{rest}' or '%m{mark}%d{mark}{year}{rest}'",
+        f"with --time-format '%d{mark}%m{mark}{year}{rest}' or '%m{mark}%d{mark}{year}{rest}'"
+        + f", or '%y{mark}%m{mark}%d{rest}' if the year does"
+        * (year == "%y"),
     )
 
 

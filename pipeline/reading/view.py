@@ -1,7 +1,7 @@
 """The view `bars` that --sql sees: all sources, tidied into one scratch Parquet file."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from barstore.errors import InputError
-from barstore.pipeline.clock import AS_WRITTEN, DAY, Clock
+from barstore.pipeline.clock import AS_WRITTEN, Clock, Ints
 from barstore.pipeline.reading import names
-from barstore.pipeline.reading.batches import in_cells, read_instruments, read_times
+from barstore.pipeline.reading.batches import adjust, in_cells, read_instruments, read_times
 from barstore.pipeline.reading.columns import Layout, MappedTable, headers_of, instruments_of
 from barstore.pipeline.reading.header import Header
 from barstore.pipeline.reading.numbers import NumberFormat
@@ -30,9 +30,12 @@ from barstore.pipeline.reading.tables import (
 from barstore.pipeline.reading.time_formats import choose_clock, describe, time_formats
 from barstore.pipeline.reading.times import TimeFormat
 from barstore.store.arrow import from_numpy
+from barstore.store.features import is_price
 from barstore.wording import first_line
 
 _GROUP_CELLS = 1 << 19
+
+Watch = Callable[[pa.Array | None, Ints], None]
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class _Keys:
 
 
 class View:
-    def __init__(self, tables: Sequence[Table], spec: FormatSpec, tz: str | None) -> None:
+    def __init__(
+        self, tables: Sequence[Table], spec: FormatSpec, tz: str | None, adjust: str | None
+    ) -> None:
         self._tables, self._headers, self._query = tables, headers_of(tables, spec), spec.sql or ""
         self._numbers = NumberFormat(spec.decimal, spec.na_values or ())
         self._keys, self._clock, headers = _Keys(), Clock(None), self._headers
@@ -61,9 +66,15 @@ class View:
         """DuckDB knows only named zones; with any other, the view has local times."""
         self.notes = sorted({said for own in self._keys.forms or () if (said := describe(own))})
         self._places = {own: self._values_of(own) for own in dict.fromkeys(headers)}
+        self._factor = (
+            self._headers[0].standard_name(adjust) if adjust and self._keys.forms else None
+        )
         self._kinds = self._choose_values()
+        self.adjusts = self._factor in self._kinds
+        self.has_keys = bool(self._keys.forms)
 
-    def write(self, path: Path, stop_day: int | None) -> None:
+    def write(self, path: Path, watch: Watch) -> None:
+        """The time is the first column. `watch` sees each block's instruments and local times."""
         first, keys = self._headers[0], []
         if self._keys.forms:
             own = first.names[first.time[-1]]
@@ -81,7 +92,7 @@ class View:
         held, count = [], 0
         with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
             for number in range(len(self._tables)):
-                for columns in self._columns(number, stop_day, skipped):
+                for columns in self._columns(number, watch, skipped):
                     held.append(pa.record_batch(columns, schema))
                     count += len(columns[0]) * len(columns)
                     if count >= _GROUP_CELLS:
@@ -117,9 +128,15 @@ class View:
         found: dict[str, set[pa.DataType]] = {}
         for header, places in self._places.items():
             for name, n in places.items():
-                if everything or self._mentions(name) or self._mentions(header.names[n]):
+                if (
+                    everything
+                    or name == self._factor
+                    or self._mentions(name)
+                    or self._mentions(header.names[n])
+                ):
                     kind = header.types[n]
                     is_amount = name in names.SPELLINGS and is_text(kind)
+                    is_amount |= bool(self._factor) and (name == self._factor or is_price(name))
                     untyped = pa.types.is_null(kind)
                     kind = (
                         pa.float64()
@@ -141,9 +158,7 @@ class View:
             for name, kinds in found.items()
         }
 
-    def _columns(
-        self, number: int, stop_day: int | None, skipped: Remarks
-    ) -> Iterator[list[pa.Array]]:
+    def _columns(self, number: int, watch: Watch, skipped: Remarks) -> Iterator[list[pa.Array]]:
         table, header, keys = self._tables[number], self._headers[number], self._keys
         places = tuple(self._places[header][name] for name in self._kinds)
         layout = Layout(0, (), TimeFormat("native"), None, places)
@@ -161,6 +176,8 @@ class View:
             columns = [
                 self._as(table, block, *each) for each in zip(places, cells, kinds, strict=True)
             ]
+            if self.adjusts:
+                columns = self._adjusted(table, block, places, columns)
             if keys.instruments:
                 columns.insert(0, read_instruments(own, block))
             if keys.forms:
@@ -169,10 +186,25 @@ class View:
                 columns.insert(
                     0, from_numpy(times if self.zone else local, pa.timestamp("us", self.zone))
                 )
-                if stop_day is not None and local.max() >= stop_day * DAY:
-                    rows = from_numpy(np.flatnonzero(local < stop_day * DAY), pa.int64())
-                    columns = [column.take(rows) for column in columns]
+                watch(columns[1] if keys.instruments else None, local)
             yield columns
+
+    def _adjusted(
+        self, table: Table, block: Block, places: tuple[int, ...], columns: list[pa.Array]
+    ) -> list[pa.Array]:
+        kinds = list(self._kinds)
+        factor = kinds.index(self._factor or "")
+        prices = [n for n, name in enumerate(kinds) if is_price(name) and n != factor]
+        values = [
+            self._numbers.floats(own) if n in (*prices, factor) else np.empty(0)
+            for n, own in enumerate(columns)
+        ]
+        traded = abs(values[prices[0] if prices else factor]) > 0
+        in_cells(table, block, [places[factor]], lambda: adjust(values, prices, factor, traded))
+        return [
+            pa.array(values[n], mask=np.isnan(values[n])) if n in prices else own
+            for n, own in enumerate(columns)
+        ]
 
     def _as(
         self, table: Table, block: Block, position: int, column: pa.Array, kind: pa.DataType

@@ -234,3 +234,69 @@ def test_predict_repeats_how_the_bars_were_read(build, train, saved, tmp_path):
             scores := barstore.predict(run, source), barstore.predict(run, store), atol=1e-6
         )
         assert barstore.evaluate(scores, store, split="all")["unmatched"] == 0
+
+
+def test_such_nights_are_found_newest_first_by_name_and_under_a_query(build, train, tmp_path):
+    true, dated = futures(FUTURES[:12]), futures(as_tdx(FUTURES[:12]))
+    expected, stamps = (
+        contents(build(true, every=1, **NIGHTS)),
+        dated.sort_values("date")["date"].dt,
+    )
+    named = dated.assign(TradingDay=stamps.date, UpdateTime=stamps.time).sort_values("date")
+    for bars in (dated[::-1], named.drop(columns="date")):
+        assert contents(build(bars, every=1, **NIGHTS)) == expected
+    sql = {"sql": "SELECT *, lag(close) OVER (ORDER BY time) AS x FROM bars", "every": 1, **NIGHTS}
+    store = build(dated, **sql)
+    assert contents(store) == contents(build(true, **sql))
+    train(store, run := tmp_path / "run", model="linear")
+    assert_frame_equal(
+        barstore.predict(run, dated.sort_values("date")), barstore.predict(run, store), atol=1e-6
+    )
+
+
+def test_a_query_sees_no_night_after_the_end(build):
+    sql = {"sql": "SELECT *, max(close) OVER () + close AS x FROM bars", "every": 1, **NIGHTS}
+    assert contents(build(futures(), end="2024-03-03", **sql)) == contents(
+        build(futures(FUTURES[:7]), **sql)
+    )
+
+
+def test_long_bars_take_their_stamp_from_the_calendar_or_the_user(build):
+    bars = trading(["2024-03-04", "2024-03-05"], "09:30-15:30", step="30min")
+    assert raw(build(bars, calendar="XNYS", at="15:30", lookback=1))[0] == [bars["close"][11]]
+    with pytest.raises(BarstoreError, match="say which with --stamp"):
+        build(bars, resample="1h", lookback=1)
+
+
+def test_sparse_bars_are_moved_on_by_their_own_length(build):
+    bars = trading(pd.bdate_range("2024-03-04", periods=9).date, "09:30-15:59").sample(
+        frac=0.1, random_state=1
+    )
+    assert build(bars, stamp="start", **EACH_BAR).index["time"].tolist() == sorted(
+        bars["date"] + pd.Timedelta(minutes=1)
+    )
+
+
+def test_times_in_another_zone_than_the_calendars_are_noticed(build):
+    daily = trading(["2024-03-04", "2024-03-05", "2024-03-06"], "00:00-00:00")
+    daily["date"] = daily["date"].dt.tz_localize("UTC")
+    with pytest.raises(BarstoreError, match="--tz UTC"):
+        build(daily, calendar="XNYS", lookback=1)
+    assert len(build(daily, calendar="XNYS", tz="UTC", lookback=1)) == 3
+    with pytest.warns(BarstoreWarning, match="name their zone with --tz"):
+        build(trading(["2024-03-04"], "14:30-20:59"), calendar="XNYS", lookback=1)
+
+
+def test_predict_keeps_the_zone_and_the_order_of_dates_and_notices_other_bars(
+    build, train, saved, tmp_path
+):
+    bars = trading(["2024-03-12", "2024-03-13"], "14:58-15:02")
+    zoned = bars.assign(date=bars["date"].dt.tz_localize("America/New_York"))
+    train(build(zoned, at="15:00", lookback=1), run := tmp_path / "run", model="linear")
+    in_utc = zoned.assign(date=zoned["date"].dt.tz_convert("UTC"))
+    assert_frame_equal(barstore.predict(run, in_utc), barstore.predict(run, zoned))
+    with pytest.warns(BarstoreWarning, match="trained on bars of 1 min, and these are of 2 min"):
+        barstore.predict(run, zoned[:5:2])
+    text = {"index": False, "date_format": "%d/%m/%Y %H:%M"}
+    train(build(saved(bars.to_csv(**text)), lookback=1), run, model="linear", overwrite=True)
+    assert barstore.predict(run, saved(bars[:5].to_csv(**text)))["date"][0].month == 3

@@ -105,3 +105,11 @@ def test_a_bar_without_a_factor_is_refused(build):
     traded.loc[2, "close"] = 0
     with pytest.raises(BarstoreError, match="row 7: column 'factor' holds nan"):
         build(traded, lookback=1, adjust="factor")
+
+
+def test_only_prices_are_adjusted_and_a_query_sees_them_so(build):
+    whole, traded = (own.assign(close_ret=own.index, is_open=own.index % 2) for own in split_bars())
+    sql = "SELECT *, close / lag(close) OVER (ORDER BY time) AS move FROM bars"
+    assert contents(build(traded, lookback=1, adjust="factor", sql=sql)) == contents(
+        build(whole, lookback=1, sql=sql)
+    )

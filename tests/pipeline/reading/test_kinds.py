@@ -135,3 +135,20 @@ def test_what_is_no_source_of_bars_is_refused(tmp_path, source, message):
     with pytest.raises(BarstoreError, match=message):
         barstore.build(source(), tmp_path / "store", lookback=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_index_of_codes_as_numbers_holds_the_instruments(build):
+    one = minutes(A=[1, 2]).set_index("date")[["close"]]
+    assert build(pd.concat({600000: one[:1], 1: one[1:]}), as_is=True, lookback=1).instruments == [
+        "1",
+        "600000",
+    ]
+
+
+def test_bare_times_of_day_are_told_by_their_whole_column(build):
+    times = pd.date_range("2024-03-01", periods=90, freq="min").repeat(9)
+    bars = pd.DataFrame({"date": times, "code": [*"ABCDEFGHI"] * 90, "close": range(1, 811)})
+    digits = bars.assign(date=20240301, time=times.hour * 10_000 + times.minute * 100)
+    assert contents(build(digits, lookback=1, every=1)) == contents(
+        build(bars, lookback=1, every=1)
+    )
