@@ -1,5 +1,7 @@
 """Every error that input can cause. A message says what is wrong, where, and what to do."""
 
+from typing import Any
+
 
 class BarstoreError(Exception):
     exit_code = 2
@@ -25,6 +27,14 @@ class DamageError(BarstoreError):
     """A store or a run is no longer what was written."""
 
     exit_code = 1
+
+
+class CheckError(DamageError):
+    """`verify` or `audit` found something. `facts` is what it would have returned."""
+
+    def __init__(self, message: str, facts: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.facts = facts or {}
 
 
 class BarstoreWarning(UserWarning):

@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,9 +12,10 @@ from typing import Any
 import xxhash
 
 from barstore.errors import DamageError, InputError, OutputError
-from barstore.wording import listed
+from barstore.wording import listed, size
 
 MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 100_000_000
 _DRAFTS = ".*.????????.partial"
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
@@ -31,20 +31,30 @@ class Artifact:
     extras: tuple[str, ...] = ()  # may lie beside the files, but do not mark a folder as ours
 
     def write_manifest(self, file: Path, body: dict[str, Any]) -> None:
+        if len(data := self.manifest_bytes(body)) > MAX_MANIFEST_BYTES:
+            raise OutputError(
+                f"the manifest would pass its limit of {size(MAX_MANIFEST_BYTES)}; "
+                "join the sources into fewer files"
+            )
+        file.write_bytes(data)
+
+    def manifest_bytes(self, body: dict[str, Any]) -> bytes:
         head = {"format": f"barstore {self.noun}", "format_version": self.version}
-        text = json.dumps(head | body | {"checksum": _checksum(body)}, indent=1)
-        file.write_text(text + "\n", "utf-8")
+        return json.dumps(head | body | {"checksum": _checksum(body)}, indent=1).encode() + b"\n"
 
     def read_manifest(self, folder: Path, file: Path | None = None) -> dict[str, Any]:
         """`file` is a manifest that stands alone; errors then name it as `folder`."""
         advice = f"`barstore {self.command}` makes one"
         try:
-            body = json.loads(text := (file or folder / MANIFEST).read_bytes())
-        except (OSError, ValueError) as error:
+            text = b""
+            body = json.loads(text := file.read_bytes() if file else _bounded(folder / MANIFEST))
+        except (OSError, ValueError, RecursionError) as error:
             if file and isinstance(error, ValueError) and b"barstore" in text[:100]:
                 raise self.damaged(folder, f"it is cut short or changed ({error})") from None
             if any(os.path.lexists(folder / name) for name in self.files):
                 raise self.damaged(folder, f"{MANIFEST} is unreadable ({error})") from None
+            if draft_of(Path(os.path.realpath(folder))).exists():
+                advice = "it is being written, or that was cut off: then run the same command again"
             problem = f"is not a {self.noun}" if os.path.lexists(folder) else "does not exist"
             raise InputError(f"{folder} {problem}; {advice}") from None
         if not isinstance(body, dict) or body.pop("format", None) != f"barstore {self.noun}":
@@ -88,26 +98,20 @@ class Artifact:
         if not overwrite:
             raise OutputError(f"{out} already exists; replace it with --overwrite, or {choose}")
 
-    @contextmanager
-    def staged(self, out: Path, *, overwrite: bool) -> Iterator[Path]:
-        """An empty folder that becomes `out` if the block ends well, and is removed if not."""
-        with writing(out):
-            self.check_destination(out, overwrite=overwrite)
-        with _draft(out) as (draft, target):
-            draft.mkdir()
-            yield draft
-            for path in (*draft.iterdir(), draft):
-                sync(path)
-            self.check_destination(out, overwrite=overwrite)
-            old = draft.with_suffix(".old")
-            try:
-                if target.exists():
-                    target.rename(old)
-                draft.rename(target)
-            finally:
-                if old.exists() and not target.exists():
-                    old.rename(target)
-                shutil.rmtree(old, ignore_errors=True)
+
+def _bounded(path: Path) -> bytes:
+    if path.exists() and (not path.is_file() or path.stat().st_size > MAX_MANIFEST_BYTES):
+        raise ValueError(f"it is not a file of up to {size(MAX_MANIFEST_BYTES)}")
+    return path.read_bytes()
+
+
+def draft_of(target: Path) -> Path:
+    """Where a store is written before it takes its name."""
+    name = os.fsencode(target.name)
+    return (
+        target.parent
+        / f".{target.name if len(name) < 200 else xxhash.xxh3_64_hexdigest(name)}.partial"
+    )
 
 
 def _names_in(folder: Path) -> set[str]:
@@ -129,23 +133,16 @@ def _checksum(body: dict[str, Any]) -> str:
 @contextmanager
 def staged_file(out: Path) -> Iterator[Path]:
     """A path to write to, which replaces `out` if the block ends well."""
-    with _draft(out) as (draft, target):
-        yield draft
-        sync(draft)
-        draft.replace(target)
-
-
-@contextmanager
-def _draft(out: Path) -> Iterator[tuple[Path, Path]]:
     target = Path(os.path.realpath(out))
     draft = target.with_name(f".{target.name[:64]}.{secrets.token_hex(4)}.partial")
     with writing(out):
         created = [folder for folder in target.parents if not folder.exists()]
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            yield draft, target
+            yield draft
+            sync(draft)
+            draft.replace(target)
         except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
             with suppress(OSError):
                 draft.unlink(missing_ok=True)
                 for folder in created:

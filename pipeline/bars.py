@@ -7,7 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.pipeline.arrays import (
+from barstore.pipeline.reading.columns import Columns
+from barstore.pipeline.reading.scan import Scanner
+from barstore.pipeline.spill import Rows, Spill
+from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import (
     firsts,
     groups,
     key_order,
@@ -16,12 +20,8 @@ from barstore.pipeline.arrays import (
     search,
     time_slices,
 )
-from barstore.pipeline.clock import DAY, SECOND, Ints
-from barstore.pipeline.days import DayRule, TradingDays
-from barstore.pipeline.reading.columns import Columns
-from barstore.pipeline.reading.scan import Scanner
-from barstore.pipeline.spill import Rows, Spill
-from barstore.pipeline.workspace import Workspace
+from barstore.store.clock import DAY, SECOND, Ints
+from barstore.store.days import DayRule, TradingDays
 
 _SAMPLE = 256
 

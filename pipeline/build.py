@@ -1,23 +1,47 @@
 """barstore.build: sources to a store."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from barstore import __version__
+from barstore.draft import drafting, need_room
 from barstore.errors import BarstoreWarning
-from barstore.pipeline import normalisers, outcome
+from barstore.pipeline import outcome
+from barstore.pipeline.attempt import attempt_at, check_destination, manifest_of
 from barstore.pipeline.estimate import estimate
+from barstore.pipeline.fitting import fit
 from barstore.pipeline.job import Job, prepared
+from barstore.pipeline.ledger import Ledger, record
+from barstore.pipeline.market import Market
 from barstore.pipeline.reading.sources import Source
+from barstore.pipeline.results import TimeOrder
 from barstore.pipeline.settings import BuildSettings
-from barstore.pipeline.workspace import Workspace, workspace
-from barstore.pipeline.write import write_index, write_rows
+from barstore.pipeline.stamps import check_unchanged
+from barstore.pipeline.survey import Survey
+from barstore.pipeline.tails import keep_tail
+from barstore.pipeline.workspace import Workspace
+from barstore.pipeline.write import index_pieces, reserve_rows, write_index, write_rows
 from barstore.publish import nearest_folder, sync, writing
 from barstore.settings import StrPath, parsed, path
+from barstore.store.clock import SECOND
 from barstore.store.files import checksums
-from barstore.store.manifest import DATA, INDEX, STORE, Manifest, fingerprint
+from barstore.store.index import entry_bytes
+from barstore.store.manifest import (
+    DATA,
+    INDEX,
+    MARK_DAYS,
+    MARKS,
+    ROW_TYPE,
+    STORE,
+    TAIL,
+    Manifest,
+    Stats,
+)
 from barstore.store.reader import Store
+from barstore.store.refitting import fitted_until
+from barstore.store.tail import Pace
 
 
 @overload
@@ -64,65 +88,110 @@ def build(
     """
     chosen = BuildSettings.of(settings, config)
     target: Path = parsed("--out", out, path)
-    with writing(target):
-        STORE.check_destination(target, overwrite=overwrite)
     result: Store | dict[str, Any]
     if dry_run:
-        folder = nearest_folder(target)
-        with writing(target), prepared(source, chosen, folder) as job:
-            result = estimate(job, folder)
+        with writing(target):
+            STORE.check_destination(target, overwrite=overwrite)
+            with prepared(source, chosen, folder := nearest_folder(target)) as job:
+                result = estimate(job, folder)
     else:
-        with (
-            STORE.staged(target, overwrite=overwrite) as draft,
-            prepared(source, chosen, draft) as job,
-            workspace(draft, job.budget) as space,
-        ):
-            _write_store(job, space).write(draft)
-        result = Store(target)
+        with drafting(target) as draft:
+            check_destination(draft, target, overwrite=overwrite)
+            with prepared(source, chosen, draft.folder) as job, attempt_at(job, draft) as space:
+                manifest = _write_store(job, space, draft.result)
+            check_unchanged(job.tables)
+            check_destination(draft, target, overwrite=overwrite)
+            draft.publish(manifest.fingerprint)
+            result = Store(target)
     for warning in job.warnings:
         warnings.warn(warning, BarstoreWarning, stacklevel=2)
     return result
 
 
-def _write_store(job: Job, space: Workspace) -> Manifest:
-    market = job.read(space)
-    window = job.settings.window
-    survey = job.survey(space, market, labels=True, fit=job.stats is None)
-    outcome.check_windows(job, market, survey)
-    outcome.check_labels(job, market, survey)
-    stats = job.stats or normalisers.fit(space, market, window, survey, job.warnings)
-    quality = outcome.check_quality(job, space, market)
+def _write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
+    market, ledger, pace = job.step(space, lambda: _read(job, space, folder))
+    window, donor = job.settings.window, job.donor
+    survey = space.step(lambda: job.survey(space, market, labels=True, fit=donor is None))
 
-    report = outcome.report(job, market, survey) | {"quality": quality}
-    splits = write_index(space, space.folder / INDEX, market, window, survey)
-    clipped = write_rows(space, space.folder / DATA, market, window, survey, stats)
-    syncs = space.pool.map(sync, [space.folder / name for name in STORE.files])
-    files = {name: checksums(space.folder / name) for name in STORE.files}
-    outcome.note_clipped(job, clipped)
-    for split in ("train", *job.settings.split.boundaries):
-        if not splits[split]:
-            job.warnings.append(f"the {split} split has no windows")
-    report |= {
-        "splits": dict(splits),
-        "missing_cells": {name: survey.missing_cells[name] for name in window.features or ()},
-        "clipped_cells": clipped,
-        "warnings": job.warnings,
-    }
-    settings = job.settings.to_json()
-    manifest = Manifest(
-        format_version=window.layout.format_version,
-        barstore_version=__version__,
-        fingerprint=fingerprint(settings, stats.to_json(), files),
-        windows=len(survey.windows),
-        rows=survey.rows,
-        settings=settings,
-        stats=stats.to_json(),
-        report=report,
-        files=files,
-        sources=[table.to_json(market.rows_of(table)) for table in job.tables],
-    )
-    # Freeing gigabytes of scratch takes a while, and can happen as the disk catches up.
-    del market, survey
-    space.open_files.close()
-    list(syncs)
+    def all_but_rows() -> tuple[Stats, dict[str, Any], dict[str, dict[str, Any]]]:
+        outcome.check_windows(job, market, survey, needs_fit=donor is None)
+        outcome.check_labels(job, market, survey)
+        stats = fit(space, market, window, survey, job.warnings) if donor is None else donor.stats
+        quality = outcome.check_quality(job, space, market, job.first_day)
+        total, width = len(survey.windows), len(stats.mean)
+        if not (folder / DATA).exists():
+            needed = survey.rows * width * ROW_TYPE.itemsize + total * entry_bytes(window.layout)
+            need_room(folder, needed, "the store")
+        reserve_rows(folder / DATA, survey.rows, width)
+        order = TimeOrder(market, survey, space.budget.chunk_rows)
+        pieces = index_pieces(market, survey, order, window.layout)
+        report = outcome.report(job, market, survey) | write_index(
+            space,
+            folder / INDEX,
+            pieces,
+            order.instruments,
+            window,
+            total=total,
+            with_exit=survey.with_exit,
+        )
+        keep_tail(space, folder / TAIL, market, window, survey, ledger, pace, total)
+        report |= {"quality": quality, "fitted_until": _fitted_until(job, market, survey)}
+        space.require(*folder.iterdir())
+        return (
+            stats,
+            report,
+            {name: checksums(folder / name) for name in (INDEX, TAIL, MARKS, MARK_DAYS)},
+        )
+
+    stats, report, files = job.step(space, all_but_rows)
+    space.require(*(folder / name for name in (DATA, *files)))
+    with ThreadPoolExecutor(1) as background:
+        syncs = background.map(sync, [folder / name for name in files])
+        clipped = write_rows(space, folder / DATA, market, window, survey, stats)
+        syncs = chain(syncs, background.map(sync, [folder / DATA]))
+        outcome.note_clipped(job, clipped)
+        outcome.note_empty_splits(report["splits"], job.settings.split, job.warnings)
+        report |= {
+            "missing_cells": {name: survey.missing_cells[name] for name in window.features or ()},
+            "clipped_cells": clipped,
+            "warnings": job.warnings,
+        }
+        manifest = manifest_of(
+            job.settings.to_json(),
+            stats,
+            {DATA: checksums(folder / DATA), **files},
+            windows=len(survey.windows),
+            rows=survey.rows,
+            report=report,
+            sources=outcome.sources(job, market),
+        )
+        manifest.write(folder)
+        # Freeing gigabytes of scratch takes a while, and can happen as the disk catches up.
+        market.bars.spill.discard_before(None)
+        list(syncs)
     return manifest
+
+
+def _read(job: Job, space: Workspace, folder: Path) -> tuple[Market, Ledger, Pace]:
+    read = job.settings.read
+    if not (read.start or read.end or read.instruments or any(space.folder.iterdir())):
+        rows = sum(own.table.rows for own in job.columns.tables if own.table.counted)
+        need_room(folder, rows * (16 + 2 * len(job.columns.values)), "reading the bars")
+    market = job.scan(space, marked=True)
+    plan = job.plan(market)
+    for name in (MARKS, MARK_DAYS):
+        (folder / name).unlink(missing_ok=True)
+    counts = plan.selected_counts() if plan else market.bars.counts
+    ledger = record(space, folder, Ledger({}), market.bars, counts)
+    space.require(folder / MARKS, folder / MARK_DAYS)
+    pace = plan.pace if plan else Pace(round((market.bars.bar_seconds() or 0) * SECOND), False)
+    return job.finish(space, market, plan), ledger, pace
+
+
+def _fitted_until(job: Job, market: Market, survey: Survey) -> str | None:
+    """A local time after which no bar had a part in the statistics."""
+    if job.donor is not None:
+        return fitted_until(job.donor)
+    bars = market.bars
+    last = min([bars.times(bars.first + bars.counts - 1).max(), *(survey.splitter.starts - 1)])
+    return market.columns.clock.text(int(last))

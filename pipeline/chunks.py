@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from barstore.pipeline.arrays import groups, offsets_of, ranges
-from barstore.pipeline.clock import Floats, Ints
 from barstore.pipeline.log1p import signed_log1p
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.spill import Rows
 from barstore.pipeline.windows import fill_forward
 from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import groups, offsets_of, ranges
+from barstore.store.clock import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)

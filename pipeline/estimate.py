@@ -6,10 +6,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from barstore.pipeline import outcome
 from barstore.pipeline.job import Job
+from barstore.pipeline.ledger import DAY_RECORD
+from barstore.pipeline.market import Market
 from barstore.pipeline.reading.columns import Columns, Layout
 from barstore.pipeline.workspace import workspace
+from barstore.store.arrays import search
 from barstore.store.index import entry_bytes
 from barstore.store.manifest import ROW_TYPE
 from barstore.wording import size
@@ -22,16 +27,17 @@ def estimate(job: Job, folder: Path) -> dict[str, Any]:
     with workspace(folder, job.budget) as space:
         market = job.read(space, _for_labels(job))
         survey = job.survey(space, market, labels=True, fit=False)
-        outcome.check_windows(job, market, survey)
+        outcome.check_windows(job, market, survey, needs_fit=job.donor is None)
         outcome.check_labels(job, market, survey)
-        quality = outcome.check_quality(job, space, market)
+        quality = outcome.check_quality(job, space, market, job.first_day)
         report = outcome.report(job, market, survey) | {"quality": quality}
     features = job.settings.window.features or ()
     windows, spilled = len(survey.windows), int(market.bars.spill.row_counts.sum())
     index_bytes = windows * entry_bytes(job.settings.window.layout)
     store_bytes = survey.rows * len(features) * ROW_TYPE.itemsize + index_bytes
+    store_bytes += _for_appending(job, market)
     # Each cell and time at its widest, and each row's position; packing usually halves this.
-    scratch_bytes = spilled * 8 * (len(job.columns.values) + 2) + survey.windows.nbytes
+    scratch_bytes = spilled * 8 * (len(job.columns.values) + 3) + survey.windows.nbytes
     free_bytes = shutil.disk_usage(folder).free
     if store_bytes + scratch_bytes > free_bytes:
         job.warnings.append(f"the build may not fit in the {size(free_bytes)} free in {folder}")
@@ -49,6 +55,22 @@ def estimate(job: Job, folder: Path) -> dict[str, Any]:
         "memory_bytes": job.budget.peak_bytes,
         "threads": job.budget.threads,
     }
+
+
+def _for_appending(job: Job, market: Market) -> int:
+    """The bytes of the marks and, at most, of the tail."""
+    bars, window = market.bars, job.settings.window
+    recent = bars.days.begins(int(bars.calendar[-max(window.horizons) - 2 :][0]))
+    stops = bars.first + bars.counts
+    tails = (
+        stops
+        - search(bars.times, bars.first, stops, recent)
+        + window.lookback
+        + len(job.columns.values)
+    )
+    tail = int(np.minimum(tails, bars.counts).sum()) * 8 * (4 + len(job.columns.values))
+    read = int(bars.counts.sum()) + market.fates["merged"] + market.fates["outside_hours"]
+    return tail + 4 * read + DAY_RECORD.itemsize * min(read, len(bars.counts) * len(bars.calendar))
 
 
 def _for_labels(job: Job) -> Columns | None:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from barstore.errors import InputError, SettingsError
-from barstore.pipeline.clock import Clock, Ints, day_number, day_text
 from barstore.pipeline.hours import Hours
+from barstore.store.clock import Clock, Ints, day_number, day_text
 
 _MARGIN_DAYS = 30  # reaches past any holiday
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.clock import DAY, HOUR, MINUTE, Ints, time_of_day
+from barstore.store.clock import DAY, HOUR, MINUTE, Ints, time_of_day
 
 Session = tuple[int, int]
 """Two times of day. It runs through midnight if the second is not after the first."""

@@ -1,35 +1,39 @@
 """Everything about a build that can be settled, or refused, before a bar is read."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from barstore.errors import InputError, SettingsError
+from barstore.pipeline import retime
 from barstore.pipeline.budget import Budget, plan_budget
-from barstore.pipeline.clock import AS_WRITTEN, day_number, time_of_day
-from barstore.pipeline.days import DayRule
 from barstore.pipeline.exchange import Exchange
+from barstore.pipeline.fitting import check_features
 from barstore.pipeline.labels import Labeller
-from barstore.pipeline.market import Market, read_market
-from barstore.pipeline.normalisers import check_features
+from barstore.pipeline.market import Market, read_market, stop_day
 from barstore.pipeline.queried import query_sources
 from barstore.pipeline.reading.columns import Columns, map_columns
+from barstore.pipeline.reading.offsets import Offsets
 from barstore.pipeline.reading.query import check_query
 from barstore.pipeline.reading.sources import Source, open_sources
 from barstore.pipeline.reading.tables import Table
-from barstore.pipeline.retime import retime
 from barstore.pipeline.settings import BuildSettings, WindowSpec
+from barstore.pipeline.stamps import noticing_changes
 from barstore.pipeline.survey import Survey, Surveyor
 from barstore.pipeline.universe import Universe
 from barstore.pipeline.workspace import Workspace
 from barstore.settings import flag
+from barstore.store.clock import AS_WRITTEN, day_number, time_of_day
+from barstore.store.days import DayRule
 from barstore.store.keyed import Keyed
-from barstore.store.manifest import Stats
 from barstore.store.reader import Store
+from barstore.store.tail import Pace
 from barstore.wording import counted, listed
+
+Result = TypeVar("Result")
 
 _OF_STATS = ("features", "log1p", "normalise", "clip")
 
@@ -41,7 +45,7 @@ class Job:
     tables: list[Table]  # the sources, which --sql stands between
     columns: Columns
     budget: Budget
-    stats: Stats | None  # from --stats-from
+    donor: Store | None  # of --stats-from
     given_labels: Keyed | None  # from --labels
     exchange: Exchange | None
     rule: DayRule
@@ -55,28 +59,90 @@ class Job:
         window = replace(self.settings.window, features=features, log1p=log1p)
         self.settings = replace(self.settings, window=window)
 
+    def step(self, space: Workspace, compute: Callable[[], Result]) -> Result:
+        """As the workspace's, with what the job learns on the way."""
+        result, self.settings, self.notes[:], self.warnings[:] = space.step(
+            lambda: (compute(), self.settings, list(self.notes), list(self.warnings))
+        )
+        return result
+
     def read(self, space: Workspace, columns: Columns | None = None) -> Market:
         """The bars in market time: all of their columns, or else these."""
-        market = read_market(space, columns or self.columns, self.settings, self.rule, self.until)
-        if (zone := market.columns.clock.zone) and (
-            self.columns.clock.adopted or self.columns.clock.zone == AS_WRITTEN
-        ):
+        market = self.scan(space, columns)
+        return self.finish(space, market, self.plan(market))
+
+    def scan(
+        self,
+        space: Workspace,
+        columns: Columns | None = None,
+        *,
+        marked: bool = False,
+        offsets: Offsets | None = None,
+    ) -> Market:
+        """The bars as the sources have them, but with their nights in true order."""
+        with noticing_changes(self.tables):
+            market = read_market(
+                space,
+                columns or self.columns,
+                self.settings,
+                self.rule,
+                stop_day=stop_day(self.settings, self.until),
+                marked=marked,
+                offsets=offsets or Offsets(),
+            )
+        if self.columns.clock.adopted or self.columns.clock.zone == AS_WRITTEN:
+            zone = market.columns.clock.zone
             self.notes.append(
                 f"days and times follow {zone}, as the timestamps do; --tz sets another zone"
             )
         self.notes += market.tally.skipped.sentences("line")
-        market, spec = retime(space, market, self.settings, self.exchange, self.notes)
-        self.settings = replace(self.settings, market=spec)
-        if self.default_features and columns is None:
+        if self.exchange:
+            market = retime.with_schedule(market, self.settings, self.exchange)
+        if retime.nights_need_moving(market, self.settings.market):
+            market = retime.with_true_nights(space, market, marked=marked)
+            self.notes.append(
+                "night bars carry their trading day's date, and were moved to the eve"
+            )
+            self.settings = replace(
+                self.settings, market=replace(self.settings.market, night_dates="trading")
+            )
+        return market
+
+    def plan(self, market: Market, pace: Pace | None = None) -> retime.Plan | None:
+        """None where the bars' times stay as they are."""
+        spec, trims = (
+            self.settings.market,
+            self.settings.market.day_start and self.settings.read.end,
+        )
+        if not (spec.stamp or spec.resample or self.exchange or trims or self.until is not None):
+            return None
+        plan = retime.Plan(market, self.settings, self.exchange, self.notes, pace, self.until)
+        self.settings = replace(self.settings, market=plan.spec)
+        return plan
+
+    def finish(self, space: Workspace, market: Market, plan: retime.Plan | None) -> Market:
+        market = plan.apply(space) if plan else market
+        if not market.bars.instruments:
+            if market.fates["outside_hours"]:
+                raise InputError(
+                    f"no window: no bar lies in the hours of --calendar "
+                    f"{self.settings.market.calendar}; check it, and --tz"
+                )
+            raise InputError(
+                f"no window: no bar is of a day up to --end {self.settings.read.end}; widen it"
+            )
+        if self.default_features and market.columns.values == self.columns.values:
             self._leave_out_empty_columns(market)
         return market
 
-    def survey(self, space: Workspace, market: Market, *, labels: bool, fit: bool) -> Survey:
+    def survey(
+        self, space: Workspace, market: Market, *, labels: bool, fit: bool, first_row: int = 0
+    ) -> Survey:
         settings = self.settings
         if not set(market.columns.values) >= set(settings.window.features or ()):
             settings = replace(settings, window=replace(settings.window, features=None))
         labeller = Labeller(market, settings, self.given_labels) if labels else None
-        return Surveyor(market, settings, labeller, self.universe, fit=fit).survey(space)
+        return Surveyor(market, settings, labeller, self.universe, fit=fit).survey(space, first_row)
 
     def _leave_out_empty_columns(self, market: Market) -> None:
         features = self.columns.features
@@ -105,8 +171,12 @@ def prepared(
     *,
     replayed: frozenset[str] = frozenset(),
     until: int | None = None,
+    unchanged: Callable[[Table], bool] = lambda _: False,
 ) -> Iterator[Job]:
-    """`replayed` names the settings that come from a run, and not from the user."""
+    """`replayed` names the settings that come from a run, and not from the user.
+
+    Tables that are `unchanged` since an earlier reading are left out, unless that is all of them.
+    """
     notes: list[str] = []
     warnings: list[str] = []
     window, spec, market = settings.window, settings.form, settings.market
@@ -123,6 +193,8 @@ def prepared(
     tz = market.tz or (exchange.zone if exchange else None)
     beside = {path.resolve() for path in (window.labels, market.universe) if path}
     sources = open_sources(source, spec, beside, notes, warnings)
+    if any(table.rows and not unchanged(table) for table in sources.tables):
+        sources = replace(sources, tables=[own for own in sources.tables if not unchanged(own)])
     tables, adjust, queried = sources.tables, market.adjust, None
     start = market.day_start or (exchange.evening_open if exchange else None)
     rule = DayRule(time_of_day(start) if start else 0)
@@ -172,7 +244,7 @@ def prepared(
                 lookback=window.lookback,
                 with_pandas=exchange is not None,
             ),
-            stats=None if donor is None else donor.stats,
+            donor=donor,
             given_labels=Keyed.read(window.labels, ("value", "label")) if window.labels else None,
             exchange=exchange,
             rule=rule,

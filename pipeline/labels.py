@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from barstore.pipeline.arrays import TimesAt, firsts, offsets_of, ranges, search
 from barstore.pipeline.chunks import LoadedChunk
-from barstore.pipeline.clock import DAY, Floats, Ints
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import BuildSettings
+from barstore.store.arrays import TimesAt, firsts, offsets_of, ranges, search
+from barstore.store.clock import DAY, Floats, Ints
 from barstore.store.index import NOT_A_TIME
 from barstore.store.keyed import Keyed
 

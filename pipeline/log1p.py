@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.clock import Floats
+from barstore.store.clock import Floats
 
 _TABLE_SIZE = 1 << 20
 

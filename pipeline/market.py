@@ -7,19 +7,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from barstore.errors import InputError
-from barstore.pipeline.arrays import search
 from barstore.pipeline.bars import Bars, BarSorter
-from barstore.pipeline.clock import AS_WRITTEN, Ints, day_number
-from barstore.pipeline.days import DayRule
 from barstore.pipeline.exchange import Schedule
 from barstore.pipeline.nights import NightDates
 from barstore.pipeline.reading.batches import Selection, Tally
 from barstore.pipeline.reading.columns import Columns
+from barstore.pipeline.reading.offsets import Offsets
 from barstore.pipeline.reading.scan import Piece, Scanner, cut_pieces
 from barstore.pipeline.reading.tables import Table
 from barstore.pipeline.settings import BuildSettings
 from barstore.pipeline.spill_writer import Spilled, SpillWriter
 from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import search
+from barstore.store.clock import AS_WRITTEN, DAY, Ints, day_number
+from barstore.store.days import DayRule
 from barstore.wording import counted, listed
 
 FATES = ("placeholders", "equal_duplicates", "overruled_duplicates", "outside_hours", "merged")
@@ -36,7 +37,9 @@ class Market:
     tally: Tally
     inverted: bool  # some high is below its low
     night_dates: NightDates
+    read_from: int | None  # a calendar day before which most instruments' bars were not read
     schedule: Schedule | None = None
+    earlier: Ints | None = None  # in an append, how many stored bars of each are not here
 
     def rows_of(self, table: Table) -> int:
         """0 for a text file that --instruments kept from being read."""
@@ -56,26 +59,51 @@ class Market:
         return {"total": total, "not_selected": total - sum(known.values()), **known}
 
 
+@dataclass
+class _Scanned:
+    writer: SpillWriter
+    spilled: Spilled
+    tally: Tally
+
+    def absorb(self, _: Piece, result: tuple[Spilled, Tally]) -> None:
+        self.spilled.update(result[0])
+        self.tally.update(result[1])
+
+
 def read_market(
-    space: Workspace, columns: Columns, settings: BuildSettings, rule: DayRule, until: int | None
+    space: Workspace,
+    columns: Columns,
+    settings: BuildSettings,
+    rule: DayRule,
+    *,
+    stop_day: int | None,
+    marked: bool,
+    offsets: Offsets,
 ) -> Market:
+    """`offsets` are those of earlier bars, which the clock must fit too."""
     read, window = settings.read, settings.window
-    writer = SpillWriter(space, columns, has_nights=rule.has_nights)
-    spilled, tally = Spilled.of(columns), Tally()
+    writer = SpillWriter(space, columns, has_nights=rule.has_nights, marked=marked)
+    state = _Scanned(writer, Spilled.of(columns), Tally(offsets=offsets))
     share = columns.total_rows // (4 * space.budget.threads)
     piece_rows = min(_PIECE_ROWS, max(share, _PIECE_ROWS // 4))
 
-    def spill(piece: Piece) -> tuple[Spilled, Tally]:
-        return writer.write(piece, piece.rows, scanner.batches(piece, own := Tally())), own
+    def spill(state: _Scanned, piece: Piece) -> tuple[Spilled, Tally]:
+        return state.writer.write(piece, piece.rows, scanner.batches(piece, own := Tally())), own
 
     def scan(selection: Selection) -> Market:
+        nonlocal state
         pieces = cut_pieces(columns.tables, selection, piece_rows)
         # A stream may be tied to the thread that made it, as a database's cursor is.
-        for ours, theirs in space.run(
-            "scan", spill, pieces, lambda own: own.rows, lambda own: own.one_pass
-        ):
-            spilled.update(ours)
-            tally.update(theirs)
+        state = space.fold(
+            "scan",
+            spill,
+            pieces,
+            lambda own: own.rows,
+            state,
+            _Scanned.absorb,
+            stays=lambda own: own.one_pass,
+        )
+        writer, spilled, tally = state.writer, state.spilled, state.tally
         timed = (
             replace(columns, clock=tally.offsets.clock())
             if columns.clock.zone == AS_WRITTEN
@@ -98,6 +126,7 @@ def read_market(
             missing=spilled.missing,
             fates=fates,
             tally=tally,
+            read_from=first_day,
             inverted=spilled.inverted,
             night_dates=spilled.night_dates,
         )
@@ -114,7 +143,7 @@ def read_market(
         first_day = day_number(read.start) - 14 - window.lookback // 24
     wanted = frozenset(read.instruments) if read.instruments else None
     with closing(Scanner(columns, space.budget)) as scanner:
-        market = scan(Selection(first_day, stop_day(settings), wanted))
+        market = scan(Selection(first_day, stop_day, wanted))
         if not market.bars.instruments:
             raise _no_bars(market, settings)
         if read.start and first_day is not None:
@@ -124,14 +153,15 @@ def read_market(
     return market
 
 
-def stop_day(settings: BuildSettings) -> int | None:
+def stop_day(settings: BuildSettings, until: int | None) -> int | None:
     """The first calendar day that is not read.
 
     Where trading days are not calendar days, only later bars can show which day the last night
     belongs to. They are read for that alone, and `retime` drops them.
     """
     spec, end = settings.market, settings.read.end
-    return day_number(end) + 1 + (15 if spec.day_start else spec.retimes) if end else None
+    days = [*([day_number(end)] if end else []), *([] if until is None else [until // DAY])]
+    return min(days) + 1 + (15 if spec.day_start else spec.retimes) if days else None
 
 
 def _short_of_history(market: Market, start: int, lookback: int) -> frozenset[str]:
@@ -139,12 +169,12 @@ def _short_of_history(market: Market, start: int, lookback: int) -> frozenset[st
     bars = market.bars
     stops = bars.first + bars.counts
     decides = search(bars.times, bars.first, stops, start)
-    earliest = decides - (lookback - 1)
+    earliest = decides - lookback  # one more than a window needs, as a store's tail does
     short = earliest < bars.first
     rows = bars.take(np.clip(earliest, bars.first, stops - 1))
     for column in np.flatnonzero(market.missing).tolist():
         short |= np.isnan(rows.column(column))
-    return frozenset(bars.instruments[n] for n in np.flatnonzero(short & (decides < stops)))
+    return frozenset(bars.instruments[n] for n in np.flatnonzero(short))
 
 
 def _no_bars(market: Market, settings: BuildSettings) -> InputError:

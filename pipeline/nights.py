@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.pipeline.arrays import group_order
-from barstore.pipeline.clock import DAY, HOUR, Clock, Ints, clock_text
-from barstore.pipeline.days import DAWN
 from barstore.pipeline.settings import MarketSpec
+from barstore.store.arrays import group_order
+from barstore.store.clock import DAY, HOUR, Clock, Ints, clock_text
+from barstore.store.days import DAWN
 
 _EVENING, _NOON = 18 * HOUR, 12 * HOUR
 

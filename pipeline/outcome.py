@@ -1,24 +1,26 @@
 """What a survey comes to: the refusals, the warnings and the report."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from barstore.errors import InputError, SettingsError
-from barstore.pipeline.clock import SECOND, day_text
 from barstore.pipeline.job import Job
 from barstore.pipeline.market import Market
 from barstore.pipeline.quality import assess, night_warning
+from barstore.pipeline.settings import SplitSpec
 from barstore.pipeline.survey import LEFT_OUT, Survey
 from barstore.pipeline.workspace import Workspace
+from barstore.store.clock import SECOND, day_text
 from barstore.wording import counted, listed
 
 
-def check_windows(job: Job, market: Market, survey: Survey) -> None:
+def check_windows(job: Job, market: Market, survey: Survey, *, needs_fit: bool) -> None:
     """Refuse a store that would be useless, and warn of what was asked for in vain."""
     if not len(survey.windows):
         raise InputError(f"no window: {_why_no_window(job, market, survey)}")
-    if not survey.fitted and job.stats is None:
+    if not survey.fitted and needs_fit:
         split, first = next(iter(job.settings.split.boundaries.items()))
         raise SettingsError(
             f"no window is decided before --{split}-from {first}, so there is nothing to fit "
@@ -113,9 +115,11 @@ def _span(market: Market) -> str:
     return f"the bars read run from {day_text(first)} to {day_text(last)}"
 
 
-def check_quality(job: Job, space: Workspace, market: Market) -> dict[str, dict[str, Any]]:
+def check_quality(
+    job: Job, space: Workspace, market: Market, first_day: int | None
+) -> dict[str, dict[str, Any]]:
     """Returns the findings, and warns of those that can spoil labels."""
-    quality, spec = assess(space, market, job.first_day), job.settings.market
+    quality, spec = assess(space, market, first_day), job.settings.market
     jumps, mixed, missing = (
         quality[own] for own in ("price_jumps", "mixed_bar_lengths", "missing_days")
     )
@@ -145,3 +149,15 @@ def check_quality(job: Job, space: Workspace, market: Market) -> dict[str, dict[
     if warning := night_warning(market):
         job.warnings.append(warning)
     return quality
+
+
+def note_empty_splits(counts: Mapping[str, int], spec: SplitSpec, warnings: list[str]) -> None:
+    warnings += [
+        f"the {own} split has no windows" for own in ("train", *spec.boundaries) if not counts[own]
+    ]
+
+
+def sources(job: Job, market: Market) -> list[dict[str, Any]]:
+    """With `whole` where no bar was left for a later append."""
+    whole = job.settings.read.end is None
+    return [table.to_json(market.rows_of(table)) | {"whole": whole} for table in job.tables]

@@ -12,8 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.clock import SECOND, Floats, Ints
 from barstore.pipeline.log1p import signed_log1p, whole_log1p
+from barstore.store.clock import SECOND, Floats, Ints
 
 Fields = NDArray[np.void] | dict[str, NDArray[Any]]
 
@@ -30,23 +30,26 @@ class Packing:
 
     time: int
     values: tuple[int, ...]
+    marked: bool = False  # each record also has its row's mark
 
     @classmethod
-    def narrowest(cls, columns: int) -> Self:
-        return cls(0, (0,) * columns)
+    def narrowest(cls, columns: int, *, marked: bool = False) -> Self:
+        return cls(0, (0,) * columns, marked)
 
-    @classmethod
-    def widest(cls, columns: int) -> Self:
-        return cls(len(_TIME_CODECS) - 1, (len(_VALUE_CODECS) - 1,) * columns)
+    def widest(self) -> "Packing":
+        values = (len(_VALUE_CODECS) - 1,) * len(self.values)
+        return Packing(len(_TIME_CODECS) - 1, values, self.marked)
 
     @cached_property
     def dtype(self) -> np.dtype[np.void]:
         fields = [("time", _TIME_CODECS[self.time][0])]
         fields += [(str(n), _VALUE_CODECS[codec][0]) for n, codec in enumerate(self.values)]
-        return np.dtype(fields)
+        return np.dtype(fields + [("mark", "u4")] * self.marked)
 
     def widened(self, other: "Packing") -> "Packing":
-        return Packing(max(self.time, other.time), tuple(map(max, self.values, other.values)))
+        return Packing(
+            max(self.time, other.time), tuple(map(max, self.values, other.values)), self.marked
+        )
 
     def pack(self, times: Ints, values: list[Floats]) -> tuple["Packing", dict[str, NDArray[Any]]]:
         """The first packing from this one on that fits, and the fields that it makes."""
@@ -60,7 +63,7 @@ class Packing:
                     codec += 1
                 fields[str(column)] = packed
                 codecs.append(codec)
-        return Packing(time, tuple(codecs)), fields
+        return Packing(time, tuple(codecs), self.marked), fields
 
     def times(self, records: Fields) -> Ints:
         times = records["time"].astype(np.int64)

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.pipeline import hours
-from barstore.pipeline.arrays import groups, offsets_of, ranges, search
-from barstore.pipeline.clock import DAY, HOUR, SECOND, Floats, Ints, clock_text, day_text
 from barstore.pipeline.market import Market
 from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import groups, offsets_of, ranges, search
+from barstore.store.clock import DAY, HOUR, SECOND, Floats, Ints, clock_text, day_text
 from barstore.wording import counted, duration
 
 KINDS = (
@@ -41,7 +41,8 @@ def assess(space: Workspace, market: Market, first_day: int | None) -> dict[str,
     """A count and an example of each kind, from `first_day` on."""
     bars, findings = market.bars, _Findings()
     calendar = bars.calendar[bars.calendar >= (first_day or bars.calendar[0])]
-    findings.add("missing_days", _missing_days(market, calendar), day_text)
+    missing = _missing_days(market, bars.calendar)
+    findings.add("missing_days", missing[missing >= (first_day or bars.calendar[0])], day_text)
     day_ends, step = bars.days.deadlines()[:, 0], round((bars.bar_seconds() or 0) * SECOND)
     first = np.maximum(day_ends.searchsorted(bars.times(bars.first)), len(day_ends) - len(calendar))
     spans = np.maximum(
@@ -66,8 +67,6 @@ def assess(space: Workspace, market: Market, first_day: int | None) -> dict[str,
 
 
 def _missing_days(market: Market, calendar: Ints) -> Ints:
-    if not len(calendar):
-        return calendar
     if market.schedule:
         expected = market.schedule.days
     else:
@@ -148,7 +147,7 @@ class _Days:
             self._found.add(
                 "mixed_bar_lengths",
                 some[regular & (least != step)],
-                lambda day: f"{self._name(day)}, with bars of {duration(lengths[day] / SECOND)}",  # noqa: B023
+                lambda day: f"{self._name(day)}, with bars of {duration(lengths[day] / SECOND)}",
             )
 
     def _inverted(self) -> None:

@@ -9,8 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from barstore.pipeline.budget import query_bytes
-from barstore.pipeline.clock import DAY, LATEST, SECOND, Clock, Ints, day_number
-from barstore.pipeline.days import DayRule
 from barstore.pipeline.nights import NightDates, true_times
 from barstore.pipeline.reading.parquet import ParquetTable
 from barstore.pipeline.reading.query import run_query
@@ -19,6 +17,8 @@ from barstore.pipeline.reading.sources import Sources
 from barstore.pipeline.reading.view import View
 from barstore.pipeline.settings import BuildSettings
 from barstore.store.arrow import from_numpy, to_numpy
+from barstore.store.clock import DAY, LATEST, SECOND, Clock, Ints, day_number
+from barstore.store.days import DayRule
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def query_sources(
         tz, adjusted = view.zone or tz, view.adjusts
         moved = view.has_keys and not view.zone and seen.nights.need_moving(market)
         dates = np.array(sorted(seen.dates), np.int64)
-        stop = LATEST if until is None else until + 1
+        stop = LATEST if until is None else until + (market.stamp != "start")
         if (end := settings.read.end) and view.has_keys:
             days = rule.settle(
                 {2 * day + 1 for day in seen.dates} if moved else seen.marks, Clock(None)

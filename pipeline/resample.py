@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from barstore.pipeline.clock import Floats, Ints
+from barstore.store.clock import Floats, Ints
 from barstore.store.features import is_open_interest, is_size, words
 
 

@@ -1,6 +1,6 @@
 """Passing sorted bars through a change, into a new spill."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -8,15 +8,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from barstore.pipeline.arrays import groups, ranges, search
 from barstore.pipeline.bars import Bars, BarSorter
-from barstore.pipeline.clock import Floats, Ints
-from barstore.pipeline.days import DayRule
 from barstore.pipeline.market import Market
 from barstore.pipeline.reading.batches import Batch
+from barstore.pipeline.reading.columns import Columns
 from barstore.pipeline.spill_writer import Spilled, SpillWriter
 from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import groups, ranges, search
 from barstore.store.arrow import from_numpy, from_texts
+from barstore.store.clock import Floats, Ints
+from barstore.store.days import DayRule
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,17 @@ def respill(
     change: Change,
     rule: DayRule,
     together: Callable[[Ints], Ints] = lambda times: times,
+    *,
+    marked: bool = False,
+    joined: tuple[Columns, Iterable[Batch]] | None = None,
 ) -> Market:
-    """Uses up `market`. Bars whose times `together` maps to one number are changed at once."""
+    """Uses up `market`. Bars whose times `together` maps to one number are changed at once.
+
+    `joined` gives the columns after the change, and other bars, which the changed ones overrule.
+    """
     bars, columns = market.bars, market.columns
-    writer, names = SpillWriter(space, columns), from_texts(bars.instruments)
+    new_columns, others = joined or (columns, ())
+    writer, names = SpillWriter(space, new_columns, marked=marked), from_texts(bars.instruments)
 
     def work(task: tuple[Ints, Ints, Ints]) -> tuple[Spilled, dict[str, int]]:
         instruments, first, counts = task
@@ -58,14 +66,15 @@ def respill(
         return writer.write(None, len(batch), [batch]), fates
 
     tasks = list(_tasks(bars, space.budget.chunk_rows // 2, together))
-    spilled, fates = Spilled.of(columns), market.fates.copy()
+    spilled, fates = writer.write(None, space.budget.run_rows, others), market.fates.copy()
     for own, counts in space.run("retime", work, tasks, lambda task: int(task[2].sum())):
         spilled.update(own)
         fates.update(counts)
-    bars.spill.discard_before(None)
-    new = BarSorter(space, writer.read(spilled.runs), columns, rule, "error", None).sort()
-    fates["equal_duplicates"] += new.equal_duplicates
-    return replace(market, bars=new, missing=spilled.missing, fates=fates)
+    space.release(lambda: bars.spill.discard_before(None))
+    duplicates = "last" if joined else "error"
+    new = BarSorter(space, writer.read(spilled.runs), new_columns, rule, duplicates, None).sort()
+    fates["equal_duplicates"] += 0 if joined else new.equal_duplicates
+    return replace(market, columns=new_columns, bars=new, missing=spilled.missing, fates=fates)
 
 
 def _tasks(

@@ -1,16 +1,18 @@
 """What a survey found, ready for use: a chunk's normalised rows, and all windows in time order."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.arrays import offsets_of, ranges, search, time_order, time_slices
 from barstore.pipeline.chunks import LoadedChunk
-from barstore.pipeline.clock import Ints
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.survey import PlacedChunk, Survey
+from barstore.store.arrays import offsets_of, ranges, search, time_order, time_slices
+from barstore.store.clock import EARLIEST, Ints
 from barstore.store.manifest import ROW_TYPE, Stats
 
 
@@ -60,18 +62,30 @@ class Stretch:
 class TimeOrder:
     """Merges the instruments' windows, one span of time at a time."""
 
-    def __init__(self, market: Market, survey: Survey, most: int) -> None:
-        present = np.flatnonzero(survey.window_counts)
-        counts = survey.window_counts[present]
-        self._times, self._offsets = survey.windows["time"], offsets_of(counts)
-        self.instruments = [market.bars.instruments[n] for n in present]
-        self.spans = time_slices(self._times.__getitem__, self._offsets[:-1], counts, most)
+    def __init__(
+        self,
+        market: Market,
+        survey: Survey,
+        most: int,
+        since: int = EARLIEST,
+        others: Iterable[str] = (),
+    ) -> None:
+        """Only those from the time `since` on. `others` are instruments of earlier windows."""
+        self._times, offsets = survey.windows["time"], offsets_of(survey.window_counts)
+        firsts = search(self._times.__getitem__, offsets[:-1], offsets[1:], since)
+        present = np.flatnonzero(firsts < offsets[1:])
+        self._firsts, self._stops = firsts[present], offsets[1:][present]
+        names = [market.bars.instruments[n] for n in present]
+        self.instruments = sorted({*names, *others})
+        self._ids = np.array([bisect_left(self.instruments, name) for name in names], np.int32)
+        self.count = int((counts := self._stops - self._firsts).sum())
+        self.spans = time_slices(self._times.__getitem__, self._firsts, counts, most)
 
     def stretch(self, span: tuple[int, int]) -> Stretch:
-        firsts, stops, times_at = self._offsets[:-1], self._offsets[1:], self._times.__getitem__
+        firsts, stops, times_at = self._firsts, self._stops, self._times.__getitem__
         starts = search(times_at, firsts, stops, span[0])
         sizes = search(times_at, starts, stops, span[1]) - starts
         places = ranges(starts, sizes)
         order = time_order(self._times[places]) if len(places) else places
-        instruments = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+        instruments = np.repeat(self._ids, sizes)
         return Stretch(int((starts - firsts).sum()), places[order], instruments[order])

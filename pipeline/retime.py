@@ -6,9 +6,6 @@ import numpy as np
 
 from barstore.errors import InputError, SettingsError
 from barstore.pipeline import hours
-from barstore.pipeline.arrays import firsts
-from barstore.pipeline.clock import DAY, HOUR, LATEST, SECOND, Ints, clock_text, day_number
-from barstore.pipeline.days import DayRule
 from barstore.pipeline.exchange import Exchange
 from barstore.pipeline.market import Market
 from barstore.pipeline.nights import true_times
@@ -17,66 +14,55 @@ from barstore.pipeline.resample import merge_rule, merged
 from barstore.pipeline.respill import Stretch, respill
 from barstore.pipeline.settings import BuildSettings, MarketSpec
 from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import firsts, search
+from barstore.store.clock import DAY, HOUR, LATEST, SECOND, Ints, clock_text, day_number
+from barstore.store.days import DayRule
+from barstore.store.tail import Pace
 from barstore.wording import duration, listed
 
 _PROFILE_BARS = 1 << 16
 
 
-def retime(
-    space: Workspace,
-    market: Market,
-    settings: BuildSettings,
-    exchange: Exchange | None,
-    notes: list[str],
-) -> tuple[Market, MarketSpec]:
-    """Also returns the settings with what was guessed filled in, for `predict` to repeat."""
-    spec = settings.market
-    if exchange:
-        first, last = market.bars.calendar[[0, -1]].tolist()
-        zone = market.columns.clock.zone if not market.columns.clock.changes else None
-        last = min(last, day_number(settings.read.end)) if settings.read.end else last
-        schedule = exchange.schedule(min(first, last), last, zone or spec.tz or exchange.zone)
-        market = replace(market, schedule=schedule)
-    named = market.columns.has_trading_dates and spec.day_start and not spec.night_dates
-    if not market.columns.nights_moved and (
-        market.night_dates.need_moving(spec) or (named and market.bars.days.rule.has_nights)
-    ):
-        spec = replace(spec, night_dates="trading")
-        settings = replace(settings, market=spec)
-        market = _with_true_nights(space, market)
-        notes.append("night bars carry their trading day's date, and were moved to the eve")
-    if not (spec.stamp or spec.resample or exchange or (spec.day_start and settings.read.end)):
-        return market, spec
-    plan = _Plan(market, settings, exchange, notes)
-    market = respill(space, market, plan.change, plan.rule, plan.ends)
-    if not market.bars.instruments:
-        if market.fates["outside_hours"]:
-            raise InputError(
-                f"no window: no bar lies in the hours of --calendar {spec.calendar}; "
-                "check it, and --tz"
-            )
-        raise InputError(f"no window: no bar is of a day up to --end {settings.read.end}; widen it")
-    return market, plan.spec
+def with_schedule(market: Market, settings: BuildSettings, exchange: Exchange) -> Market:
+    first, last = market.bars.calendar[[0, -1]].tolist()
+    zone = market.columns.clock.zone if not market.columns.clock.changes else None
+    last = min(last, day_number(settings.read.end)) if settings.read.end else last
+    zone = zone or settings.market.tz or exchange.zone
+    return replace(market, schedule=exchange.schedule(min(first, last), last, zone))
 
 
-def _with_true_nights(space: Workspace, market: Market) -> Market:
+def nights_need_moving(market: Market, spec: MarketSpec) -> bool:
+    named = market.columns.has_trading_dates and market.bars.days.rule.has_nights and spec.day_start
+    found = market.night_dates.need_moving(spec) or (named and not spec.night_dates)
+    return bool(found) and not market.columns.nights_moved
+
+
+def with_true_nights(space: Workspace, market: Market, *, marked: bool) -> Market:
     rule = market.bars.days.rule
     dates = np.array(sorted(market.bars.dates), np.int64)
 
     def change(bars: Stretch) -> tuple[Stretch, dict[str, int]]:
         return replace(bars, times=true_times(bars.times, rule.start, dates)), {}
 
-    return respill(space, market, change, replace(rule, known=dates))
+    return respill(space, market, change, replace(rule, known=dates), marked=marked)
 
 
-class _Plan:
+class Plan:
+    """`spec` has what was guessed filled in, for `predict` and `append` to repeat."""
+
     def __init__(
-        self, market: Market, settings: BuildSettings, exchange: Exchange | None, notes: list[str]
+        self,
+        market: Market,
+        settings: BuildSettings,
+        exchange: Exchange | None,
+        notes: list[str],
+        pace: Pace | None,
+        until: int | None,
     ) -> None:
         self._market, self._clock, self._notes = market, market.columns.clock, notes
         self._skip_missing = settings.window.missing in ("ffill", "mean")
         self.spec, rule, bars = settings.market, market.bars.days.rule, market.bars
-        self._step = round((bars.bar_seconds() or 0) * SECOND)
+        self._step = pace.step if pace else round((bars.bar_seconds() or 0) * SECOND)
         profile = bars.times_of_day(_PROFILE_BARS)
         if not self.spec.stamp and (self.spec.resample or exchange) and 0 < self._step < DAY:
             self._guess_stamp(profile)
@@ -97,6 +83,7 @@ class _Plan:
         lead = (rule.start - profile) % DAY
         ran_up = bool(((lead > 0) & (lead <= max(HOUR, self._step))).any())
         closed = self.spec.stamp == "start" or (self.spec.stamp == "end" and ran_up)
+        self.pace = Pace(self._step, closed := pace.closed if pace else closed)
         self._hours = None
         if exchange and market.schedule:
             rule = replace(rule, known=market.schedule.days)
@@ -107,10 +94,21 @@ class _Plan:
         self._before = replace(rule, closed=closed)
         self.rule: DayRule = replace(rule, closed=closed or bool(self.spec.resample))
         self._buckets = self._plan_buckets(profile) if self.spec.resample else None
-        self._stop = LATEST
+        self._stop = LATEST if until is None else int(self._clock.times(np.array([until]))[0]) + 1
         if end := settings.read.end:
             days = replace(rule.settle(bars.marks, self._clock), rule=self.rule)
-            self._stop = days.begins(day_number(end) + 1)
+            self._stop = min(self._stop, days.begins(day_number(end) + 1))
+
+    def apply(self, space: Workspace) -> Market:
+        return respill(space, self._market, self._change, self.rule, self.ends)
+
+    def selected_counts(self) -> Ints:
+        """Of each instrument's bars, how many are not after --end."""
+        bars = self._market.bars
+        stops = search(
+            lambda own: self.ends(bars.times(own)), bars.first, bars.first + bars.counts, self._stop
+        )
+        return stops - bars.first
 
     def _guess_stamp(self, profile: Ints) -> None:
         bars = self._market.bars
@@ -168,7 +166,7 @@ class _Plan:
         # The second differs where summer time begins within the span.
         return np.minimum(times + (ends - local), self._clock.times(ends - 1) + 1)
 
-    def change(self, bars: Stretch) -> tuple[Stretch, dict[str, int]]:
+    def _change(self, bars: Stretch) -> tuple[Stretch, dict[str, int]]:
         ends = self.ends(bars.times)
         selected = inside = ends < self._stop
         if schedule := self._market.schedule:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from barstore.errors import InputError
 from barstore.machine import give_back_memory
 from barstore.pipeline import outcome
-from barstore.pipeline.clock import DAY, Ints
 from barstore.pipeline.job import Job, prepared
 from barstore.pipeline.market import Market
 from barstore.pipeline.reading.header import MissingFeatureError
@@ -24,6 +23,7 @@ from barstore.pipeline.settings import BuildSettings, MarketSpec
 from barstore.pipeline.survey import Survey
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace, workspace
+from barstore.store.clock import DAY, Ints
 from barstore.store.index import real_bars
 from barstore.store.layout import is_daily
 from barstore.store.manifest import ROW_TYPE, Stats
@@ -72,7 +72,7 @@ class RawBars:
             ) from None
         self._job: Job = job
         job.budget = job.budget.narrowed(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
-        job.stats = self._stats = Stats.of(store["stats"])
+        self._stats = Stats.of(store["stats"])
         if settings.read.instruments and "instruments" not in given:
             job.notes.append("only the run's --instruments are scored; --instruments '*' takes all")
         self._bar_seconds: Any = store.get("bar_seconds")
@@ -120,7 +120,7 @@ class RawBars:
                 f"{counted(lookback, 'bar')} of an instrument up to a decision, so add earlier "
                 "bars, and check --start and --end"
             )
-        outcome.check_windows(self._job, market, survey)
+        outcome.check_windows(self._job, market, survey, needs_fit=False)
 
     def _chunks(
         self, space: Workspace, market: Market, survey: Survey

@@ -28,9 +28,8 @@ from barstore.settings import (
     time_span,
     whole,
 )
-from barstore.store.layout import Layout
+from barstore.store.layout import MAX_FEATURES, MAX_LOOKBACK, Layout, by_feature
 
-MAX_LOOKBACK = 1_000_000
 _LABEL_COLUMNS = {"close": (), "next-open": ("open",), "vwap": ("amount", "volume")}
 
 
@@ -181,6 +180,11 @@ class WindowSpec(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if len(self.features or ()) > MAX_FEATURES:
+            raise SettingsError(
+                f"{len(self.features or ()):,} features are more than the limit of "
+                f"{MAX_FEATURES:,}; choose fewer with --features"
+            )
         if self.at and self.every:
             raise SettingsError("--at and --every both choose the decision bars; give only one")
         if self.fewest_bars > self.lookback:
@@ -194,15 +198,11 @@ class WindowSpec(Settings):
 
     @property
     def normalisers(self) -> dict[str, str]:
-        return self._by_feature(self.normalise, "zscore")
+        return by_feature(self.features or (), self.normalise, "zscore")
 
     @property
     def limits(self) -> list[float]:
-        return [float(own) for own in self._by_feature(self.clip, "inf").values()]
-
-    def _by_feature(self, given: tuple[str, ...] | None, default: str) -> dict[str, str]:
-        found = dict(own.rpartition("=")[::2] for own in given or ())
-        return {name: found.get(name, found.get("", default)) for name in self.features or ()}
+        return [float(own) for own in by_feature(self.features or (), self.clip, "inf").values()]
 
     @property
     def horizons(self) -> tuple[int, ...]:

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.arrays import offsets_of
-from barstore.pipeline.clock import Floats, Ints
 from barstore.pipeline.packing import Fields, Packing
 from barstore.pipeline.reading.scan import Piece
-from barstore.pipeline.workspace import Scratch, Workspace
+from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import offsets_of
+from barstore.store.clock import Floats, Ints
+from barstore.store.files import Scratch
 
 FRAGMENT = np.dtype([("instrument", "i4"), ("rows", "i4")])
 
@@ -47,6 +48,9 @@ class Rows:
 
     def times(self) -> Ints:
         return self._unpack(Packing.times, np.int64)
+
+    def marks(self) -> NDArray[np.uint32]:
+        return self._unpack(lambda _, records: np.ascontiguousarray(records["mark"]), np.uint32)
 
     def column(self, column: int) -> Floats:
         return self._unpack(lambda packing, records: packing.column(records, column), np.float64)

@@ -3,16 +3,17 @@
 import threading
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from barstore.pipeline.arrays import firsts, group_order, key_order, offsets_of
-from barstore.pipeline.clock import Ints
+from barstore.pipeline.marks import row_marks
 from barstore.pipeline.nights import NightDates
 from barstore.pipeline.packing import Packing
 from barstore.pipeline.reading.batches import Batch
@@ -20,7 +21,9 @@ from barstore.pipeline.reading.columns import Columns
 from barstore.pipeline.reading.scan import Piece
 from barstore.pipeline.spill import FRAGMENT, Run, Segment, Spill
 from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import firsts, group_order, key_order, offsets_of
 from barstore.store.arrow import from_numpy, text_bytes, text_offsets, to_numpy
+from barstore.store.clock import Ints
 
 # The store is written in name order, so each range of names can be freed as it is passed, and
 # the store grows into the disk and page cache that the spill leaves.
@@ -51,15 +54,29 @@ class Spilled:
 
 
 class SpillWriter:
-    def __init__(self, space: Workspace, columns: Columns, *, has_nights: bool = False) -> None:
+    def __init__(
+        self, space: Workspace, columns: Columns, *, has_nights: bool = False, marked: bool = False
+    ) -> None:
         self._space, self._columns, self._has_nights = space, columns, has_nights
         # Shared by all threads and only ever widened, so that there are few packings.
-        self._packing = Packing.narrowest(len(columns.values))
+        self._packing = Packing.narrowest(len(columns.values), marked=marked)
         self._bounds: list[str] | None = None  # between the ranges of names
         self._segments: dict[tuple[int, Packing], Segment] = {}
         self._fragments = space.scratch(FRAGMENT)
         self._numbers: dict[str, int] = {}
         self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tasks are still writing. What they have added so far is never referred to."""
+        with self._lock:
+            return {
+                name: copy(own) if isinstance(own, dict) else own
+                for name, own in vars(self).items()
+                if name != "_lock"
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def write(self, piece: Piece | None, rows: int, batches: Iterable[Batch]) -> Spilled:
         """`rows` is about how many the batches have."""
@@ -77,6 +94,8 @@ class SpillWriter:
             if high is not None and low is not None:
                 spilled.inverted |= bool((batch.values[high] < batch.values[low]).any())
             needed, fields = self._packing.pack(batch.times, batch.values)
+            if needed.marked:
+                fields["mark"] = row_marks(batch, self._columns.values, fields)
             if needed != packing or filled + len(batch) > len(records):
                 if filled:
                     self._flush(piece, packing, records[:filled], instruments, spilled)
@@ -136,7 +155,7 @@ class SpillWriter:
                 file = self._space.scratch(packing.dtype)
                 self._segments[name_range, packing] = Segment(file, packing, below)
                 if len(self._segments) >= _MOST_SEGMENTS:
-                    self._packing = Packing.widest(len(packing.values))
+                    self._packing = packing.widest()
             return self._segments[name_range, packing]
 
 

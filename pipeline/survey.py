@@ -8,20 +8,23 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.pipeline import windows
-from barstore.pipeline.arrays import firsts, offsets_of, stepped_ranges
 from barstore.pipeline.budget import STAT_BARS
 from barstore.pipeline.chunks import Chunk, LoadedChunk, cut_chunks
-from barstore.pipeline.clock import EARLIEST, SECOND, Ints, day_number
 from barstore.pipeline.labels import Labeller
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import BuildSettings, WindowSpec
-from barstore.pipeline.splits import Splitter
-from barstore.pipeline.stats import RunningStats
 from barstore.pipeline.universe import Universe
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import firsts, offsets_of, stepped_ranges
+from barstore.store.clock import EARLIEST, SECOND, Floats, Ints, day_number
+from barstore.store.files import Scratch
 from barstore.store.index import NOT_A_TIME
+from barstore.store.splits import Splitter
+from barstore.store.stats import RunningStats
 
+STORED_START, STORED_BARS = "\0start", "\0bars"
+"""In an append, the columns in which the stored bars bring their windows along."""
 LEFT_OUT = ("not_in_universe", "short_history", "long_gap", "missing_cell")
 
 
@@ -70,6 +73,7 @@ class Survey:
 @dataclass(eq=False)
 class _Found:
     windows: NDArray[np.void]  # with starts that count from the chunk's first row
+    is_new: Mask | bool  # the others are stored already, and keep their starts
     window_counts: Ints
     kept: NDArray[np.uint8]
     cover: NDArray[np.int32]
@@ -80,6 +84,36 @@ class _Found:
     stats: list[RunningStats]
     left_out: dict[str, int]
     missing_cells: dict[str, int]
+
+
+@dataclass(eq=False)
+class _Growing:
+    survey: Survey
+    windows: Scratch
+    kept: Scratch
+    cover: Scratch
+
+    def absorb(self, chunk: Chunk, found: _Found) -> None:
+        survey = self.survey
+        found.windows["start"] += survey.rows * found.is_new
+        first = self.windows.append(found.windows)
+        if found.rows:
+            flag, cover = self.kept.append(found.kept), self.cover.append(found.cover)
+            decided = slice(first, self.windows.count)
+            survey.chunks.append(
+                PlacedChunk(chunk, survey.rows, flag, cover, found.padding, decided)
+            )
+        own = slice(chunk.instruments.start, chunk.instruments.stop)
+        survey.window_counts[own] += found.window_counts
+        survey.rows += found.rows
+        survey.padded += found.padded
+        survey.fitted += found.fitted
+        survey.labelled += int(np.count_nonzero(~np.isnan(found.windows["label"])))
+        survey.with_exit += int(np.count_nonzero(found.windows["exit_time"] != NOT_A_TIME))
+        survey.left_out.update(found.left_out)
+        survey.missing_cells.update(found.missing_cells)
+        for block in found.stats:
+            survey.stats = survey.stats.merge(block)
 
 
 class Surveyor:
@@ -99,49 +133,40 @@ class Surveyor:
         self._universe = universe and (universe, universe.ids(market.bars.instruments))
         days = market.bars.days
         self._deadlines = days.deadlines(settings.window.at or ())
-        self._splitter = Splitter.of(settings.split, days)
+        self._splitter = Splitter.of(settings.split.boundaries, settings.split.embargo, days)
         start = settings.read.start
         self._start = days.begins(day_number(start)) if start else EARLIEST
 
-    def survey(self, space: Workspace) -> Survey:
+    def survey(self, space: Workspace, first_row: int) -> Survey:
+        """The new rows will follow `first_row` others."""
         chunks = cut_chunks(space, self._market, self._window)
         stats = RunningStats.empty(len(self._window.features or ()))
-        survey = Survey(self._splitter, stats, np.zeros_like(self._market.bars.counts))
-        all_windows, all_kept = space.scratch(self._record), space.scratch(np.uint8)
-        all_cover = space.scratch(np.int32)
-        results = space.run("windows", self._survey, chunks, lambda chunk: chunk.rows)
-        for chunk, found in zip(chunks, results, strict=True):
-            found.windows["start"] += survey.rows
-            first = all_windows.append(found.windows)
-            if found.rows:
-                flag, decided = all_kept.append(found.kept), slice(first, all_windows.count)
-                cover = all_cover.append(found.cover)
-                survey.chunks.append(
-                    PlacedChunk(chunk, survey.rows, flag, cover, found.padding, decided)
-                )
-            own = slice(chunk.instruments.start, chunk.instruments.stop)
-            survey.window_counts[own] += found.window_counts
-            survey.rows += found.rows
-            survey.padded += found.padded
-            survey.fitted += found.fitted
-            survey.labelled += int(np.count_nonzero(~np.isnan(found.windows["label"])))
-            survey.with_exit += int(np.count_nonzero(found.windows["exit_time"] != NOT_A_TIME))
-            survey.left_out.update(found.left_out)
-            survey.missing_cells.update(found.missing_cells)
-            for block in found.stats:
-                survey.stats = survey.stats.merge(block)
-        survey.windows, survey.kept = all_windows.mapped(), all_kept.mapped()
-        survey.cover = all_cover.mapped()
+        survey = Survey(
+            self._splitter, stats, np.zeros_like(self._market.bars.counts), rows=first_row
+        )
+        growing = _Growing(
+            survey, space.scratch(self._record), space.scratch(np.uint8), space.scratch(np.int32)
+        )
+        growing = space.fold(
+            "windows",
+            lambda _, own: self._survey(own),
+            chunks,
+            lambda own: own.rows,
+            growing,
+            _Growing.absorb,
+        )
+        survey = growing.survey
+        survey.windows, survey.kept = growing.windows.mapped(), growing.kept.mapped()
+        survey.cover = growing.cover.mapped()
         return survey
 
     def _survey(self, chunk: Chunk) -> _Found:
         loaded, lookback = LoadedChunk(self._market, self._window, chunk), self._window.lookback
         own, offsets, times = loaded.own, loaded.offsets, loaded.times
-        if every := self._window.every:
-            ends = windows.every_decisions(offsets, chunk.first_loaded, lookback, every)
-            slots = np.zeros_like(ends)
-        else:
-            ends, slots = windows.daily_decisions(times, offsets, self._deadlines)
+        stored = None  # by row: NaN for a new bar, the start of a stored window, or else -1
+        if (column := self._market.columns.place(STORED_START)) is not None:
+            stored = loaded.rows.column(column)
+        ends, slots = self._decisions(loaded, chunk, stored)
         owner = np.repeat(np.arange(len(offsets) - 1), np.diff(np.searchsorted(ends, offsets)))
         is_own = (ends >= own.start) & (ends < own.stop)
 
@@ -159,6 +184,8 @@ class Surveyor:
         if unusable is not None:
             faults["missing_cell"] = windows.holds_any(unusable, ends, lengths)
         good, left_out = times[ends] >= self._start, {}
+        if stored is not None:
+            good &= np.isnan(stored[ends])
         for reason, fault in faults.items():
             left_out[reason] = int(np.count_nonzero(good & fault & is_own))
             good &= ~fault
@@ -174,7 +201,7 @@ class Surveyor:
         fitted = good & self._splitter.fitted(times[ends])
         if not np.array_equal(fitted, good):
             cover = windows.coverage(ends[fitted], lengths[fitted], len(times))[own]
-        mine = np.flatnonzero(good & is_own)
+        mine = np.flatnonzero((good if stored is None else good | (stored[ends] >= 0)) & is_own)
         ends, lengths, owner = ends[mine], lengths[mine], owner[mine]
         found = np.empty(len(mine), self._record)
         found["time"] = times[ends]
@@ -183,6 +210,13 @@ class Surveyor:
         if self._window.padded:
             found["start"] += padding.total[np.searchsorted(first_rows, ends, "right")]
             found["bars"] = lengths
+        if stored is not None:
+            old = np.flatnonzero(~good[mine])
+            found["start"][old] = stored[ends[old]]
+            if self._window.padded:
+                found["bars"][old] = loaded.rows.column(
+                    self._market.columns.values.index(STORED_BARS)
+                )[ends[old]]
         if self._labeller is None:
             found["label"], found["exit_time"] = np.nan, NOT_A_TIME
         else:
@@ -191,6 +225,7 @@ class Surveyor:
                 found[name] = values
         return _Found(
             windows=found,
+            is_new=stored is None or good[mine],
             window_counts=np.bincount(owner, minlength=len(chunk.instruments)),
             kept=np.packbits(kept),
             cover=cover if self._refit else np.empty(0, np.int32),
@@ -202,6 +237,16 @@ class Surveyor:
             left_out=left_out,
             missing_cells=missing_cells,
         )
+
+    def _decisions(
+        self, loaded: LoadedChunk, chunk: Chunk, stored: Floats | None
+    ) -> tuple[Ints, Ints]:
+        if not (every := self._window.every):
+            return windows.daily_decisions(loaded.times, loaded.offsets, self._deadlines)
+        earlier = self._market.earlier
+        first = chunk.first_loaded + (0 if earlier is None else earlier[chunk.instruments])
+        ends = windows.every_decisions(loaded.offsets, first, self._window.lookback, every)
+        return ends, np.zeros_like(ends)
 
     def _missing(
         self, loaded: LoadedChunk, chunk: Chunk, times: Ints

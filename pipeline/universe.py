@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.pipeline.clock import DAY, Clock, Ints
 from barstore.pipeline.reading import names
 from barstore.pipeline.reading.batches import in_cells
 from barstore.pipeline.reading.numbers import BLANKS
@@ -24,6 +23,7 @@ from barstore.pipeline.reading.time_formats import role_of, time_formats
 from barstore.pipeline.reading.time_text import day_of, halves
 from barstore.pipeline.reading.times import check_filled
 from barstore.store.arrow import to_numpy
+from barstore.store.clock import DAY, Clock, Ints
 from barstore.wording import listed
 
 _DAYS = 1 << 24  # a key is an instrument's number times this, plus a day from the middle of it

@@ -7,8 +7,8 @@ The arrays hold several instruments end to end, each in time order: instrument i
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.arrays import stepped_ranges
-from barstore.pipeline.clock import Floats, Ints
+from barstore.store.arrays import stepped_ranges
+from barstore.store.clock import Floats, Ints
 
 Mask = NDArray[np.bool_]
 
@@ -34,7 +34,7 @@ def daily_decisions(times: Ints, offsets: Ints, deadlines: Ints) -> tuple[Ints, 
     return rows[last], slots[last]
 
 
-def every_decisions(offsets: Ints, first_bar: int, lookback: int, every: int) -> Ints:
+def every_decisions(offsets: Ints, first_bar: Ints | int, lookback: int, every: int) -> Ints:
     """Bars number lookback, lookback + every and so on, when rows begin at `first_bar`.
 
     The same beat before bar number lookback is included, to be counted as too short.

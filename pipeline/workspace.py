@@ -1,72 +1,103 @@
 """What every stage works with: threads, scratch files and the budget that sizes them."""
 
-import tempfile
-import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from tqdm import tqdm
 
 from barstore.pipeline.budget import Budget
-from barstore.store.files import ArrayFile
+from barstore.pipeline.journal import Journal
+from barstore.store.files import Scratch, unnamed_scratch
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+State = TypeVar("State")
 
-
-class Scratch:
-    """An array on disk. Its file has no name, so not even a kill leaves it behind."""
-
-    def __init__(self, file: ArrayFile, dtype: DTypeLike) -> None:
-        self.dtype = np.dtype(dtype)
-        self.count = 0
-        self._file = file
-        self._lock = threading.Lock()
-
-    def append(self, array: NDArray[Any]) -> int:
-        """Returns the place of the first item."""
-        with self._lock:
-            first = self.count
-            self.count += len(array)
-        self.put(first, array)
-        return first
-
-    def reserve(self, count: int) -> None:
-        self._file.reserve(count * self.dtype.itemsize)
-        self.count = count
-
-    def put(self, first: int, array: NDArray[Any]) -> None:
-        self._file.write(first * self.dtype.itemsize, array.astype(self.dtype, copy=False))
-
-    def discard(self) -> None:
-        """Give the space back early. Windows refuses while the file is mapped."""
-        if self.count:
-            self.count = 0
-            with suppress(PermissionError):
-                self._file.file.truncate(0)
-
-    def mapped(self, *, writable: bool = False) -> NDArray[Any]:
-        if not self.count:
-            return np.empty(0, self.dtype)
-        mode: Any = "r+" if writable else "r"
-        return np.asarray(np.memmap(self._file.file, self.dtype, mode, shape=self.count))
+SECONDS_BETWEEN_SAVES = 0.1
+_SAVING_SHARE = 0.01  # of a stage's time, at most
 
 
 class Workspace:
     def __init__(self, folder: Path, budget: Budget, pool: ThreadPoolExecutor) -> None:
         self.folder, self.budget, self.pool = folder, budget, pool
         self.open_files = ExitStack()
+        self.journal: Journal | None = None
+        # Checkpoints are named by their place in the run, which is the same in every attempt.
+        self._place = [0]
+        self._releases: list[Callable[[], None]] = []
 
     def scratch(self, dtype: DTypeLike) -> Scratch:
-        file = self.open_files.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
-        return Scratch(ArrayFile(file), dtype)
+        if self.journal:
+            return self.journal.scratch(dtype)
+        return unnamed_scratch(self.folder, dtype, self.open_files)
+
+    def require(self, *paths: Path) -> None:
+        if self.journal:
+            self.journal.require(*paths)
+
+    def release(self, free: Callable[[], None]) -> None:
+        """Frees scratch as soon as no checkpoint needs it: when the step that used it is saved."""
+        if not self.journal:
+            free()
+        elif len(self._place) > 1:
+            self._releases.append(free)
+
+    def step(self, compute: Callable[[], Result]) -> Result:
+        """Its result, from an earlier attempt if that got so far."""
+        name = self._next_name()
+        if self.journal and (saved := self.journal.load(name)):
+            return cast(Result, saved[0])
+        self._place.append(0)
+        result = compute()
+        self._place.pop()
+        if self.journal:
+            self.journal.save(name, [result])
+        while self._releases and len(self._place) == 1:
+            self._releases.pop()()
+        return result
+
+    def fold(
+        self,
+        stage: str,
+        work: Callable[[State, Task], Result],
+        tasks: Sequence[Task],
+        rows: Callable[[Task], int],
+        state: State,
+        absorb: Callable[[State, Task, Result], None],
+        *,
+        stays: Callable[[Task], bool] = lambda _: False,
+        settled: Callable[[Task], None] = lambda _: None,
+    ) -> State:
+        """Absorbs each result in turn, from where an earlier attempt left its state.
+
+        `settled` is told of a task that no attempt will do again, nor any before it.
+        """
+        name, done = self._next_name(), 0
+        if self.journal and (saved := self.journal.load(name)):
+            done, state = saved
+        due, rest = time.monotonic() + SECONDS_BETWEEN_SAVES, tasks[done:]
+        results = self.run(stage, partial(work, state), rest, rows, stays)
+        for number, (task, result) in enumerate(zip(rest, results, strict=True), done + 1):
+            absorb(state, task, result)
+            if self.journal:
+                if (now := time.monotonic()) < due and number < len(tasks):
+                    continue
+                self.journal.save(name, (number, state))
+                due = now + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - now) / _SAVING_SHARE)
+            settled(task)
+        return state
+
+    def _next_name(self) -> str:
+        self._place[-1] += 1
+        return "-".join(map(str, self._place))
 
     def run(
         self,

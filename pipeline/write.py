@@ -1,20 +1,41 @@
 """The second pass: normalised rows into the data file, and windows into the index by time."""
 
-from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from barstore.pipeline.clock import Ints
 from barstore.pipeline.market import Market
 from barstore.pipeline.results import TimeOrder, chunk_rows
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.survey import PlacedChunk, Survey
 from barstore.pipeline.workspace import Workspace
+from barstore.store.clock import Ints
 from barstore.store.files import ArrayFile
 from barstore.store.index import NOT_A_TIME, SPLITS, Entries, IndexWriter
+from barstore.store.layout import Layout
 from barstore.store.manifest import ROW_TYPE, Stats
+
+IndexPiece = Callable[[], tuple[int, Entries]]
+"""Makes some entries, and says where the first belongs."""
+
+
+@dataclass
+class _Clipped:
+    cells: int = 0
+
+    def absorb(self, _: PlacedChunk, cells: int) -> None:
+        self.cells += cells
+
+
+def reserve_rows(path: Path, rows: int, features: int) -> None:
+    path.touch()
+    with path.open("r+b") as file:
+        ArrayFile(file).reserve(rows * features * ROW_TYPE.itemsize)
 
 
 def write_rows(
@@ -23,53 +44,79 @@ def write_rows(
     """Uses up the market's bars, and returns the number of cells that were clipped."""
     row_bytes = len(stats.mean) * ROW_TYPE.itemsize
 
-    def write(placed: PlacedChunk) -> int:
+    def write(_: _Clipped, placed: PlacedChunk) -> int:
         rows, clipped = chunk_rows(market, window, survey, placed, stats)
         data.write(placed.first_row * row_bytes, rows)
         return clipped
 
-    with path.open("wb") as file:
-        data = ArrayFile(file)
-        data.reserve(survey.rows * row_bytes)
-        with data.syncing():
-            results = space.run("write", write, survey.chunks, lambda own: own.chunk.rows)
-            clipped = 0
-            for placed, count in zip(survey.chunks, results, strict=True):
-                market.bars.spill.discard_before(placed.chunk.instruments[-1])
-                clipped += count
-    return clipped
+    def free(placed: PlacedChunk) -> None:
+        market.bars.spill.discard_before(placed.chunk.instruments[-1])
+
+    with path.open("r+b") as file, (data := ArrayFile(file)).syncing():
+        return space.fold(
+            "write",
+            write,
+            survey.chunks,
+            lambda own: own.chunk.rows,
+            _Clipped(),
+            _Clipped.absorb,
+            settled=free,
+        ).cells
 
 
-def write_index(
-    space: Workspace, path: Path, market: Market, window: WindowSpec, survey: Survey
-) -> Counter[str]:
-    """Returns the number of windows in each split."""
-    order, clock = TimeOrder(market, survey, space.budget.chunk_rows), market.columns.clock
-    layout = window.layout
+def index_pieces(
+    market: Market, survey: Survey, order: TimeOrder, layout: Layout, before: int = 0
+) -> list[IndexPiece]:
+    """The survey's windows, which follow `before` others."""
+    days = market.bars.days
 
-    def write(span: tuple[int, int]) -> Ints:
+    def piece(span: tuple[int, int]) -> tuple[int, Entries]:
         stretch = order.stretch(span)
         found = survey.windows.take(stretch.places)
         times, exits = found["time"].copy(), found["exit_time"].copy()
         split = survey.splitter.split(times, exits)
-        local, known = clock.local(times), exits != NOT_A_TIME
-        exits[known] = clock.local(exits[known])
-        entries = Entries(
+        local, known = days.clock.local(times), exits != NOT_A_TIME
+        exits[known] = days.clock.local(exits[known])
+        return before + stretch.first, Entries(
             start=found["start"].copy(),
             time=local.view("M8[us]"),
-            date=market.bars.days.of_local(local).astype(np.int32),
+            date=days.of_local(local).astype(np.int32),
             instrument=stretch.instruments,
             labels={name: found[name].copy() for name in layout.labels},
             exit_time=exits.view("M8[us]"),
             split=split,
-            bars=found["bars"].astype(np.int32) if window.padded else None,
+            bars=found["bars"].astype(np.int32) if layout.padded else None,
         )
-        writer.write(stretch.first, entries)
-        return np.bincount(split, minlength=len(SPLITS))
 
-    total = len(survey.windows)
-    spans = order.spans
-    with closing(IndexWriter(path, total, survey.with_exit, order.instruments, layout)) as writer:
-        splits = np.sum(list(space.run("index", write, spans, lambda _: total // len(spans))), 0)
+    return [partial(piece, span) for span in order.spans]
+
+
+def write_index(
+    space: Workspace,
+    path: Path,
+    pieces: Sequence[IndexPiece],
+    instruments: Sequence[str],
+    window: WindowSpec,
+    *,
+    total: int,
+    with_exit: int,
+) -> dict[str, Any]:
+    """Returns its counts for the report."""
+
+    def write(piece: IndexPiece) -> Ints:
+        first, entries = piece()
+        writer.write(first, entries)
+        padded = 0 if entries.bars is None else np.count_nonzero(entries.bars < window.lookback)
+        labelled = np.count_nonzero(~np.isnan(entries.labels["label"]))
+        return np.array([labelled, padded, *np.bincount(entries.split, minlength=len(SPLITS))])
+
+    path.unlink(missing_ok=True)
+    with closing(IndexWriter(path, total, with_exit, instruments, window.layout)) as writer:
+        counts = np.sum(list(space.run("index", write, pieces, lambda _: total // len(pieces))), 0)
         writer.finish()
-    return Counter(dict(zip(SPLITS, splits.tolist(), strict=True)))
+    labelled, padded, *splits = counts.tolist()
+    return {
+        "labelled": labelled,
+        "padded": padded,
+        "splits": dict(zip(SPLITS, splits, strict=True)),
+    }

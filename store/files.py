@@ -3,16 +3,17 @@
 import errno
 import hashlib
 import os
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 BLOCK_BYTES = 8 << 20
 
@@ -32,6 +33,9 @@ class ArrayFile:
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     raise
+        self.extend(size)
+
+    def extend(self, size: int) -> None:
         if self.file.seek(0, os.SEEK_END) < size:
             self.file.truncate(size)
 
@@ -64,12 +68,73 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def checksums(path: Path) -> dict[str, Any]:
-    """A file's entry in the manifest."""
-    data = np.memmap(path, np.uint8, "r")
-    blocks = [data[first : first + BLOCK_BYTES] for first in range(0, len(data), BLOCK_BYTES)]
-    return {
-        "bytes": len(data),
-        "block_bytes": BLOCK_BYTES,
-        "xxh3_64": [xxhash.xxh3_64_hexdigest(block.data) for block in blocks],
-    }
+def block_digest(path: Path, number: int, entry: Mapping[str, Any]) -> str:
+    """Of one block of a file that has this entry in a manifest. Read, so that no cut is fatal."""
+    first, hasher = number * entry["block_bytes"], xxhash.xxh3_64()
+    left, buffer = min(entry["block_bytes"], entry["bytes"] - first), memoryview(bytearray(1 << 18))
+    with path.open("rb", buffering=0) as file:
+        file.seek(first)
+        while count := file.readinto(buffer[:left]):
+            hasher.update(buffer[:count])
+            left -= count
+    return hasher.hexdigest()
+
+
+def checksums(path: Path, before: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A file's entry in the manifest. One that has only grown keeps the blocks of `before`."""
+    size, block = path.stat().st_size, before["block_bytes"] if before else BLOCK_BYTES
+    kept = before["xxh3_64"][: before["bytes"] // block] if before else []
+    data = np.memmap(path, np.uint8, "r") if size else np.empty(0, np.uint8)
+    blocks = [data[first : first + block] for first in range(len(kept) * block, size, block)]
+    digests = [*kept, *(xxhash.xxh3_64_hexdigest(own.data) for own in blocks)]
+    return {"bytes": size, "block_bytes": block, "xxh3_64": digests}
+
+
+class Scratch:
+    """An array on disk."""
+
+    def __init__(self, file: ArrayFile, dtype: DTypeLike, name: str = "") -> None:
+        self.dtype, self.name = np.dtype(dtype), name
+        self.count = 0
+        self._file = file
+        self._lock = threading.Lock()
+
+    def append(self, array: NDArray[Any]) -> int:
+        """Returns the place of the first item."""
+        with self._lock:
+            first = self.count
+            self.count += len(array)
+        self.put(first, array)
+        return first
+
+    def reserve(self, count: int) -> None:
+        self._file.reserve(count * self.dtype.itemsize)
+        self.count = count
+
+    def grow(self, count: int) -> None:
+        """As it was at a checkpoint, when tasks that are now lost had been promised the end."""
+        self._file.extend(count * self.dtype.itemsize)
+        self.count = count
+
+    def put(self, first: int, array: NDArray[Any]) -> None:
+        self._file.write(first * self.dtype.itemsize, array.astype(self.dtype, copy=False))
+
+    def discard(self) -> None:
+        """Give the space back early. Windows refuses while the file is mapped."""
+        if self.count:
+            with suppress(PermissionError), self._file.file as file:
+                size = file.seek(0, os.SEEK_END)
+                file.truncate(0)
+                file.truncate(size)  # all holes, but a checkpoint that names it still loads
+            self.count = 0
+
+    def mapped(self, *, writable: bool = False) -> NDArray[Any]:
+        if not self.count:
+            return np.empty(0, self.dtype)
+        mode: Any = "r+" if writable else "r"
+        return np.asarray(np.memmap(self._file.file, self.dtype, mode, shape=self.count))
+
+
+def unnamed_scratch(folder: Path | None, dtype: DTypeLike, open_files: ExitStack) -> Scratch:
+    """Its file has no name, so not even a kill leaves it behind."""
+    return Scratch(ArrayFile(open_files.enter_context(tempfile.TemporaryFile(dir=folder))), dtype)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from barstore.store.arrow import from_texts, to_numpy
 from barstore.store.files import ArrayFile
+from barstore.store.ipc import map_ipc
 from barstore.store.layout import Layout
 
 SPLITS = ("train", "valid", "test", "purged")
@@ -29,6 +30,7 @@ _COLUMNS = {
     "split": (pa.dictionary(pa.int8(), pa.string()), np.dtype("i1")),
     "bars": (pa.int32(), np.dtype("<i4")),
 }
+_DATES = (-719_162, 2_932_896)  # the years 1 to 9999
 _FLAGS_AT_ONCE = 1 << 20
 
 
@@ -64,6 +66,30 @@ class Entries:
         labels = {name: arrays.pop(name) for name in list(arrays) if name.startswith("label")}
         return cls(labels=labels, **arrays)
 
+    def __getitem__(self, piece: slice) -> Self:
+        """A copy."""
+        arrays = {
+            name: own[piece].copy()
+            for name, own in vars(self).items()
+            if isinstance(own, np.ndarray)
+        }
+        return type(self)(
+            labels={name: own[piece].copy() for name, own in self.labels.items()}, **arrays
+        )
+
+    def problem(self, instruments: int, lookback: int) -> str | None:
+        """With the numbers that are used as places or as sizes. Starts are checked at each read."""
+        limits = {
+            "instrument": (0, instruments - 1),
+            "split": (0, PURGED),
+            "bars": (1, lookback),
+            "date": _DATES,
+        }
+        for name, (least, most) in limits.items():
+            if (own := getattr(self, name)) is not None and (own.min() < least or own.max() > most):
+                return f"has a value out of range in its column {name}"
+        return None
+
 
 def real_bars(bars: NDArray[np.integer], lookback: int) -> NDArray[np.bool_]:
     """The masks of windows that end in this many bars each."""
@@ -72,13 +98,16 @@ def real_bars(bars: NDArray[np.integer], lookback: int) -> NDArray[np.bool_]:
 
 def map_index(path: Path, layout: Layout) -> tuple[pa.RecordBatch, pa.Buffer]:
     """The index and the mapping that it lies in. Raises ValueError for any other file."""
-    with pa.memory_map(str(path)) as file:
-        mapping = file.read_buffer()
-    reader = pa.ipc.open_file(mapping)
+    reader, mapping = map_ipc(path)
     if reader.schema != _schema(layout) or reader.num_record_batches != 1:
         raise ValueError("it has other columns than an index")
     batch = reader.get_batch(0)
     batch.validate()
+    batch["instrument"].dictionary.validate(full=True)
+    if not batch["split"].dictionary.equals(from_texts(SPLITS)) or any(
+        batch[name].null_count for name in batch.schema.names if name != "exit_time"
+    ):
+        raise ValueError("it has nulls, or other splits than a store")
     return batch, mapping
 
 

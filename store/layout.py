@@ -1,12 +1,14 @@
 """What a store's settings mean for its index. No numpy here, so that --help stays quick."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from barstore.wording import counted
 
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
+MAX_LOOKBACK = 1_000_000
+MAX_FEATURES = 4_096
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,16 @@ class Layout:
         return ["label", *(f"label_{horizon}" for horizon in self.horizons[1:])]
 
     @property
-    def format_version(self) -> int:
-        """The oldest that holds this, so that every release reads a plain store."""
-        return NEWEST_VERSION if self.padded or len(self.horizons) > 1 else 1
+    def version_without_tail(self) -> int:
+        return 2 if self.padded or len(self.horizons) > 1 else 1
+
+
+def by_feature(
+    features: Iterable[str], given: Iterable[str] | None, default: str
+) -> dict[str, str]:
+    """From a setting such as ["robust", "volume=none"]."""
+    found = dict(own.rpartition("=")[::2] for own in given or ())
+    return {name: found.get(name, found.get("", default)) for name in features}
 
 
 def is_daily(settings: Mapping[str, Any]) -> bool:

@@ -11,13 +11,28 @@ import xxhash
 from numpy.typing import NDArray
 
 from barstore.publish import MANIFEST, Artifact
-from barstore.store.layout import NEWEST_VERSION, Layout
+from barstore.store.layout import MAX_FEATURES, MAX_LOOKBACK, NEWEST_VERSION, Layout
 
 DATA = "windows.f32"
 INDEX = "index.arrow"
-STORE = Artifact(noun="store", version=NEWEST_VERSION, files=(DATA, INDEX), command="build")
+TAIL, MARKS, MARK_DAYS = "tail.arrow", "marks.u32", "marks.days"
+APPENDING = "appending"
+"""While this file is in a store, those that an append extends may be longer than they should."""
+GROWING = (DATA, MARKS, MARK_DAYS)
+STORE = Artifact(
+    noun="store",
+    version=NEWEST_VERSION,
+    files=(DATA, INDEX),
+    command="build",
+    extras=(TAIL, MARKS, MARK_DAYS, APPENDING),
+)
 ROW_TYPE = np.dtype("<f4")
 
+_REPORT_KEYS = {
+    *("files", "time_column", "instrument_column", "instruments", "days", "first_day", "last_day"),
+    *("bar_seconds", "source_rows", "decisions", "left_out", "labelled", "splits"),
+    *("missing_cells", "clipped_cells", "notes", "warnings"),
+}
 WINDOW_SETTINGS = ("features", "log1p", "lookback")
 """The settings that, with the statistics, give the numbers in a window their meaning."""
 
@@ -29,15 +44,26 @@ class Stats:
     mean: NDArray[np.float64]
     std: NDArray[np.float64]
     fill: NDArray[np.float64] | None = None  # the means, where the centres are something else
+    spread: NDArray[np.float64] | None = None  # and the deviations
     clip: NDArray[np.float64] | None = None  # infinite for a feature without a limit
 
     @classmethod
     def of(cls, saved: dict[str, list[float]]) -> Self:
-        fill, clip = (
-            np.array(saved[key], float) if key in saved else None for key in ("fill", "clip")
+        fill, spread, clip = (
+            np.array(saved[key], float) if key in saved else None
+            for key in ("fill", "spread", "clip")
         )
         clip = clip if clip is None else np.where(np.isnan(clip), np.inf, clip)
-        return cls(np.array(saved["mean"]), np.array(saved["std"]), fill, clip)
+        return cls(np.array(saved["mean"]), np.array(saved["std"]), fill, spread, clip)
+
+    @property
+    def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The training cells' mean and deviation, whatever they were normalised with."""
+        return (
+            (self.mean, self.std)
+            if self.fill is None or self.spread is None
+            else (self.fill, self.spread)
+        )
 
     def to_json(self) -> dict[str, list[Any]]:
         given = {key: own.tolist() for key, own in vars(self).items() if own is not None}
@@ -70,7 +96,7 @@ class Manifest:
         try:
             manifest = cls(**{entry.name: body[entry.name] for entry in fields(cls)})
             problem = manifest._problem()
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             problem = f"lacks a key or has a wrong one ({error})"
         if problem:
             raise STORE.damaged(folder, f"{MANIFEST} {problem}")
@@ -80,6 +106,11 @@ class Manifest:
         for entry in fields(self):
             if type(getattr(self, entry.name)) is not (get_origin(entry.type) or entry.type):
                 return f"has the wrong kind of value for {entry.name!r}"
+        if problem := _settings_problem(self.settings) or self._files_problem():
+            return problem
+        if _REPORT_KEYS - self.report.keys() or self.windows < 1:
+            return "has no windows, or lacks a part of its report"
+        Stats.of(self.stats)
         width, lookback = len(self.settings["features"]), self.settings["lookback"]
         mean, std = self.stats["mean"], self.stats["std"]
         if not width or any(len(own) != width for own in self.stats.values()):
@@ -88,11 +119,46 @@ class Manifest:
             return "has statistics that cannot normalise"
         if type(lookback) is not int or not 1 <= lookback <= self.rows:
             return f"has a lookback of {lookback!r} for {self.rows} rows"
-        if self.format_version != self.layout.format_version:
+        if self.format_version != (3 if TAIL in self.files else self.layout.version_without_tail):
             return f"has settings that are not those of format version {self.format_version}"
         if self.files[DATA]["bytes"] != self.rows * width * ROW_TYPE.itemsize:
             return f"gives {DATA} a size that is not its rows times its features"
         return None
+
+    def _files_problem(self) -> str | None:
+        """Only these names are ever opened, so a manifest cannot point outside its folder."""
+        if set(self.files) not in ({DATA, INDEX}, {DATA, INDEX, TAIL, MARKS, MARK_DAYS}):
+            return "lists other files than a store's"
+        for name, entry in self.files.items():
+            size, block = entry["bytes"], entry["block_bytes"]
+            if type(size) is not int or type(block) is not int or size < 0 or block < 1:
+                return f"gives {name} an impossible size"
+            if len(entry["xxh3_64"]) != -(-size // block):
+                return f"does not have one checksum for each block of {name}"
+        return None
+
+
+def _settings_problem(settings: dict[str, Any]) -> str | None:
+    def all_are(kind: type, values: Any, most: int) -> bool:
+        return (
+            type(values) is list
+            and len(values) <= most
+            and all(type(own) is kind for own in values)
+        )
+
+    if not all(all_are(str, settings[name], MAX_FEATURES) for name in ("features", "log1p")):
+        return f"has features that are not up to {MAX_FEATURES:,} names"
+    numbers = [*Layout.of(settings).horizons, settings["every"] or 1, settings["lookback"]]
+    if (
+        not all_are(int, numbers, 18)
+        or len(numbers) < 3
+        or min(numbers) < 1
+        or max(numbers) >= 2**31
+    ):
+        return "has an impossible lookback, horizon or beat"
+    if settings["lookback"] > MAX_LOOKBACK or not all_are(str, settings["at"] or [], 86_400):
+        return "has an impossible lookback or time of decision"
+    return None
 
 
 def fingerprint(

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,13 +13,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from barstore import settings
-from barstore.errors import InputError, SettingsError, WindowIndexError
+from barstore.errors import BarstoreError, InputError, SettingsError, WindowIndexError
 from barstore.publish import MANIFEST
 from barstore.settings import StrPath
-from barstore.store.files import checksums
+from barstore.store.files import block_digest
 from barstore.store.index import Entries, map_index
 from barstore.store.layout import is_daily
-from barstore.store.manifest import DATA, INDEX, ROW_TYPE, STORE, Manifest, Stats
+from barstore.store.manifest import (
+    APPENDING,
+    DATA,
+    GROWING,
+    INDEX,
+    ROW_TYPE,
+    STORE,
+    Manifest,
+    Stats,
+)
 from barstore.wording import listed
 
 if TYPE_CHECKING:
@@ -30,6 +40,15 @@ class Store:
 
     def __init__(self, path: StrPath) -> None:
         self.path: Path = settings.parsed("a store", path, settings.path).absolute()
+        for tries_left in (2, 1, 0):  # an append or a rebuild may land while it is opened
+            try:
+                self._open()
+                return
+            except BarstoreError:
+                if not tries_left:
+                    raise
+
+    def _open(self) -> None:
         self.manifest = manifest = Manifest.read(self.path)
         self.fingerprint: str = manifest.fingerprint
         self.features: list[str] = list(manifest.settings["features"])
@@ -47,11 +66,12 @@ class Store:
         self._by_start = windows_by_start(self.rows, self.lookback)
 
     def _map(self) -> tuple[NDArray[np.float32], pa.RecordBatch]:
-        for name in STORE.files:
+        for name in self.manifest.files:
             if not (self.path / name).is_file():
                 raise STORE.damaged(self.path, f"{name} is missing")
             found, wanted = (self.path / name).stat().st_size, self.manifest.files[name]["bytes"]
-            if found != wanted:
+            growing = name in GROWING and (self.path / APPENDING).exists()
+            if found != wanted and not (growing and found > wanted):
                 raise STORE.damaged(self.path, f"{name} has {found:,} bytes instead of {wanted:,}")
         name = INDEX
         try:
@@ -75,25 +95,53 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.fingerprint)
 
-    def check_not_replaced(self) -> None:
+    def check_not_replaced(self, *, or_appended: bool = False) -> None:
         """Raise if the path now holds another store. The maps would still show this one."""
         self.check_not_overwritten()
         moved = any(_stamp(self._files[name]) != old for name, old in self._stamps.items())
         if moved and (self.path / MANIFEST).exists():
-            _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
+            now = Manifest.read(self.path)
+            if or_appended or self.fingerprint not in now.report.get("appended_to", ()):
+                _expect(self.path, now.fingerprint, self.fingerprint)
 
     def check_not_overwritten(self) -> None:
         """Raise if the mapped files were written to, as by copying another store over them."""
         for name, old in self._stamps.items():
             new = _stamp(self._files[name])
             if new != old and new.inode == old.inode:
-                # It may only have been touched, to keep a scratch disk from purging it.
-                if new.size != old.size or checksums(self.path / name) != self.manifest.files[name]:
+                # It may only have been touched, to keep a scratch disk from purging it. One that
+                # an append extends is written to for long, so only its two ends are compared.
+                entry = self.manifest.files[name]
+                blocks = range(len(entry["xxh3_64"]))
+                grown = name == DATA and new.size > entry["bytes"]
+                if (new.size != entry["bytes"] and not grown) or self.bad_blocks(
+                    name, {0, blocks[-1]} if grown else blocks
+                ):
                     raise InputError(
                         f"{name} of the store {self.path} was overwritten while in use; open it "
                         "again, and replace stores by renaming, as `build --overwrite` does"
                     )
                 self._stamps[name] = new
+
+    def bad_blocks(self, name: str, blocks: Iterable[int]) -> list[int]:
+        entry = self.manifest.files[name]
+        return [
+            n for n in blocks if block_digest(self.path / name, n, entry) != entry["xxh3_64"][n]
+        ]
+
+    def check_whole(self, name: str, first_block: int = 0) -> None:
+        """Before a file is made into another, whose fresh checksums would hide its damage."""
+        if self.bad_blocks(name, range(len(self.manifest.files[name]["xxh3_64"]))[first_block:]):
+            raise STORE.damaged(self.path, f"{name} does not match its checksums")
+
+    def check_entries(self) -> None:
+        """That the index's numbers are in range. That reads it, so opening does not."""
+        if self._entries_problem:
+            raise STORE.damaged(self.path, f"{INDEX} {self._entries_problem}")
+
+    @cached_property
+    def _entries_problem(self) -> str | None:
+        return self.entries.problem(len(self.instruments), self.lookback)
 
     @cached_property
     def instruments(self) -> list[str]:
@@ -104,6 +152,7 @@ class Store:
     @cached_property
     def index(self) -> "pd.DataFrame":
         """One row per window: date, time, instrument, label, split; and what its settings add."""
+        self.check_entries()
         columns = {
             "date": self.table["date"].cast(pa.timestamp("us")),
             "time": self.table["time"],
@@ -207,7 +256,7 @@ class _Stamp(NamedTuple):
 
 def _stamp(file: str) -> _Stamp:
     try:
-        status = os.stat(file)  # noqa: PTH116 (for every batch, and Path's takes twice as long)
+        status = os.stat(file)
     except OSError:
         return _Stamp()
     return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)

@@ -53,6 +53,7 @@ class WindowDataset(Dataset[Batch]):
         relative: bool | Iterable[str] = False,
     ) -> None:
         self.store = store = as_store(store)
+        store.check_entries()
         self.split: str = parsed("split", split, one_of(*SPLITS, "all"))
         self.as_dict: bool = parsed("as_dict", as_dict, switch)
         self.lookback: int = store.lookback
@@ -141,7 +142,8 @@ class WindowDataset(Dataset[Batch]):
         return Samples.of(self.gather(self._checked(items)), as_dict=self.as_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.store.check_not_replaced()  # a spawned worker would find out too, but only by dying
+        # A spawned worker would find out too, but only by dying.
+        self.store.check_not_replaced(or_appended=True)
         return self._state() | {"label_column": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -32,6 +32,7 @@ def evaluate(
     """Judge a file or a DataFrame of date, instrument, score. The keywords are the flags."""
     spec = EvaluateSpec.pick(gather([EvaluateSpec], settings, None))
     store = as_store(store)
+    store.check_entries()
     keyed, made_by = _read(scores, store)
     if spec.run:
         made_by = SavedRun.read(spec.run).record

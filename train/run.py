@@ -69,7 +69,7 @@ def check_fits(saved: SavedRun, store: Store) -> None:
     """The same numbers must mean the same in `store` as they did in training."""
     trained_on = saved.body["store"]
     ours = {name: trained_on["settings"][name] for name in WINDOW_SETTINGS} | trained_on["stats"]
-    plain: dict[str, Any] = {"fill": None, "clip": None}
+    plain: dict[str, Any] = dict.fromkeys(("fill", "spread", "clip"))
     theirs = store.manifest.settings | plain | store.manifest.stats
     for name, value in (ours | plain | ours).items():
         if theirs[name] != value:

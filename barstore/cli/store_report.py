@@ -24,6 +24,7 @@ BySplit = dict[str, NDArray[np.floating]]
 
 
 def write_report(out: Path, store: Store, lines: Iterable[tuple[str, str]]) -> None:
+    store.check_entries()
     title = f"The store {store.path.name}"
     write_page(out, title, store.manifest.report["warnings"], lines, _charts(store))
 

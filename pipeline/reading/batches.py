@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from barstore.pipeline.clock import AS_WRITTEN, DAY, Clock, Floats, Ints
 from barstore.pipeline.reading.columns import Columns, MappedTable
 from barstore.pipeline.reading.offsets import Offsets
 from barstore.pipeline.reading.tables import Block, CellError, Remarks, Table, as_text
 from barstore.pipeline.reading.times import Reading, check_filled
 from barstore.store.arrow import from_numpy, repeated, to_numpy
+from barstore.store.clock import AS_WRITTEN, DAY, Clock, Floats, Ints
 
 Result = TypeVar("Result")
 
@@ -102,7 +102,7 @@ def to_batch(
     times, offsets = read_times(own, block, clock)
     cells = block.columns[len(block.columns) - len(layout.values) :]
     values = [
-        in_cells(table, block, [position], lambda: columns.numbers.floats(column))  # noqa: B023
+        in_cells(table, block, [position], lambda: columns.numbers.floats(column))
         for position, column in zip(layout.values, cells, strict=True)
     ]
     batch = Batch(times, read_instruments(own, block), values)

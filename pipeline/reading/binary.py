@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from barstore.errors import InputError
-from barstore.pipeline.clock import SECOND
 from barstore.pipeline.reading.tables import (
     UNKNOWN_ROWS,
     Block,
@@ -19,11 +18,12 @@ from barstore.pipeline.reading.tables import (
     numbered,
 )
 from barstore.store.arrow import from_numpy
+from barstore.store.clock import SECOND
 from barstore.wording import first_line
 
 _VALUES = ("open", "high", "low", "close", "amount", "volume")
 _RECORD = np.dtype(
-    [("day", "<u2"), ("minute", "<u2"), *((name, "<f4") for name in _VALUES[:5])]  # noqa: RUF005
+    [("day", "<u2"), ("minute", "<u2"), *((name, "<f4") for name in _VALUES[:5])]
     + [("volume", "<u4"), ("spare", "<u4")]
 )
 

@@ -1,7 +1,7 @@
 """How all tables are read as one: their keys, their clock and the values wanted of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 
@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from barstore.errors import InputError, SettingsError
-from barstore.pipeline.clock import Clock
 from barstore.pipeline.reading import names
 from barstore.pipeline.reading.header import Header
 from barstore.pipeline.reading.instruments import Namer
@@ -21,6 +20,7 @@ from barstore.pipeline.reading.tables import CellError, Table, is_number
 from barstore.pipeline.reading.time_formats import choose_clock, day_pattern, describe, time_formats
 from barstore.pipeline.reading.times import TimeFormat
 from barstore.pipeline.settings import WindowSpec
+from barstore.store.clock import Clock
 from barstore.store.features import is_price, is_size
 from barstore.wording import listed
 
@@ -143,6 +143,7 @@ def map_columns(
         features = tuple(own if keep_names else first.standard_name(own) for own in window.features)
         if repeated := {name for name in features if features.count(name) > 1}:
             raise SettingsError(f"--features names {listed(repeated)} twice; name each once")
+    replace(window, features=features)  # refuses too many, before any work is done for each
     has_close = any("close" in header.positions for header in distinct)
     for header, name in product(distinct, window.label_columns):
         if name not in header.positions:

@@ -14,6 +14,7 @@ from barstore.pipeline.reading.numbers import NUMBER, NumberFormat, decimal_mark
 from barstore.pipeline.reading.settings import FormatSpec
 from barstore.pipeline.reading.tables import NotBarsError
 from barstore.pipeline.reading.time_text import LOOKS_LIKE_TIME
+from barstore.store.layout import MAX_FEATURES
 from barstore.wording import counted
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
@@ -86,6 +87,10 @@ class Sniffer:
         if width < 2 + (separator == " "):
             raise NotBarsError(
                 f"{name} has no rows of separated cells; if it holds bars, give --separator"
+            )
+        if width > 4 * MAX_FEATURES:
+            raise InputError(
+                f"{name} has {width:,} columns, above the limit of {4 * MAX_FEATURES:,}; drop some"
             )
         at, header = _find_header(lines, separator, width)
         skip, given, instrument = at + 1 if header else at, list(header or ()), None

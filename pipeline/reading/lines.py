@@ -2,13 +2,13 @@
 
 import codecs
 import lzma
+import math
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,9 @@ from barstore.wording import first_line
 BLOCK_BYTES = 1 << 20
 """Parsed at once, and so also the longest line."""
 
+MOST_EXPANSION = 200
+"""Real bars unpack to 3 to 30 times their size."""
+
 COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -29,6 +32,10 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+class LimitError(Exception):
+    pass
 
 
 class Archives:
@@ -63,6 +70,10 @@ class Content:
         try:
             with closing(self._open()) as file:
                 yield file
+        except LimitError as error:
+            raise InputError(
+                f"cannot read {self.name}: {error}; check that it holds bars"
+            ) from None
         except (*_DAMAGE, pa.ArrowException) as error:
             raise InputError(
                 f"{self.name} is truncated or damaged ({first_line(error)}); fetch it again"
@@ -103,9 +114,14 @@ class Coding:
         """Whether a line starts after every newline byte."""
         return not self.old_mac and not self.encoding.startswith(("utf-16", "utf-32"))
 
-    def blocks(self, file: Any, size: int | None = None) -> Iterator[tuple[bytes, bool]]:
-        """Whole lines of the next `size` bytes, and whether they are the last."""
-        chunks = _chunks(file, size)
+    def blocks(
+        self, file: Any, size: int | None = None, most: float = math.inf
+    ) -> Iterator[tuple[bytes, bool]]:
+        """Whole lines of the next `size` bytes, and whether they are the last.
+
+        The file is refused once it has given more than `most` bytes.
+        """
+        chunks = _chunks(file, size) if size is not None else _limited(file, most)
         if not self.splittable:
             texts = codecs.iterdecode(chunks, self.encoding, "replace")
             chunks = ((own.replace("\r", "\n") if self.old_mac else own).encode() for own in texts)
@@ -116,8 +132,8 @@ class Coding:
                 continue
             if cut := held.rfind(b"\n") + 1:
                 yield self._utf8(held[:cut]), False
-            elif len(held) > BLOCK_BYTES:
-                raise OSError(f"a line is longer than {BLOCK_BYTES:,} bytes")
+            elif len(held) >= BLOCK_BYTES:
+                raise LimitError(f"it has a line of over {BLOCK_BYTES:,} bytes, the limit")
             held = held[cut:] + chunk
         yield self._utf8(held), True
 
@@ -127,9 +143,14 @@ class Coding:
         return block.decode(self.encoding, "replace").encode()
 
 
-def _chunks(file: Any, size: int | None) -> Iterator[bytes]:
-    if size is None:
-        return iter(partial(file.read, BLOCK_BYTES), b"")
+def _limited(file: Any, most: float) -> Iterator[bytes]:
+    while chunk := file.read(BLOCK_BYTES):
+        if (most := most - len(chunk)) < 0:
+            raise LimitError(f"it unpacks to over {MOST_EXPANSION} times its size, the limit")
+        yield chunk
+
+
+def _chunks(file: Any, size: int) -> Iterator[bytes]:
     return (file.read(min(BLOCK_BYTES, size - done)) for done in range(0, size, BLOCK_BYTES))
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from barstore.errors import InputError
-from barstore.pipeline.arrays import firsts
-from barstore.pipeline.clock import DAY, SECOND, Clock, Ints, offset_name
+from barstore.store.arrays import firsts
+from barstore.store.clock import DAY, SECOND, Clock, Ints, offset_name
 
 _MOST_CHANGE = 3_600 * SECOND
 

@@ -48,7 +48,9 @@ def described(path: Path, depth: int = 1, *, found: bool = False) -> File:
         status = path.stat()
     except OSError as error:
         raise unreadable(path, error) from None
-    return File(path, status.st_size, status.st_mtime_ns, depth, found)
+    return File(
+        path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns, depth, found
+    )
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
@@ -58,12 +60,12 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 
 def _expand(entry: str, others: list[Path]) -> Iterator[File]:
-    pattern = os.path.expanduser(entry)  # noqa: PTH111 (Path would turn "" into ".")
+    pattern = os.path.expanduser(entry)
     if os.path.lexists(pattern):
         matches, top = [pattern], Path(pattern).absolute().parts
     elif not glob.has_magic(pattern):
         raise InputError(f"{entry or repr(entry)} does not exist; check the path")
-    elif matches := glob.glob(pattern, recursive=True):  # noqa: PTH207
+    elif matches := glob.glob(pattern, recursive=True):
         top = (*takewhile(lambda own: not glob.has_magic(own), Path(pattern).absolute().parts),)
     else:
         raise InputError(f"no file matches {entry}; check the pattern")

@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from barstore.errors import InputError, SettingsError
 from barstore.pipeline.budget import Budget
-from barstore.pipeline.clock import day_text
 from barstore.pipeline.reading.batches import Batch, Selection, Tally, coalesced, to_batch
 from barstore.pipeline.reading.columns import Columns, MappedTable
 from barstore.pipeline.reading.database import Connection, connect, quoted
 from barstore.pipeline.reading.parquet import ParquetTable, from_clause
 from barstore.pipeline.reading.tables import Block, Request, is_text
+from barstore.store.clock import day_text
 from barstore.wording import first_line
 
 _TABLES_PER_PIECE = 64

@@ -33,6 +33,8 @@ class File:
     path: Path
     size: int
     modified_ns: int
+    inode: int
+    changed_ns: int  # which, unlike the time of modification, no program can set back
     depth: int  # how many of the path's last parts may name its instrument
     found: bool  # in a folder or by a glob, and not named outright
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.pipeline.reading.dialect import Sniffer, split
-from barstore.pipeline.reading.lines import BLOCK_BYTES, Coding, Content
+from barstore.pipeline.reading.lines import BLOCK_BYTES, MOST_EXPANSION, Coding, Content
 from barstore.pipeline.reading.tables import Block, CellError, File, Request, Table
 from barstore.store.arrow import from_texts, text_bytes, text_offsets
 from barstore.wording import counted
@@ -44,6 +44,11 @@ class TextTable(Table):
             raise InputError(f"{self.name} is empty; fetch it again, or leave it out")
         self._coding, text = Coding.of(head, encoding, self.name)
         lines = text.split("\n")
+        if len(lines) == 1 and not whole:
+            raise InputError(
+                f"cannot read {self.name}: it has a line of over {BLOCK_BYTES:,} bytes, the "
+                "limit; check that it holds bars"
+            )
         if not whole or not lines[-1]:
             lines.pop()
         sniffed = sniffer.sniff(self.name, lines, self._coding.encoding)
@@ -53,6 +58,7 @@ class TextTable(Table):
         size = file.size * (_PACKED_SHARE if content.compression else 1)
         if content.member:
             size = content.member[0][content.path].getinfo(content.member[1]).file_size
+        self._most_bytes = MOST_EXPANSION * file.size + 16 * BLOCK_BYTES
         self.rows = len(lines) - self._skip if whole else size * len(lines) // len(head)
 
     @property
@@ -88,7 +94,8 @@ class TextTable(Table):
         with self._content.opened() as file:
             if span:
                 file.seek(span.start)
-            for number, (data, last) in enumerate(self._coding.blocks(file, span and len(span))):  # type: ignore[arg-type]
+            blocks = self._coding.blocks(file, len(span) if span else None, self._most_bytes)
+            for number, (data, last) in enumerate(blocks):
                 if not number and not (span and span.start):
                     data = data.removeprefix(b"\xef\xbb\xbf")
                     data, done = b"".join(data.split(b"\n", self._skip)[self._skip :]), self._skip

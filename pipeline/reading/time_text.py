@@ -5,7 +5,7 @@ import re
 import unicodedata
 from functools import lru_cache
 
-from barstore.pipeline.clock import SECOND, day_number
+from barstore.store.clock import SECOND, day_number
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*"

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from barstore.pipeline.clock import DAY, EARLIEST, LATEST, SECOND, Clock, Ints
 from barstore.pipeline.reading.tables import CellError, as_text, is_text
 from barstore.pipeline.reading.time_text import NO_OFFSET, clock_of, day_of
 from barstore.store.arrow import from_numpy, is_null, text_offsets, to_numpy
+from barstore.store.clock import DAY, EARLIEST, LATEST, SECOND, Clock, Ints
 
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 EPOCH_SECONDS = range(631_152_000, 2_208_988_800)

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from barstore.errors import InputError
-from barstore.pipeline.clock import AS_WRITTEN, Clock, Ints
 from barstore.pipeline.reading import names
 from barstore.pipeline.reading.batches import adjust, in_cells, read_instruments, read_times
 from barstore.pipeline.reading.columns import Layout, MappedTable, headers_of, instruments_of
@@ -30,6 +29,7 @@ from barstore.pipeline.reading.tables import (
 from barstore.pipeline.reading.time_formats import choose_clock, describe, time_formats
 from barstore.pipeline.reading.times import TimeFormat
 from barstore.store.arrow import from_numpy
+from barstore.store.clock import AS_WRITTEN, Clock, Ints
 from barstore.store.features import is_price
 from barstore.wording import first_line
 

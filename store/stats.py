@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.pipeline.clock import Floats, Ints
-from barstore.pipeline.windows import Mask
+from barstore.store.clock import Floats, Ints
 from barstore.store.manifest import Stats
 
 
@@ -82,7 +82,9 @@ class _Blocks:
         squares = np.add.reduceat(weighted, self._starts) - sums * shifts
         return self._totals, pivots + shifts, np.maximum(squares, 0)
 
-    def _moments_without(self, values: Floats, missing: Mask) -> tuple[Floats, Floats, Floats]:
+    def _moments_without(
+        self, values: Floats, missing: NDArray[np.bool_]
+    ) -> tuple[Floats, Floats, Floats]:
         """A missing cell stands in as its block's first real one, at no weight."""
         places = np.where(missing, len(values), np.arange(len(values)))
         stand_ins = np.append(values, 0.0)[np.minimum.reduceat(places, self._starts)]

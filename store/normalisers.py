@@ -5,22 +5,16 @@ bins and keeps the bin that holds the wanted rank, until only one value is left 
 whole numbers, so nothing depends on the order of the sums.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.errors import SettingsError
-from barstore.pipeline.chunks import LoadedChunk
-from barstore.pipeline.clock import Floats
-from barstore.pipeline.market import Market
-from barstore.pipeline.settings import WindowSpec
-from barstore.pipeline.survey import PlacedChunk, Survey
-from barstore.pipeline.workspace import Workspace
-from barstore.settings import flag
+from barstore.store.clock import Floats
 from barstore.store.manifest import Stats
-from barstore.wording import listed
+from barstore.store.stats import RunningStats
 
 MAD_TO_STD = 1.4826
 """Makes the robust scale of normally distributed values their deviation."""
@@ -31,29 +25,23 @@ _TOP = np.uint64(1 << 63)
 Keys = NDArray[np.uint64]
 Span = tuple[str, int, int]
 """A feature, and the least and the greatest key of its cells that are looked at."""
-
-
-def check_features(window: WindowSpec) -> None:
-    for option in ("normalise", "clip"):
-        named = [own.rpartition("=")[0] for own in getattr(window, option) or ()]
-        if unknown := [name for name in named if name and name not in (window.features or ())]:
-            raise SettingsError(
-                f"{flag(option)} names {listed(unknown)}, but the features are "
-                f"{listed(window.features or ())}; choose among those"
-            )
+Work = Callable[[Iterable[Floats], Floats], Any]
+EachChunk = Callable[[tuple[str, ...], Work], Iterable[Any]]
+"""Does the work on each chunk of training cells: these features' columns, and the rows' weights."""
 
 
 def fit(
-    space: Workspace, market: Market, window: WindowSpec, survey: Survey, warnings: list[str]
+    methods: Mapping[str, str],
+    limits: Sequence[float],
+    running: RunningStats,
+    each: EachChunk,
+    warnings: list[str],
 ) -> Stats:
-    methods, limits = window.normalisers, window.limits
-    stats = survey.stats.finish(
-        list(methods), warnings, [own != "none" for own in methods.values()]
-    )
+    stats = running.finish(list(methods), warnings, [own != "none" for own in methods.values()])
     clip = np.array(limits) if np.isfinite(limits).any() else None
     if set(methods.values()) == {"zscore"}:
         return replace(stats, clip=clip)
-    cells = _Cells(space, market, window, survey)
+    cells = _Cells(each)
     robust = [name for name, method in methods.items() if method == "robust"]
     spans = [_everything(name) for name, own in methods.items() if own in ("robust", "minmax")]
     whole = cells.count(spans, {})
@@ -70,9 +58,9 @@ def fit(
             scale[place] = _value(bins.greatest.max()) - centre[place] or 1
         elif method == "robust":
             centre[place], scale[place] = medians[name], MAD_TO_STD * spreads[name] or scale[place]
-            if not spreads[name] and survey.stats.squares[place]:
+            if not spreads[name] and running.squares[place]:
                 warnings.append(f"most of {name} is one value, so its deviation stands in for MAD")
-    return Stats(centre, scale, stats.mean, clip)
+    return Stats(centre, scale, stats.mean, stats.std, clip)
 
 
 def _everything(name: str) -> Span:
@@ -125,10 +113,7 @@ class _Bins:
 class _Cells:
     """Those of the training windows, each as often as it is in one."""
 
-    space: Workspace
-    market: Market
-    window: WindowSpec
-    survey: Survey
+    each: EachChunk
 
     def medians(self, first: Mapping[str, _Bins], centres: Mapping[str, float]) -> dict[str, float]:
         """From a first count. Of an even number of cells, the mean of the middle two."""
@@ -152,17 +137,11 @@ class _Cells:
         if not spans:
             return {}
         names = tuple(dict.fromkeys(span[0] for span in spans))
-        window = replace(self.window, features=names)
 
-        def work(placed: PlacedChunk) -> dict[Span, _Bins]:
-            loaded = LoadedChunk(self.market, window, placed.chunk)
-            cover = self.survey.cover[placed.first_cover :][: placed.chunk.rows]
-            rows, found = np.flatnonzero(cover), dict[Span, _Bins]()
-            weights = cover[rows].astype(np.float64)
-            for name, values in zip(
-                names, loaded.values(rows + loaded.own.start) if len(rows) else (), strict=False
-            ):
-                known = ~np.isnan(values) if self.window.missing == "mean" else slice(None)
+        def work(columns: Iterable[Floats], weights: Floats) -> dict[Span, _Bins]:
+            found: dict[Span, _Bins] = {}
+            for name, values in zip(names, columns, strict=True):
+                known = ~missing if (missing := np.isnan(values)).any() else slice(None)
                 keys = _keys(abs(values - centres[name]) if name in centres else values)[known]
                 found |= {
                     own: _Bins.of(own, keys, weights[known]) for own in spans if own[0] == name
@@ -170,7 +149,7 @@ class _Cells:
             return found
 
         total: dict[Span, _Bins] = {}
-        for found in self.space.run("fit", work, self.survey.chunks, lambda own: own.chunk.rows):
+        for found in self.each(names, work):
             total |= {
                 span: total[span] + own if span in total else own for span, own in found.items()
             }

@@ -1,14 +1,15 @@
 """Which split a window is in."""
 
+import datetime as dt
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.clock import Ints, day_number
-from barstore.pipeline.days import TradingDays
-from barstore.pipeline.settings import SplitSpec
+from barstore.store.clock import Ints, day_number
+from barstore.store.days import TradingDays
 from barstore.store.index import PURGED, SPLITS
 
 
@@ -19,13 +20,13 @@ class Splitter:
     purge_from: Ints  # for each split, the first exit time that purges one of its windows
 
     @classmethod
-    def of(cls, spec: SplitSpec, days: TradingDays) -> Self:
+    def of(cls, boundaries: Mapping[str, dt.date], embargo: int, days: TradingDays) -> Self:
         starts, purge_from = [], []
-        for first in map(day_number, spec.boundaries.values()):
+        for first in map(day_number, boundaries.values()):
             starts.append(days.begins(first))
-            embargoed = days.calendar[days.calendar < first][::-1][: spec.embargo]
+            embargoed = days.calendar[days.calendar < first][::-1][:embargo]
             purge_from.append(days.begins(int(embargoed.min(initial=first))))
-        splits = np.array([SPLITS.index(name) for name in ("train", *spec.boundaries)], np.int8)
+        splits = np.array([SPLITS.index(name) for name in ("train", *boundaries)], np.int8)
         never = np.iinfo(np.int64).max
         return cls(splits, np.array(starts, np.int64), np.array([*purge_from, never]))
 

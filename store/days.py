@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.arrays import firsts
-from barstore.pipeline.clock import DAY, EARLIEST, HOUR, Clock, Ints, time_of_day
+from barstore.store.arrays import firsts
+from barstore.store.clock import DAY, EARLIEST, HOUR, Clock, Ints, time_of_day
 
 DAWN = 7 * HOUR
 """Every exchange's night session is over by then."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.clock import SECOND, Ints
+from barstore.store.clock import SECOND, Ints
 
 TimesAt = Callable[[Ints], Ints]
 _SAMPLES_PER_SLICE = 256

@@ -1,0 +1,78 @@
+"""One try at writing a store: it takes up an earlier one's work, and ends in publication."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from barstore import __version__
+from barstore.draft import Draft
+from barstore.errors import BarstoreError
+from barstore.pipeline.budget import Budget
+from barstore.pipeline.job import Job
+from barstore.pipeline.journal import Journal, is_whole
+from barstore.pipeline.reading.parquet import ParquetTable
+from barstore.pipeline.reading.paths import described
+from barstore.pipeline.stamps import work_key
+from barstore.pipeline.workspace import Workspace, workspace
+from barstore.store.files import digest
+from barstore.store.layout import NEWEST_VERSION, Layout
+from barstore.store.manifest import STORE, TAIL, Manifest, Stats, fingerprint
+
+
+def check_destination(draft: Draft, out: Path, *, overwrite: bool) -> None:
+    """The store that an attempt published just before it was killed is no obstacle to the next."""
+    with suppress(BarstoreError):
+        overwrite = overwrite or draft.just_published(Manifest.read(out).fingerprint)
+    STORE.check_destination(out, overwrite=overwrite)
+
+
+@contextmanager
+def attempt(
+    draft: Draft, budget: Budget, key: str | None, shared: Sequence[object] = ()
+) -> Iterator[Workspace]:
+    """Without a `key`, nothing is kept for a later attempt."""
+    if not is_whole(draft.work):
+        draft.clear()
+    draft.start(key)
+    with workspace(draft.work, budget) as space:
+        if key is not None:
+            space.journal = Journal(draft.work, [space, *shared], space.open_files)
+        yield space
+
+
+def attempt_at(job: Job, draft: Draft, *facts: Any) -> AbstractContextManager[Workspace]:
+    """Frames and streams cannot be told from others, so work on them is never taken up."""
+    tables = [own.table for own in job.columns.tables]
+    sources = [
+        (
+            table.name,
+            table.file or (digest(table.path) if isinstance(table, ParquetTable) else None),
+        )
+        for table in tables
+    ]
+    beside = [own for own in (job.settings.window.labels, job.settings.market.universe) if own]
+    facts += (
+        job.settings.to_json(),
+        job.default_features,
+        job.budget,
+        job.donor and job.donor.fingerprint,
+    )
+    key = work_key(sources, list(map(described, beside)), *facts)
+    shared = [*tables, *job.columns.tables]
+    return attempt(draft, job.budget, key if all(own for _, own in sources) else None, shared)
+
+
+def manifest_of(
+    settings: dict[str, Any], stats: Stats, files: dict[str, dict[str, Any]], **rest: Any
+) -> Manifest:
+    version = NEWEST_VERSION if TAIL in files else Layout.of(settings).version_without_tail
+    return Manifest(
+        format_version=version,
+        barstore_version=__version__,
+        fingerprint=fingerprint(settings, stats.to_json(), files),
+        settings=settings,
+        stats=stats.to_json(),
+        files=files,
+        **rest,
+    )

@@ -1,0 +1,149 @@
+"""marks.u32 and marks.days: every bar that a store has read, at four bytes each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from barstore.pipeline.bars import Bars
+from barstore.pipeline.workspace import Workspace
+from barstore.store.arrays import firsts, groups, offsets_of, ranges, search
+from barstore.store.clock import DAY, EARLIEST, Ints
+from barstore.store.manifest import MARK_DAYS, MARKS, STORE
+from barstore.store.reader import Store
+from barstore.store.tail import Memory
+
+DAY_RECORD = np.dtype([("instrument", "<i4"), ("day", "<i4"), ("first", "<i8"), ("count", "<i4")])
+_MARK = np.dtype("<u4")
+_RECORDS_AT_ONCE = 1 << 20
+
+Task = tuple[Ints, Ints, Ints]
+"""Instruments, and the first bar and the count of each."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The instruments in the order in which they first came, and each one's last time."""
+
+    last: dict[str, int]
+
+    @classmethod
+    def of(cls, memory: Memory) -> Self:
+        return cls(dict(zip(memory.instruments, memory.last_read, strict=True)))
+
+    def ids(self, instruments: list[str]) -> Ints:
+        places = {name: place for place, name in enumerate(self.last)}
+        return np.array([places.get(name, -1) for name in instruments], np.int64)
+
+    def last_of(self, instruments: list[str]) -> Ints:
+        return np.array([self.last.get(name, EARLIEST) for name in instruments], np.int64)
+
+
+def slices(first: Ints, counts: Ints, most: int) -> Iterator[Task]:
+    for own in groups(counts, most):
+        instruments = np.arange(own.start, own.stop)
+        if (total := int(counts[instruments].sum())) > most:
+            for done in range(0, total, most):
+                yield instruments, first[instruments] + done, np.array([min(most, total - done)])
+        elif total:
+            yield instruments, first[instruments], counts[instruments]
+
+
+def record(space: Workspace, folder: Path, ledger: Ledger, bars: Bars, counts: Ints) -> Ledger:
+    """Adds the first `counts` bars of each instrument to the files in `folder`."""
+    present = np.flatnonzero(counts)
+    lasts = bars.times((bars.first + counts - 1)[present]).tolist()
+    ledger = Ledger(
+        ledger.last | dict(zip((bars.instruments[n] for n in present), lasts, strict=True))
+    )
+    ids = ledger.ids(bars.instruments)
+
+    def work(task: Task) -> tuple[NDArray[np.uint32], NDArray[np.void]]:
+        instruments, first, sizes = task
+        rows, offsets = bars.take(ranges(first, sizes)), offsets_of(sizes)
+        days = rows.times() // DAY
+        starts = np.sort(np.append(firsts(days), offsets[:-1][sizes > 0]))
+        starts = starts[firsts(starts)]
+        records = np.empty(len(starts), DAY_RECORD)
+        records["instrument"] = ids[instruments[offsets.searchsorted(starts, "right") - 1]]
+        records["day"], records["first"] = days[starts], starts
+        records["count"] = np.diff(starts, append=len(days))
+        return rows.marks(), records
+
+    tasks = list(slices(bars.first, counts, space.budget.chunk_rows))
+    with (folder / MARKS).open("ab") as marks, (folder / MARK_DAYS).open("ab") as directory:
+        for own, records in space.run("marks", work, tasks, lambda task: int(task[2].sum())):
+            records["first"] += marks.tell() // _MARK.itemsize
+            marks.write(own.astype(_MARK, copy=False).data)
+            directory.write(records.view(np.uint8).data)
+    return ledger
+
+
+class Recogniser:
+    """Which of the bars that are no later than their instrument's last are in the ledger."""
+
+    def __init__(self, store: Store, ledger: Ledger, bars: Bars, read_from: int | None) -> None:
+        self._bars, self._ids = bars, ledger.ids(bars.instruments)
+        stops = bars.first + bars.counts
+        self.old_counts = (
+            search(bars.times, bars.first, stops, ledger.last_of(bars.instruments) + 1) - bars.first
+        )
+        # What lies before the days that a build with --start read can make no difference.
+        unread = EARLIEST if read_from is None else (read_from + 1) * DAY
+        self._first = search(bars.times, bars.first, bars.first + self.old_counts, unread)
+        self._counts = bars.first + self.old_counts - self._first
+        self._store = store
+
+    def strangers(self, space: Workspace) -> Iterator[tuple[Ints, Ints, NDArray[np.bool_]]]:
+        """For some bars at a time, in order: instruments, times, and which are not known."""
+        if not self._counts.any():
+            return iter(())
+        marks, records = self._ledger()
+        keys = _keys(records["instrument"], records["day"])
+
+        def work(task: Task) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+            instruments, first, sizes = task
+            rows, owner = self._bars.take(ranges(first, sizes)), np.repeat(instruments, sizes)
+            own = _keys(self._ids[owner], (times := rows.times()) // DAY)
+            days = own[starts := firsts(own)]
+            low, high = keys.searchsorted(days), keys.searchsorted(days, "right")
+            found = records[ranges(low, high - low)]
+            numbers = np.arange(len(days)) << 32
+            known = np.repeat(np.repeat(numbers, high - low), found["count"])
+            known |= marks[ranges(found["first"], found["count"].astype(np.int64))]
+            wanted = np.repeat(numbers, np.diff(starts, append=len(own))) | rows.marks()
+            known = np.sort(np.append(known, np.iinfo(np.int64).max))
+            return owner, times, known[known.searchsorted(wanted)] != wanted
+
+        tasks = list(slices(self._first, self._counts, space.budget.chunk_rows))
+        return space.run("compare", work, tasks, lambda task: int(task[2].sum()))
+
+    def _ledger(self) -> tuple[NDArray[np.uint32], NDArray[np.void]]:
+        """All marks, and the sorted records of the instruments and days in question."""
+        store, asked = self._store, np.flatnonzero(self._counts)
+        store.check_whole(MARK_DAYS)
+        marks, every = _mapped(store, MARKS, _MARK), _mapped(store, MARK_DAYS, DAY_RECORD)
+        first_day, parts = self._bars.times(self._first[asked]).min() // DAY, []
+        for first in range(0, len(every), _RECORDS_AT_ONCE):
+            some = every[first : first + _RECORDS_AT_ONCE]
+            parts.append(
+                some[(some["day"] >= first_day) & np.isin(some["instrument"], self._ids[asked])]
+            )
+        records = np.concatenate(parts)
+        inside = (records["first"] >= 0) & (records["first"] <= len(marks) - records["count"])
+        if not (inside & (records["count"] > 0)).all() or records["count"].sum() > len(marks):
+            raise STORE.damaged(store.path, f"{MARK_DAYS} points outside {MARKS}")
+        return marks, records[np.argsort(_keys(records["instrument"], records["day"]))]
+
+
+def _mapped(store: Store, name: str, kind: np.dtype[Any]) -> NDArray[Any]:
+    count = store.manifest.files[name]["bytes"] // kind.itemsize
+    return np.memmap(store.path / name, kind, "r", shape=count) if count else np.empty(0, kind)
+
+
+def _keys(ids: NDArray[np.integer], days: NDArray[np.integer]) -> Ints:
+    keys: Ints = (ids.astype(np.int64) << 32) + days
+    return keys

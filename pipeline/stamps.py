@@ -1,0 +1,55 @@
+"""Noticing that a source is no longer what it was."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import xxhash
+
+from barstore import __version__
+from barstore.errors import InputError
+from barstore.pipeline.reading.tables import Table
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+def check_unchanged(tables: Iterable[Table]) -> None:
+    for file in {table.file for table in tables if table.file}:
+        try:
+            now = file.path.stat()
+            same = (now.st_size, now.st_mtime_ns, now.st_ino) == (
+                file.size,
+                file.modified_ns,
+                file.inode,
+            )
+        except OSError:
+            same = False
+        if not same:
+            raise InputError(
+                f"{file.path} changed while it was being read; run this again once it is whole"
+            ) from None
+
+
+@contextmanager
+def noticing_changes(tables: Iterable[Table]) -> Iterator[None]:
+    """A change also explains whatever else went wrong in reading."""
+    try:
+        yield
+    except InputError:
+        check_unchanged(tables)
+        raise
+    check_unchanged(tables)
+
+
+def work_key(*facts: Any) -> str:
+    """Equal where scratch files made for the one serve the other, and are still in one piece."""
+    boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else round(psutil.boot_time())
+    code = [
+        (path.name, path.stat().st_mtime_ns) for path in sorted(Path(__file__).parent.glob("*.py"))
+    ]
+    return xxhash.xxh3_128_hexdigest(
+        json.dumps([__version__, code, boot, facts], default=repr).encode()
+    )
