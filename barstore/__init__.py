@@ -18,6 +18,8 @@ __all__ = [
     "WeightedSampler",
     "WindowDataset",
     "WindowStream",
+    "append",
+    "audit",
     "balanced_weights",
     "build",
     "evaluate",
@@ -26,17 +28,25 @@ __all__ = [
     "open",
     "predict",
     "recency_weights",
+    "refit",
     "train_model",
+    "verify",
+    "walk_forward",
     "watch",
 ]
 
 if TYPE_CHECKING:
+    from barstore.pipeline.append import append
+    from barstore.pipeline.audit.audit import audit
     from barstore.pipeline.build import build
+    from barstore.pipeline.refit import refit
     from barstore.store.reader import Store, open
+    from barstore.store.verify import verify
     from barstore.train.augment import Augment
     from barstore.train.blocks import BlockSampler
     from barstore.train.dataset import WindowDataset
     from barstore.train.evaluate import evaluate
+    from barstore.train.folds import walk_forward
     from barstore.train.loader import loader
     from barstore.train.predict import predict
     from barstore.train.run_files import export
@@ -58,6 +68,11 @@ else:
         "WindowDataset": "barstore.train.dataset",
         "WindowStream": "barstore.train.stream",
         "balanced_weights": "barstore.train.weights",
+        "append": "barstore.pipeline.append",
+        "audit": "barstore.pipeline.audit.audit",
+        "refit": "barstore.pipeline.refit",
+        "verify": "barstore.store.verify",
+        "walk_forward": "barstore.train.folds",
         "build": "barstore.pipeline.build",
         "evaluate": "barstore.train.evaluate",
         "export": "barstore.train.run_files",

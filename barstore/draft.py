@@ -6,12 +6,12 @@ import shutil
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from barstore.errors import BarstoreError, BarstoreWarning, OutputError
-from barstore.publish import draft_of, sync, writing
+from barstore.publish import MANIFEST, draft_of, sync, writing
 from barstore.wording import size
 
 WORTH_KEEPING_SECONDS = 10
@@ -50,8 +50,8 @@ class Draft:
         """Whether an attempt was cut off after it had put this store in place."""
         return self._published.exists() and self._published.read_text() == fingerprint
 
-    def publish(self, fingerprint: str) -> None:
-        for path in (*self.result.iterdir(), self.result):
+    def publish(self, fingerprint: str, files: Iterable[str]) -> None:
+        for path in (*(self.result / name for name in (*files, MANIFEST)), self.result):
             sync(path)
         self._published.write_text(fingerprint)
         self._key.unlink(missing_ok=True)  # `result` is about to hold the previous store

@@ -15,6 +15,13 @@ class InputError(BarstoreError):
     """A file is absent, or does not hold what it should."""
 
 
+class NoWindowError(InputError):
+    """The bars and the settings make no window."""
+
+    def __str__(self) -> str:
+        return f"no window: {super().__str__()}"
+
+
 class OutputError(BarstoreError):
     """The result cannot be written where it was asked for."""
 

@@ -98,17 +98,17 @@ def build(
         with drafting(target) as draft:
             check_destination(draft, target, overwrite=overwrite)
             with prepared(source, chosen, draft.folder) as job, attempt_at(job, draft) as space:
-                manifest = _write_store(job, space, draft.result)
+                manifest = write_store(job, space, draft.result)
             check_unchanged(job.tables)
             check_destination(draft, target, overwrite=overwrite)
-            draft.publish(manifest.fingerprint)
+            draft.publish(manifest.fingerprint, manifest.files)
             result = Store(target)
     for warning in job.warnings:
         warnings.warn(warning, BarstoreWarning, stacklevel=2)
     return result
 
 
-def _write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
+def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
     market, ledger, pace = job.step(space, lambda: _read(job, space, folder))
     window, donor = job.settings.window, job.donor
     survey = space.step(lambda: job.survey(space, market, labels=True, fit=donor is None))
@@ -179,11 +179,8 @@ def _read(job: Job, space: Workspace, folder: Path) -> tuple[Market, Ledger, Pac
         need_room(folder, rows * (16 + 2 * len(job.columns.values)), "reading the bars")
     market = job.scan(space, marked=True)
     plan = job.plan(market)
-    for name in (MARKS, MARK_DAYS):
-        (folder / name).unlink(missing_ok=True)
     counts = plan.selected_counts() if plan else market.bars.counts
     ledger = record(space, folder, Ledger({}), market.bars, counts)
-    space.require(folder / MARKS, folder / MARK_DAYS)
     pace = plan.pace if plan else Pace(round((market.bars.bar_seconds() or 0) * SECOND), False)
     return job.finish(space, market, plan), ledger, pace
 

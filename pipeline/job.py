@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from barstore.errors import InputError, SettingsError
+from barstore.errors import InputError, NoWindowError, SettingsError
 from barstore.pipeline import retime
 from barstore.pipeline.budget import Budget, plan_budget
 from barstore.pipeline.exchange import Exchange
@@ -17,7 +17,7 @@ from barstore.pipeline.market import Market, read_market, stop_day
 from barstore.pipeline.queried import query_sources
 from barstore.pipeline.reading.columns import Columns, map_columns
 from barstore.pipeline.reading.offsets import Offsets
-from barstore.pipeline.reading.query import check_query
+from barstore.pipeline.reading.query import check_query, derived_from_history
 from barstore.pipeline.reading.sources import Source, open_sources
 from barstore.pipeline.reading.tables import Table
 from barstore.pipeline.settings import BuildSettings, WindowSpec
@@ -50,6 +50,8 @@ class Job:
     exchange: Exchange | None
     rule: DayRule
     until: int | None  # the last local time of a bar that is read, in an audit
+    pace: Pace | None = None  # of the store that the bars are added to, or compared with
+    inputs: list[str]  # the paths as they were given, but absolute
     universe: Universe | None
     notes: list[str]  # what was assumed
     warnings: list[str]
@@ -108,7 +110,7 @@ class Job:
             )
         return market
 
-    def plan(self, market: Market, pace: Pace | None = None) -> retime.Plan | None:
+    def plan(self, market: Market) -> retime.Plan | None:
         """None where the bars' times stay as they are."""
         spec, trims = (
             self.settings.market,
@@ -116,7 +118,7 @@ class Job:
         )
         if not (spec.stamp or spec.resample or self.exchange or trims or self.until is not None):
             return None
-        plan = retime.Plan(market, self.settings, self.exchange, self.notes, pace, self.until)
+        plan = retime.Plan(market, self.settings, self.exchange, self.notes, self.pace, self.until)
         self.settings = replace(self.settings, market=plan.spec)
         return plan
 
@@ -124,12 +126,12 @@ class Job:
         market = plan.apply(space) if plan else market
         if not market.bars.instruments:
             if market.fates["outside_hours"]:
-                raise InputError(
-                    f"no window: no bar lies in the hours of --calendar "
+                raise NoWindowError(
+                    f"no bar lies in the hours of --calendar "
                     f"{self.settings.market.calendar}; check it, and --tz"
                 )
-            raise InputError(
-                f"no window: no bar is of a day up to --end {self.settings.read.end}; widen it"
+            raise NoWindowError(
+                f"no bar is of a day up to --end {self.settings.read.end}; widen it"
             )
         if self.default_features and market.columns.values == self.columns.values:
             self._leave_out_empty_columns(market)
@@ -173,7 +175,7 @@ def prepared(
     until: int | None = None,
     unchanged: Callable[[Table], bool] = lambda _: False,
 ) -> Iterator[Job]:
-    """`replayed` names the settings that come from a run, and not from the user.
+    """`replayed` names the settings that come from a run or a store, and not from the user.
 
     Tables that are `unchanged` since an earlier reading are left out, unless that is all of them.
     """
@@ -229,6 +231,7 @@ def prepared(
                 columns,
                 nights_moved=queried.nights_moved,
                 prices=() if queried.adjusted else columns.prices,
+                unmarked=derived_from_history(settings.form.sql, columns.values),
             )
         settings = _with_findings(settings, columns)
         job = Job(
@@ -249,6 +252,7 @@ def prepared(
             exchange=exchange,
             rule=rule,
             until=until,
+            inputs=sources.inputs,
             universe=universe,
             notes=notes,
             warnings=warnings,

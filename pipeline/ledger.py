@@ -52,8 +52,10 @@ def slices(first: Ints, counts: Ints, most: int) -> Iterator[Task]:
             yield instruments, first[instruments], counts[instruments]
 
 
-def record(space: Workspace, folder: Path, ledger: Ledger, bars: Bars, counts: Ints) -> Ledger:
-    """Adds the first `counts` bars of each instrument to the files in `folder`."""
+def record(
+    space: Workspace, folder: Path, ledger: Ledger, bars: Bars, counts: Ints, before: int = 0
+) -> Ledger:
+    """Writes the first `counts` bars of each instrument, to follow `before` bytes of marks."""
     present = np.flatnonzero(counts)
     lasts = bars.times((bars.first + counts - 1)[present]).tolist()
     ledger = Ledger(
@@ -74,11 +76,12 @@ def record(space: Workspace, folder: Path, ledger: Ledger, bars: Bars, counts: I
         return rows.marks(), records
 
     tasks = list(slices(bars.first, counts, space.budget.chunk_rows))
-    with (folder / MARKS).open("ab") as marks, (folder / MARK_DAYS).open("ab") as directory:
+    with (folder / MARKS).open("wb") as marks, (folder / MARK_DAYS).open("wb") as directory:
         for own, records in space.run("marks", work, tasks, lambda task: int(task[2].sum())):
-            records["first"] += marks.tell() // _MARK.itemsize
+            records["first"] += (before + marks.tell()) // _MARK.itemsize
             marks.write(own.astype(_MARK, copy=False).data)
             directory.write(records.view(np.uint8).data)
+    space.require(folder / MARKS, folder / MARK_DAYS)
     return ledger
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from barstore.errors import InputError
+from barstore.errors import InputError, NoWindowError
 from barstore.pipeline.bars import Bars, BarSorter
 from barstore.pipeline.exchange import Schedule
 from barstore.pipeline.nights import NightDates
@@ -181,11 +181,11 @@ def _no_bars(market: Market, settings: BuildSettings) -> InputError:
     read, (first, *others) = settings.read, market.columns.tables
     where = f"{first.table.name}" + (f" and {counted(len(others), 'other file')}" if others else "")
     if market.fates["placeholders"]:
-        return InputError(f"no window: every close in {where} is 0; check that it holds prices")
+        return NoWindowError(f"every close in {where} is 0; check that it holds prices")
     if not (read.instruments or read.start or read.end):
         return InputError(f"{where} holds no bar; check the export")
     filters = [f"--instruments {listed(read.instruments, 5)}"] if read.instruments else []
     filters += [
         f"--{name} {day}" for name, day in (("start", read.start), ("end", read.end)) if day
     ]
-    return InputError(f"no window: no bar in {where} matches {' '.join(filters)}; widen that")
+    return NoWindowError(f"no bar in {where} matches {' '.join(filters)}; widen that")

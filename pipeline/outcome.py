@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from barstore.errors import InputError, SettingsError
+from barstore.errors import InputError, NoWindowError, SettingsError
 from barstore.pipeline.job import Job
 from barstore.pipeline.market import Market
 from barstore.pipeline.quality import assess, night_warning
@@ -19,7 +19,7 @@ from barstore.wording import counted, listed
 def check_windows(job: Job, market: Market, survey: Survey, *, needs_fit: bool) -> None:
     """Refuse a store that would be useless, and warn of what was asked for in vain."""
     if not len(survey.windows):
-        raise InputError(f"no window: {_why_no_window(job, market, survey)}")
+        raise NoWindowError(_why_no_window(job, market, survey))
     if not survey.fitted and needs_fit:
         split, first = next(iter(job.settings.split.boundaries.items()))
         raise SettingsError(
@@ -92,6 +92,7 @@ def report(job: Job, market: Market, survey: Survey) -> dict[str, Any]:
     calendar, left_out = market.bars.calendar, survey.left_out
     return {
         "files": len(job.tables),
+        "inputs": job.inputs,
         "time_column": job.columns.time,
         "instrument_column": job.columns.instrument,
         "zone": job.columns.clock.zone,

@@ -147,7 +147,7 @@ class _Days:
             self._found.add(
                 "mixed_bar_lengths",
                 some[regular & (least != step)],
-                lambda day: f"{self._name(day)}, with bars of {duration(lengths[day] / SECOND)}",
+                lambda day: f"{self._name(day)}, with bars of {duration(lengths[day] / SECOND)}",  # noqa: B023
             )
 
     def _inverted(self) -> None:

@@ -60,7 +60,7 @@ class Plan:
         until: int | None,
     ) -> None:
         self._market, self._clock, self._notes = market, market.columns.clock, notes
-        self._skip_missing = settings.window.missing in ("ffill", "mean")
+        self._skip_missing = settings.window.skips_missing
         self.spec, rule, bars = settings.market, market.bars.days.rule, market.bars
         self._step = pace.step if pace else round((bars.bar_seconds() or 0) * SECOND)
         profile = bars.times_of_day(_PROFILE_BARS)
@@ -93,14 +93,14 @@ class Plan:
                 notes.append(f"--calendar {exchange.name} has no night, so it gives only the days")
         self._before = replace(rule, closed=closed)
         self.rule: DayRule = replace(rule, closed=closed or bool(self.spec.resample))
-        self._buckets = self._plan_buckets(profile) if self.spec.resample else None
+        self._buckets = self._plan_buckets(profile, pace) if self.spec.resample else None
         self._stop = LATEST if until is None else int(self._clock.times(np.array([until]))[0]) + 1
         if end := settings.read.end:
             days = replace(rule.settle(bars.marks, self._clock), rule=self.rule)
             self._stop = min(self._stop, days.begins(day_number(end) + 1))
 
     def apply(self, space: Workspace) -> Market:
-        return respill(space, self._market, self._change, self.rule, self.ends)
+        return respill(space, self._market, self.change, self.rule, self.ends)
 
     def selected_counts(self) -> Ints:
         """Of each instrument's bars, how many are not after --end."""
@@ -130,10 +130,10 @@ class Plan:
         self.spec = replace(self.spec, stamp=stamp)
         self._notes.append(f"a bar's time is taken to be its {stamp}; --stamp says otherwise")
 
-    def _plan_buckets(self, profile: Ints) -> hours.Buckets:
+    def _plan_buckets(self, profile: Ints, pace: Pace | None) -> hours.Buckets:
         spec, bars, rule = self.spec, self._market.bars, self._before
         span = round(spec.resample.total_seconds()) * SECOND if spec.resample else 0
-        if span < self._step or span % max(int(np.gcd.reduce(bars.steps())), 1):
+        if not pace and (span < self._step or span % max(int(np.gcd.reduce(bars.steps())), 1)):
             raise SettingsError(
                 f"--resample {duration(span / SECOND)} is not a whole number of these bars, which "
                 f"are {duration(self._step / SECOND)} long; choose a multiple of that"
@@ -166,7 +166,7 @@ class Plan:
         # The second differs where summer time begins within the span.
         return np.minimum(times + (ends - local), self._clock.times(ends - 1) + 1)
 
-    def _change(self, bars: Stretch) -> tuple[Stretch, dict[str, int]]:
+    def change(self, bars: Stretch) -> tuple[Stretch, dict[str, int]]:
         ends = self.ends(bars.times)
         selected = inside = ends < self._stop
         if schedule := self._market.schedule:

@@ -18,8 +18,9 @@ from barstore.pipeline.reading.header import MissingFeatureError
 from barstore.pipeline.reading.paths import checksum_of
 from barstore.pipeline.reading.settings import FormatSpec
 from barstore.pipeline.reading.sources import Source
+from barstore.pipeline.replay import replay
 from barstore.pipeline.results import TimeOrder, chunk_rows
-from barstore.pipeline.settings import BuildSettings, MarketSpec
+from barstore.pipeline.settings import MarketSpec
 from barstore.pipeline.survey import Survey
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace, workspace
@@ -56,14 +57,14 @@ class RawBars:
         stack: ExitStack,
     ) -> None:
         """`stack` holds the scratch files of --sql."""
-        values = {name: store["settings"].get(name) for name in _REPLAYED} | dict(given)
+        values = {name: store["settings"].get(name) for name in _REPLAYED}
         lifted = [
             name
             for name in ("instruments", "universe", "sql")
             if given.get(name) in ("*", ["*"], ("*",))
         ]
-        settings = BuildSettings.of(values | dict.fromkeys(lifted), None)
-        self._scratch, replayed = scratch, frozenset(values.keys() - given.keys())
+        settings, replayed = replay(values, {**given, **dict.fromkeys(lifted)})
+        self._scratch = scratch
         try:
             job = stack.enter_context(prepared(source, settings, scratch, replayed=replayed))
         except MissingFeatureError as error:

@@ -31,6 +31,11 @@ from barstore.settings import (
 from barstore.store.layout import MAX_FEATURES, MAX_LOOKBACK, Layout, by_feature
 
 _LABEL_COLUMNS = {"close": (), "next-open": ("open",), "vwap": ("amount", "volume")}
+_duplicates = one_of("error", "first", "last")
+
+
+def _day_or_none(value: Any) -> dt.date | str:
+    return "none" if value == "none" else day(value)
 
 
 def _names_or_none(value: Any) -> tuple[str, ...]:
@@ -218,6 +223,11 @@ class WindowSpec(Settings):
         return Layout.of(self.to_json())
 
     @property
+    def skips_missing(self) -> bool:
+        """Whether --resample makes a bar of the cells that there are."""
+        return self.missing in ("ffill", "mean")
+
+    @property
     def fewest_bars(self) -> int:
         return self.min_lookback or self.lookback
 
@@ -237,7 +247,7 @@ class ReadSpec(Settings):
     )
     duplicates: str = option(
         "error",
-        one_of("error", "first", "last"),
+        _duplicates,
         "POLICY",
         "For different rows of one instrument and time: error, first or last "
         "(by file name, then row).",
@@ -345,6 +355,39 @@ class Resources(Settings):
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class UpdateSpec(Settings):
+    """What may differ from a store's own settings, beside those of its files' format."""
+
+    duplicates: str | None = option(
+        None, _duplicates, "POLICY", "Among the bars given: error, first or last."
+    )
+    universe: Path | None = option(None, _file, "FILE", "The members, if their file has moved.")
+    labels: Path | None = option(None, _file, "FILE", "Your own labels, if their file has moved.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefitSpec(Settings):
+    valid_from: dt.date | str | None = option(
+        None, _day_or_none, "DAY|none", "First day of the valid split. Default: the store's."
+    )
+    test_from: dt.date | str | None = option(
+        None, _day_or_none, "DAY|none", "First day of the test split. Default: the store's."
+    )
+    embargo: int | None = option(
+        None, whole(0), "DAYS", "More days to purge before each boundary. Default: the store's."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSpec(Settings):
+    cuts: int = option(4, whole(1, 10_000), "N", "Times at which the bars are cut off.")
+    seed: int = option(0, whole(0), "N", "Chooses the times and the instruments.")
+
+
+APPEND_GROUPS = (FormatSpec, UpdateSpec, Resources)
+REFIT_GROUPS = (RefitSpec, Resources)
+AUDIT_GROUPS = (AuditSpec, *APPEND_GROUPS)
 GROUPS = (WindowSpec, ReadSpec, FormatSpec, MarketSpec, SplitSpec, Resources)
 
 

@@ -95,7 +95,7 @@ class SpillWriter:
                 spilled.inverted |= bool((batch.values[high] < batch.values[low]).any())
             needed, fields = self._packing.pack(batch.times, batch.values)
             if needed.marked:
-                fields["mark"] = row_marks(batch, self._columns.values, fields)
+                fields["mark"] = row_marks(batch, self._columns, fields)
             if needed != packing or filled + len(batch) > len(records):
                 if filled:
                     self._flush(piece, packing, records[:filled], instruments, spilled)

@@ -170,7 +170,7 @@ class Surveyor:
         owner = np.repeat(np.arange(len(offsets) - 1), np.diff(np.searchsorted(ends, offsets)))
         is_own = (ends >= own.start) & (ends < own.stop)
 
-        unusable, missing_cells = self._missing(loaded, chunk, times)
+        unusable, missing_cells = self._missing(loaded, chunk, stored)
         lengths = np.minimum(ends + 1 - offsets[owner], lookback)
         faults = {}
         if self._universe:
@@ -249,7 +249,7 @@ class Surveyor:
         return ends, np.zeros_like(ends)
 
     def _missing(
-        self, loaded: LoadedChunk, chunk: Chunk, times: Ints
+        self, loaded: LoadedChunk, chunk: Chunk, stored: Floats | None
     ) -> tuple[Mask | None, dict[str, int]]:
         """The rows that no window may hold, and how many cells of each feature are missing."""
         market, policy = self._market, self._window.missing
@@ -259,13 +259,14 @@ class Surveyor:
                 continue
             name, values = market.columns.values[column], loaded.rows.column(column)
             missing = np.isnan(values)
-            counts[name] = int(np.count_nonzero(missing[loaded.own]))
+            new = missing if stored is None else missing & np.isnan(stored)
+            counts[name] = int(np.count_nonzero(new[loaded.own]))
             if policy == "error" and missing.any():
                 row = int(missing.argmax())
                 owner = chunk.instruments[int(np.searchsorted(loaded.offsets, row, "right")) - 1]
                 raise InputError(
                     f"{market.bars.instruments[owner]} has no {name} at "
-                    f"{market.columns.clock.text(int(times[row]))}, and --missing is error; "
+                    f"{market.columns.clock.text(int(loaded.times[row]))}, and --missing is error; "
                     "correct that bar, or use --missing ffill, drop or mean"
                 )
             if policy != "mean" and missing.any():

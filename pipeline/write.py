@@ -39,14 +39,20 @@ def reserve_rows(path: Path, rows: int, features: int) -> None:
 
 
 def write_rows(
-    space: Workspace, path: Path, market: Market, window: WindowSpec, survey: Survey, stats: Stats
+    space: Workspace,
+    path: Path,
+    market: Market,
+    window: WindowSpec,
+    survey: Survey,
+    stats: Stats,
+    first_row: int = 0,
 ) -> int:
     """Uses up the market's bars, and returns the number of cells that were clipped."""
     row_bytes = len(stats.mean) * ROW_TYPE.itemsize
 
     def write(_: _Clipped, placed: PlacedChunk) -> int:
         rows, clipped = chunk_rows(market, window, survey, placed, stats)
-        data.write(placed.first_row * row_bytes, rows)
+        data.write((placed.first_row - first_row) * row_bytes, rows)
         return clipped
 
     def free(placed: PlacedChunk) -> None:

@@ -138,6 +138,15 @@ class Manifest:
         return None
 
 
+def size_problem(folder: Path, manifest: Manifest, name: str) -> str | None:
+    if not (folder / name).is_file():
+        return f"{name} is missing"
+    found, wanted = (folder / name).stat().st_size, manifest.files[name]["bytes"]
+    if found == wanted or (found > wanted and name in GROWING and (folder / APPENDING).exists()):
+        return None
+    return f"{name} has {found:,} bytes instead of {wanted:,}"
+
+
 def _settings_problem(settings: dict[str, Any]) -> str | None:
     def all_are(kind: type, values: Any, most: int) -> bool:
         return (

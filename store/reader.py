@@ -20,14 +20,13 @@ from barstore.store.files import block_digest
 from barstore.store.index import Entries, map_index
 from barstore.store.layout import is_daily
 from barstore.store.manifest import (
-    APPENDING,
     DATA,
-    GROWING,
     INDEX,
     ROW_TYPE,
     STORE,
     Manifest,
     Stats,
+    size_problem,
 )
 from barstore.wording import listed
 
@@ -39,7 +38,7 @@ class Store:
     """Normalised windows with their index. It pickles as its path, and maps again."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path: Path = settings.parsed("a store", path, settings.path).absolute()
+        self.path: Path = path_of(path)
         for tries_left in (2, 1, 0):  # an append or a rebuild may land while it is opened
             try:
                 self._open()
@@ -67,12 +66,8 @@ class Store:
 
     def _map(self) -> tuple[NDArray[np.float32], pa.RecordBatch]:
         for name in self.manifest.files:
-            if not (self.path / name).is_file():
-                raise STORE.damaged(self.path, f"{name} is missing")
-            found, wanted = (self.path / name).stat().st_size, self.manifest.files[name]["bytes"]
-            growing = name in GROWING and (self.path / APPENDING).exists()
-            if found != wanted and not (growing and found > wanted):
-                raise STORE.damaged(self.path, f"{name} has {found:,} bytes instead of {wanted:,}")
+            if problem := size_problem(self.path, self.manifest, name):
+                raise STORE.damaged(self.path, problem)
         name = INDEX
         try:
             table, _ = map_index(self.path / name, self.manifest.layout)
@@ -221,6 +216,13 @@ def as_store(store: Store | StrPath) -> Store:
     return store if isinstance(store, Store) else Store(store)
 
 
+def path_of(store: Store | StrPath) -> Path:
+    if isinstance(store, Store):
+        return store.path
+    path: Path = settings.parsed("a store", store, settings.path)
+    return path.absolute()
+
+
 def windows_by_start(rows: NDArray[np.float32], lookback: int) -> NDArray[np.float32]:
     """A view whose item i is the window that starts at row i."""
     return sliding_window_view(rows, lookback, axis=0).swapaxes(1, 2)
@@ -256,7 +258,7 @@ class _Stamp(NamedTuple):
 
 def _stamp(file: str) -> _Stamp:
     try:
-        status = os.stat(file)
+        status = os.stat(file)  # noqa: PTH116
     except OSError:
         return _Stamp()
     return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)

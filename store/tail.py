@@ -83,6 +83,10 @@ class Tail:
                 raise ValueError("it has other columns than a tail")
             if not 0 <= memory.settled <= len(store) or max(map(abs, memory.day_marks)) > 1 << 23:
                 raise ValueError("its numbers are out of range")
+            tail = cls(memory, reader)
+            for rows in tail.rows():
+                if rows.instrument.view(np.uint64).max() >= len(memory.instruments):
+                    raise ValueError("it has bars of an unknown instrument")
         except (
             ValueError,
             TypeError,
@@ -92,7 +96,7 @@ class Tail:
             pa.ArrowException,
         ) as error:
             raise STORE.damaged(store.path, f"{TAIL} is unreadable ({error})") from None
-        return cls(memory, reader)
+        return tail
 
     def rows(self) -> Iterator[TailRows]:
         """By instrument and time within each batch."""
@@ -101,6 +105,17 @@ class Tail:
             keys = [to_numpy(own, np.int64) for own in batch.columns[: len(_KEYS)]]
             values = [to_numpy(own, np.float64) for own in batch.columns[len(_KEYS) :]]
             yield TailRows(keys[0], keys[1], keys[2], keys[3], values)
+
+    def last_bars(self) -> tuple[Ints, dict[str, Floats]]:
+        """The time and the values of each instrument's last."""
+        times = np.full(len(self.memory.instruments), NOT_A_TIME)
+        values = {name: np.full(len(times), np.nan) for name in self.memory.values}
+        for rows in self.rows():
+            last = np.flatnonzero(np.diff(rows.instrument, append=-1))
+            times[rows.instrument[last]] = rows.time[last]
+            for own, column in zip(values.values(), rows.values, strict=True):
+                own[rows.instrument[last]] = column[last]
+        return times, values
 
 
 def write_tail(path: Path, memory: Memory, batches: Iterator[TailRows]) -> None:

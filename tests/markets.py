@@ -1,5 +1,6 @@
 """Small markets to build from, and ways to look at the result."""
 
+import datetime as dt
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 ROOT = Path(__file__).parents[1]
+PANELS = ROOT.parent / "shared"
 
 
 def minutes(**closes):
@@ -56,6 +58,32 @@ def ragged(rng, *, missing=0.03):
         gaps = rng.random(count) < missing
         bars.loc[gaps, name] = rng.choice([np.nan, np.inf, -np.inf], gaps.sum())
     return bars
+
+
+def random_settings(rng):
+    def maybe(value, chance=0.4):
+        return value if rng.random() < chance else None
+
+    def day(low, high):
+        return dt.date(2024, 1, 1) + dt.timedelta(int(rng.integers(low, high)))
+
+    settings = {
+        "features": list(rng.permutation(["close", "volume", "signal"])[: rng.integers(1, 4)]),
+        "lookback": int(rng.choice([1, 2, 5, 12, 30])),
+        "horizon": int(rng.integers(1, 4)),
+        "missing": str(rng.choice(["ffill", "ffill", "drop", "mean"])),
+        "start": maybe(day(5, 35)),
+        "end": maybe(day(65, 90)),
+        "valid_from": maybe(day(50, 58), 0.7),
+        "test_from": maybe(day(58, 70)),
+        "max_gap": maybe(dt.timedelta(days=5), 0.2),
+    }
+    settings["log1p"] = [name for name in settings["features"] if rng.random() < 0.5]
+    if settings["valid_from"] or settings["test_from"]:
+        settings["embargo"] = int(rng.integers(3))
+    settings["min_lookback"] = maybe(int(rng.integers(1, settings["lookback"] + 1)))
+    at = [[dt.time(10, 30)], [dt.time(9, 45), dt.time(10), dt.time(14)]][rng.integers(2)]
+    return settings | [{}, {"at": at}, {"every": int(rng.choice([1, 3, 40]))}][rng.integers(3)]
 
 
 def keyed():
@@ -107,6 +135,12 @@ def raw(store, feature=0):
 def contents(store):
     files = [(store.path / name).read_bytes() for name in ("windows.f32", "index.arrow")]
     return store.fingerprint, *files
+
+
+def assert_same_windows(store, other, tolerance=0):
+    pd.testing.assert_frame_equal(store.index, other.index, check_exact=True)
+    assert_array_equal(store.entries.exit_time, other.entries.exit_time)
+    assert_allclose(store.windows(slice(None)), other.windows(slice(None)), tolerance, tolerance)
 
 
 def run_barstore(*words, **options):

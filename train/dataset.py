@@ -4,7 +4,7 @@ import datetime as dt
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.settings import StrPath, day, names, one_of, parsed, switch, whole
 from barstore.store.features import is_price
 from barstore.store.index import SPLITS, real_bars
+from barstore.store.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.buffers import Buffers
 from barstore.train.collate import Batch, Fields, Samples
+from barstore.train.refitted import Refitted, Rescaler
 from barstore.train.relative import Relative
 from barstore.train.rows import Columns, Located, Rows, mapped
 from barstore.train.selection import Filter, Numbers, Selection
@@ -66,10 +68,11 @@ class WindowDataset(Dataset[Batch]):
             places = _places("feature", features, store.features, store)
             self.columns = None if places == list(range(len(store.features))) else places
         self.features = [store.features[n] for n in self.columns or range(len(store.features))]
-        self.relative: Relative | None = None
+        self.stats = store.stats
+        self.rescaler: Rescaler | None = None
         if relative is not False:
             prices = [*filter(is_price, store.features)] if relative is True else relative
-            self.relative = Relative.of(
+            self.rescaler = Relative.of(
                 store, _places("feature", prices or "close", store.features, store)
             )
         chosen = None
@@ -113,7 +116,7 @@ class WindowDataset(Dataset[Batch]):
 
     @cached_property
     def _rows(self) -> Rows:
-        return Rows(mapped(self.store), self.lookback, self.columns, self.relative)
+        return Rows(mapped(self.store), self.lookback, self.columns, self.rescaler)
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -127,7 +130,7 @@ class WindowDataset(Dataset[Batch]):
         items = self._checked(item)
         if items.ndim:
             return self.shaped(self.gather(items))
-        if self.relative is not None:
+        if self.rescaler is not None:
             return self.shaped(
                 {name: own[0].clone() for name, own in self.gather(items[None]).items()}
             )
@@ -192,9 +195,21 @@ class WindowDataset(Dataset[Batch]):
             yield column[self.selection[np.arange(first, min(first + _ITEMS_AT_ONCE, len(self)))]]
 
     def subset(self, items: ArrayLike) -> "WindowDataset":
-        subset = object.__new__(type(self))
-        vars(subset).update(self._state(), _source=self.selection[self._checked(items)])
-        return subset
+        return self._over(self.selection[self._checked(items)])
+
+    def narrowed(self, start: dt.date, end: dt.date, exit_before: int | None) -> "WindowDataset":
+        source = cast(Filter, self._source)
+        return self._over(replace(source, start=start, end=end, exit_before=exit_before))
+
+    def normalise_by(self, stats: Stats) -> None:
+        """Once, and before anything is read."""
+        relative = cast(Relative | None, self.rescaler)
+        self.stats, self.rescaler = stats, Refitted.of(self.store, stats, relative)
+
+    def _over(self, source: Filter | Numbers) -> "WindowDataset":
+        other = object.__new__(type(self))
+        vars(other).update(self._state(), _source=source)
+        return other
 
 
 Windows = WindowDataset | Subset[Batch]

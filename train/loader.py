@@ -48,7 +48,7 @@ class Loader:
         self.threads = default_threads() if spec.threads is None else spec.threads
         self.prefetch = spec.prefetch or self.threads + 2
         self.rows = place_rows(
-            dataset.store, dataset.lookback, dataset.columns, dataset.relative, spec.cache, device
+            dataset.store, dataset.lookback, dataset.columns, dataset.rescaler, spec.cache, device
         )
         pinned = spec.pin_memory and device.type == "cuda"
         self._buffers = Buffers(pinned=True) if pinned else dataset.buffers

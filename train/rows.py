@@ -13,7 +13,7 @@ from barstore.errors import SettingsError
 from barstore.store.reader import Store
 from barstore.train.buffers import Buffers, aligned
 from barstore.train.collate import Fields
-from barstore.train.relative import Relative
+from barstore.train.refitted import Rescaler
 from barstore.wording import size
 
 Columns = Sequence[int] | None
@@ -32,12 +32,12 @@ class Rows:
         rows: torch.Tensor,
         lookback: int,
         columns: Columns = None,
-        relative: Relative | None = None,
+        rescaler: Rescaler | None = None,
     ) -> None:
         count, width = rows.shape
         self.device = rows.device
         self._rows = rows  # a cached copy lives as long as some loader holds it
-        self._relative = relative and relative.to(rows.device)
+        self._rescaler = rescaler and rescaler.to(rows.device)
         self._columns = None if columns is None else torch.tensor(columns, device=rows.device)
         # Item i of this view is the whole window that starts at row i, so it is one memcpy.
         self._by_start = rows.as_strided((count - lookback + 1, lookback, width), (width, width, 1))
@@ -52,8 +52,8 @@ class Rows:
         self, starts: torch.Tensor, mask: torch.Tensor | None, buffers: Buffers
     ) -> torch.Tensor:
         windows = self._select(self._by_start, 0, starts, buffers)
-        if self._relative is not None:
-            self._relative.rescale(windows, mask)
+        if self._rescaler is not None:
+            self._rescaler.rescale(windows, mask)
         if self._columns is None:
             return windows
         chosen = self._select(windows.flatten(0, 1), 1, self._columns, buffers)
@@ -78,30 +78,30 @@ def place_rows(
     store: Store,
     lookback: int,
     columns: Columns,
-    relative: Relative | None,
+    rescaler: Rescaler | None,
     cache: str,
     device: torch.device,
 ) -> Rows:
     """The rows where `cache` wants them. Loaders of one store share one copy."""
     home = torch.device("cpu") if cache == "ram" else device
     if cache == "none" or (cache == "auto" and home.type != "cuda"):
-        return Rows(mapped(store), lookback, columns, relative)
-    # Relative prices need the close, so then the copy has every column and batches choose.
-    columns, chosen = (columns, None) if relative is None else (None, columns)
+        return Rows(mapped(store), lookback, columns, rescaler)
+    # A rescaler needs the store's columns, so then the copy has every column and batches choose.
+    columns, chosen = (columns, None) if rescaler is None else (None, columns)
     key = (store.fingerprint, columns and tuple(columns), home)
     copy = _copies.get(key)
     if copy is None:
         shape = (len(store.rows), len(columns or store.features))
         needed, free = 4 * shape[0] * shape[1], _free_bytes(home)
         if cache == "auto" and needed > _AUTO_SHARE * free:
-            return Rows(mapped(store), lookback, columns or chosen, relative)
+            return Rows(mapped(store), lookback, columns or chosen, rescaler)
         if needed > free:
             raise SettingsError(
                 f"cache={cache!r} needs {size(needed)} for the rows of {store.path}, and {home} "
                 f"has {size(free)} free; use cache='none', which reads them through the page cache"
             )
         copy = _copies[key] = _copied(store, columns, shape, home)
-    return Rows(copy, lookback, chosen, relative)
+    return Rows(copy, lookback, chosen, rescaler)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -62,6 +62,7 @@ class Filter:
     instruments: NDArray[np.uint8] | None = None  # a bit for each of the store's
     labelled: bool = False
     horizon: int | None = None
+    exit_before: int | None = None  # a local time
 
     def select(self, store: Store) -> Selection:
         span, entries = store.between(self.start, self.end), store.entries
@@ -75,6 +76,8 @@ class Filter:
                 chosen &= ~np.isnan(store.labels(self.horizon)[piece])
             if self.instruments is not None:
                 chosen &= np.unpackbits(self.instruments).view(np.bool_)[entries.instrument[piece]]
+            if self.exit_before is not None:
+                chosen &= entries.exit_time[piece].view(np.int64) < self.exit_before
             edges.append(first + np.flatnonzero(np.diff(chosen, prepend=False, append=False)))
         firsts, stops = np.concatenate(edges).reshape(-1, 2).T
         return Selection(firsts, stops - firsts)

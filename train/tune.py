@@ -109,7 +109,7 @@ class Tuner:
             batch = [values.to(self._device) for values in self._batch(size)]
             try:
                 self._step(batch)
-                seconds = time_calls(lambda: self._step(batch), self._device, self._slice)
+                seconds = time_calls(lambda: self._step(batch), self._device, self._slice)  # noqa: B023
             except torch.OutOfMemoryError:
                 raise SettingsError(
                     f"a step on {size:,} windows does not fit on {self._device}; lower --batch-size"

@@ -14,7 +14,8 @@ import typer
 from barstore import __version__
 from barstore.errors import BarstoreError, BarstoreWarning
 
-COMMANDS = ("build", "inspect", "train", "predict", "evaluate", "export", "tune", "demo")
+_WITHOUT_TORCH = ("build", "inspect", "append", "refit", "verify", "audit")
+COMMANDS = (*_WITHOUT_TORCH, "train", "predict", "evaluate", "export", "tune", "demo")
 
 
 def _app(wanted: str) -> typer.Typer:
@@ -56,7 +57,7 @@ def _terminate(number: int, _: Any) -> NoReturn:
 
 def main() -> None:
     # These do not use numpy's BLAS, whose idle threads spin for 0.1 s on every core at import.
-    if sys.argv[1:2] in (["build"], ["inspect"]):
+    if "".join(sys.argv[1:2]) in _WITHOUT_TORCH:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make many objects and little garbage: collecting rarely, and not at exit, saves 0.1 s.
     gc.set_threshold(100_000)

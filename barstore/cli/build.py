@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import barstore
-from barstore.cli.options import AsJson, Config, with_settings
+from barstore.cli.options import AsJson, Config, Overwrite, with_settings
 from barstore.cli.summary import Facts, Line, found_lines, show, store_facts, store_lines
 from barstore.pipeline.settings import GROUPS
 from barstore.wording import counted, size
@@ -23,9 +23,7 @@ def build(
     out: Annotated[str, typer.Option(metavar="STORE", help="The folder to make.")],
     *,
     config: Config = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a store, once the new one is whole.")
-    ] = False,
+    overwrite: Overwrite = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Say what the build would make and need.")
     ] = False,

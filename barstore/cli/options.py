@@ -15,6 +15,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object inst
 Config = Annotated[
     str | None, typer.Option(metavar="FILE.toml", help="Settings; flags overrule them.")
 ]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a store, once the new one is whole.")
+]
 RunPath = Annotated[
     str, typer.Argument(metavar="RUN", help="A folder made by train, or its export.")
 ]

@@ -1,9 +1,10 @@
 """What commands print: one dict of facts, as JSON or as lines for people."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from barstore.errors import CheckError
 from barstore.store.layout import Layout, label_text
 from barstore.wording import counted, duration, listed, size
 
@@ -19,6 +20,7 @@ _ROW_FATES = {
     "overruled_duplicates": "overruled by --duplicates",
     "outside_hours": "outside --calendar",
     "merged": "merged by --resample",
+    "already_stored": "given again",
     "not_selected": "outside the dates and instruments",
 }
 _WINDOW_FATES = {
@@ -49,6 +51,18 @@ def show(facts: Facts, lines: Iterable[Line], *, as_json: bool) -> None:
         return
     for label, text in lines:
         print(f"{label:<12} {text}" if label else text, flush=True)
+
+
+def show_check(
+    check: Callable[[], Facts], lines: Callable[[Facts], Iterable[Line]], *, as_json: bool
+) -> None:
+    """Its facts are shown whether or not it passes."""
+    try:
+        facts = check()
+    except CheckError as error:
+        show(error.facts, lines(error.facts), as_json=as_json)
+        raise
+    show(facts, lines(facts), as_json=as_json)
 
 
 def store_facts(store: "Store") -> dict[str, Any]:
@@ -96,11 +110,11 @@ def found_lines(facts: Facts) -> Iterator[Line]:
     labels = f"{facts['labelled']:,} windows have {label_text(settings, horizon)}; {without}"
     labels += f"; also at --horizon {listed(others)}" if others else ""
     yield "labels", labels if facts["labelled"] else "none: this store has no labels"
-    yield from (("quality", line) for line in _quality(facts))
+    yield from (("quality", line) for line in quality_lines(facts))
     yield from (("note", note) for note in facts["notes"])
 
 
-def _quality(facts: Facts) -> Iterator[str]:
+def quality_lines(facts: Facts) -> Iterator[str]:
     findings = facts.get("quality", {})
     for kind, (noun, rest) in _QUALITY.items():
         if count := findings.get(kind, {}).get("count"):
@@ -127,6 +141,10 @@ def store_lines(facts: Facts) -> Iterator[Line]:
     yield from found_lines(facts)
     if cells := [f"{count:,} in {name}" for name, count in facts["missing_cells"].items() if count]:
         yield "missing", f"{listed(cells)}; {_FILLS[facts['settings']['missing']]}"
+    yield from result_lines(facts)
+
+
+def result_lines(facts: Facts) -> Iterator[Line]:
     yield (
         "splits",
         listed(f"{count:,} {split}" for split, count in facts["splits"].items() if count),

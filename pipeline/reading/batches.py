@@ -102,7 +102,7 @@ def to_batch(
     times, offsets = read_times(own, block, clock)
     cells = block.columns[len(block.columns) - len(layout.values) :]
     values = [
-        in_cells(table, block, [position], lambda: columns.numbers.floats(column))
+        in_cells(table, block, [position], lambda: columns.numbers.floats(column))  # noqa: B023
         for position, column in zip(layout.values, cells, strict=True)
     ]
     batch = Batch(times, read_instruments(own, block), values)

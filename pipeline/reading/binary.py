@@ -23,7 +23,7 @@ from barstore.wording import first_line
 
 _VALUES = ("open", "high", "low", "close", "amount", "volume")
 _RECORD = np.dtype(
-    [("day", "<u2"), ("minute", "<u2"), *((name, "<f4") for name in _VALUES[:5])]
+    [("day", "<u2"), ("minute", "<u2"), *((name, "<f4") for name in _VALUES[:5])]  # noqa: RUF005
     + [("volume", "<u4"), ("spare", "<u4")]
 )
 

@@ -59,6 +59,7 @@ class Columns:
     prices: tuple[int, ...]  # those that the factor is still to multiply
     day_pattern: str | None
     nights_moved: bool = False  # by the view of --sql
+    unmarked: frozenset[str] = frozenset()  # values that vary with how much history --sql is given
     time: str  # as the first table names it
     instrument: str
 

@@ -43,6 +43,12 @@ def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
     return sorted(by_target.values(), key=lambda own: str(own.path))
 
 
+def absolute(entry: StrPath) -> str:
+    """An entry that names the same files from any working folder."""
+    pattern, here = os.path.expanduser(entry), str(Path.cwd())  # noqa: PTH111
+    return str(Path(here if os.path.lexists(pattern) else glob.escape(here), pattern))
+
+
 def described(path: Path, depth: int = 1, *, found: bool = False) -> File:
     try:
         status = path.stat()
@@ -60,12 +66,12 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 
 def _expand(entry: str, others: list[Path]) -> Iterator[File]:
-    pattern = os.path.expanduser(entry)
+    pattern = os.path.expanduser(entry)  # noqa: PTH111
     if os.path.lexists(pattern):
         matches, top = [pattern], Path(pattern).absolute().parts
     elif not glob.has_magic(pattern):
         raise InputError(f"{entry or repr(entry)} does not exist; check the path")
-    elif matches := glob.glob(pattern, recursive=True):
+    elif matches := glob.glob(pattern, recursive=True):  # noqa: PTH207
         top = (*takewhile(lambda own: not glob.has_magic(own), Path(pattern).absolute().parts),)
     else:
         raise InputError(f"no file matches {entry}; check the pattern")

@@ -1,6 +1,8 @@
 """--sql: a user's query, run once. Its result is then read like any Parquet file."""
 
 import glob
+import re
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import duckdb
 
 from barstore.errors import InputError, SettingsError
 from barstore.pipeline.reading.database import Connection, attach, connect, quoted
+from barstore.pipeline.reading.names import SPELLINGS
 from barstore.pipeline.reading.parquet import ParquetTable
 from barstore.pipeline.reading.paths import described
 from barstore.wording import first_line, listed
@@ -21,6 +24,16 @@ def check_query(query: str) -> None:
             raise SettingsError(f"--sql is not valid ({first_line(error)}); correct it") from None
     if kinds != [duckdb.StatementType.SELECT]:
         raise SettingsError("--sql must be one SELECT and nothing else; WITH can name its steps")
+
+
+def uses_history(query: str | None) -> bool:
+    """Whether a row of its result may depend on other bars than its own."""
+    across_rows = re.search(r"(?i)\b(over|group\s+by|qualify)\b", query or "")
+    return bool(across_rows) or len(re.findall(r"(?i)\bbars\b(?!\.)", query or "")) > 1
+
+
+def derived_from_history(query: str | None, values: Iterable[str]) -> frozenset[str]:
+    return frozenset(values).difference(SPELLINGS) if uses_history(query) else frozenset()
 
 
 def run_query(
@@ -76,7 +89,7 @@ def _failure(error: duckdb.Error, columns: list[str], *, replayed: bool) -> Exce
     reason = first_line(error)
     if replayed and isinstance(error, duckdb.PermissionException):
         return SettingsError(
-            f"the run's --sql reads more than the sources ({reason}); if you trust it, give it "
+            f"the stored --sql reads more than the sources ({reason}); if you trust it, give it "
             "again with --sql"
         )
     if isinstance(error, duckdb.OutOfMemoryException):

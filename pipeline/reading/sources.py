@@ -31,6 +31,7 @@ Source = Any
 class Sources:
     tables: list[Table]
     databases: list[Path]
+    inputs: list[str]
 
 
 class Opener:
@@ -142,7 +143,7 @@ def open_sources(
         for assumption in table.assumptions:
             said.add(assumption, table.short_name)
     notes += said.sentences("file")
-    return Sources(tables, opener.databases)
+    return Sources(tables, opener.databases, [paths.absolute(own) for own in entries])
 
 
 def _with_prices(

@@ -1,40 +1,11 @@
-import datetime as dt
-
 import numpy as np
 import pandas as pd
 import pytest
 
-from markets import ROOT, contents, ragged
+from markets import PANELS, contents, ragged, random_settings
 from naive import assert_equals_naive, naive_windows
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
-PANELS = ROOT.parent / "shared"
-
-
-def random_settings(rng):
-    def maybe(value, chance=0.4):
-        return value if rng.random() < chance else None
-
-    def day(low, high):
-        return dt.date(2024, 1, 1) + dt.timedelta(int(rng.integers(low, high)))
-
-    settings = {
-        "features": list(rng.permutation(["close", "volume", "signal"])[: rng.integers(1, 4)]),
-        "lookback": int(rng.choice([1, 2, 5, 12, 30])),
-        "horizon": int(rng.integers(1, 4)),
-        "missing": str(rng.choice(["ffill", "ffill", "drop", "mean"])),
-        "start": maybe(day(5, 35)),
-        "end": maybe(day(65, 90)),
-        "valid_from": maybe(day(50, 58), 0.7),
-        "test_from": maybe(day(58, 70)),
-        "max_gap": maybe(dt.timedelta(days=5), 0.2),
-    }
-    settings["log1p"] = [name for name in settings["features"] if rng.random() < 0.5]
-    if settings["valid_from"] or settings["test_from"]:
-        settings["embargo"] = int(rng.integers(3))
-    settings["min_lookback"] = maybe(int(rng.integers(1, settings["lookback"] + 1)))
-    at = [[dt.time(10, 30)], [dt.time(9, 45), dt.time(10), dt.time(14)]][rng.integers(2)]
-    return settings | [{}, {"at": at}, {"every": int(rng.choice([1, 3, 40]))}][rng.integers(3)]
 
 
 @pytest.mark.parametrize("seed", range(80))

@@ -1,0 +1,1 @@
+"""barstore.audit: looking for look-ahead by experiment."""

@@ -1,0 +1,88 @@
+"""Making a store's successor out of its own files, without copying them.
+
+The successor's folder holds hard links to the files that only grow. What is added to their ends
+lies beyond the sizes in the old manifest, so no reader sees it before the two folders are swapped.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from barstore.draft import Draft, need_room
+from barstore.publish import MANIFEST, sync
+from barstore.store.manifest import APPENDING, GROWING, INDEX, TAIL, Manifest
+
+_COPY_BYTES = 1 << 20
+
+
+def roll_back(draft: Draft) -> None:
+    """Undoes whatever an append did to the store before it was cut off."""
+    if draft.result.exists():
+        shutil.rmtree(draft.result)
+    if not (marker := draft.target / APPENDING).exists():
+        return
+    files = Manifest.read(draft.target).files
+    sizes = {draft.target / name: files[name]["bytes"] for name in GROWING if name in files}
+    if all(map(_is_ours_alone, sizes)):
+        for path, size in sizes.items():
+            os.truncate(path, min(size, path.stat().st_size))
+            sync(path)
+        marker.unlink()
+
+
+@contextmanager
+def grown(draft: Draft, old: Manifest, parts: Path) -> Iterator[None]:
+    """Fills the draft's result, but for its manifest. `parts` has the new ends and whole files."""
+    store, result = draft.target, draft.result
+    need_room(store, sum((parts / name).stat().st_size for name in GROWING), "the append")
+    try:
+        (store / APPENDING).touch()
+        sync(store)
+        for name in GROWING:
+            if not (_is_ours_alone(store / name) and _linked(store / name, result / name)):
+                need_room(result, old.files[name]["bytes"], f"a copy of {name}")
+                copy_start(store / name, result / name, old.files[name]["bytes"])
+            with (parts / name).open("rb") as new, (result / name).open("r+b") as file:
+                file.truncate(file.seek(old.files[name]["bytes"]))
+                shutil.copyfileobj(new, file, _COPY_BYTES)
+        for name in (INDEX, TAIL):
+            _link_or_copy(parts / name, result / name)
+        ours = {MANIFEST, APPENDING, *old.files}
+        shutil.copytree(  # whatever else the user keeps there, and the folder's permissions
+            store,
+            result,
+            symlinks=True,
+            ignore=lambda folder, _: ours if Path(folder) == store else (),
+            copy_function=_link_or_copy,
+            dirs_exist_ok=True,
+        )
+        yield
+    except BaseException:
+        with suppress(OSError):
+            roll_back(draft)
+        raise
+
+
+def copy_start(source: Path, target: Path, size: int) -> None:
+    shutil.copyfile(source, target)
+    os.truncate(target, size)
+
+
+def _is_ours_alone(path: Path) -> bool:
+    """Not shared with a snapshot, nor a link to somewhere else."""
+    return not path.is_symlink() and path.is_file() and path.stat().st_nlink == 1
+
+
+def _linked(source: Path | str, target: Path | str) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True
+
+
+def _link_or_copy(source: Path | str, target: Path | str) -> None:
+    if not _linked(source, target):
+        shutil.copy2(source, target)

@@ -1,0 +1,206 @@
+import os
+import pickle
+import shutil
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import barstore
+from barstore import BarstoreError, BarstoreWarning
+from markets import (
+    PANELS,
+    ROOT,
+    assert_same_windows,
+    contents,
+    days,
+    ragged,
+    random_settings,
+    raw,
+    trading,
+    write,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
+WEEKS = [str(own.date()) for own in pd.bdate_range("2024-03-04", periods=12)]
+
+
+@pytest.fixture
+def appended(build):
+    """Builds from the first part and appends the others, each time as a rebuild would have it."""
+
+    def appended(parts, **settings):
+        store = build(parts[0], as_is=True, **settings)
+        donor = shutil.copytree(store.path, store.path.with_name("donor"))
+        for count, part in enumerate(parts[1:], start=2):
+            store = barstore.append(store, part)
+            whole = pd.concat(parts[:count])
+            rebuilt = build(whole, as_is=True, stats_from=donor, **settings)
+            assert_same_windows(store, rebuilt)
+            for key in ("labelled", "splits", "padded", "days", "instruments", "missing_cells"):
+                if key != "missing_cells" or "resample" not in settings:
+                    assert store.manifest.report[key] == rebuilt.manifest.report[key]
+        assert barstore.verify(store)["ok"]
+        assert contents(barstore.append(store, whole)) == contents(store)
+        return store
+
+    return appended
+
+
+def cut(bars, rng, count, least=0.5):
+    times = np.sort(bars["date"].unique())
+    edges = np.sort(rng.choice(times[int(least * len(times)) :], count, replace=False))
+    return [own for _, own in bars.groupby(edges.searchsorted(bars["date"], "right"))]
+
+
+def with_prices(bars, rng):
+    close = (100 + rng.normal(size=len(bars)).cumsum() / 10).round(2)
+    volume = rng.integers(1, 1000, len(bars)).astype(float)
+    return bars.assign(close=close, open=close + 0.5, volume=volume, amount=volume * 128)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BARSTORE_SEEDS", 40))))
+def test_a_ragged_market_appended_at_random_cuts_equals_its_rebuild(seed, appended, shrink):
+    rng = np.random.default_rng(seed)
+    if seed % 2:
+        shrink(chunk_rows=int(rng.choice([16, 64, 400])), run_rows=50, batch_rows=25)
+    while True:
+        bars, settings = ragged(rng), random_settings(rng) | {"end": None}
+        bars["open"], bars["amount"] = bars["close"] + 1, bars["volume"] * 20
+        settings["label"] = str(rng.choice(["close", "close", "next-open", "vwap"]))
+        settings["horizon"] = [settings["horizon"], 4][: rng.integers(1, 3)]
+        try:
+            appended(cut(bars, rng, 4), **settings)
+            return
+        except BarstoreError as error:
+            assert any(own in str(error) for own in ("no window", "no value in the training"))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("sessions", "settings"),
+    [
+        (["09:31-11:30", "13:01-15:00"], {"resample": "30m"}),
+        (["09:30-11:29", "13:00-14:59"], {"resample": "45m", "every": 2, "stamp": "start"}),
+        (["09:00-11:30", "13:00-15:30"], {"calendar": "XSHG", "stamp": "end", "at": "10:00,15:00"}),
+        (["09:01-10:00", "21:01-22:00"], {"day_start": "21:00", "at": "21:30,09:45"}),
+        (["09:01-10:00", "21:01-22:00"], {"day_start": "21:00", "resample": "20m", "embargo": 1}),
+        (["00:00-23:59"], {"stamp": "start", "label": "next-open"}),
+    ],
+)
+def test_appending_keeps_to_market_time(appended, sessions, settings, seed):
+    rng = np.random.default_rng(seed)
+    bars = with_prices(trading(WEEKS[:7] + WEEKS[8:], *sessions, names="AB"), rng)
+    appended(cut(bars, rng, 6, 0.3), lookback=5, valid_from=WEEKS[9], **settings)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_appending_across_a_change_of_clocks(appended, as_text):
+    bars = with_prices(trading(WEEKS, "09:31-09:40", names="AB"), rng := np.random.default_rng(0))
+    parts = cut(bars, rng, 4, 0.2)
+    for part in parts:
+        part["date"] = part["date"].dt.tz_localize("America/New_York")
+        part["date"] = part["date"].astype(str) if as_text else part["date"]
+    store = appended(parts, lookback=15)
+    with pytest.raises(BarstoreError, match=r"are in Asia/Tokyo|without a zone|changed"):
+        barstore.append(store, bars.assign(date=bars["date"].dt.tz_localize("Asia/Tokyo")))
+
+
+@pytest.mark.skipif(not PANELS.exists(), reason="the real panels are not present")
+def test_a_real_panel_appended_month_by_month_equals_its_rebuild(appended):
+    bars = pd.read_parquet(PANELS / "data" / "ashare-5m")
+    appended(
+        [own for _, own in bars.groupby(bars["date"].dt.to_period("M"))], valid_from="2025-07-01"
+    )
+
+
+def test_labels_are_filled_in_and_new_and_returning_instruments_work(appended):
+    bars = days(A=[1, 2, 4, 2, 1], B=[10, 20, None, None, 30], C=[None, None, None, 5, 6])
+    store = appended(
+        [bars[bars["date"] < "2024-03-06"], bars[bars["date"] > "2024-03-06"]], lookback=2
+    )
+    assert raw(store) == [[1, 2], [10, 20], [2, 4], [4, 2], [2, 1], [20, 30], [5, 6]]
+    assert_allclose(store.index["label"], [1, np.nan, -0.5, -0.5, np.nan, np.nan, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("bars", "message"),
+    [
+        (days(A=[1, 2.5, 3, 4, 5]), "1 bar changed or came late, such as A at 2024-03-05 15:00"),
+        (days(B=[None, 8, None, None, 9]), "such as B at 2024-03-05"),
+        (days(C=[None, None, 8, None, 9]), "C at 2024-03-06 15:00:00 came late"),
+        (days(Z=[1, 2, 3, 4, 5]), "Z at 2024-03-04 15:00:00 came late"),
+        (days(A=[None] * 4 + [5]).rename(columns={"close": "x"}), "close"),
+    ],
+)
+def test_changed_or_late_bars_are_refused_and_nothing_is_added(build, bars, message):
+    store = build(days(A=[1, 2, 3, 4], B=[5, None, 6, 7], C=[1, 2]), lookback=2)
+    before = {path: path.read_bytes() for path in store.path.iterdir()}
+    with pytest.raises(BarstoreError, match=message):
+        barstore.append(store, bars)
+    assert {path: path.read_bytes() for path in store.path.iterdir()} == before
+
+
+def test_the_whole_folder_can_be_given_again_and_an_end_is_lifted(build, tmp_path):
+    write(days(A=[1, 2, 3]), (folder := tmp_path / "bars") / "part-0.parquet")
+    store = barstore.append(build(folder, lookback=2, end="2024-03-05"), folder)
+    assert raw(store) == [[1, 2], [2, 3]]
+    write(days(A=[None] * 3 + [4]), folder / "part-1.parquet")
+    store = barstore.append(store, folder)
+    assert raw(store)[-1] == [3, 4]
+    assert store.manifest.report["source_rows"]["total"] == 3 + 3 + 1
+    assert barstore.append(store, folder).manifest == store.manifest
+
+
+def test_drift_is_warned_of(build):
+    store = build(days(A=[10, 11, 12]), lookback=2)
+    with warnings.catch_warnings(action="error"):
+        barstore.append(store, days(A=[None] * 3 + [12]))
+    with pytest.warns(BarstoreWarning, match=r"drifted: close is \+1.... ?.* deviations"):
+        after = barstore.append(store, days(A=[None] * 4 + [1200]))
+    assert_array_equal(after.stats.mean, store.stats.mean)
+
+
+def test_a_reader_keeps_its_view_and_a_snapshot_and_other_files_stay(build, tmp_path):
+    store = build(days(A=[1, 2, 3]), lookback=2)
+    (store.path / "notes.txt").write_text("mine")
+    dataset, pickled = barstore.WindowDataset(store), pickle.dumps(store)
+    barstore.append(store, days(A=[None] * 3 + [4]))
+    assert raw(store) == [[1, 2], [2, 3]]
+    assert sum(len(x) for x, _ in barstore.loader(dataset, device="cpu")) == 1
+    with pytest.raises(BarstoreError, match="replaced while in use"):
+        pickle.loads(pickled)
+    snapshot = shutil.copytree(store.path, tmp_path / "snapshot", copy_function=os.link)
+    assert len(barstore.append(store, days(A=[None] * 4 + [5]))) == 4
+    assert barstore.verify(snapshot)["ok"]
+    assert (store.path / "notes.txt").read_text() == "mine"
+
+
+def test_a_run_trained_before_an_append_scores_the_store(build, train):
+    bars = with_prices(trading(WEEKS, "09:31-09:35", names="ABC"), np.random.default_rng(0))
+    store = build(bars[bars["date"] < WEEKS[9]], lookback=4, valid_from=WEEKS[6])
+    before = barstore.predict(run := train(store, epochs=1), store)
+    after = barstore.predict(run, barstore.append(store, bars))
+    assert len(after) == len(before) + 9
+    assert_allclose(after["score"][: len(before)], before["score"], atol=1e-6)
+
+
+def test_a_query_that_looks_back_needs_the_bars_before(build):
+    change = "close - lag(close, 2) OVER (PARTITION BY instrument ORDER BY date) AS change"
+    bars, sql = days(A=[1, 2, 4, 8, 16, 32, 64]), f"SELECT *, {change} FROM bars"
+    store = build(bars[:5], lookback=1, sql=sql)
+    for first in (5, 3):
+        with pytest.raises(BarstoreError, match="give the earlier bars"):
+            barstore.append(store, bars[first:])
+    assert raw(barstore.append(store, bars[2:]), 1) == [[3], [6], [12], [24], [48]]
+
+
+def test_a_store_of_format_3_takes_bars_and_an_earlier_one_says_what_to_do(tmp_path):
+    new = days(B=[None] * 4 + [30])
+    store = barstore.append(shutil.copytree(ROOT / "tests/fixtures/store-3", tmp_path / "3"), new)
+    assert raw(store) == [[1, 2], [10, 20], [2, 4], [20, 10], [4, 5], [10, 15], [15, 30]]
+    assert_allclose(store.index["label"], [1, -0.5, 0.25, 0.5, np.nan, 1, np.nan])
+    with pytest.raises(BarstoreError, match=r"format version 1.*--stats-from"):
+        barstore.append(shutil.copytree(ROOT / "tests/fixtures/store-1", tmp_path / "1"), new)
