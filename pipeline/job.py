@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from barstore.errors import InputError, NoWindowError, SettingsError
+from barstore.errors import NoWindowError, SettingsError
 from barstore.pipeline import retime
 from barstore.pipeline.budget import Budget, plan_budget
 from barstore.pipeline.exchange import Exchange
@@ -270,7 +270,7 @@ def prepared(
 def _with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
     if not (with_rows := [table for table in tables if table.rows]):
         others = ", nor has any other source" if len(tables) > 1 else ""
-        raise InputError(f"{tables[0].name} is empty: it has no rows{others}; check the export")
+        raise NoWindowError(f"{tables[0].name} is empty: it has no rows{others}; check the export")
     if empty := [table.name for table in tables if not table.rows]:
         notes.append(f"{counted(len(empty), 'file')} had no rows, such as {empty[0]}")
     return with_rows

@@ -56,6 +56,7 @@ def refit(
         )
         with attempt(draft, budget, work_key("refit", vars(old.manifest), split)) as space:
             manifest = _Refit(space, old, split, draft.result).write(said)
+        manifest.write(draft.result)
         check_destination(draft, target, overwrite=overwrite)
         draft.publish(manifest.fingerprint, manifest.files)
         new = Store(target)

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self, get_origin
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from barstore.publish import MANIFEST, Artifact
 from barstore.store.layout import MAX_FEATURES, MAX_LOOKBACK, NEWEST_VERSION, Layout
+from barstore.store.shape import SHAPE, misfit
 
 DATA = "windows.f32"
 INDEX = "index.arrow"
@@ -28,11 +29,6 @@ STORE = Artifact(
 )
 ROW_TYPE = np.dtype("<f4")
 
-_REPORT_KEYS = {
-    *("files", "time_column", "instrument_column", "instruments", "days", "first_day", "last_day"),
-    *("bar_seconds", "source_rows", "decisions", "left_out", "labelled", "splits"),
-    *("missing_cells", "clipped_cells", "notes", "warnings"),
-}
 WINDOW_SETTINGS = ("features", "log1p", "lookback")
 """The settings that, with the statistics, give the numbers in a window their meaning."""
 
@@ -103,13 +99,12 @@ class Manifest:
         return manifest
 
     def _problem(self) -> str | None:
-        for entry in fields(self):
-            if type(getattr(self, entry.name)) is not (get_origin(entry.type) or entry.type):
-                return f"has the wrong kind of value for {entry.name!r}"
+        if wrong := misfit(vars(self), SHAPE):
+            return f"lacks {wrong.lstrip('.')!r}, or has the wrong kind of value there"
         if problem := _settings_problem(self.settings) or self._files_problem():
             return problem
-        if _REPORT_KEYS - self.report.keys() or self.windows < 1:
-            return "has no windows, or lacks a part of its report"
+        if self.windows < 1:
+            return "has no windows"
         Stats.of(self.stats)
         width, lookback = len(self.settings["features"]), self.settings["lookback"]
         mean, std = self.stats["mean"], self.stats["std"]
@@ -117,7 +112,7 @@ class Manifest:
             return "does not have one mean and one deviation per feature"
         if not all(map(math.isfinite, mean + std)) or min(std) <= 0:
             return "has statistics that cannot normalise"
-        if type(lookback) is not int or not 1 <= lookback <= self.rows:
+        if lookback > self.rows:
             return f"has a lookback of {lookback!r} for {self.rows} rows"
         if self.format_version != (3 if TAIL in self.files else self.layout.version_without_tail):
             return f"has settings that are not those of format version {self.format_version}"
@@ -131,7 +126,7 @@ class Manifest:
             return "lists other files than a store's"
         for name, entry in self.files.items():
             size, block = entry["bytes"], entry["block_bytes"]
-            if type(size) is not int or type(block) is not int or size < 0 or block < 1:
+            if size < 0 or not 1 <= block < 2**31:
                 return f"gives {name} an impossible size"
             if len(entry["xxh3_64"]) != -(-size // block):
                 return f"does not have one checksum for each block of {name}"
@@ -148,25 +143,14 @@ def size_problem(folder: Path, manifest: Manifest, name: str) -> str | None:
 
 
 def _settings_problem(settings: dict[str, Any]) -> str | None:
-    def all_are(kind: type, values: Any, most: int) -> bool:
-        return (
-            type(values) is list
-            and len(values) <= most
-            and all(type(own) is kind for own in values)
-        )
-
-    if not all(all_are(str, settings[name], MAX_FEATURES) for name in ("features", "log1p")):
-        return f"has features that are not up to {MAX_FEATURES:,} names"
-    numbers = [*Layout.of(settings).horizons, settings["every"] or 1, settings["lookback"]]
-    if (
-        not all_are(int, numbers, 18)
-        or len(numbers) < 3
-        or min(numbers) < 1
-        or max(numbers) >= 2**31
-    ):
+    if len(settings["features"]) > MAX_FEATURES:
+        return f"has more than {MAX_FEATURES:,} features"
+    horizons = Layout.of(settings).horizons
+    numbers = [*horizons, settings["every"] or 1, settings["lookback"]]
+    if not 1 <= len(horizons) <= 16 or min(numbers) < 1 or max(numbers) >= 2**31:
         return "has an impossible lookback, horizon or beat"
-    if settings["lookback"] > MAX_LOOKBACK or not all_are(str, settings["at"] or [], 86_400):
-        return "has an impossible lookback or time of decision"
+    if settings["lookback"] > MAX_LOOKBACK:
+        return f"has a lookback above {MAX_LOOKBACK:,}"
     return None
 
 

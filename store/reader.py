@@ -258,7 +258,7 @@ class _Stamp(NamedTuple):
 
 def _stamp(file: str) -> _Stamp:
     try:
-        status = os.stat(file)  # noqa: PTH116
+        status = os.stat(file)  # noqa: PTH116 (for every batch, and Path's takes twice as long)
     except OSError:
         return _Stamp()
     return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)

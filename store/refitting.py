@@ -104,6 +104,7 @@ def refitted(store: Store, cover: NDArray[np.int32], warnings: list[str], map: M
         * (abs(stats.mean - old.mean) + np.sqrt(running.squares / running.weight))
         / stats.std
     )
+    error[(stats.mean == old.mean) & (stats.std == old.std)] = 0
     if (error > TOLERANCE / 4).any():
         raise InputError(
             f"{store.features[error.argmax()]} varies so little in these windows, beside its "

@@ -12,6 +12,7 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
+from barstore.cli.summary import store_facts, store_lines
 from barstore.pipeline.settings import BuildSettings
 from barstore.store.files import checksums
 from barstore.store.manifest import STORE, fingerprint
@@ -33,7 +34,7 @@ def forge(store, change=lambda body: None):
 def mutated(data, rng):
     data = bytearray(data)
     for _ in range(rng.integers(1, 4)):
-        at, size = rng.integers(len(data)), rng.integers(3)
+        at, size = rng.integers(len(data) + 1), rng.integers(3)
         data[at : at + rng.integers(3)] = rng.choice([*b'0919,;"\n\r:-./e \0\xff'], size).tolist()
     return bytes(data)
 
@@ -42,6 +43,7 @@ def use(store, tmp_path):
     for action in (
         lambda: barstore.verify(store),
         lambda: barstore.open(store).index,
+        lambda: list(store_lines(store_facts(barstore.open(store)))),
         lambda: barstore.WindowDataset(store, "all", as_dict=True)[:],
         lambda: barstore.refit(store, tmp_path / "out", valid_from="2024-04-01", overwrite=True),
     ):

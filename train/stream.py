@@ -31,7 +31,7 @@ class WindowStream(IterableDataset[Batch]):
             raise SettingsError("drop_last needs a batch_size; give the stream one")
         size = _WINDOWS_AT_ONCE if batch_size is None else batch_size
         self._sampler = BlockSampler(dataset, size, **settings)
-        self._sampler.blocks  # noqa: B018
+        self._sampler.blocks  # noqa: B018 - made now, so that forked workers share it
         # Epoch, position, and whether that was read; shared, so it reaches persistent workers.
         self._place = torch.zeros(3, dtype=torch.int64, device="cpu")
         self._place.share_memory_()  # type: ignore[no-untyped-call]

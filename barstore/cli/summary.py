@@ -103,7 +103,7 @@ def found_lines(facts: Facts) -> Iterator[Line]:
     windows = counted(facts["windows"], "window")
     yield "decisions", _account(facts["decisions"], windows, facts["left_out"], _WINDOW_FATES)
     if fewest := settings.get("min_lookback"):
-        short = f"{counted(facts['padded'], 'window')} of {fewest:,} bars or more"
+        short = f"{counted(facts.get('padded') or 0, 'window')} of {fewest:,} bars or more"
         yield "padded", f"{short}, with zeros on the left"
     horizon, *others = Layout.of(settings).horizons
     without = f"{facts['windows'] - facts['labelled']:,} have no label"

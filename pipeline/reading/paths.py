@@ -66,7 +66,7 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 
 def _expand(entry: str, others: list[Path]) -> Iterator[File]:
-    pattern = os.path.expanduser(entry)  # noqa: PTH111
+    pattern = os.path.expanduser(entry)  # noqa: PTH111 (Path would turn "" into ".")
     if os.path.lexists(pattern):
         matches, top = [pattern], Path(pattern).absolute().parts
     elif not glob.has_magic(pattern):

@@ -175,7 +175,7 @@ from barstore.cli.app import main
 left = [int(sys.argv.pop(1))]
 def count(event, _):
     left[0] -= event == "os.rename"
-    if not left[0]:
+    if not left[0] and event == "os.rename":
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(count)
 main()
