@@ -27,6 +27,8 @@ __all__ = [
     "loader",
     "open",
     "predict",
+    "pull",
+    "push",
     "recency_weights",
     "refit",
     "train_model",
@@ -36,6 +38,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from barstore.copies import pull, push
     from barstore.pipeline.append import append
     from barstore.pipeline.audit.audit import audit
     from barstore.pipeline.build import build
@@ -79,6 +82,8 @@ else:
         "loader": "barstore.train.loader",
         "open": "barstore.store.reader",
         "predict": "barstore.train.predict",
+        "push": "barstore.copies",
+        "pull": "barstore.copies",
         "recency_weights": "barstore.train.weights",
         "train_model": "barstore.train.trainer",
         "watch": "barstore.train.watch",

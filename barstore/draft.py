@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from barstore.errors import BarstoreError, BarstoreWarning, OutputError
+from barstore.errors import BarstoreError, BarstoreWarning, OutputError, RemoteError
 from barstore.publish import MANIFEST, draft_of, sync, writing
 from barstore.wording import size
 
@@ -74,7 +74,8 @@ class Draft:
         if self._started is None:  # any work here is an earlier attempt's
             return self._key.exists() or self._published.exists()
         long = self.resumed or time.monotonic() - self._started >= WORTH_KEEPING_SECONDS
-        bad_input = isinstance(error, BarstoreError) and not isinstance(error, OutputError)
+        passing = isinstance(error, OutputError | RemoteError)
+        bad_input = isinstance(error, BarstoreError) and not passing
         if keep := long and not bad_input and self._key.exists():
             message = f"the work so far is in {self.folder}; run the same command again to use it"
             warnings.warn(message, BarstoreWarning, stacklevel=1)

@@ -26,6 +26,10 @@ class OutputError(BarstoreError):
     """The result cannot be written where it was asked for."""
 
 
+class RemoteError(BarstoreError):
+    """A cluster, an object store or another rank cannot be reached, or refuses."""
+
+
 class WindowIndexError(BarstoreError, IndexError):
     """There is no window with this number."""
 

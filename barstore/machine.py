@@ -24,3 +24,10 @@ def pages_read_from_disk() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+def launched_rank() -> tuple[int, int]:
+    """This process's rank and the number of ranks, as torchrun tells them."""
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_RUN_ID"} <= os.environ.keys():
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

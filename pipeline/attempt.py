@@ -1,7 +1,7 @@
 """One try at writing a store: it takes up an earlier one's work, and ends in publication."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,30 +37,35 @@ def attempt(
     draft.start(key)
     with workspace(draft.work, budget) as space:
         if key is not None:
-            space.journal = Journal(draft.work, [space, *shared], space.open_files)
+            space.journal = Journal(space.name_scratch(shared))
         yield space
 
 
-def attempt_at(job: Job, draft: Draft, *facts: Any) -> AbstractContextManager[Workspace]:
+@contextmanager
+def attempt_at(job: Job, draft: Draft) -> Iterator[Workspace]:
     """Frames and streams cannot be told from others, so work on them is never taken up."""
     tables = [own.table for own in job.columns.tables]
     sources = [
         (
             table.name,
-            table.file or (digest(table.path) if isinstance(table, ParquetTable) else None),
+            table.file or (digest(table.source.path) if isinstance(table, ParquetTable) else None),
         )
         for table in tables
     ]
     beside = [own for own in (job.settings.window.labels, job.settings.market.universe) if own]
-    facts += (
+    facts = (
         job.settings.to_json(),
         job.default_features,
         job.budget,
         job.donor and job.donor.fingerprint,
     )
     key = work_key(sources, list(map(described, beside)), *facts)
-    shared = [*tables, *job.columns.tables]
-    return attempt(draft, job.budget, key if all(own for _, own in sources) else None, shared)
+    resumable = all(own for _, own in sources)
+    with (
+        attempt(draft, job.budget, key if resumable else None, job.shared) as space,
+        job.on_cluster(space),
+    ):
+        yield space
 
 
 def manifest_of(

@@ -22,7 +22,13 @@ from barstore.pipeline.stamps import check_unchanged
 from barstore.pipeline.survey import Survey
 from barstore.pipeline.tails import keep_tail
 from barstore.pipeline.workspace import Workspace
-from barstore.pipeline.write import index_pieces, reserve_rows, write_index, write_rows
+from barstore.pipeline.write import (
+    data_checksums,
+    index_pieces,
+    reserve_rows,
+    write_index,
+    write_rows,
+)
 from barstore.publish import nearest_folder, sync, writing
 from barstore.settings import StrPath, parsed, path
 from barstore.store.clock import SECOND
@@ -51,6 +57,7 @@ def build(
     *,
     config: StrPath | None = None,
     overwrite: bool = False,
+    client: Any = None,
     dry_run: Literal[False] = False,
     **settings: Any,
 ) -> Store: ...
@@ -63,6 +70,7 @@ def build(
     *,
     config: StrPath | None = None,
     overwrite: bool = False,
+    client: Any = None,
     dry_run: Literal[True],
     **settings: Any,
 ) -> dict[str, Any]: ...
@@ -74,6 +82,7 @@ def build(
     *,
     config: StrPath | None = None,
     overwrite: bool = False,
+    client: Any = None,
     dry_run: bool = False,
     **settings: Any,
 ) -> Store | dict[str, Any]:
@@ -84,9 +93,10 @@ def build(
 
     The keywords are the flags of `barstore build`, such as `features=["close", "volume"]`,
     `lookback=64`, `valid_from="2025-07-01"` or `memory="512MB"`. With `dry_run`, nothing is
-    built, and the result is a dict of what the build would make and need.
+    built, and the result is a dict of what the build would make and need. `client` is a Dask
+    client, whose workers then do the work.
     """
-    chosen = BuildSettings.of(settings, config)
+    chosen = BuildSettings.of(settings | ({"scheduler": client} if client else {}), config)
     target: Path = parsed("--out", out, path)
     result: Store | dict[str, Any]
     if dry_run:
@@ -159,7 +169,7 @@ def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
         manifest = manifest_of(
             job.settings.to_json(),
             stats,
-            {DATA: checksums(folder / DATA), **files},
+            {DATA: data_checksums(space, folder / DATA), **files},
             windows=len(survey.windows),
             rows=survey.rows,
             report=report,
@@ -167,7 +177,8 @@ def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
         )
         manifest.write(folder)
         # Freeing gigabytes of scratch takes a while, and can happen as the disk catches up.
-        market.bars.spill.discard_before(None)
+        if space.executor is space.threads:
+            market.bars.spill.discard_before(None)
         list(syncs)
     return manifest
 

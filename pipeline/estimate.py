@@ -13,7 +13,6 @@ from barstore.pipeline.job import Job
 from barstore.pipeline.ledger import DAY_RECORD
 from barstore.pipeline.market import Market
 from barstore.pipeline.reading.columns import Columns, Layout
-from barstore.pipeline.workspace import workspace
 from barstore.store.arrays import search
 from barstore.store.index import entry_bytes
 from barstore.store.manifest import ROW_TYPE
@@ -24,7 +23,7 @@ _FEW_ROWS = 1 << 20
 
 def estimate(job: Job, folder: Path) -> dict[str, Any]:
     """What the build would make and need. Exact, unless missing cells drop windows."""
-    with workspace(folder, job.budget) as space:
+    with job.workspace(folder) as space:
         market = job.read(space, _for_labels(job))
         survey = job.survey(space, market, labels=True, fit=False)
         outcome.check_windows(job, market, survey, needs_fit=job.donor is None)

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from barstore.errors import NoWindowError, SettingsError
 from barstore.pipeline import retime
 from barstore.pipeline.budget import Budget, plan_budget
+from barstore.pipeline.cluster import Cluster, connected
 from barstore.pipeline.exchange import Exchange
 from barstore.pipeline.fitting import check_features
 from barstore.pipeline.labels import Labeller
@@ -20,11 +21,11 @@ from barstore.pipeline.reading.offsets import Offsets
 from barstore.pipeline.reading.query import check_query, derived_from_history
 from barstore.pipeline.reading.sources import Source, open_sources
 from barstore.pipeline.reading.tables import Table
-from barstore.pipeline.settings import BuildSettings, WindowSpec
+from barstore.pipeline.settings import BuildSettings, ClusterSpec, WindowSpec
 from barstore.pipeline.stamps import noticing_changes
 from barstore.pipeline.survey import Survey, Surveyor
 from barstore.pipeline.universe import Universe
-from barstore.pipeline.workspace import Workspace
+from barstore.pipeline.workspace import Workspace, workspace
 from barstore.settings import flag
 from barstore.store.clock import AS_WRITTEN, day_number, time_of_day
 from barstore.store.days import DayRule
@@ -51,6 +52,7 @@ class Job:
     rule: DayRule
     until: int | None  # the last local time of a bar that is read, in an audit
     pace: Pace | None = None  # of the store that the bars are added to, or compared with
+    cluster: Cluster | None
     inputs: list[str]  # the paths as they were given, but absolute
     universe: Universe | None
     notes: list[str]  # what was assumed
@@ -60,6 +62,27 @@ class Job:
         log1p = tuple(name for name in self.columns.log1p if name in features)
         window = replace(self.settings.window, features=features, log1p=log1p)
         self.settings = replace(self.settings, window=window)
+
+    @property
+    def shared(self) -> list[object]:
+        """What every attempt and every worker has its own copy of."""
+        return [*(own.table for own in self.columns.tables), *self.columns.tables]
+
+    def on_cluster(self, space: Workspace) -> AbstractContextManager[None]:
+        """Lets the cluster, if there is one, run the tasks of a workspace with its own folder."""
+        return self.cluster.serving(space, self.shared) if self.cluster else nullcontext()
+
+    @contextmanager
+    def workspace(self, scratch: Path) -> Iterator[Workspace]:
+        """For work that is neither resumed nor kept."""
+        with ExitStack() as stack:
+            if self.cluster:
+                folder = tempfile.TemporaryDirectory(
+                    ".partial", ".scratch.", scratch, ignore_cleanup_errors=True
+                )
+                scratch = Path(stack.enter_context(folder)).absolute()
+            with workspace(scratch, self.budget) as space, self.on_cluster(space):
+                yield space
 
     def step(self, space: Workspace, compute: Callable[[], Result]) -> Result:
         """As the workspace's, with what the job learns on the way."""
@@ -201,6 +224,11 @@ def prepared(
     start = market.day_start or (exchange.evening_open if exchange else None)
     rule = DayRule(time_of_day(start) if start else 0)
     with ExitStack() as stack:
+        cluster, resources = None, settings.resources
+        if scheduler := settings.cluster.scheduler:
+            cluster = stack.enter_context(connected(scheduler))
+            settings = replace(settings, cluster=ClusterSpec())  # a client cannot be pickled
+            resources = replace(resources, threads=resources.threads or cluster.threads)
         if spec.sql:
             folder = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".sql.", scratch))
             queried = query_sources(
@@ -240,18 +268,19 @@ def prepared(
             tables=sources.tables,
             columns=columns,
             budget=plan_budget(
-                settings.resources,
+                resources,
                 files=len(tables),
                 total_rows=columns.total_rows,
                 columns=len(columns.values),
                 lookback=window.lookback,
-                with_pandas=exchange is not None,
+                with_pandas=exchange is not None or cluster is not None,
             ),
             donor=donor,
             given_labels=Keyed.read(window.labels, ("value", "label")) if window.labels else None,
             exchange=exchange,
             rule=rule,
             until=until,
+            cluster=cluster,
             inputs=sources.inputs,
             universe=universe,
             notes=notes,

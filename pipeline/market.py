@@ -61,7 +61,6 @@ class Market:
 
 @dataclass
 class _Scanned:
-    writer: SpillWriter
     spilled: Spilled
     tally: Tally
 
@@ -83,12 +82,12 @@ def read_market(
     """`offsets` are those of earlier bars, which the clock must fit too."""
     read, window = settings.read, settings.window
     writer = SpillWriter(space, columns, has_nights=rule.has_nights, marked=marked)
-    state = _Scanned(writer, Spilled.of(columns), Tally(offsets=offsets))
+    state = _Scanned(Spilled.of(columns), Tally(offsets=offsets))
     share = columns.total_rows // (4 * space.budget.threads)
     piece_rows = min(_PIECE_ROWS, max(share, _PIECE_ROWS // 4))
 
-    def spill(state: _Scanned, piece: Piece) -> tuple[Spilled, Tally]:
-        return state.writer.write(piece, piece.rows, scanner.batches(piece, own := Tally())), own
+    def spill(_: _Scanned, piece: Piece) -> tuple[Spilled, Tally]:
+        return writer.write(piece, piece.rows, scanner.batches(piece, own := Tally())), own
 
     def scan(selection: Selection) -> Market:
         nonlocal state
@@ -101,20 +100,19 @@ def read_market(
             lambda own: own.rows,
             state,
             _Scanned.absorb,
-            stays=lambda own: own.one_pass,
+            stays=lambda own: (
+                own.one_pass or (own.in_memory and space.executor is not space.threads)
+            ),
         )
-        writer, spilled, tally = state.writer, state.spilled, state.tally
+        spilled, tally = state.spilled, state.tally
         timed = (
             replace(columns, clock=tally.offsets.clock())
             if columns.clock.zone == AS_WRITTEN
             else columns
         )
-        spilled.night_dates.need_moving(
-            settings.market
-        )  # a refusal says more than a duplicate would
-        bars = BarSorter(
-            space, writer.read(spilled.runs), timed, rule, read.duplicates, scanner
-        ).sort()
+        # Its refusal says more than that of a duplicate would.
+        spilled.night_dates.need_moving(settings.market)
+        bars = BarSorter(space, spilled.read(space), timed, rule, read.duplicates, scanner).sort()
         fates = Counter(
             placeholders=spilled.placeholders,
             equal_duplicates=bars.equal_duplicates,

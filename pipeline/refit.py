@@ -19,7 +19,7 @@ from barstore.pipeline.growing import copy_start
 from barstore.pipeline.settings import REFIT_GROUPS, RefitSpec, Resources, SplitSpec, WindowSpec
 from barstore.pipeline.stamps import work_key
 from barstore.pipeline.workspace import Workspace
-from barstore.pipeline.write import reserve_rows, write_index
+from barstore.pipeline.write import data_checksums, reserve_rows, write_index
 from barstore.settings import StrPath, gather, parsed, path
 from barstore.store import refitting
 from barstore.store.clock import Clock
@@ -108,7 +108,7 @@ class _Refit:
         return manifest_of(
             old.manifest.settings | self._split.to_json(),
             stats,
-            {DATA: checksums(folder / DATA), **files},
+            {DATA: data_checksums(space, folder / DATA), **files},
             windows=len(old),
             rows=len(old.rows),
             report=report,

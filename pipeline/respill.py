@@ -72,7 +72,7 @@ def respill(
         fates.update(counts)
     space.release(lambda: bars.spill.discard_before(None))
     duplicates = "last" if joined else "error"
-    new = BarSorter(space, writer.read(spilled.runs), new_columns, rule, duplicates, None).sort()
+    new = BarSorter(space, spilled.read(space), new_columns, rule, duplicates, None).sort()
     fates["equal_duplicates"] += 0 if joined else new.equal_duplicates
     return replace(market, columns=new_columns, bars=new, missing=spilled.missing, fates=fates)
 

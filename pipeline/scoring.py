@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from barstore.pipeline.results import TimeOrder, chunk_rows
 from barstore.pipeline.settings import MarketSpec
 from barstore.pipeline.survey import Survey
 from barstore.pipeline.windows import Mask
-from barstore.pipeline.workspace import Workspace, workspace
+from barstore.pipeline.workspace import Workspace
 from barstore.store.clock import DAY, Ints
 from barstore.store.index import real_bars
 from barstore.store.layout import is_daily
@@ -77,11 +78,11 @@ class RawBars:
         if settings.read.instruments and "instruments" not in given:
             job.notes.append("only the run's --instruments are scored; --instruments '*' takes all")
         self._bar_seconds: Any = store.get("bar_seconds")
-        self.daily = is_daily(store["settings"])
+        self._daily = is_daily(store["settings"])
         self.warnings, self.report = job.warnings, dict[str, Any]()
 
     def checksum(self) -> dict[str, Any]:
-        files = list({table.file.path: None for table in self._job.tables if table.file})
+        files = list({table.file: None for table in self._job.tables if table.file})
         return {"files": len(files), "checksum": checksum_of(files, self._job.budget.threads)}
 
     def scored(
@@ -89,7 +90,7 @@ class RawBars:
     ) -> Iterator[tuple[Ints, list[str], NDArray[np.int32], Floats32]]:
         """Pieces in a store's order: dates, all instruments, places in them, and scores."""
         job = self._job
-        with workspace(self._scratch, job.budget) as space:
+        with job.workspace(self._scratch) as space:
             market = job.read(space)
             survey = job.survey(space, market, labels=False, fit=False)
             self._check(market, survey)
@@ -106,7 +107,7 @@ class RawBars:
             order, kept = TimeOrder(market, survey, _WINDOWS_A_PIECE), scores.mapped()
             for stretch in map(order.stretch, order.spans):
                 times = market.columns.clock.local(survey.windows["time"][stretch.places])
-                if self.daily:
+                if self._daily:
                     times = market.bars.days.of_local(times) * DAY
                 yield times, order.instruments, stretch.instruments, kept[stretch.places]
 
@@ -131,12 +132,12 @@ class RawBars:
         rows = np.empty((0, len(self._stats.mean)), ROW_TYPE)
         results = space.run(
             "score",
-            lambda placed: chunk_rows(market, window, survey, placed, self._stats),
+            partial(chunk_rows, market, window, survey, stats=self._stats),
             survey.chunks,
             lambda placed: placed.chunk.rows,
         )
         for placed, (own, count) in zip(survey.chunks, results, strict=True):
-            market.bars.spill.discard_before(placed.chunk.instruments[-1])
+            space.release(partial(market.bars.spill.discard_before, placed.chunk.instruments[-1]))
             tail = rows[-window.lookback :]  # where an instrument is cut, windows begin in it
             rows, clipped = np.concatenate([tail, own]), clipped + count
             if len(windows := survey.windows[placed.windows].copy()):

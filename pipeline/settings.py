@@ -52,6 +52,13 @@ def _instruments(value: Any) -> tuple[str, ...]:
     return names([name for line in lines for name in items(line) if name])
 
 
+def _scheduler(value: Any) -> Any:
+    is_address = isinstance(value, str) and re.fullmatch(r"local:[1-9]\d{0,2}|(?!local:).+", value)
+    if not (is_address or hasattr(value, "scheduler_info")):
+        raise ValueError("an address such as tcp://host:8786, local:4, or a Dask client")
+    return value
+
+
 def _file(value: Any) -> Path:
     return path(value).absolute()  # a later command reads it again, from anywhere
 
@@ -385,10 +392,20 @@ class AuditSpec(Settings):
     seed: int = option(0, whole(0), "N", "Chooses the times and the instruments.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class ClusterSpec(Settings):
+    scheduler: Any = option(
+        None,
+        _scheduler,
+        "ADDRESS|local:N",
+        "Work on a Dask cluster, or on N new processes. --memory then holds for each worker.",
+    )
+
+
 APPEND_GROUPS = (FormatSpec, UpdateSpec, Resources)
 REFIT_GROUPS = (RefitSpec, Resources)
 AUDIT_GROUPS = (AuditSpec, *APPEND_GROUPS)
-GROUPS = (WindowSpec, ReadSpec, FormatSpec, MarketSpec, SplitSpec, Resources)
+GROUPS = (WindowSpec, ReadSpec, FormatSpec, MarketSpec, SplitSpec, Resources, ClusterSpec)
 
 
 @dataclass(frozen=True)
@@ -399,6 +416,7 @@ class BuildSettings:
     market: MarketSpec
     split: SplitSpec
     resources: Resources
+    cluster: ClusterSpec
 
     def __post_init__(self) -> None:
         start = self.read.start
@@ -419,6 +437,7 @@ class BuildSettings:
             MarketSpec.pick(values),
             SplitSpec.pick(values),
             Resources.pick(values),
+            ClusterSpec.pick(values),
         )
 
     def to_json(self) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 import threading
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from copy import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -24,6 +24,7 @@ from barstore.pipeline.workspace import Workspace
 from barstore.store.arrays import firsts, group_order, key_order, offsets_of
 from barstore.store.arrow import from_numpy, text_bytes, text_offsets, to_numpy
 from barstore.store.clock import Ints
+from barstore.store.files import Scratch
 
 # The store is written in name order, so each range of names can be freed as it is passed, and
 # the store grows into the disk and page cache that the spill leaves.
@@ -37,6 +38,7 @@ class Spilled:
 
     missing: Ints  # cells, per column
     runs: list[Run] = field(default_factory=list)
+    names: dict[Scratch, list[str]] = field(default_factory=dict)  # by writer's fragments
     placeholders: int = 0
     inverted: bool = False  # some high is below its low
     night_dates: NightDates = field(default_factory=NightDates)
@@ -51,6 +53,12 @@ class Spilled:
         self.placeholders += other.placeholders
         self.inverted |= other.inverted
         self.night_dates.update(other.night_dates)
+        for writer, names in other.names.items():
+            self.names[writer] = max(self.names.get(writer, []), names, key=len)
+
+    def read(self, space: Workspace) -> Spill:
+        """The runs must be in the order of the sources."""
+        return Spill(space, self.runs, self.names)
 
 
 class SpillWriter:
@@ -66,17 +74,10 @@ class SpillWriter:
         self._numbers: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Tasks are still writing. What they have added so far is never referred to."""
-        with self._lock:
-            return {
-                name: copy(own) if isinstance(own, dict) else own
-                for name, own in vars(self).items()
-                if name != "_lock"
-            }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each worker gets a writer, and files, of its own."""
+        make = partial(SpillWriter, has_nights=self._has_nights, marked=self._packing.marked)
+        return make, (self._space, self._columns)
 
     def write(self, piece: Piece | None, rows: int, batches: Iterable[Batch]) -> Spilled:
         """`rows` is about how many the batches have."""
@@ -114,10 +115,6 @@ class SpillWriter:
             self._flush(piece, packing, records[:filled], instruments, spilled)
         return spilled
 
-    def read(self, runs: Sequence[Run]) -> Spill:
-        """The spill so far. `runs` are in the order of the sources."""
-        return Spill(self._space, runs, self._fragments.mapped(), self._numbers)
-
     def _flush(
         self,
         piece: Piece | None,
@@ -139,7 +136,8 @@ class SpillWriter:
             fragments["instrument"] = [numbers.setdefault(name, len(numbers)) for name in names]
             if self._bounds is None:
                 self._bounds = names[len(names) // _NAME_RANGES :: len(names) // _NAME_RANGES + 1]
-            bounds = self._bounds
+            bounds = [] if self._space.is_one_of_many else self._bounds
+            spilled.names[self._fragments] = list(numbers)
         base, offsets = self._fragments.append(fragments), offsets_of(fragments["rows"])
         cuts = [0, *(bisect_left(names, bound) for bound in bounds), len(names)]
         for number, (first, stop) in enumerate(pairwise(cuts)):
@@ -153,7 +151,7 @@ class SpillWriter:
         with self._lock:
             if (name_range, packing) not in self._segments:
                 file = self._space.scratch(packing.dtype)
-                self._segments[name_range, packing] = Segment(file, packing, below)
+                self._segments[name_range, packing] = Segment(file, packing, below, self._fragments)
                 if len(self._segments) >= _MOST_SEGMENTS:
                     self._packing = packing.widest()
             return self._segments[name_range, packing]

@@ -11,26 +11,29 @@ import xxhash
 
 from barstore import __version__
 from barstore.errors import InputError
-from barstore.pipeline.reading.tables import Table
+from barstore.pipeline.reading.paths import expand
+from barstore.pipeline.reading.tables import File, Table
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def check_unchanged(tables: Iterable[Table]) -> None:
-    for file in {table.file for table in tables if table.file}:
-        try:
-            now = file.path.stat()
-            same = (now.st_size, now.st_mtime_ns, now.st_ino) == (
-                file.size,
-                file.modified_ns,
-                file.inode,
-            )
-        except OSError:
-            same = False
-        if not same:
+    files = {table.file for table in tables if table.file}
+    listings = {own.entry for own in files if own.entry}
+    objects = {own for entry in listings for own in expand(entry, [])}
+    for file in files:
+        if not (file in objects if file.url else _is_as_it_was(file)):
             raise InputError(
-                f"{file.path} changed while it was being read; run this again once it is whole"
+                f"{file.name} changed while it was being read; run this again once it is whole"
             ) from None
+
+
+def _is_as_it_was(file: File) -> bool:
+    try:
+        now = file.path.stat()
+    except OSError:
+        return False
+    return (now.st_size, now.st_mtime_ns, now.st_ino) == (file.size, file.modified_ns, file.inode)
 
 
 @contextmanager

@@ -1,13 +1,13 @@
-"""What every stage works with: threads, scratch files and the budget that sizes them."""
+"""What every stage works with: an executor, scratch files and the budget that sizes them."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from barstore.pipeline.budget import Budget
 from barstore.pipeline.journal import Journal
+from barstore.pipeline.shelf import Shelf
 from barstore.store.files import Scratch, unnamed_scratch
 
 Task = TypeVar("Task")
@@ -25,9 +26,37 @@ SECONDS_BETWEEN_SAVES = 0.1
 _SAVING_SHARE = 0.01  # of a stage's time, at most
 
 
+Start = Callable[[Task], Callable[[], Result]]
+"""Starts a task, and returns a function that waits for its result."""
+
+
+class Executor(Protocol):
+    depth: int  # tasks to keep under way
+
+    def stage(
+        self, work: Callable[[Task], Result]
+    ) -> AbstractContextManager[Start[Task, Result]]: ...
+
+
+class Threads:
+    def __init__(self, count: int) -> None:
+        self.depth, self._pool = 2 * count, ThreadPoolExecutor(count, "barstore")
+
+    @contextmanager
+    def stage(self, work: Callable[[Task], Result]) -> Iterator[Start[Task, Result]]:
+        yield lambda task: self._pool.submit(work, task).result
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
 class Workspace:
-    def __init__(self, folder: Path, budget: Budget, pool: ThreadPoolExecutor) -> None:
-        self.folder, self.budget, self.pool = folder, budget, pool
+    def __init__(self, folder: Path, budget: Budget) -> None:
+        self.folder, self.budget = folder, budget
+        self.threads = Threads(budget.threads)
+        self.executor: Executor = self.threads
+        self.is_one_of_many = False  # as on a worker
+        self.shelf: Shelf | None = None
         self.open_files = ExitStack()
         self.journal: Journal | None = None
         # Checkpoints are named by their place in the run, which is the same in every attempt.
@@ -35,9 +64,14 @@ class Workspace:
         self._releases: list[Callable[[], None]] = []
 
     def scratch(self, dtype: DTypeLike) -> Scratch:
-        if self.journal:
-            return self.journal.scratch(dtype)
+        if self.shelf:
+            return self.shelf.scratch(dtype)
         return unnamed_scratch(self.folder, dtype, self.open_files)
+
+    def name_scratch(self, shared: Sequence[object]) -> Shelf:
+        """From now on, so that others can find it. The folder must be this workspace's own."""
+        self.shelf = self.shelf or Shelf(self.folder, [self, *shared], self.open_files)
+        return self.shelf
 
     def require(self, *paths: Path) -> None:
         if self.journal:
@@ -45,6 +79,8 @@ class Workspace:
 
     def release(self, free: Callable[[], None]) -> None:
         """Frees scratch as soon as no checkpoint needs it: when the step that used it is saved."""
+        if self.executor is not self.threads:
+            return  # a late duplicate of a task may still read it
         if not self.journal:
             free()
         elif len(self._place) > 1:
@@ -92,7 +128,8 @@ class Workspace:
                     continue
                 self.journal.save(name, (number, state))
                 due = now + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - now) / _SAVING_SHARE)
-            settled(task)
+            if self.executor is self.threads:
+                settled(task)
         return state
 
     def _next_name(self) -> str:
@@ -106,10 +143,12 @@ class Workspace:
         tasks: Sequence[Task],
         rows: Callable[[Task], int],
         stays: Callable[[Task], bool] = lambda _: False,
+        *,
+        local: bool = False,
     ) -> Iterator[Result]:
         """Results in the order of `tasks`, with only a few waiting in memory at a time.
 
-        A task that `stays` is run in the caller's thread.
+        A task that `stays` is run in the caller's thread. A `local` stage keeps to this process.
         """
         pending: deque[tuple[Task, Callable[[], Result]]] = deque()
 
@@ -119,27 +158,32 @@ class Workspace:
             bar.update(rows(task))
             return result
 
-        total = sum(map(rows, tasks))
-        with tqdm(
-            desc=stage, total=total, unit=" rows", unit_scale=True, disable=None, leave=False
-        ) as bar:
+        total, executor = sum(map(rows, tasks)), self.threads if local else self.executor
+        with (
+            tqdm(
+                desc=stage, total=total, unit=" rows", unit_scale=True, disable=None, leave=False
+            ) as bar,
+            executor.stage(work) as start,
+        ):
             for task in tasks:
-                finish = partial(work, task) if stays(task) else self.pool.submit(work, task).result
-                pending.append((task, finish))
-                if len(pending) >= 2 * self.budget.threads:
+                pending.append((task, partial(work, task) if stays(task) else start(task)))
+                if len(pending) >= executor.depth:
                     yield oldest()
             while pending:
                 yield oldest()
 
 
+def spare_page_faults(budget: Budget) -> None:
+    """glibc returns freed blocks to the kernel, unless it has seen a larger one freed."""
+    np.empty(min(30 << 20, budget.run_rows * 128), np.uint8)
+
+
 @contextmanager
 def workspace(folder: Path, budget: Budget) -> Iterator[Workspace]:
-    # glibc returns freed blocks to the kernel unless it has seen a larger one freed. This block
-    # is never touched, and spares every later array its page faults.
-    np.empty(min(30 << 20, budget.run_rows * 128), np.uint8)
-    space = Workspace(folder, budget, ThreadPoolExecutor(budget.threads, "barstore"))
+    spare_page_faults(budget)
+    space = Workspace(folder, budget)
     with space.open_files:
         try:
             yield space
         finally:
-            space.pool.shutdown(cancel_futures=True)
+            space.threads.close()

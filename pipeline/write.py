@@ -14,8 +14,9 @@ from barstore.pipeline.results import TimeOrder, chunk_rows
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.survey import PlacedChunk, Survey
 from barstore.pipeline.workspace import Workspace
+from barstore.store import files
 from barstore.store.clock import Ints
-from barstore.store.files import ArrayFile
+from barstore.store.files import ArrayFile, block_digest
 from barstore.store.index import NOT_A_TIME, SPLITS, Entries, IndexWriter
 from barstore.store.layout import Layout
 from barstore.store.manifest import ROW_TYPE, Stats
@@ -70,6 +71,14 @@ def write_rows(
         ).cells
 
 
+def data_checksums(space: Workspace, path: Path) -> dict[str, Any]:
+    """As `checksums`, by the workspace's executor."""
+    entry: dict[str, Any] = {"bytes": path.stat().st_size, "block_bytes": files.BLOCK_BYTES}
+    blocks = range(-(-entry["bytes"] // files.BLOCK_BYTES))
+    digests = space.run("checksums", partial(block_digest, path, entry=entry), blocks, lambda _: 1)
+    return entry | {"xxh3_64": list(digests)}
+
+
 def index_pieces(
     market: Market, survey: Survey, order: TimeOrder, layout: Layout, before: int = 0
 ) -> list[IndexPiece]:
@@ -118,7 +127,9 @@ def write_index(
 
     path.unlink(missing_ok=True)
     with closing(IndexWriter(path, total, with_exit, instruments, window.layout)) as writer:
-        counts = np.sum(list(space.run("index", write, pieces, lambda _: total // len(pieces))), 0)
+        counts = np.sum(
+            list(space.run("index", write, pieces, lambda _: total // len(pieces), local=True)), 0
+        )
         writer.finish()
     labelled, padded, *splits = counts.tolist()
     return {

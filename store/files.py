@@ -33,9 +33,6 @@ class ArrayFile:
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     raise
-        self.extend(size)
-
-    def extend(self, size: int) -> None:
         if self.file.seek(0, os.SEEK_END) < size:
             self.file.truncate(size)
 
@@ -111,11 +108,6 @@ class Scratch:
         self._file.reserve(count * self.dtype.itemsize)
         self.count = count
 
-    def grow(self, count: int) -> None:
-        """As it was at a checkpoint, when tasks that are now lost had been promised the end."""
-        self._file.extend(count * self.dtype.itemsize)
-        self.count = count
-
     def put(self, first: int, array: NDArray[Any]) -> None:
         self._file.write(first * self.dtype.itemsize, array.astype(self.dtype, copy=False))
 
@@ -128,11 +120,12 @@ class Scratch:
                 file.truncate(size)  # all holes, but a checkpoint that names it still loads
             self.count = 0
 
-    def mapped(self, *, writable: bool = False) -> NDArray[Any]:
-        if not self.count:
+    def mapped(self, count: int | None = None, *, writable: bool = False) -> NDArray[Any]:
+        """Its first `count` items, or all."""
+        if not (count := self.count if count is None else count):
             return np.empty(0, self.dtype)
         mode: Any = "r+" if writable else "r"
-        return np.asarray(np.memmap(self._file.file, self.dtype, mode, shape=self.count))
+        return np.asarray(np.memmap(self._file.file, self.dtype, mode, shape=count))
 
 
 def unnamed_scratch(folder: Path | None, dtype: DTypeLike, open_files: ExitStack) -> Scratch:

@@ -26,6 +26,7 @@ class Progress:
     history: list[dict[str, Any]] = field(default_factory=list)
     best_epoch: int = 0  # counted from 1, as in the history
     metrics_bytes: int = 0
+    ranks: int = 1  # that the position was reached with
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

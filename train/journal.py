@@ -1,10 +1,11 @@
 """What training says as it goes: metrics.jsonl, and TensorBoard on request."""
 
+import io
 import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from barstore.errors import SettingsError
 from barstore.publish import writing
@@ -25,13 +26,18 @@ def tensorboard_writer() -> Any:
 class Journal:
     """Lines written after the checkpoint are dropped, since resuming does those steps again."""
 
-    def __init__(self, folder: Path, progress: Progress, *, tensorboard: bool) -> None:
+    def __init__(self, folder: Path | None, progress: Progress, *, tensorboard: bool) -> None:
+        """Without a folder, as on all ranks but one, nothing is kept."""
+        self._board: Any = None
+        self._file: IO[bytes] = io.BytesIO()
+        self._folder = folder or Path()
+        if folder is None:
+            return
         with writing(folder):
-            self._folder, self._file = folder, (folder / METRICS).open("ab", buffering=0)
+            self._file = (folder / METRICS).open("ab", buffering=0)
         self._file.truncate(min(progress.metrics_bytes, self.size))
         if not progress.step:
             shutil.rmtree(folder / TENSORBOARD, ignore_errors=True)
-        self._board = None
         if tensorboard:
             self._board = tensorboard_writer()(folder / TENSORBOARD, purge_step=progress.step + 1)
 

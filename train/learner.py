@@ -3,15 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, cast
 
 import torch
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from barstore.errors import SettingsError
 from barstore.train.collate import Batch
 from barstore.train.network import Network, Tensors
-from barstore.train.recipe import StepSpec
+from barstore.train.ranks import ALONE, Ranks
+from barstore.train.recipe import BUILT_IN, StepSpec
 
 _TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -56,28 +59,48 @@ def _compiled(module: torch.nn.Module) -> Callable[..., Any]:
 
 class Learner:
     def __init__(
-        self, network: Network, spec: StepSpec, device: torch.device, *, compile: bool = False
+        self,
+        network: Network,
+        spec: StepSpec,
+        device: torch.device,
+        *,
+        compile: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.network, self._spec, self._device = network, spec, device
+        self.network, self.ranks, self._spec, self._device = network, ranks, spec, device
         self._parameters = [own for own in network.module.parameters() if own.requires_grad]
         if not self._parameters:
             raise SettingsError(f"{network.name} has no parameter to train; give it one")
         self._optimiser = torch.optim.Adam(self._parameters, spec.learning_rate)
         self._scaler = torch.amp.GradScaler(device.type, enabled=spec.precision == "fp16")
-        self._forward = _compiled(network.module) if compile else None
+        module, self._without_sync = network.module, cast(Any, nullcontext)
+        if ranks.size > 1:
+            module = DistributedDataParallel(
+                module,
+                broadcast_buffers=False,  # or a rank with a batch more than the others would wait
+                find_unused_parameters=network.name not in BUILT_IN,
+            )
+            self._without_sync = module.no_sync
+        self._forward = _compiled(module) if compile else module
 
-    def step(self, batches: Sequence[Batch], rate: float) -> torch.Tensor:
-        """As on one batch of them all. Returns the loss on its device, since reading it stalls."""
-        spec, windows = self._spec, sum(len(batch[0]) for batch in batches)
+    def step(self, batches: Sequence[Batch], rate: float, windows: int = 0) -> torch.Tensor:
+        """As on one batch of all the `windows` that the ranks have between them.
+
+        Returns this rank's part of the loss, on its device, since reading it stalls.
+        """
+        spec, windows = self._spec, windows or sum(len(batch[0]) for batch in batches)
         self._optimiser.zero_grad()
         losses = []
-        for x, targets, *mask in batches:
-            with torch.autocast(
-                self._device.type, _TYPES[spec.precision], spec.precision != "fp32"
-            ):
-                scores = self.network(x, mask[0] if mask else None, self._forward)
-            loss = LOSSES[spec.loss](scores, targets) * (len(x) / windows)
-            torch.autograd.backward(self._scaler.scale(loss))
+        # A rank without a batch still takes part in the exchange of gradients.
+        for number, (x, targets, *mask) in enumerate(batches or [self.network.blank_batch()], 1):
+            with self._without_sync() if number < len(batches) else nullcontext():
+                with torch.autocast(
+                    self._device.type, _TYPES[spec.precision], spec.precision != "fp32"
+                ):
+                    scores = self.network(x, mask[0] if mask else None, self._forward)
+                loss = LOSSES[spec.loss](scores, targets) * (len(x) / windows if batches else 0)
+                summed = loss * self.ranks.size if self.ranks.size > 1 else loss  # DDP averages
+                torch.autograd.backward(self._scaler.scale(summed))
             losses.append(loss.detach())
         if spec.clip_grad is not None:
             self._scaler.unscale_(self._optimiser)
@@ -89,6 +112,11 @@ class Learner:
 
     def is_finite(self) -> bool:
         return all(own.isfinite().all() for own in self._parameters)
+
+    def share_buffers(self) -> None:
+        """Such as running means: all ranks take the leader's, which are those that are saved."""
+        for buffer in self.network.module.buffers() if self.ranks.size > 1 else ():
+            buffer.copy_(self.ranks.by_leader(buffer.cpu))
 
     def state(self) -> dict[str, Tensors]:
         moments = self._optimiser.state_dict()["state"]
@@ -106,7 +134,11 @@ class Learner:
                 name: torch.tensor(value, dtype=torch.float64 if type(value) is float else None)
                 for name, value in self._scaler.state_dict().items()
             },
-            "random": random,
+            "random": {
+                f"{name}{rank or ''}": state
+                for rank, own in enumerate(self.ranks.gather(random))
+                for name, state in own.items()
+            },
         }
 
     def load_state(self, state: dict[str, Tensors]) -> None:
@@ -117,6 +149,10 @@ class Learner:
             moments[int(place)][name] = value
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
         self._scaler.load_state_dict({name: own.item() for name, own in state["scaler"].items()})
-        torch.set_rng_state(state["random"]["cpu"])
-        if self._device.type == "cuda" and "cuda" in state["random"]:
-            torch.cuda.set_rng_state(state["random"]["cuda"], self._device)
+        cpu, cuda = (
+            state["random"].get(f"{own}{self.ranks.rank or ''}") for own in ("cpu", "cuda")
+        )
+        if cpu is not None:
+            torch.set_rng_state(cpu)
+        if self._device.type == "cuda" and cuda is not None:
+            torch.cuda.set_rng_state(cuda, self._device)

@@ -13,25 +13,29 @@ from barstore.train.dataset import WindowDataset
 from barstore.train.learner import LOSSES
 from barstore.train.loader import loader
 from barstore.train.metrics import correlations, finite
+from barstore.train.ranks import Ranks
 from barstore.train.recipe import AugmentSpec, Recipe
-from barstore.train.run import Run
+from barstore.train.run import Run, scoring_loader
 from barstore.train.samplers import (
     DaySampler,
     OrderedSampler,
     Sampler,
     ShuffledSampler,
+    SizedSampler,
     WeightedSampler,
 )
 from barstore.train.selection import Filter
+from barstore.train.shares import Slices, Turns
 from barstore.train.targets import Target
 from barstore.train.weights import balanced_weights, recency_weights
 
 
 class Lessons:
-    def __init__(self, store: Store, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, store: Store, recipe: Recipe, device: torch.device, ranks: Ranks) -> None:
+        self._ranks = ranks
         data, self._loss = recipe.data, recipe.step.loss
         self.store, train = store, WindowDataset(store, "train", horizon=data.horizon)
-        sampler, numbers = _sampler(train, recipe), train.selection.numbers()
+        sampler, numbers = _share(train, recipe, ranks), train.selection.numbers()
         labels, dates = train.label_column[numbers], store.score_dates(numbers)
         by_day = {
             "--loss ic": self._loss == "ic",
@@ -56,7 +60,7 @@ class Lessons:
         )
         if self.valid_windows:
             valid = WindowDataset(store, "valid", horizon=data.horizon)
-            self._valid = loader(valid, data.batch_size, **feed)
+            self._valid = scoring_loader(valid, data.batch_size, ranks, **feed)
         elif recipe.loop.patience:
             raise SettingsError(
                 f"--patience needs labelled validation windows, and {store.path} has none; "
@@ -66,7 +70,8 @@ class Lessons:
     def validate(self, run: Run) -> dict[str, float | None]:
         if not self.valid_windows:
             return dict.fromkeys(("valid_loss", "ic", "rank_ic"))
-        numbers, scores = self._valid.dataset.indices, np.concatenate([*run.scores(self._valid)])
+        numbers = self._valid.dataset.indices
+        scores = np.concatenate([*run.all_scores(self._valid, self._ranks)])
         labels, dates = self._valid.dataset.label_column[numbers], self.store.score_dates(numbers)
         quality = correlations(dates, scores, labels).mean()
         loss = -quality["ic"]
@@ -81,7 +86,14 @@ class Lessons:
         }
 
 
-def _sampler(dataset: WindowDataset, recipe: Recipe) -> Sampler:
+def _share(dataset: WindowDataset, recipe: Recipe, ranks: Ranks) -> Sampler:
+    whole = _sampler(dataset, recipe, recipe.data.batch_size * ranks.size)
+    if ranks.size == 1:
+        return whole
+    return Slices(whole, ranks) if isinstance(whole, SizedSampler) else Turns(whole, ranks)
+
+
+def _sampler(dataset: WindowDataset, recipe: Recipe, batch_size: int) -> Sampler:
     data, name = recipe.data, recipe.sampler
     if name == "days":
         return DaySampler(dataset, by_time=not dataset.store.daily, seed=data.seed)
@@ -91,6 +103,6 @@ def _sampler(dataset: WindowDataset, recipe: Recipe) -> Sampler:
             if name == "recency"
             else balanced_weights(dataset)
         )
-        return WeightedSampler(dataset, data.batch_size, weights=weights, seed=data.seed)
+        return WeightedSampler(dataset, batch_size, weights=weights, seed=data.seed)
     kind = {"shuffled": ShuffledSampler, "ordered": OrderedSampler, "blocks": BlockSampler}[name]
-    return kind(dataset, data.batch_size, seed=data.seed)
+    return kind(dataset, batch_size, seed=data.seed)

@@ -1,6 +1,7 @@
 """The training loop. All its state is in the learner and a Progress, so it can stop at any step."""
 
 import math
+import signal
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from barstore.errors import InputError
+from barstore.errors import InputError, SettingsError
 from barstore.train.checkpoint import Checkpoint, Progress
 from barstore.train.interrupts import deferred_signals
 from barstore.train.journal import Journal
@@ -20,6 +21,7 @@ from barstore.train.lessons import Lessons
 from barstore.train.network import Tensors
 from barstore.train.recipe import Recipe
 from barstore.train.run import Run
+from barstore.wording import counted
 
 Record = dict[str, Any]
 
@@ -50,7 +52,13 @@ class Loop:
         self._folder, self._recipe, self._lessons, self._learner = folder, recipe, lessons, learner
         self.progress = resumed.progress if resumed else Progress()
         self.best: Tensors = resumed.tensors["best"] if resumed else {}
-        self.saved_step = self.progress.step
+        self.saved_step, self._ranks = self.progress.step, learner.ranks
+        if self.progress.position and self.progress.ranks != self._ranks.size:
+            raise SettingsError(
+                f"the checkpoint is within an epoch on {counted(self.progress.ranks, 'rank')}, and "
+                f"this has {self._ranks.size}; resume with as many, or start again with --overwrite"
+            )
+        self.progress.ranks = self._ranks.size
         if resumed:
             learner.load_state(resumed.tensors)
         planned = recipe.loop.epochs * math.ceil(len(lessons.batches) / recipe.step.accumulate)
@@ -64,7 +72,8 @@ class Loop:
         progress, loop = self.progress, self._recipe.loop
         if not progress.step:
             self._save()  # before any other file, since it marks the folder as a run's
-        with closing(Journal(self._folder, progress, tensorboard=loop.tensorboard)) as journal:
+        folder = self._folder if self._ranks.leads else None
+        with closing(Journal(folder, progress, tensorboard=loop.tensorboard)) as journal:
             while progress.epoch < loop.epochs:
                 if loop.patience and progress.epoch - progress.best_epoch >= loop.patience:
                     return "patience"
@@ -99,27 +108,40 @@ class Loop:
             leave=False,
             initial=progress.position,
             unit=" batches",
-            disable=None,
+            disable=None if self._ranks.leads else True,
         )
         with deferred_signals() as caught, bar, closing(iter(loader)) as batches:
-            while progress.step < self._steps and not caught:
+            while progress.step < self._steps and progress.position < len(loader):
                 asked = time.perf_counter()
-                if not (group := list(islice(batches, recipe.step.accumulate))):
+                group = list(islice(batches, recipe.step.accumulate))
+                now, own = time.perf_counter(), sum(len(batch[0]) for batch in group)
+                # Signals and clocks differ, and all ranks must stop, read and save together.
+                windows, stops, reads, saves = self._ranks.sum(
+                    [
+                        own,
+                        len(caught),
+                        now > self._read_at + _SECONDS_BETWEEN_READINGS,
+                        now >= self._saved_at + recipe.loop.checkpoint_seconds,
+                    ]
+                )
+                if stops:
+                    caught[:] = caught or [signal.SIGTERM]
                     break
-                waited = time.perf_counter() - asked
                 rate = learning_rate(recipe.step, progress.step, self._steps)
-                self._recent.waited += waited
-                self._whole.waited += waited
-                loss = self._learner.step(group, rate)
-                self._unread.append((loss, sum(len(batch[0]) for batch in group)))
-                progress.step, progress.position = progress.step + 1, progress.position + len(group)
-                bar.update(len(group))
-                self._keep_books(journal, bar, rate)
+                self._recent.waited += now - asked
+                self._whole.waited += now - asked
+                self._unread.append((self._learner.step(group, rate, int(windows)), int(windows)))
+                taken = min(recipe.step.accumulate, len(loader) - progress.position)
+                progress.step, progress.position = progress.step + 1, progress.position + taken
+                bar.update(taken)
+                self._keep_books(journal, bar, rate, reads=bool(reads), saves=bool(saves))
             self._save()
         return not caught
 
-    def _keep_books(self, journal: Journal, bar: "tqdm[Any]", rate: float) -> None:
-        progress, now = self.progress, time.perf_counter()
+    def _keep_books(
+        self, journal: Journal, bar: "tqdm[Any]", rate: float, *, reads: bool, saves: bool
+    ) -> None:
+        progress = self.progress
         if progress.step % STEPS_A_RECORD == 0:
             self._read_losses()
             recent, self._recent = self._recent, _Pace()
@@ -127,17 +149,17 @@ class Loop:
             loss = {"loss": recent.loss_sum / recent.windows, "learning_rate": rate}
             journal.write("step", place | loss | recent.speed())
             progress.metrics_bytes = journal.size
-        if now > self._read_at + _SECONDS_BETWEEN_READINGS:
+        if reads:
             self._read_losses()
             pace = "{windows_per_second:,.0f} windows/s, waiting {wait_share:.1%}"
             mean = progress.loss_sum / progress.windows
             bar.set_postfix_str(f"loss {mean:.4f}, {pace.format_map(self._whole.speed())}")
-        if now >= self._saved_at + self._recipe.loop.checkpoint_seconds:
+        if saves:
             self._save()
 
     def _read_losses(self) -> None:
         unread, self._unread, self._read_at = self._unread, [], time.perf_counter()
-        losses = torch.stack([loss for loss, _ in unread]).tolist() if unread else []
+        losses = self._ranks.sum(torch.stack([own for own, _ in unread]).tolist()) if unread else []
         for number, (loss, (_, windows)) in enumerate(zip(losses, unread, strict=True), 1):
             if not math.isfinite(loss):
                 raise self._diverged("loss is", self.progress.step - len(unread) + number)
@@ -154,6 +176,7 @@ class Loop:
 
     def _validate(self) -> Record:
         progress = self.progress
+        self._learner.share_buffers()
         record = {
             "epoch": progress.epoch + 1,
             "step": progress.step,
@@ -170,12 +193,13 @@ class Loop:
         self._read_losses()
         if not self._learner.is_finite():
             raise self._diverged("weights are", self.progress.step)
-        Checkpoint(
+        checkpoint = Checkpoint(
             fingerprint=self._lessons.store.fingerprint,
             settings=self._recipe.to_json(),
             progress=self.progress,
             tensors=self._learner.state() | {"best": self.best},
-        ).write(self._folder)
+        )
+        self._ranks.by_leader(lambda: checkpoint.write(self._folder))
         self.saved_step, self._saved_at = self.progress.step, time.perf_counter()
 
 

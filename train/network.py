@@ -68,14 +68,18 @@ class Network:
 
     def prepare(self, device: torch.device, *, padded: bool) -> None:
         """Move to `device`, and try one batch, which also gives lazy layers their shapes."""
-        self.device = device
+        self.device, self._padded = device, padded
         self.module.to(device).eval()
         if padded and not self._takes_mask:
             message = f"{self.name} has no `mask` argument, so it sees padding as zeros"
             warnings.warn(message, BarstoreWarning, stacklevel=2)
-        x = torch.zeros(2, *self._shape, device=device)
+        x, _, *mask = self.blank_batch()
         with torch.no_grad():
-            self(x, x[..., 0] == 0 if padded else None)
+            self(x, mask[0] if mask else None)
+
+    def blank_batch(self) -> tuple[torch.Tensor, ...]:
+        x = torch.zeros(2, *self._shape, device=self.device)
+        return x, x[:, 0, 0], *([x[..., 0] == 0] if self._padded else [])
 
     def _failed(self, doing: str, error: Exception) -> Exception:
         """A user's model is input too. From Python, its own traceback is the cause."""

@@ -15,13 +15,18 @@ from barstore.errors import InputError, SettingsError
 from barstore.store.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store
 from barstore.train.collate import Batch
+from barstore.train.dataset import WindowDataset
 from barstore.train.devices import without_tf32
+from barstore.train.loader import Loader, loader
 from barstore.train.models import MODELS, Transformer
 from barstore.train.network import Model, Network
+from barstore.train.ranks import Ranks
 from barstore.train.run_files import SavedRun
+from barstore.train.samplers import OrderedSampler
+from barstore.train.shares import Turns
 from barstore.train.targets import Target
 
-_BATCHES_AT_ONCE = 16  # fetching scores makes a GPU finish its queue
+BATCHES_AT_ONCE = 16  # fetching scores makes a GPU finish its queue
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +63,23 @@ class Run:
         remaining, on_cuda = iter(batches), self.network.device.type == "cuda"
         while True:
             with torch.inference_mode(), without_tf32() if on_cuda else nullcontext():
-                some = islice(remaining, _BATCHES_AT_ONCE)
+                some = islice(remaining, BATCHES_AT_ONCE)
                 outputs = [self.network(x, *mask) for x, _, *mask in some]
             if not outputs:
                 return
             yield (torch.cat(outputs) * self.target.std + self.target.mean).cpu().numpy()
+
+    def all_scores(self, turns: Iterable[Batch], ranks: Ranks) -> Iterator[NDArray[np.float32]]:
+        """Every rank's, in order. `turns` are this one's, of BATCHES_AT_ONCE each."""
+        own = self.scores(turns)
+        while pieces := [some for some in ranks.gather(next(own, None)) if some is not None]:
+            yield from pieces
+
+
+def scoring_loader(dataset: WindowDataset, batch_size: int, ranks: Ranks, **feed: Any) -> Loader:
+    """For `Run.all_scores`. The batches are one process's, so the scores are too."""
+    sampler = Turns(OrderedSampler(dataset, batch_size), ranks, BATCHES_AT_ONCE)
+    return loader(dataset, sampler=sampler, **feed)
 
 
 def check_fits(saved: SavedRun, store: Store) -> None:

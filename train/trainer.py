@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -11,15 +11,16 @@ import safetensors.torch
 import torch
 
 from barstore import __version__
-from barstore.errors import BarstoreError, BarstoreWarning
+from barstore.errors import BarstoreError, BarstoreWarning, InputError
 from barstore.settings import StrPath, gather, parsed, path
 from barstore.store.reader import Store, as_store
-from barstore.train.devices import choose_device, memory_advice
+from barstore.train.devices import memory_advice
 from barstore.train.journal import tensorboard_writer
 from barstore.train.learner import Learner
 from barstore.train.lessons import Lessons
 from barstore.train.loop import Loop, Record
 from barstore.train.network import Model, Network, model_name
+from barstore.train.ranks import Ranks, joined
 from barstore.train.recipe import GROUPS, Recipe
 from barstore.train.run_folder import RunFolder
 
@@ -40,43 +41,70 @@ def train_model(
     resume: bool = False,
     overwrite: bool = False,
     on_epoch: Callable[[Record], None] | None = None,
+    distributed: bool = False,
     **settings: Any,
 ) -> Trained:
     """Train on a store, and write the run to the folder `out`.
 
     The keywords are the flags of `barstore train`. `model` may also be an `nn.Module`, which is
     left with the best weights, or its class. `on_epoch` gets each epoch's line of metrics.jsonl.
+    With `distributed`, all the ranks of torchrun call this, and train together.
     """
     given = gather(
         GROUPS, settings | {"model": None if model is None else model_name(model)}, config
     )
-    store = as_store(store)
-    folder = RunFolder(parsed("--out", out, path), store, resume=resume, overwrite=overwrite)
+    opened, target = as_store(store), parsed("--out", out, path)
+    with joined(distributed) as ranks:
+        if len(set(ranks.gather(opened.fingerprint))) > 1:
+            raise InputError(f"the ranks have different stores at {opened.path}; copy one to all")
+        folder = ranks.by_leader(
+            lambda: RunFolder(target, opened, resume=resume, overwrite=overwrite)
+        )
+        return _train(opened, folder, model, given, on_epoch or (lambda record: None), ranks)
+
+
+def _train(
+    store: Store,
+    folder: RunFolder,
+    model: Model | None,
+    given: dict[str, Any],
+    on_epoch: Callable[[Record], None],
+    ranks: Ranks,
+) -> Trained:
     if saved := folder.checkpoint:
         limit = saved.settings["max_steps"]
-        is_spent = limit and limit <= saved.progress.step and folder.was_published(saved)
+        is_spent = limit and limit <= saved.progress.step
+        is_spent = is_spent and ranks.by_leader(lambda: folder.was_published(saved))
         recipe = Recipe.resumed(saved.settings | ({"max_steps": None} if is_spent else {}), given)
     else:
         recipe = Recipe.of(given)
-    device = _device(recipe)
+    device = _device(recipe, ranks)
     if recipe.loop.tensorboard:
         tensorboard_writer()
     advice = "lower --batch-size and raise --accumulate to match, or use --precision bf16"
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(recipe.data.seed)
         with memory_advice(advice):
-            lessons, record = Lessons(store, recipe, device), recipe.model.to_manifest()
+            lessons, record = Lessons(store, recipe, device, ranks), recipe.model.to_manifest()
             model = recipe.model.model if model is None else model
             network = Network(model, record["settings"], store.manifest.settings)
             network.prepare(device, padded=store.manifest.layout.padded)
-            learner = Learner(network, recipe.step, device, compile=recipe.loop.compile)
+            if not ranks.leads:  # the same first weights, and then dropout of its own
+                torch.manual_seed(recipe.data.seed + ranks.rank)
+            learner = Learner(
+                network, recipe.step, device, compile=recipe.loop.compile, ranks=ranks
+            )
             loop = Loop(folder.working, recipe, lessons, learner, saved)
-        with _keeping_checkpoint(folder, loop), memory_advice(advice):
-            stopped_by = loop.run(on_epoch or (lambda record: None))
+        with (
+            _keeping_checkpoint(folder, loop) if ranks.leads else nullcontext(),
+            memory_advice(advice),
+        ):
+            stopped_by = loop.run(on_epoch)
     training = {
         "settings": recipe.to_json() | {"device": str(device)},
         "train_windows": lessons.train_windows,
         "valid_windows": lessons.valid_windows,
+        "ranks": ranks.size,
         "history": loop.progress.history,
         "best_epoch": loop.progress.best_epoch,
         "stopped_by": stopped_by,
@@ -94,7 +122,8 @@ def train_model(
         "training": training,
     }
     weights = {"best": loop.best, "last": network.weights()}
-    folder.publish(body, {which: safetensors.torch.save(own) for which, own in weights.items()})
+    files = {which: safetensors.torch.save(own) for which, own in weights.items()}
+    ranks.by_leader(lambda: folder.publish(body, files))
     network.load(loop.best)
     best = loop.progress.history[loop.progress.best_epoch - 1]
     return Trained(
@@ -118,8 +147,8 @@ def _keeping_checkpoint(folder: RunFolder, loop: Loop) -> Iterator[None]:
         ) from error.__cause__
 
 
-def _device(recipe: Recipe) -> torch.device:
-    device, fraction = choose_device(recipe.loop.device), recipe.loop.gpu_memory_fraction
+def _device(recipe: Recipe, ranks: Ranks) -> torch.device:
+    device, fraction = ranks.device(recipe.loop.device), recipe.loop.gpu_memory_fraction
     if fraction and device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(fraction, device)
     elif fraction:

@@ -2,9 +2,11 @@
 
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
+import time
 import warnings
 from importlib import import_module
 from typing import Annotated, Any, NoReturn
@@ -13,8 +15,9 @@ import typer
 
 from barstore import __version__
 from barstore.errors import BarstoreError, BarstoreWarning
+from barstore.machine import launched_rank
 
-_WITHOUT_TORCH = ("build", "inspect", "append", "refit", "verify", "audit")
+_WITHOUT_TORCH = ("build", "inspect", "append", "refit", "verify", "audit", "push", "pull")
 COMMANDS = (*_WITHOUT_TORCH, "train", "predict", "evaluate", "export", "tune", "demo")
 
 
@@ -65,8 +68,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     warnings.simplefilter("always", BarstoreWarning)
     warnings.showwarning = _show_warning
+    is_follower = sys.argv[1:2] in (["train"], ["predict"]) and launched_rank()[0] > 0
+    if is_follower:
+        sys.stdout = io.StringIO()
+        warnings.simplefilter("ignore", BarstoreWarning)
     try:
         _app("".join(sys.argv[1:2]))(prog_name="barstore")
     except BarstoreError as error:
+        if is_follower:  # rank 0 mostly has the same to say, and its exit then ends this one
+            time.sleep(3)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

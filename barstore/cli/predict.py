@@ -1,3 +1,4 @@
+from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,12 +8,12 @@ import typer
 from barstore.cli.options import AsJson, RunPath, with_settings
 from barstore.cli.summary import Facts, Line, scored_lines, show
 from barstore.pipeline.reading.settings import FormatSpec
-from barstore.pipeline.settings import MarketSpec, ReadSpec, Resources
+from barstore.pipeline.settings import ClusterSpec, MarketSpec, ReadSpec, Resources
 from barstore.settings import StrPath, parsed, path
 from barstore.train.settings import PredictSpec
 
 
-@with_settings(PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources)
+@with_settings(PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, ClusterSpec)
 def predict(
     run: RunPath,
     sources: Annotated[
@@ -35,21 +36,26 @@ def predict(
     Example:
       barstore predict run bars/ --out scores.parquet --start 2025-07-01
     """
-    facts = score_to_file(run, sources, parsed("--out", out, path), model, settings)
-    lines = scored_lines(facts) if "decisions" in facts else []
-    show(facts, [*lines, scores_line(facts)], as_json=as_json)
+    if facts := score_to_file(run, sources, parsed("--out", out, path), model, settings):
+        lines = scored_lines(facts) if "decisions" in facts else []
+        show(facts, [*lines, scores_line(facts)], as_json=as_json)
 
 
 def score_to_file(
     run: StrPath, source: Any, out: Path, model: str | None, settings: dict[str, Any]
 ) -> Facts:
+    """Of torchrun's ranks, only the leader writes and has facts."""
     from barstore.publish import nearest_folder, writing
     from barstore.train.predict import Scoring
+    from barstore.train.ranks import joined
     from barstore.train.scores import check_destination, write_scores
 
-    check_destination(out)
-    with writing(out), ExitStack() as stack:
-        scoring = Scoring(run, source, model, settings, nearest_folder(out), stack)
+    with joined(True) as ranks, writing(out), ExitStack() as stack:
+        ranks.by_leader(lambda: check_destination(out))
+        scoring = Scoring(run, source, model, settings, nearest_folder(out), stack, ranks)
+        if not ranks.leads:
+            deque(scoring.pieces(), 0)
+            return {}
         provenance = scoring.provenance()
         count = write_scores(scoring.pieces(), out, provenance, daily=scoring.daily)
     return {

@@ -153,6 +153,12 @@ def result_lines(facts: Facts) -> Iterator[Line]:
     yield "fingerprint", facts["fingerprint"]
 
 
+def copied_lines(facts: Facts, where: str) -> Iterator[Line]:
+    blocks = f"{facts['copied_blocks']:,} of {counted(facts['blocks'], 'block')}"
+    yield "copied", f"{blocks}, {size(facts['copied_bytes'])} of {size(facts['bytes'])}"
+    yield facts["kind"], where
+
+
 def _account(total: int, kept: str, counts: Facts, fates: Mapping[str, str]) -> str:
     others = [f"{counts[key]:,} {fate}" for key, fate in fates.items() if counts.get(key)]
     return f"{total:,} = {' + '.join([kept, *others])}" if others else f"{kept}; none left out"

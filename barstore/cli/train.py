@@ -8,6 +8,7 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, Config, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
+from barstore.machine import launched_rank
 from barstore.settings import StrPath
 from barstore.train.recipe import GROUPS
 from barstore.train.run_files import CHECKPOINT
@@ -34,11 +35,11 @@ def train(
     Example:
       barstore train store --out run --epochs 20 --patience 3 --target rank
     """
-    settings |= {"config": config, "resume": resume, "overwrite": overwrite}
+    settings |= {"config": config, "resume": resume, "overwrite": overwrite, "distributed": True}
     try:
         facts = train_aloud(barstore.open(store), out, as_json, settings)
     except (KeyboardInterrupt, SystemExit):
-        if Path(out, CHECKPOINT).exists():
+        if Path(out, CHECKPOINT).exists() and not launched_rank()[0]:
             print(f"stopped; --resume goes on from the checkpoint in {out}", file=sys.stderr)
         raise
     show(facts, _lines(facts), as_json=as_json)

@@ -19,7 +19,6 @@ from barstore.pipeline.reading.tables import (
 )
 from barstore.store.arrow import from_numpy
 from barstore.store.clock import SECOND
-from barstore.wording import first_line
 
 _VALUES = ("open", "high", "low", "close", "amount", "volume")
 _RECORD = np.dtype(
@@ -32,7 +31,8 @@ class ArrowTable(Table):
     """Read a record batch at a time, and not mapped: mapped pages would count as memory."""
 
     def __init__(self, file: File, *, is_stream: bool) -> None:
-        self.file, self.name, self._is_stream = file, str(file.path), is_stream
+        self.file = self._source = file
+        self.name, self._is_stream = file.name, is_stream
         self.counted = False
         with self._opened(None) as reader:
             self.schema = reader.schema.remove_metadata()
@@ -65,13 +65,11 @@ class ArrowTable(Table):
     def _opened(self, fields: list[int] | None) -> Iterator[Any]:
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         try:
-            with pa.OSFile(self.name) as source:
+            with self._source.open() as source:
                 open_it = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
                 yield open_it(source, options=options)
         except (OSError, pa.ArrowException) as error:
-            raise InputError(
-                f"{self.name} is truncated or damaged ({first_line(error)}); fetch it again"
-            ) from None
+            raise self._source.blame(error) from None
 
 
 class TdxTable(Table):
@@ -79,7 +77,8 @@ class TdxTable(Table):
     assumptions = ("records are read as those of TDX's minute files",)
 
     def __init__(self, file: File) -> None:
-        self.file, self.name = file, str(file.path)
+        self.file = self._source = file
+        self.name = file.name
         self.rows, extra = divmod(file.size, _RECORD.itemsize)
         if extra:
             raise InputError(
@@ -93,9 +92,12 @@ class TdxTable(Table):
     def _columns(self, request: Request) -> Iterator[list[pa.Array]]:
         for first in range(0, self.rows, request.batch_rows):
             try:
-                records = np.fromfile(self.name, _RECORD, request.batch_rows, "", 32 * first)
-            except OSError as error:
-                raise InputError(f"cannot read {self.name}: {error.strerror}; check it") from None
+                with self._source.open() as file:
+                    count = min(request.batch_rows, self.rows - first)
+                    data = file.read_at(count * _RECORD.itemsize, first * _RECORD.itemsize)
+                records = np.frombuffer(data, _RECORD)
+            except (OSError, ValueError) as error:
+                raise self._source.blame(error) from None
             year, rest = np.divmod(records["day"].astype(np.int64), 2048)
             month, day = np.divmod(rest, 100)
             months = ((year + 2004 - 1970) * 12 + month - 1).astype("M8[M]")

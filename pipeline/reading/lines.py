@@ -9,13 +9,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
 from barstore.errors import InputError
-from barstore.pipeline.reading.tables import NotBarsError
+from barstore.pipeline.reading.tables import File, NotBarsError
 from barstore.wording import first_line
 
 BLOCK_BYTES = 1 << 20
@@ -42,14 +41,17 @@ class Archives:
     """Keeps the last few zip files open, since opening one reads its whole directory."""
 
     def __init__(self) -> None:
-        self._open: dict[Path, zipfile.ZipFile] = {}
+        self._open: dict[File, zipfile.ZipFile] = {}
 
-    def __getitem__(self, path: Path) -> zipfile.ZipFile:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Archives, ()
+
+    def __getitem__(self, file: File) -> zipfile.ZipFile:
         recent = self._open
-        if (archive := recent.get(path)) is None:
-            archive = zipfile.ZipFile(path)
+        if (archive := recent.get(file)) is None:
+            archive = zipfile.ZipFile(file.buffered() if file.url else file.path)
             # Replaced whole, for other threads. One that drops out closes with its last reader.
-            self._open = dict([*recent.items(), (path, archive)][-8:])
+            self._open = dict([*recent.items(), (file, archive)][-8:])
         return archive
 
 
@@ -57,13 +59,13 @@ class Archives:
 class Content:
     """A file's bytes, or those of a member of a zip file."""
 
-    path: Path
+    file: File
     compression: str | None = None
     member: tuple[Archives, str] | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.path}/{self.member[1]}" if self.member else str(self.path)
+        return f"{self.file.name}/{self.member[1]}" if self.member else self.file.name
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
@@ -75,18 +77,18 @@ class Content:
                 f"cannot read {self.name}: {error}; check that it holds bars"
             ) from None
         except (*_DAMAGE, pa.ArrowException) as error:
-            raise InputError(
-                f"{self.name} is truncated or damaged ({first_line(error)}); fetch it again"
-            ) from None
+            raise self.file.blame(error) from None
 
     def _open(self) -> Any:
         if self.member:
-            return self.member[0][self.path].open(self.member[1])
+            return self.member[0][self.file].open(self.member[1])
         if self.compression == "xz":
-            return lzma.open(self.path)
+            return lzma.open(self.file.buffered() if self.file.url else self.file.path)
         if self.compression:
-            return pa.CompressedInputStream(pa.OSFile(str(self.path)), self.compression)
-        return self.path.open("rb")
+            return pa.input_stream(
+                self.file.open(), self.compression, BLOCK_BYTES if self.file.url else None
+            )
+        return self.file.buffered()
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ import xxhash
 from barstore.errors import InputError
 from barstore.pipeline.reading.tables import File
 from barstore.settings import StrPath
-from barstore.store.files import digest
+from barstore.store import objects
 from barstore.store.manifest import DATA
 
 PARQUET = (".parquet", ".parq", ".pq")
@@ -32,19 +32,21 @@ def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
     """Every file once, sorted by path: the order in which --duplicates counts them."""
     files: list[File] = []
     for entry in entries:
-        if not (found := list(_expand(os.fspath(entry), others))):
+        if not (found := list(expand(os.fspath(entry), others))):
             held = f", only others such as {min(others).name}" if others else ""
             raise InputError(
                 f"{entry} has no Parquet files, CSV files or other bars{held}; check the path"
             )
         files += found
-    files.sort(key=lambda own: (str(own.path), own.found), reverse=True)
-    by_target = {own.path.resolve(): own for own in files}
-    return sorted(by_target.values(), key=lambda own: str(own.path))
+    files.sort(key=lambda own: (own.name, own.found), reverse=True)
+    by_target = {own.url or own.path.resolve(): own for own in files}
+    return sorted(by_target.values(), key=lambda own: own.name)
 
 
 def absolute(entry: StrPath) -> str:
     """An entry that names the same files from any working folder."""
+    if objects.is_url(entry):
+        return str(entry)
     pattern, here = os.path.expanduser(entry), str(Path.cwd())  # noqa: PTH111
     return str(Path(here if os.path.lexists(pattern) else glob.escape(here), pattern))
 
@@ -65,7 +67,42 @@ def unreadable(path: Path, error: OSError) -> InputError:
     )
 
 
-def _expand(entry: str, others: list[Path]) -> Iterator[File]:
+def head(file: File) -> bytes:
+    """Its first bytes, which tell its kind."""
+    if not (file.url or file.path.is_file()):
+        raise InputError(f"{file.name} is not a regular file; save the bars to one first")
+    try:
+        with file.open() if file.url else file.path.open("rb", buffering=0) as stream:
+            return bytes(stream.read(12))
+    except OSError as error:
+        raise file.blame(error) if file.url else unreadable(file.path, error) from None
+
+
+def expand(entry: str, others: list[Path]) -> Iterator[File]:
+    """`others` gets the files that were passed over for their kind."""
+    return _objects(entry, others) if objects.is_url(entry) else _files(entry, others)
+
+
+def _objects(entry: str, others: list[Path]) -> Iterator[File]:
+    top = objects.fixed_part(entry).count("/") + 1
+    for found in objects.matching(entry):
+        parts, named = found.url.split("/"), found.url == entry
+        path, depth = Path("/", *parts[2:]), 2 if named else len(parts) - top + 1
+        if not named and any(map(_is_hidden, parts[top:])):
+            continue
+        file = File(path, found.size, found.modified_ns, 0, 0, depth, not named, found.url, entry)
+        unmarked = not (path.suffix or path.name.startswith("_")) and found.size
+        if named or suffix_of(path.name) in SUFFIXES or (unmarked and head(file)[:4] == b"PAR1"):
+            yield file
+        elif not path.name.startswith("_"):
+            others.append(path)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("_temporary", "_delta_log")
+
+
+def _files(entry: str, others: list[Path]) -> Iterator[File]:
     pattern = os.path.expanduser(entry)  # noqa: PTH111 (Path would turn "" into ".")
     if os.path.lexists(pattern):
         matches, top = [pattern], Path(pattern).absolute().parts
@@ -96,7 +133,7 @@ def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}; check its permissions") from None
     for child in children:
-        if not child.name.startswith(".") and child.name not in ("_temporary", "_delta_log"):
+        if not _is_hidden(child.name):
             yield from _walk(child, above | {real}) if child.is_dir() else [child]
 
 
@@ -111,14 +148,18 @@ def _starts_like_parquet(path: Path) -> bool:
         return False
 
 
-def checksum_of(paths: Iterable[Path], threads: int) -> str:
+def checksum_of(files: Iterable[File], threads: int) -> str:
     """XXH3-128 of the files' own hex digests, end to end. Names and folders take no part."""
 
-    def read(path: Path) -> str:
+    def read(file: File) -> str:
+        hasher = xxhash.xxh3_128()
         try:
-            return digest(path)
+            with file.buffered() as stream:
+                while data := stream.read(1 << 20):
+                    hasher.update(data)
         except OSError as error:
-            raise unreadable(path, error) from None
+            raise file.blame(error) if file.url else unreadable(file.path, error) from None
+        return hasher.hexdigest()
 
     with ThreadPoolExecutor(threads) as pool:
-        return xxhash.xxh3_128_hexdigest("".join(pool.map(read, paths)).encode())
+        return xxhash.xxh3_128_hexdigest("".join(pool.map(read, files)).encode())

@@ -1,9 +1,11 @@
 """The scan: pieces of the sources, streamed as batches of bars."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import duckdb
 import numpy as np
@@ -12,10 +14,10 @@ import pyarrow as pa
 from barstore.errors import InputError, SettingsError
 from barstore.pipeline.budget import Budget
 from barstore.pipeline.reading.batches import Batch, Selection, Tally, coalesced, to_batch
-from barstore.pipeline.reading.columns import Columns, MappedTable
+from barstore.pipeline.reading.columns import Columns, Layout, MappedTable
 from barstore.pipeline.reading.database import Connection, connect, quoted
 from barstore.pipeline.reading.parquet import ParquetTable, from_clause
-from barstore.pipeline.reading.tables import Block, Request, is_text
+from barstore.pipeline.reading.tables import Block, Bounds, Request, Table, is_text
 from barstore.store.clock import day_text
 from barstore.wording import first_line
 
@@ -36,6 +38,10 @@ class Piece:
     def one_pass(self) -> bool:
         return self.tables[0].table.one_pass
 
+    @property
+    def in_memory(self) -> bool:
+        return self.tables[0].table.in_memory
+
 
 def cut_pieces(tables: Sequence[MappedTable], selection: Selection, rows: int) -> list[Piece]:
     """Pieces of about `rows` rows, in the order of the tables and their rows."""
@@ -50,7 +56,7 @@ def cut_pieces(tables: Sequence[MappedTable], selection: Selection, rows: int) -
             pieces
             and (last := pieces[-1]).span is None
             and last.tables[0].layout is own.layout
-            and type(last.tables[0].table) is type(own.table)
+            and _reader_of(last.tables[0].table) == _reader_of(own.table)
             and last.rows + own.table.rows <= rows
             and len(last.tables) < _TABLES_PER_PIECE
         ):
@@ -60,6 +66,23 @@ def cut_pieces(tables: Sequence[MappedTable], selection: Selection, rows: int) -
     return pieces
 
 
+def _reader_of(table: Table) -> tuple[type, bool]:
+    return type(table), bool(table.file and table.file.url)
+
+
+def _bounds(layout: Layout, selection: Selection) -> Bounds:
+    """A day wider on each side for times in UTC, which may be of another day."""
+    native, margin = layout.time_format.kind == "native", bool(layout.time_format.zone)
+    first, stop = selection.first_day, selection.stop_day
+    return Bounds(
+        layout.time[0] if native and len(layout.time) == 1 else None,
+        -math.inf if first is None else first - margin,
+        math.inf if stop is None else stop + margin,
+        None if selection.instruments is None else layout.instrument,
+        selection.instruments or frozenset(),
+    )
+
+
 class Scanner:
     """Reads pieces from any thread. Each has a DuckDB connection of its own for Parquet."""
 
@@ -67,10 +90,13 @@ class Scanner:
         self._columns, self._budget = columns, budget
         self._idle: SimpleQueue[Connection] = SimpleQueue()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scanner, (self._columns, self._budget)
+
     def batches(self, piece: Piece, tally: Tally) -> Iterator[Batch]:
         table, time = piece.tables[0].table, piece.tables[0].layout.time[-1]
         is_duration = pa.types.is_duration(table.schema.types[time])  # to DuckDB, a bare number
-        by_duckdb = isinstance(table, ParquetTable) and not is_duration
+        by_duckdb = isinstance(table, ParquetTable) and not (is_duration or table.source.url)
         read = self._by_duckdb if by_duckdb else self._by_table
         return coalesced(read(piece, tally), self._budget.batch_rows)
 
@@ -100,6 +126,7 @@ class Scanner:
             budget.batch_rows,
             budget.duckdb_bytes,
             tally.skipped,
+            _bounds(layout, piece.selection),
         )
         for own in piece.tables:
             for block in own.table.blocks(request):

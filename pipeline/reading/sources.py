@@ -3,6 +3,7 @@
 import os
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -21,7 +22,8 @@ from barstore.pipeline.reading.parquet import ParquetTable
 from barstore.pipeline.reading.settings import FormatSpec
 from barstore.pipeline.reading.tables import File, NotBarsError, Remarks, Table
 from barstore.pipeline.reading.text import TextTable
-from barstore.wording import counted, first_line
+from barstore.store import objects
+from barstore.wording import counted
 
 Source = Any
 """Paths, a frame or a stream; a list of those; or a dict of frames by instrument."""
@@ -39,6 +41,20 @@ class Opener:
         self._spec, self._sniffer, self._archives = spec, Sniffer(spec), Archives()
         self._schemas: dict[bytes, pa.Schema] = {}
         self.databases: list[Path] = []
+        self._fetched: dict[File, Table] = {}
+
+    def fetch_footers(self, files: list[File]) -> None:
+        """Of Parquet objects, side by side: each takes a round trip or two."""
+        wanted = [
+            own
+            for own in files
+            if own.url and own.size and paths.suffix_of(own.path.name) in paths.PARQUET
+        ]
+        pool = ThreadPoolExecutor(objects.REQUESTS_AT_ONCE)
+        try:
+            self._fetched = dict(zip(wanted, pool.map(ParquetTable, wanted), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def tables(self, file: File) -> list[Table]:
         """Equal schemas become one object, so that they are worked out once."""
@@ -49,27 +65,23 @@ class Opener:
         return tables
 
     def _open(self, file: File) -> Iterator[Table]:
-        path, suffix = file.path, paths.suffix_of(file.path.name)
-        if not path.is_file():
-            raise InputError(f"{path} is not a regular file; save the bars to one first")
-        try:
-            with path.open("rb", buffering=0) as stream:
-                head = stream.read(12)
-        except OSError as error:
-            raise paths.unreadable(path, error) from None
+        path, suffix = file.name, paths.suffix_of(file.path.name)
+        head = b"PAR1" if file.url and file.size and suffix in paths.PARQUET else paths.head(file)
         if not head:
             kind = NotBarsError if suffix in _ANY_TEXT else InputError
             raise kind(f"{path} is empty (0 bytes); fetch it again, or leave it out")
         if suffix in paths.TDX:
             yield TdxTable(file)
         elif head.startswith(b"PAR1"):
-            yield ParquetTable(file)
+            yield self._fetched.get(file) or ParquetTable(file)
         elif suffix in paths.PARQUET:
             raise InputError(f"{path} is not a Parquet file; correct its name, or leave it out")
         elif head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
             yield ArrowTable(file, is_stream=not head.startswith(b"ARROW1"))
         elif head[8:] == b"DUCK":
-            self.databases.append(path)
+            if file.url:
+                raise InputError(f"{path} is a DuckDB file, which is read from a disk; download it")
+            self.databases.append(file.path)
             yield DatabaseTable(file, self._spec.table)
         elif head.startswith(b"PK\x03\x04") and suffix != ".xlsx":
             yield from self._members(file)
@@ -77,25 +89,23 @@ class Opener:
             raise NotBarsError(f"{path} is a spreadsheet's workbook; save its sheet as CSV")
         else:
             packing = [name for mark, name in COMPRESSIONS.items() if head.startswith(mark)]
-            yield self._text(file, Content(path, packing[0] if packing else None))
+            yield self._text(file, Content(file, packing[0] if packing else None))
 
     def _text(self, file: File, content: Content) -> Table:
         return TextTable(file, content, self._sniffer, self._spec.encoding)
 
     def _members(self, file: File) -> Iterator[Table]:
         try:
-            members = sorted(self._archives[file.path].namelist())
+            members = sorted(self._archives[file].namelist())
         except (OSError, zipfile.BadZipFile, ValueError, NotImplementedError) as error:
-            raise InputError(
-                f"{file.path} is truncated or damaged ({first_line(error)}); fetch it again"
-            ) from None
+            raise file.blame(error) from None
         members = [own for own in members if not Path(own).name.startswith(".")]
         if packed := [own for own in members if own.lower().endswith(_NOT_PLAIN)]:
-            raise NotBarsError(f"{file.path} holds {packed[0]}, which is not text; unpack it first")
-        tables, refusal = [], NotBarsError(f"{file.path} holds no CSV file; leave it out")
+            raise NotBarsError(f"{file.name} holds {packed[0]}, which is not text; unpack it first")
+        tables, refusal = [], NotBarsError(f"{file.name} holds no CSV file; leave it out")
         for member in (own for own in members if paths.suffix_of(own) in paths.TEXT):
             try:
-                tables.append(self._text(file, Content(file.path, None, (self._archives, member))))
+                tables.append(self._text(file, Content(file, None, (self._archives, member))))
             except NotBarsError as error:
                 if paths.suffix_of(member) != ".txt":  # such as a README
                     raise
@@ -118,6 +128,7 @@ def open_sources(
     files = paths.find_files(entries, others)
     opener, from_files = Opener(spec), []
     refusals: list[tuple[Path, NotBarsError]] = []
+    opener.fetch_footers(files)
     for file in files:
         if file.found and but and file.path.resolve() in but:
             continue

@@ -1,17 +1,20 @@
 """What every kind of source is to the scan: a table that gives blocks of Arrow columns."""
 
+import io
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
-from barstore.errors import InputError
-from barstore.wording import counted
+from barstore.errors import BarstoreError, InputError
+from barstore.store import objects
+from barstore.wording import counted, first_line
 
 UNKNOWN_ROWS = 1 << 24
 """Stands in for the length of a stream, when threads and buffers are planned."""
@@ -37,6 +40,24 @@ class File:
     changed_ns: int  # which, unlike the time of modification, no program can set back
     depth: int  # how many of the path's last parts may name its instrument
     found: bool  # in a folder or by a glob, and not named outright
+    url: str | None = None  # of an object, whose `path` is then its bucket and key
+    entry: str | None = None  # the source whose listing has that object
+
+    @property
+    def name(self) -> str:
+        return self.url or str(self.path)
+
+    def open(self) -> pa.NativeFile:
+        return objects.open_object(self.url) if self.url else pa.OSFile(str(self.path))
+
+    def buffered(self) -> IO[bytes]:
+        return io.BufferedReader(self.open(), 1 << 16) if self.url else self.path.open("rb")
+
+    def blame(self, error: Exception, state: str = "truncated or damaged") -> BarstoreError:
+        """For what went wrong in reading it."""
+        if self.url and objects.is_refusal(error):
+            return objects.refusal(self.url, error)
+        return InputError(f"{self.name} is {state} ({first_line(error)}); fetch it again")
 
 
 @dataclass
@@ -61,6 +82,17 @@ class Remarks:
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """Rows outside these are not wanted, so a table may leave out any of them."""
+
+    time: int | None = None  # the position of a column of timestamps or dates
+    first_day: float = -math.inf
+    stop_day: float = math.inf
+    instrument: int | None = None
+    instruments: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Request:
     positions: tuple[int, ...]
     numbers: frozenset[int] = frozenset()  # those of them that are wanted as numbers
@@ -68,6 +100,7 @@ class Request:
     batch_rows: int = 1 << 13
     duckdb_bytes: int = 64 << 20
     skipped: Remarks = field(default_factory=Remarks)  # lines that hold no bar
+    bounds: Bounds = field(default_factory=Bounds)
 
 
 @dataclass(frozen=True)
@@ -89,6 +122,11 @@ class Table(ABC):
     first_place = "row 1"
     instrument: str | None = None  # where something other than a column or the path says
     assumptions: tuple[str, ...] = ()
+
+    @property
+    def in_memory(self) -> bool:
+        """Then only this process can read it."""
+        return self.file is None
 
     @abstractmethod
     def blocks(self, request: Request) -> Iterator[Block]:

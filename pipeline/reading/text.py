@@ -57,7 +57,7 @@ class TextTable(Table):
         self.assumptions, self.instrument = self._dialect.assumptions, sniffed.instrument
         size = file.size * (_PACKED_SHARE if content.compression else 1)
         if content.member:
-            size = content.member[0][content.path].getinfo(content.member[1]).file_size
+            size = content.member[0][file].getinfo(content.member[1]).file_size
         self._most_bytes = MOST_EXPANSION * file.size + 16 * BLOCK_BYTES
         self.rows = len(lines) - self._skip if whole else size * len(lines) // len(head)
 

@@ -1,0 +1,202 @@
+"""moto's S3 server, behind a gate that counts bytes and can refuse."""
+
+import gzip
+import logging
+import os
+import random
+import socket
+import threading
+from pathlib import Path
+
+import boto3
+import numpy as np
+import pandas as pd
+import pytest
+from moto.server import create_backend_app
+from werkzeug.serving import make_server
+
+import barstore
+from barstore import BarstoreError
+from barstore.store import files, objects
+from markets import contents, days, keyed, raw, run_barstore, trading
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning"),
+    pytest.mark.xdist_group("objects"),
+]
+SECRET = "dummy-secret"
+
+
+class Gate:
+    def __init__(self):
+        self.app = create_backend_app("s3")
+        self.reset()
+
+    def reset(self):
+        self.refuse, self.sent, self.puts = lambda request: None, 0, []
+
+    def __call__(self, request, start):
+        if refusal := self.refuse(request):
+            if request.get("CONTENT_LENGTH"):
+                request["wsgi.input"].read(int(request["CONTENT_LENGTH"]))
+            body = f"<Error><Code>{refusal[1]}</Code></Error>".encode()
+            start(f"{refusal[0]} No", [("Content-Length", str(len(body)))])
+            return [body] * (request["REQUEST_METHOD"] != "HEAD")
+        self.puts += [request["PATH_INFO"]] * (request["REQUEST_METHOD"] == "PUT")
+        body = b"".join(self.app(request, start))
+        self.sent += len(body)
+        return [body]
+
+
+@pytest.fixture(scope="module")
+def server():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    own = make_server("127.0.0.1", 0, gate := Gate(), threaded=True)
+    threading.Thread(target=own.serve_forever, daemon=True).start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [own for own in os.environ if own.startswith("AWS_") or "proxy" in own.lower()]:
+            patch.delenv(name)
+        for name, value in {
+            "ENDPOINT_URL": f"http://127.0.0.1:{own.port}",
+            "ACCESS_KEY_ID": "dummy-key",
+            "SECRET_ACCESS_KEY": SECRET,
+            "DEFAULT_REGION": "us-east-1",
+            "EC2_METADATA_DISABLED": "true",
+        }.items():
+            patch.setenv(f"AWS_{name}", value)
+        gate.s3 = boto3.client("s3")
+        gate.s3.create_bucket(Bucket="lab")
+        yield gate
+    own.shutdown()
+
+
+@pytest.fixture
+def gate(server):
+    server.reset()
+    return server
+
+
+def upload(gate, folder, prefix):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        gate.s3.put_object(
+            Bucket="lab", Key=f"{prefix}/{path.relative_to(folder)}", Body=path.read_bytes()
+        )
+    return f"s3://lab/{prefix}"
+
+
+def test_over_a_thousand_objects_with_503s(gate, build, tmp_path):
+    (folder := tmp_path / "bars").mkdir()
+    for number in range(1_010):
+        days(A=[1, 2 + number, 3]).drop(columns="instrument").to_parquet(
+            folder / f"S{number}.parquet"
+        )
+    url, rng, refused = upload(gate, folder, "many"), random.Random(0), []
+    gate.refuse = lambda _: rng.random() < 0.03 and (refused.append(1) or (503, "SlowDown"))
+    store = build(url, as_is=True, lookback=2)
+    assert contents(store) == contents(build(folder, lookback=2))
+    assert len(refused) > 50
+    manifest = (store.path / "manifest.json").read_text()
+    assert not any(own in manifest for own in (SECRET, "dummy-key", "127.0.0.1"))
+
+
+def test_only_the_wanted_columns_days_and_instruments_are_fetched(gate, build, tmp_path):
+    dates = [str(own.date()) for own in pd.bdate_range("2024-03-04", periods=8)]
+    bars, rng = trading(dates, "09:31-15:00", names="ABCD"), np.random.default_rng(0)
+    bars = bars.assign(**{f"f{n}": rng.normal(size=len(bars)) for n in range(11)})
+    (folder := tmp_path / "bars").mkdir()
+    bars.to_parquet(folder / "bars.parquet", row_group_size=660)
+    url, size = upload(gate, folder, "wide"), (folder / "bars.parquet").stat().st_size
+    for settings in ({"features": "close,f7"}, {"end": dates[1]}, {"instruments": "B"}):
+        gate.reset()
+        assert contents(build(url, as_is=True, **settings)) == contents(build(folder, **settings))
+        assert gate.sent < size / 2
+
+
+def test_other_kinds_globs_appending_and_scoring(gate, build, train, tmp_path):
+    (folder := tmp_path / "bars" / "2024").mkdir(parents=True)
+    parts = [own.reset_index(drop=True) for _, own in keyed().groupby(keyed()["date"].dt.month)]
+    parts[0].to_feather(folder / "a.feather")
+    parts[1][:200].to_csv(folder / "b.csv", index=False)
+    parts[1][200:].to_csv(folder / "c.csv.zip", index=False)
+    (folder / "d.csv.gz").write_bytes(gzip.compress(parts[2].to_csv(index=False).encode()))
+    (folder / "_SUCCESS").touch()
+    url, whole = upload(gate, folder.parent, "kinds"), build(folder, lookback=3)
+    assert contents(build(url + "/", as_is=True, lookback=3)) == contents(whole)
+    store = build(f"{url}/**/[abc].*", as_is=True, lookback=3, stats_from=whole.path)
+    assert raw(barstore.append(store, f"{url}/2024/d.csv.gz")) == raw(whole)
+    run = train(whole, model="linear", epochs=1)
+    pd.testing.assert_frame_equal(barstore.predict(run, url), barstore.predict(run, folder))
+
+
+def test_push_and_pull_move_only_what_has_changed(gate, build, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_BYTES", 1_000)
+    bars, url, copy = keyed(), "s3://lab/stores/a", tmp_path / "copy"
+    store = build(bars[bars["date"] < "2024-05-23"], lookback=3)
+    first = barstore.push(store, url)
+    assert gate.puts[-1] == "/lab/stores/a/manifest.json"
+    assert first["copied_bytes"] == barstore.pull(url, copy)["copied_bytes"] == first["bytes"]
+    assert barstore.push(store, url)["copied_bytes"] == 0
+    store = barstore.append(store, bars)
+    gate.reset()
+    sent = barstore.push(store, url)
+    assert sum("windows.f32" in own for own in gate.puts) <= 2
+    assert barstore.pull(url, copy)["copied_bytes"] == sent["copied_bytes"] < sent["bytes"]
+    assert barstore.verify(copy)["fingerprint"] == store.fingerprint
+    assert len(objects.below(url)) == sent["blocks"] + 2
+    other = build(bars, lookback=2)
+    for copying in (lambda: barstore.push(other, url), lambda: barstore.pull(url, other.path)):
+        with pytest.raises(BarstoreError, match="--overwrite"):
+            copying()
+
+
+def test_an_interrupted_copy_goes_on_and_damage_is_caught(gate, build, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_BYTES", 4_000)
+    store, url = build(keyed(), lookback=3), "s3://lab/stores/b"
+    for copying in (lambda: barstore.push(store, url), lambda: barstore.pull(url, tmp_path / "c")):
+        gate.refuse = lambda own: "marks.days" in own["PATH_INFO"] and (403, "AccessDenied")
+        with pytest.raises(BarstoreError, match="access is denied"):
+            copying()
+        with pytest.raises(BarstoreError, match=r"push has not finished|denied"):
+            barstore.pull(url, tmp_path / "d")
+        gate.reset()
+        facts = copying()
+        assert 0 < facts["copied_bytes"] < facts["bytes"] / 2
+    block = next(own for own in objects.below(url) if "windows" in own.url)
+    objects.write(block.url, bytes(block.size))
+    with pytest.raises(BarstoreError, match="does not match its checksum"):
+        barstore.pull(url, tmp_path / "e")
+    assert not (tmp_path / "e").exists()
+    barstore.push(store, url, overwrite=True)
+    barstore.pull(url, tmp_path / "e")
+    assert barstore.verify(tmp_path / "e")["ok"]
+
+
+def test_a_run_is_copied_by_the_commands(gate, train, keyed_store, tmp_path):
+    run, url = train(epochs=1), "s3://lab/runs/a"
+    assert run_barstore("push", run["run"], url).returncode == 0
+    assert "copied" in run_barstore("pull", url, tmp_path / "copy").stdout
+    scores = [barstore.predict(own, keyed_store) for own in (run, tmp_path / "copy")]
+    pd.testing.assert_frame_equal(*scores)
+
+
+def test_each_failure_has_its_own_message(gate, build, keyed_store, tmp_path, monkeypatch):
+    def refused(url, message):
+        for attempt in (
+            lambda: build(url, as_is=True),
+            lambda: barstore.push(keyed_store, url),
+            lambda: barstore.pull(url, tmp_path / "copy"),
+        ):
+            with pytest.raises(BarstoreError, match=message) as error:
+                attempt()
+            assert SECRET not in str(error.value)
+            assert "127.0.0.1" not in str(error.value)
+
+    refused("s3://absent/bars", "bucket does not exist")
+    refused(f"s3://key:{SECRET}@lab/bars", "credentials go in")
+    gate.refuse = lambda _: (403, "AccessDenied")
+    refused("s3://lab/bars", "access is denied")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        monkeypatch.setattr(objects, "_RETRIES", 1)
+        refused("s3://lab/bars", "does not answer")
