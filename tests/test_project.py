@@ -6,9 +6,11 @@ import tomllib
 from dataclasses import fields
 
 import pytest
+from typer.testing import CliRunner
 
 import barstore
-from barstore.pipeline.settings import GROUPS
+from barstore.cli.app import COMMANDS, _app
+from barstore.pipeline.settings import GROUPS, AuditSpec
 from barstore.settings import flag
 from barstore.synthetic import write_market
 from barstore.train import recipe
@@ -70,7 +72,7 @@ def test_every_source_folder_is_in_the_wheel():
 
 def test_the_reference_lists_the_whole_public_surface():
     page = (ROOT / "docs/reference.md").read_text()
-    groups = (*GROUPS, *recipe.GROUPS, PredictSpec, EvaluateSpec, TuneSpec)
+    groups = (*GROUPS, *recipe.GROUPS, PredictSpec, EvaluateSpec, TuneSpec, AuditSpec)
     wanted = [f"`{flag(entry.name)}" for group in groups for entry in fields(group)]
     groups = (FeedSpec, SamplerSpec, barstore.Augment)
     wanted += [f"`{entry.name}" for group in groups for entry in fields(group)]
@@ -92,9 +94,33 @@ def test_the_feeding_pages_python_runs(tmp_path, monkeypatch):
     write_market(tmp_path / "bars", instruments=3, days=140, seed=0)
     barstore.build("bars", "store")
     programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/feeding.md").read_text(), re.S)
+    programs += re.findall(r"```python\n(.*?)```", (ROOT / "docs/updating.md").read_text(), re.S)
     exec("\n".join(programs), names := {})
     assert names["x"].shape[1:] == (64, 6)
     assert names["recent"][0]["x"].shape == (16, 2)
+
+
+def test_every_promise_names_a_test_that_exists():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/guarantees.md").read_text()))
+    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert len(named) > 25
+    assert named <= set(re.findall(r"def (test_\w+)", source))
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            assert (page.parent / file).exists(), (page, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", (page.parent / (file or page)).read_text(), re.M)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in titles
+                ]
+
+
+def test_each_commands_help_has_an_example():
+    for name in COMMANDS:
+        assert f"  barstore {name}" in CliRunner().invoke(_app(name), [name, "--help"]).output
 
 
 def test_the_examples_run(tmp_path):

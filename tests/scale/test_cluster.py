@@ -43,7 +43,7 @@ def client(tmp_path_factory):
 @pytest.fixture(scope="module")
 def market(tmp_path_factory):
     folder = tmp_path_factory.mktemp("market")
-    write_market(folder / "bars", instruments=30, days=20, seed=0)
+    write_market(folder / "bars", instruments=150, days=40, seed=0)
     return folder / "bars", barstore.build(folder / "bars", folder / "store", **SETTINGS)
 
 
@@ -69,7 +69,7 @@ def test_the_client_reads_no_file_and_each_is_scanned_once(client, market, build
     assert store.manifest.report == market[1].manifest.report
 
 
-@pytest.mark.parametrize("after", [3, 12, 30])
+@pytest.mark.parametrize("after", [2, 15, 40])
 def test_a_killed_workers_tasks_are_redone(client, market, build, monkeypatch, many_tasks, after):
     client.cluster.scale(2)
     client.wait_for_workers(2)
