@@ -20,7 +20,7 @@ import duckdb
 import pyarrow as pa
 
 import make_market
-from race import measure
+from benchmarks.process import measure
 
 BARE_SCAN = """
 import duckdb, sys

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import make_market
-from race import measure
+from benchmarks.process import measure
 
 
 def benchmark_market(instruments: int, days: int, layout: str) -> Callable[[Path], None]:

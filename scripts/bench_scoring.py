@@ -13,7 +13,7 @@ from pathlib import Path
 
 import barstore
 import make_market
-from race import measure
+from benchmarks.process import measure
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -1,0 +1,1 @@
+"""barstore beside its peers. Run it with scripts/bench."""

@@ -1,0 +1,54 @@
+"""The project's targets, each judged by figures of one section's run."""
+
+from collections.abc import Callable
+from operator import ge, gt, le
+
+from benchmarks import gpu
+from benchmarks.build import EVERY, SHORT
+from benchmarks.feed import PEERS, best_warm
+from benchmarks.plan import Figures
+from benchmarks.tables import TIMES, table
+
+
+def targets(results: Figures) -> str:
+    def seconds(name: str) -> float:
+        return results["build"]["markets"][0]["rows"][name]["seconds"]
+
+    def slower(name: str, than: str = "barstore") -> Callable[[], float]:
+        return lambda: seconds(name) / seconds(than)
+
+    def lead(*names: str) -> Callable[[], float]:
+        def over_the_best() -> float:
+            rows = results["feed"]["rows"]
+            ran = [name for name in names if "problem" not in rows[name]] or names
+            ours = best_warm("barstore.loader", rows["barstore.loader"])
+            return ours / max(best_warm(name, rows[name]) for name in ran)
+
+        return over_the_best
+
+    def of_the_limit() -> float:
+        rows = results["gpu"]["rows"]
+        return rows[gpu.OURS]["steps"] / rows[gpu.LIMIT]["steps"]
+
+    wanted = [
+        ("Build: speed against pandas", slower("pandas"), ge, 6),
+        ("Build: speed against polars", slower("polars"), ge, 1.5),
+        ("Build: time against the floor", slower("barstore", "floor"), le, 1.6),
+        ("Build at lookback 64: time against lookback 240", slower(SHORT), le, 1),
+        ("Build with `--every 1`: time against a window a day", slower(EVERY), le, 1.5),
+        ("Loader: speed against the per-sample Dataset", lead("per-sample Dataset"), ge, 15),
+        ("Loader: speed against tensordict", lead("tensordict"), ge, 1.5),
+        ("Loader: speed against memcpy", lead("memcpy"), ge, 0.7),
+        ("Loader: speed against the quickest peer that ran", lead(*PEERS), gt, 1),
+        ("GPU: steps a second against the limit", of_the_limit, ge, 0.95),
+    ]
+    rows = []
+    for name, measured, meets, bound in wanted:
+        try:
+            value = measured()
+            cells = [f"{value:.2f}{TIMES}", "met" if meets(value, bound) else "**missed**"]
+        except KeyError:  # a section that has not run, or a row with a problem
+            cells = ["", "not measured"]
+        words = {ge: "at least", gt: "above", le: "at most"}[meets]
+        rows.append([name, f"{words} {bound}{TIMES}", *cells])
+    return table(["Target", "Wanted", "Measured", "Result"], rows)

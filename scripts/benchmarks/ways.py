@@ -1,0 +1,140 @@
+"""The ways to feed shuffled windows, each with the quickest settings that its manual gives.
+
+A way's batches start with the windows, as (batch, lookback, features) or flattened.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+import barstore
+from benchmarks.plan import LOOKBACK
+from make_market import FEATURES
+
+SHAPE = (LOOKBACK, len(FEATURES))
+CELLS = LOOKBACK * len(FEATURES)
+DRAWS = 100_000  # an epoch of the small market alone would be over before workers settle
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a way is asked for. `path` is the folder that its files are in."""
+
+    path: Path
+    batch_size: int
+    workers: int
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"num_workers": self.workers, "persistent_workers": self.workers > 0}
+
+
+def write_plain(store: Path, folder: Path) -> None:
+    """The train split as two arrays, from which each peer writes its own format."""
+    dataset = barstore.WindowDataset(store)
+    folder.mkdir()
+    labels = []
+    with (folder / "windows.f32").open("wb") as file:
+        for x, y in barstore.loader(dataset, device="cpu"):
+            file.write(x.numpy())
+            labels.append(y.numpy().copy())
+    np.save(folder / "labels.npy", np.concatenate(labels))
+
+
+def read_plain(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    windows = np.memmap(folder / "windows.f32", np.float32, "r").reshape(-1, *SHAPE)
+    return np.asarray(windows), np.load(folder / "labels.npy")
+
+
+class PerSample(Dataset):
+    """The textbook memory-mapped Dataset."""
+
+    def __init__(self, folder: Path) -> None:
+        self.windows, self.labels = read_plain(folder)
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, item: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.from_numpy(np.array(self.windows[item])), torch.tensor(self.labels[item])
+
+
+class Fetched(Dataset):
+    """Whole batches by one call each. Every process opens the files for itself."""
+
+    def __init__(self, opener: Callable[[], Callable[[np.ndarray], Any]]) -> None:
+        self._fetch = cache(lambda pid: opener())
+
+    def __getitem__(self, items: np.ndarray) -> Any:
+        return self._fetch(os.getpid())(items)
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """Makes an iterator anew for each epoch."""
+
+    epoch: Callable[[], Iterator]
+
+    def __iter__(self) -> Iterator:
+        return self.epoch()
+
+
+def batched(opener: Callable[[], Callable], count: int, order: Order) -> Iterable:
+    def shuffled() -> Iterator[np.ndarray]:
+        return (items.numpy() for items in torch.randperm(count).split(order.batch_size))
+
+    dataset = Fetched(opener)
+    if not order.workers:
+        return Repeated(lambda: map(dataset.__getitem__, shuffled()))
+    return DataLoader(dataset, batch_size=None, sampler=Repeated(shuffled), **order.keywords)
+
+
+def ours(order: Order) -> Iterable:
+    """Its workers are threads, and the default."""
+    threads = {} if order.workers else {"threads": 0}
+    dataset = barstore.WindowDataset(order.path)
+    return barstore.loader(dataset, order.batch_size, shuffle=True, device="cpu", **threads)
+
+
+def stock(order: Order) -> Iterable:
+    return DataLoader(barstore.WindowDataset(order.path), order.batch_size, True, **order.keywords)
+
+
+def per_sample(order: Order) -> Iterable:
+    return DataLoader(PerSample(order.path), order.batch_size, True, **order.keywords)
+
+
+def memcpy(order: Order) -> Iterable:
+    """The limit: one core copies windows in order into one buffer."""
+    windows, size = read_plain(order.path)[0], order.batch_size
+    buffer = np.empty_like(windows[:size])
+
+    def copy(first: int) -> tuple[np.ndarray]:
+        np.copyto(buffer, windows[first : first + size])
+        return (buffer,)
+
+    return Repeated(lambda: map(copy, range(0, len(windows) - size + 1, size)))
+
+
+def qlib(built: Any, order: Order) -> Iterable:
+    """Sample by sample, as its own models do: its lists of items are slower."""
+    sampler = RandomSampler(built.dataset, num_samples=DRAWS)
+    batches = DataLoader(built.dataset, order.batch_size, sampler=sampler, **order.keywords)
+    return Repeated(lambda: ((x,) for x in batches))
+
+
+def forecasting(built: Any, order: Order) -> Iterable:
+    sampler = RandomSampler(built.dataset, num_samples=DRAWS)
+    batches = built.dataset.to_dataloader(
+        batch_size=order.batch_size, sampler=sampler, shuffle=False, **order.keywords
+    )
+    return Repeated(
+        lambda: ((torch.cat([x["encoder_cont"], x["decoder_cont"]], 1),) for x, _ in batches)
+    )
