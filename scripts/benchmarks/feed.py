@@ -1,5 +1,6 @@
 """The feed section: shuffled windows a second, warm and cold, with and without workers."""
 
+import gc
 import statistics
 import sys
 from contextlib import ExitStack, closing
@@ -54,6 +55,7 @@ def feed(plan: Plan) -> Figures:
                 print(f"  {name}: gives barstore's windows", flush=True)
             except Failure as problem:
                 give_up(name, problem)
+        gc.collect()  # a store still mapped here could not be evicted
         # Cold turns come last, since they leave the cache in small pages, which map slowly.
         for cases, _ in product([CASES[:2], CASES[2:]], range(plan.rounds)):
             for name, case in product(list(servers), cases):

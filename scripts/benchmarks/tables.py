@@ -65,7 +65,7 @@ def feed(figures: Figures) -> str:
         if row is not ours and "problem" not in ours:
             cells.append(ratio(best_warm("barstore.loader", ours) / best_warm(name, row)))
         rows.append([label, *cells])
-    corner = f"Thousand windows a second, median of {figures['rounds']} turns"
+    corner = f"Thousand windows a second, median of {figures['rounds']}"
     cases = [
         case.capitalize().replace("workers", f"{figures['workers']} workers") for case in CASES
     ]

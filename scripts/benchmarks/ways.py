@@ -124,7 +124,7 @@ def memcpy(order: Order) -> Iterable:
 
 
 def qlib(built: Any, order: Order) -> Iterable:
-    """Sample by sample, as its own models do: its lists of items are slower."""
+    """Sample by sample, as its own models do."""
     sampler = RandomSampler(built.dataset, num_samples=DRAWS)
     batches = DataLoader(built.dataset, order.batch_size, sampler=sampler, **order.keywords)
     return Repeated(lambda: ((x,) for x in batches))
