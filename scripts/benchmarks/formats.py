@@ -133,5 +133,7 @@ def read_litdata(order: Order) -> Iterable:
     """It shuffles chunks, and windows within each, which is less than the others do."""
     from litdata import StreamingDataLoader, StreamingDataset
 
-    dataset = StreamingDataset(str(order.path), shuffle=True)
+    # With workers, its default of decoding windows in groups was up to five times slower.
+    decode = 0 if order.workers else "auto"
+    dataset = StreamingDataset(str(order.path), shuffle=True, batch_decode=decode)
     return StreamingDataLoader(dataset, batch_size=order.batch_size, **order.keywords)
