@@ -115,7 +115,7 @@ def found_lines(facts: Facts) -> Iterator[Line]:
 
 
 def quality_lines(facts: Facts) -> Iterator[str]:
-    findings = facts.get("quality", {})
+    findings = facts.get("quality") or {}
     for kind, (noun, rest) in _QUALITY.items():
         if count := findings.get(kind, {}).get("count"):
             line = f"{counted(count, noun)} {rest}".strip()

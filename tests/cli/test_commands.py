@@ -29,6 +29,8 @@ def test_the_summary_accounts_for_every_row_and_decision(source, tmp_path):
         "placeholders": (read["close"] == 0).sum(),
         "equal_duplicates": 7,
         "overruled_duplicates": 0,
+        "outside_hours": 0,
+        "merged": 0,
         "bars": len(real),
     }
     decisions = real.groupby(["instrument", real["date"].dt.date]).ngroups

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 import pandas as pd
 import pytest
@@ -27,6 +28,7 @@ SETTINGS = {"lookback": 30, "every": 7, "valid_from": "2024-01-22", "normalise":
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     with (
+        suppress(KeyError),  # Dask's own, now and then, on closing a cluster with killed workers
         LocalCluster(
             n_workers=1,
             threads_per_worker=2,

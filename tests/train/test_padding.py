@@ -36,10 +36,10 @@ def test_the_mask_follows_a_shorter_lookback(build):
     assert [own["mask"].tolist() for own in dataset] == [[0, 1], [1, 1], [1, 1], [0, 1]]
 
 
-def test_only_a_padded_store_needs_format_2(build):
+def test_a_least_lookback_that_pads_nothing_changes_nothing(build):
     plain, same = build(BARS, lookback=3), build(BARS, lookback=3, min_lookback=3)
-    assert (same.fingerprint, same.manifest.format_version) == (plain.fingerprint, 1)
-    assert build(BARS, lookback=3, min_lookback=2).manifest.format_version == 2
+    assert same.fingerprint == plain.fingerprint
+    assert build(BARS, lookback=3, min_lookback=2).fingerprint != plain.fingerprint
 
 
 def test_a_dry_run_counts_the_padding(tmp_path):

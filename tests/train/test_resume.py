@@ -103,7 +103,7 @@ main()
     assert not litter.exists()
 
 
-def poisoned(learner, batches, rate):
+def poisoned(learner, *_):
     for weights in learner.network.module.parameters():
         weights.data.fill_(torch.nan)
     return torch.tensor(1.0)
