@@ -18,9 +18,10 @@ from benchmarks.process import Failure
 from benchmarks.report import publish
 from benchmarks.tables import TABLES
 from benchmarks.targets import targets
+from benchmarks.upkeep import upkeep
 
 SCRIPTS = Path(__file__).resolve().parents[1]
-SECTIONS = {"build": build, "feed": feed, "growth": growth, "gpu": gpu}
+SECTIONS = {"build": build, "feed": feed, "growth": growth, "upkeep": upkeep, "gpu": gpu}
 QUICK = {
     "full": Size(40, 6),
     "small": Size(10, 5),

@@ -76,6 +76,16 @@ def measure(command: Command, timeout_seconds: float = float("inf")) -> tuple[fl
         return time.perf_counter() - started, peak
 
 
+def killed(command: Command, after_seconds: float) -> bool:
+    """Whether it was still running when its time came."""
+    words, nowhere = [str(word) for word in command], subprocess.DEVNULL
+    try:
+        subprocess.run(words, stdout=nowhere, stderr=nowhere, timeout=after_seconds, check=True)
+    except subprocess.TimeoutExpired:
+        return True
+    return False
+
+
 class Server:
     """A child that answers each line of JSON with another, and idles between its turns."""
 

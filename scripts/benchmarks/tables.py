@@ -54,6 +54,23 @@ def growth(figures: Figures) -> str:
     return table(["Market", f"Instruments {TIMES} days", *GROWING], rows)
 
 
+def upkeep(figures: Figures) -> str:
+    rows = [
+        [
+            str(Size(*market["size"])),
+            name,
+            f"{row['seconds']:.1f}",
+            "" if name == "build" else ratio(row["seconds"] / market["rows"]["build"]["seconds"]),
+            f"{row['peak_mib']:,}",
+            str(len(row["turns"])),
+        ]
+        for market in figures["markets"]
+        for name, row in market["rows"].items()
+    ]
+    header = ["Median seconds", "Against the build", "Peak MiB", "Turns"]
+    return table([f"Instruments {TIMES} days", "Work", *header], rows)
+
+
 def feed(figures: Figures) -> str:
     ours, rows = figures["rows"]["barstore.loader"], []
     for name, row in figures["rows"].items():
@@ -85,4 +102,4 @@ def gpu(figures: Figures) -> str:
     return table([corner, "Steps a second", "Of the limit", "GPU use"], rows)
 
 
-TABLES = {"build": build, "feed": feed, "growth": growth, "gpu": gpu}
+TABLES = {"build": build, "feed": feed, "growth": growth, "upkeep": upkeep, "gpu": gpu}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from operator import ge, gt, le
 
-from benchmarks import gpu
+from benchmarks import gpu, upkeep
 from benchmarks.build import EVERY, SHORT
 from benchmarks.feed import PEERS, best_warm
 from benchmarks.plan import Figures
@@ -26,6 +26,13 @@ def targets(results: Figures) -> str:
 
         return over_the_best
 
+    def of_a_build(market: int, name: str) -> Callable[[], float]:
+        def share() -> float:
+            rows = results["upkeep"]["markets"][market]["rows"]
+            return rows[name]["seconds"] / rows["build"]["seconds"]
+
+        return share
+
     def of_the_limit() -> float:
         rows = results["gpu"]["rows"]
         return rows[gpu.OURS]["steps"] / rows[gpu.LIMIT]["steps"]
@@ -36,6 +43,9 @@ def targets(results: Figures) -> str:
         ("Build: time against the floor", slower("barstore", "floor"), le, 1.6),
         ("Build at lookback 64: time against lookback 240", slower(SHORT), le, 1),
         ("Build with `--every 1`: time against a window a day", slower(EVERY), le, 1.5),
+        ("Build after a kill at 80%: time against a build", of_a_build(0, upkeep.RESUMED), le, 0.5),
+        ("Build on two Dask workers: time against a build", of_a_build(0, upkeep.ON_DASK), le, 2),
+        ("Append of a day to 600: time against their build", of_a_build(1, upkeep.APPEND), le, 0.1),
         ("Loader: speed against the per-sample Dataset", lead("per-sample Dataset"), ge, 15),
         ("Loader: speed against tensordict", lead("tensordict"), ge, 1.5),
         ("Loader: speed against memcpy", lead("memcpy"), ge, 0.7),
