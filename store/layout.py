@@ -49,7 +49,7 @@ def is_daily(settings: Mapping[str, Any]) -> bool:
 
 def counts_bars(settings: Mapping[str, Any]) -> bool:
     """Whether horizons are in bars, and not in trading days."""
-    closes = settings.get("label", "close") == "close" and not settings.get("labels")
+    closes = settings.get("label") in (None, "close") and not settings.get("labels")
     return closes and bool(settings["every"])
 
 
@@ -58,4 +58,4 @@ def label_text(settings: Mapping[str, Any], horizon: int) -> str:
     if settings.get("labels"):
         return f"a label of your own, with an exit after {span}"
     price = {"close": "", "next-open": " from the next open", "vwap": " from the next day's VWAP"}
-    return f"the return over {span}{price[settings.get('label', 'close')]}"
+    return f"the return over {span}{price[settings.get('label') or 'close']}"

@@ -149,6 +149,11 @@ class Scanner:
                     f"{name} has pages too large to decode within --memory; raise it, lower "
                     "--threads, or write the file with smaller row groups"
                 ) from None
+            if "Too many open files" in reason:
+                raise SettingsError(
+                    f"{name} cannot be opened beside the files that this process has open; "
+                    "raise `ulimit -n`, or lower --threads"
+                ) from None
             for _ in self._by_table(piece, Tally()):  # which knows the file and the row
                 pass
             if isinstance(error, InputError):

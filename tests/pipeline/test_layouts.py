@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 
@@ -59,7 +60,8 @@ def test_columns_that_keep_widening_leave_few_files_open(build, shrink):
     bars = minutes(**{f"{n}": range(1, 81) for n in range(10)}).sort_values("date")
     wide = {f"x{n}": np.where(np.arange(800) < 10 * n, 1, np.pi) for n in range(1, 70)}
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    held = psutil.Process().num_fds()  # by earlier tests' servers and stores
+    resource.setrlimit(resource.RLIMIT_NOFILE, (held + 240, limits[1]))
     try:
         store = build(pa.table(bars.to_dict("list") | wide), lookback=1, every=1)
     finally:
