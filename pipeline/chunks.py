@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from barstore.pipeline.log1p import signed_log1p
+from barstore.pipeline.log1p import compress
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.spill import Rows
@@ -101,14 +101,16 @@ class LoadedChunk:
             return values
         return fill_forward(values, self.offsets, (self._chunk.carried or {}).get(column, np.nan))
 
-    def values(self, wanted: Ints) -> Iterator[Floats]:
-        """Each feature at these rows, filled and compressed, in a fresh array."""
+    def values(self, wanted: Ints) -> Floats:
+        """(features, wanted): the values at these rows, filled and compressed, in a fresh array."""
         everything = len(wanted) == len(self.bars)
-        rows = self.rows if everything else self._market.bars.take(self.bars[wanted])
-        for column in self.features:
-            compress = self._market.columns.values[column] in (self._window.log1p or ())
-            if self._market.missing[column] and np.isnan(rows.column(column)).any():
-                values = self.filled(column, self.rows.column(column))[wanted]
-                yield signed_log1p(values) if compress else values
-            else:
-                yield rows.log1p(column) if compress else rows.column(column)
+        rows = (
+            self.rows if everything else replace(self.rows, positions=self.rows.positions[wanted])
+        )
+        found = rows.columns(self.features)
+        for column, values in zip(self.features, found, strict=True):
+            if self._market.missing[column] and np.isnan(values).any():
+                values[:] = self.filled(column, self.rows.column(column))[wanted]
+            if self._market.columns.values[column] in (self._window.log1p or ()):
+                compress(values)
+        return found

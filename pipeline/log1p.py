@@ -3,34 +3,38 @@
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
+from barstore.kernels import kernels
 from barstore.store.clock import Floats
 
 _TABLE_SIZE = 1 << 20
+_SAMPLE = 256
 
 
-def signed_log1p(values: Floats) -> Floats:
+def compress(values: Floats) -> None:
+    """In place. Small whole numbers are looked up, if it begins with mostly those."""
+    sample = values[:_SAMPLE]
+    if 2 * np.count_nonzero((sample == np.floor(sample)) & (sample < _TABLE_SIZE)) <= len(sample):
+        _compute(values)
+        return
+    others = np.empty(len(values), np.int64)
+    if len(others := others[: kernels.look_up(values, _table(), others)]):
+        _compute(rest := values[others])
+        values[others] = rest
+
+
+def _compute(values: Floats) -> None:
     # log(1 + x) is three times faster than log1p(x), and as exact but between 0 and 1.
-    result = np.abs(values)
-    small = np.flatnonzero((result < 1) & (result > 0))
-    exact = np.log1p(result[small])
-    result += 1
-    np.log(result, out=result)
-    result[small] = exact
-    return result if values.min(initial=0) >= 0 else np.copysign(result, values, out=result)
-
-
-def whole_log1p(values: NDArray[np.integer]) -> Floats:
-    """The same for whole numbers, four times faster where most can be looked up."""
-    places = values.astype(np.int64)
-    outside = np.flatnonzero(places.view(np.uint64) >= _TABLE_SIZE)  # the negative ones too
-    if len(outside) > len(places) // 2:
-        return signed_log1p(places.astype(np.float64))
-    result = _table().take(places, mode="clip")
-    if len(outside):
-        result[outside] = signed_log1p(places[outside].astype(np.float64))
-    return result
+    signs = None if values.min(initial=0) >= 0 else values.copy()
+    if signs is not None:
+        np.abs(values, out=values)
+    small = np.flatnonzero((values < 1) & (values > 0))
+    exact = np.log1p(values[small])
+    values += 1
+    np.log(values, out=values)
+    values[small] = exact
+    if signs is not None:
+        np.copysign(values, signs, out=values)
 
 
 @cache

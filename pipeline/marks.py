@@ -4,14 +4,13 @@ It is the top half of a sum of each cell's bits times an odd number that its col
 A missing cell adds nothing, so the order of columns and any empty ones make no difference.
 """
 
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from barstore.kernels import kernels
 from barstore.pipeline.reading.batches import Batch
 from barstore.pipeline.reading.columns import Columns
 
@@ -19,23 +18,14 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 @lru_cache(maxsize=1 << 13)
-def _multiplier(name: str) -> np.uint64:
-    return np.uint64(xxhash.xxh3_64_intdigest(name.encode(errors="replace")) | 1)
+def _multiplier(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) | 1
 
 
-def row_marks(
-    batch: Batch, columns: Columns, packed: Mapping[str, NDArray[Any]]
-) -> NDArray[np.uint32]:
-    """`packed` shows which columns can have gaps: those that packed as floats."""
+def row_marks(batch: Batch, columns: Columns) -> NDArray[np.uint32]:
     total = batch.times.view(np.uint64) * _MIX
-    term = np.empty_like(total)
-    for column, (name, values) in enumerate(zip(columns.values, batch.values, strict=True)):
-        if name in columns.unmarked:
-            continue
-        np.multiply(values.view(np.uint64), _multiplier(name), out=term)
-        if packed[str(column)].dtype.kind == "f":
-            term[np.isnan(packed[str(column)])] = 0
-        total += term
+    multipliers = [0 if name in columns.unmarked else _multiplier(name) for name in columns.values]
+    kernels.add_bits(batch.values, np.array(multipliers, np.uint64), total)
     total ^= total >> np.uint64(32)
     total *= _MIX
     return (total >> np.uint64(32)).astype(np.uint32)

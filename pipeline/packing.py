@@ -7,21 +7,21 @@ what it was, and moves on to a wider codec if it does not: packing never affects
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.log1p import signed_log1p, whole_log1p
+from barstore.kernels import kernels
 from barstore.store.clock import SECOND, Floats, Ints
 
-Fields = NDArray[np.void] | dict[str, NDArray[Any]]
-
-_TIME_CODECS = (("i4", 60 * SECOND), ("i8", 1))  # type, and microseconds in its unit
+_TIME_CODECS = (("i", 60 * SECOND), ("q", 1))  # `struct` type, and microseconds in its unit
 _VALUE_CODECS = (
-    ("u2", 1), ("u2", 100), ("i4", 1), ("i4", 100), ("i4", 1_000), ("i4", 10_000),
-    ("i4", 100_000), ("f4", 1), ("f8", 1),
+    ("H", 1), ("H", 100), ("i", 1), ("i", 100), ("i", 1_000), ("i", 10_000), ("i", 100_000),
+    ("f", 1), ("d", 1),
 )  # fmt: skip
+TIME, MARK = -2, -1
+"""Their places in `Packing.fields`."""
 
 
 @dataclass(frozen=True)
@@ -51,54 +51,29 @@ class Packing:
             max(self.time, other.time), tuple(map(max, self.values, other.values)), self.marked
         )
 
-    def pack(self, times: Ints, values: list[Floats]) -> tuple["Packing", dict[str, NDArray[Any]]]:
-        """The first packing from this one on that fits, and the fields that it makes."""
-        fields, codecs, time = {}, [], self.time
-        while (packed := _pack_times(times, time)) is None:
-            time += 1
-        fields["time"] = packed
-        with np.errstate(all="ignore"):
-            for column, codec in enumerate(self.values):
-                while (packed := _pack_values(values[column], codec)) is None:
-                    codec += 1
-                fields[str(column)] = packed
-                codecs.append(codec)
-        return Packing(time, tuple(codecs), self.marked), fields
+    @cached_property
+    def fields(self) -> Ints:
+        """For the kernels: of each value column, the time and the mark."""
+        codecs = [_TIME_CODECS[self.time], *(_VALUE_CODECS[own] for own in self.values), ("I", 1)]
+        widths = np.array([np.dtype(kind).itemsize for kind, _ in codecs])
+        offsets = (np.cumsum(widths) - widths).tolist()
+        time, *values, mark = [
+            (offset, ord(kind), scale)
+            for offset, (kind, scale) in zip(offsets, codecs, strict=True)
+        ]
+        return np.array([*values, time, mark], np.int64)
 
-    def times(self, records: Fields) -> Ints:
-        times = records["time"].astype(np.int64)
-        times *= _TIME_CODECS[self.time][1]
-        return times
+    def pack(
+        self, times: Ints, values: list[Floats], records: NDArray[np.void]
+    ) -> tuple["Packing", Ints]:
+        """Itself and each column's missing cells; or, if these bars do not fit, one to try next."""
+        missing, (kind, unit) = np.empty(len(values), np.int64), _TIME_CODECS[self.time]
+        kernels.pack(values, self.fields[:TIME], records, missing)
+        records["time"] = packed = (times // unit).astype(kind)
+        time = self.time + bool((packed * np.int64(unit) != times).any())
+        if time == self.time and missing.min(initial=0) == 0:
+            return self, missing
+        return Packing(time, tuple((self.values + (missing < 0)).tolist()), self.marked), missing
 
-    def column(self, records: Fields, column: int) -> Floats:
-        values = records[str(column)].astype(np.float64)
-        if (scale := _VALUE_CODECS[self.values[column]][1]) != 1:
-            values /= scale
-        return values
-
-    def log1p(self, records: Fields, column: int) -> Floats:
-        if _VALUE_CODECS[self.values[column]] in (("u2", 1), ("i4", 1)):
-            return whole_log1p(records[str(column)])
-        return signed_log1p(self.column(records, column))
-
-
-def _pack_times(times: Ints, codec: int) -> NDArray[Any] | None:
-    dtype, unit = _TIME_CODECS[codec]
-    packed = (times // unit).astype(dtype)
-    return packed if (packed * np.int64(unit) == times).all() else None
-
-
-def _pack_values(values: Floats, codec: int) -> NDArray[Any] | None:
-    dtype, scale = _VALUE_CODECS[codec]
-    if dtype[0] == "f":
-        values = values + 0.0  # -0.0 becomes 0.0, as it does through an integer
-        missing = ~np.isfinite(values)
-        values[missing] = np.nan
-        packed = values.astype(dtype, copy=False)
-        return packed if packed is values or ((packed == values) | missing).all() else None
-    if scale == 1:
-        packed = values.astype(dtype)
-        return packed if (packed == values).all() else None
-    scaled = values * scale
-    packed = np.rint(scaled, out=scaled).astype(dtype)
-    return packed if (np.divide(packed, scale, out=scaled) == values).all() else None
+    def times(self, records: NDArray[np.void]) -> Ints:
+        return records["time"].astype(np.int64) * _TIME_CODECS[self.time][1]

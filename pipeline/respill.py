@@ -59,7 +59,7 @@ def respill(
     def work(task: tuple[Ints, Ints, Ints]) -> tuple[Spilled, dict[str, int]]:
         instruments, first, counts = task
         rows = bars.take(ranges(first, counts))
-        values = [rows.column(column) for column in range(len(columns.values))]
+        values = list(rows.columns(range(len(columns.values))))
         new, fates = change(Stretch(np.repeat(instruments, counts), rows.times(), values))
         del rows, values
         batch = Batch(new.times, names.take(from_numpy(new.owner, pa.int64())), new.values)

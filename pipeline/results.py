@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from barstore.kernels import kernels
 from barstore.pipeline.chunks import LoadedChunk
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import WindowSpec
@@ -32,19 +33,12 @@ def chunk_rows(
 
 def _normalised(loaded: LoadedChunk, wanted: Ints, stats: Stats) -> tuple[NDArray[np.float32], int]:
     """The float64 answer rounded once."""
-    # Padded, since columns that lie a power of two apart evict each other from the cache.
-    columns = np.empty((len(stats.mean), len(wanted) + 16), ROW_TYPE)[:, : len(wanted)]
-    with np.errstate(over="ignore"):
-        for feature, values in enumerate(loaded.values(wanted)):
-            if stats.fill is not None:
-                values[np.isnan(values)] = stats.fill[feature]
-            values -= stats.mean[feature]
-            np.divide(values, stats.std[feature], out=columns[feature])
-            if stats.clip is not None:
-                limit = ROW_TYPE.type(stats.clip[feature])
-                np.clip(columns[feature], -limit, limit, out=columns[feature])
-    rows = np.ascontiguousarray(columns.T)
-    if np.isfinite(rows).all():
+    values, width = loaded.values(wanted), len(stats.mean)
+    for own, fill in zip(values, () if stats.fill is None else stats.fill, strict=False):
+        own[np.isnan(own)] = fill
+    rows = np.empty((len(wanted), width), ROW_TYPE)
+    limit = np.full(width, np.inf) if stats.clip is None else stats.clip
+    if kernels.normalise(values, stats.mean, stats.std, limit, rows):
         return rows, 0
     clipped = int(np.count_nonzero(np.isinf(rows)))
     return np.nan_to_num(rows, copy=False), clipped  # a NaN is left only by --missing mean

@@ -5,18 +5,18 @@ A segment is a file of runs that share a packing and a range of instrument names
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.pipeline.packing import Fields, Packing
+from barstore.kernels import kernels
+from barstore.pipeline.packing import MARK, TIME, Packing
 from barstore.pipeline.reading.scan import Piece
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import firsts, offsets_of, ranges
+from barstore.store.arrays import offsets_of
 from barstore.store.clock import Floats, Ints
 from barstore.store.files import Scratch
 
@@ -39,36 +39,36 @@ class Run:
     fragments: slice
 
 
-Part = tuple[Packing, Fields, Ints | None]
-
-
+@dataclass(frozen=True, eq=False)
 class Rows:
-    """Rows taken from the spill. Columns are unpacked one at a time, into fresh arrays."""
+    """Some rows of the spill. Each call unpacks them anew, into a fresh array."""
 
-    def __init__(self, count: int, parts: list[Part]) -> None:
-        self._count = count
-        self._parts = parts  # each segment's records, and their places
+    segments: list[NDArray[np.void]]
+    starts: Ints  # each segment's first position
+    fields: Ints  # each segment's
+    positions: Ints
 
     def times(self) -> Ints:
-        return self._unpack(Packing.times, np.int64)
+        return self._whole(TIME)
 
     def marks(self) -> NDArray[np.uint32]:
-        return self._unpack(lambda _, records: np.ascontiguousarray(records["mark"]), np.uint32)
+        return self._whole(MARK).astype(np.uint32)
 
     def column(self, column: int) -> Floats:
-        return self._unpack(lambda packing, records: packing.column(records, column), np.float64)
+        return self.columns([column]).ravel()
 
-    def log1p(self, column: int) -> Floats:
-        return self._unpack(lambda packing, records: packing.log1p(records, column), np.float64)
+    def columns(self, columns: Sequence[int]) -> Floats:
+        """(columns, rows)"""
+        values = np.empty((len(columns), len(self.positions)))
+        if values.size:
+            fields = self.fields.take(columns, axis=1)
+            kernels.unpack(self.segments, self.starts, fields, self.positions, values)
+        return values
 
-    def _unpack(
-        self, unpack: Callable[[Packing, Fields], NDArray[Any]], dtype: type
-    ) -> NDArray[Any]:
-        if len(self._parts) == 1:
-            return unpack(*self._parts[0][:2])
-        values: NDArray[Any] = np.empty(self._count, dtype)
-        for packing, records, places in self._parts:
-            values[places] = unpack(packing, records)
+    def _whole(self, field: int) -> Ints:
+        if (values := np.empty_like(self.positions)).size:
+            fields = self.fields.take([field], axis=1)
+            kernels.unpack_whole(self.segments, self.starts, fields, self.positions, values)
         return values
 
 
@@ -86,7 +86,8 @@ class Spill:
             listed[run.segment.fragments] = max(listed[run.segment.fragments], run.fragments.stop)
         self._starts = offsets_of(np.array(list(sizes.values()), np.int64))
         self._bases = dict(zip(sizes, self._starts.tolist(), strict=False))
-        self._records = [(own, own.file.mapped(size)) for own, size in sizes.items()]
+        self._records = [own.file.mapped(size) for own, size in sizes.items()]
+        self._fields = np.array([own.packing.fields for own in sizes], np.int64)
         self.instruments = sorted(set().union(*names.values()))
         places = {name: place for place, name in enumerate(self.instruments)}
         ranks = {own: np.array([places[name] for name in names[own]], np.int64) for own in listed}
@@ -122,26 +123,9 @@ class Spill:
         return self._directory["position"][first:stop], self._directory["rows"][first:stop]
 
     def take(self, positions: NDArray[np.integer]) -> Rows:
-        if not len(positions):
-            return Rows(0, [])
-        starts = self._starts
-        low, high = starts.searchsorted([positions.min(), positions.max()], "right") - 1
-        if low == high:
-            segment, records = self._records[low]
-            return Rows(
-                len(positions), [(segment.packing, records.take(positions - starts[low]), None)]
-            )
-        # Positions come in long stretches of one segment, so only those are sorted.
-        owners = starts[low + 1 : high + 1].searchsorted(positions, "right")
-        edges = firsts(owners)
-        sizes, owners = np.diff(edges, append=len(positions)), owners[edges] + low
-        by_packing: dict[Packing, list[tuple[Ints, NDArray[np.void]]]] = {}
-        for number in np.flatnonzero(np.bincount(owners)):
-            (segment, records), own = self._records[number], owners == number
-            places = ranges(edges[own], sizes[own])
-            found = records.take(positions[places] - starts[number])
-            by_packing.setdefault(segment.packing, []).append((places, found))
-        return Rows(len(positions), [_joined(*own, len(positions)) for own in by_packing.items()])
+        return Rows(
+            self._records, self._starts, self._fields, np.ascontiguousarray(positions, np.int64)
+        )
 
     def times(self, positions: NDArray[np.integer]) -> Ints:
         return self.take(positions).times()
@@ -158,14 +142,3 @@ class Spill:
                 segment.below is not None and segment.below <= self.instruments[instrument]
             ):
                 segment.file.discard()
-
-
-def _joined(packing: Packing, parts: list[tuple[Ints, NDArray[np.void]]], count: int) -> Part:
-    """Records of one packing are put in order once, which spares each column that work."""
-    if sum(len(places) for places, _ in parts) < count:
-        places, records = zip(*parts, strict=True)
-        return packing, np.concatenate(records), np.concatenate(places)
-    whole = np.empty(count, f"V{packing.dtype.itemsize}")
-    for own, found in parts:
-        whole[own] = found.view(whole.dtype)
-    return packing, whole.view(packing.dtype), None

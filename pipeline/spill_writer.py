@@ -94,21 +94,25 @@ class SpillWriter:
                 continue
             if high is not None and low is not None:
                 spilled.inverted |= bool((batch.values[high] < batch.values[low]).any())
-            needed, fields = self._packing.pack(batch.times, batch.values)
-            if needed.marked:
-                fields["mark"] = row_marks(batch, self._columns, fields)
-            if needed != packing or filled + len(batch) > len(records):
-                if filled:
-                    self._flush(piece, packing, records[:filled], instruments, spilled)
+            needed, fitted = self._packing, None
+            while needed != fitted:
+                if needed != packing or filled + len(batch) > len(records):
+                    if filled:
+                        self._flush(piece, packing, records[:filled], instruments, spilled)
+                    del records
+                    records = np.empty(max(capacity, len(batch)), needed.dtype)
+                    packing, filled, instruments = needed, 0, []
+                span = slice(filled, filled + len(batch))
+                fitted, (needed, missing) = (
+                    packing,
+                    packing.pack(batch.times, batch.values, records[span]),
+                )
+            if packing != self._packing:
                 with self._lock:
-                    self._packing = self._packing.widened(needed)
-                del records
-                records = np.empty(max(capacity, len(batch)), needed.dtype)
-                packing, filled, instruments = needed, 0, []
-            for name, packed in fields.items():
-                records[name][filled : filled + len(batch)] = packed
-                if packed.dtype.kind == "f":
-                    spilled.missing[int(name)] += np.count_nonzero(np.isnan(packed))
+                    self._packing = self._packing.widened(packing)
+            if packing.marked:
+                records["mark"][span] = row_marks(batch, self._columns)
+            spilled.missing += missing
             instruments.append(batch.instruments)
             filled += len(batch)
         if filled:

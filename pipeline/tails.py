@@ -73,7 +73,7 @@ def keep_tail(
             decides = found["time"] == times[recent]
             starts[recent[decides]] = found["start"][decides]
             lengths[recent[decides]] = found["bars"][decides] if window.padded else window.lookback
-            yield TailRows(ids[owner], times, starts, lengths, [rows.column(n) for n in places])
+            yield TailRows(ids[owner], times, starts, lengths, list(rows.columns(places)))
 
     write_tail(path, memory, batches())
 

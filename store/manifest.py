@@ -50,7 +50,9 @@ class Stats:
             for key in ("fill", "spread", "clip")
         )
         clip = clip if clip is None else np.where(np.isnan(clip), np.inf, clip)
-        return cls(np.array(saved["mean"]), np.array(saved["std"]), fill, spread, clip)
+        return cls(
+            np.array(saved["mean"], float), np.array(saved["std"], float), fill, spread, clip
+        )
 
     @property
     def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

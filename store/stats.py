@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
+from barstore.kernels import kernels
 from barstore.store.clock import Floats, Ints
 from barstore.store.manifest import Stats
 
@@ -65,22 +66,17 @@ class _Blocks:
         self._weights, self._starts = weights, starts
         self._sizes = np.diff(starts, append=len(weights))
         self._totals = np.add.reduceat(weights, starts)
-        self._unweighted = bool((weights == 1).all())
 
     def moments(self, values: Floats) -> tuple[Floats, Floats, Floats]:
         # Measured from one of its own cells, a block's squares lose nothing to the level, and
         # those of a constant are exactly 0.
         pivots = values[self._starts]
-        distances = np.repeat(pivots, self._sizes)
-        np.subtract(values, distances, out=distances)
-        weighted = distances if self._unweighted else distances * self._weights
-        sums = np.add.reduceat(weighted, self._starts)
+        sums, squares = np.empty((2, len(pivots)))
+        kernels.deviations(values, self._weights, self._starts, sums, squares)
         if np.isnan(sums).any() and (missing := np.isnan(values)).any():
             return self._moments_without(values, missing)
-        weighted *= distances
         shifts = sums / np.maximum(self._totals, 1)
-        squares = np.add.reduceat(weighted, self._starts) - sums * shifts
-        return self._totals, pivots + shifts, np.maximum(squares, 0)
+        return self._totals, pivots + shifts, np.maximum(squares - sums * shifts, 0)
 
     def _moments_without(
         self, values: Floats, missing: NDArray[np.bool_]

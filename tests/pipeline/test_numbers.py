@@ -5,8 +5,9 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 from barstore import BarstoreError, BarstoreWarning
-from barstore.pipeline.log1p import signed_log1p, whole_log1p
+from barstore.pipeline.log1p import compress
 from barstore.pipeline.packing import Packing
+from barstore.pipeline.spill import Rows
 from markets import contents, days, minutes, ragged, raw
 
 X = {"features": ["x"], "lookback": 1, "every": 1}
@@ -99,13 +100,15 @@ def test_stats_from_takes_features_and_statistics_from_another_store(build):
 
 def test_log1p_keeps_the_sign_and_tiny_values():
     values = np.array([0, 1e-20, -1e-9, 0.5, 1, -3, 4e9, 1e300, nan])
-    assert_allclose(signed_log1p(values), np.sign(values) * np.log1p(np.abs(values)), rtol=1e-15)
+    compress(found := values.copy())
+    assert_allclose(found, np.sign(values) * np.log1p(np.abs(values)), rtol=1e-15)
 
 
-@pytest.mark.parametrize("large", [0, 10])
-def test_looking_up_log1p_gives_the_same_bits_as_computing_it(large):
-    values = np.array([0, 1, 7, 100, 65_535, 2**20 - 1, 2**20, -1] + [2**31 - 1] * large, "int32")
-    assert whole_log1p(values).tobytes() == signed_log1p(values.astype("float64")).tobytes()
+def test_looking_up_log1p_gives_the_same_bits_as_computing_it():
+    values = [*range(0, 2**20, 97), 2**20 - 1, 2**20, -1, 0.5, nan]
+    compress(looked_up := np.array(values))
+    compress(computed := np.array([1.5] * 256 + values))
+    assert looked_up.tobytes() == computed[256:].tobytes()
 
 
 @pytest.mark.parametrize(
@@ -123,7 +126,12 @@ def test_looking_up_log1p_gives_the_same_bits_as_computing_it(large):
 )
 def test_packing_is_narrow_and_lossless(values, width):
     times, values = np.array([-1, 60_000_000]), np.array(values, "float64")
-    packing, fields = Packing.narrowest(1).pack(times, [values])
-    assert fields["0"].itemsize == width
-    assert_array_equal(packing.column(fields, 0), values)
-    assert_array_equal(packing.times(fields), times)
+    packing, wider = None, Packing.narrowest(1)
+    while wider != packing:
+        packing, records = wider, np.empty(2, wider.dtype)
+        wider, _ = packing.pack(times, [values], records)
+    assert records["0"].itemsize == width
+    rows = Rows([records], np.array([0]), packing.fields[None], np.arange(2))
+    assert_array_equal(rows.column(0), values)
+    assert_array_equal(rows.times(), times)
+    assert_array_equal(packing.times(records), times)

@@ -1,0 +1,392 @@
+/* The kernels of portable.py, bit for bit. Each works in blocks that stay in the first-level cache,
+ * without the GIL. Build with -ffp-contract=off: a fused multiply-add rounds differently. */
+
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <float.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__FAST_MATH__) || FLT_EVAL_METHOD == 2
+#error "the kernels need strict IEEE arithmetic"
+#endif
+
+#if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
+#define WIDE __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define WIDE
+#endif
+
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address) (void)(address)
+#endif
+
+#define BLOCK 256
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define EACH(i, n) for (Py_ssize_t i = 0; i < (n); i++)
+#define ROUNDER 6755399441055744.0 /* 1.5 * 2^52: adding it rounds to a whole number */
+
+typedef struct { int64_t offset, type, scale; } Field;
+typedef struct { char *data; Py_ssize_t count, size; } Array;
+
+/* Arguments. A call holds their buffers until `finish`, which reports the first problem. */
+
+typedef struct { Py_buffer *views; Array *arrays; Py_ssize_t held; } Call;
+
+static int require(int condition) {
+    if (!condition && !PyErr_Occurred())
+        PyErr_SetString(PyExc_ValueError, "a kernel was given arrays that do not match");
+    return !PyErr_Occurred();
+}
+
+static int begin(Call *call, PyObject *list) {
+    Py_ssize_t most = 8 + (list ? PySequence_Size(list) : 0);
+    call->views = PyMem_Calloc(most, sizeof(Py_buffer));
+    call->arrays = PyMem_Calloc(most, sizeof(Array));
+    call->held = 0;
+    if (!call->views || !call->arrays) PyErr_NoMemory();
+    return !PyErr_Occurred();
+}
+
+/* Of items of `size` bytes, or of any size if that is 0. */
+static Array hold(Call *call, PyObject *object, Py_ssize_t size, int flags) {
+    Array array = {NULL, 0, 0};
+    Py_buffer *view = call->views + call->held;
+    if (PyErr_Occurred() || PyObject_GetBuffer(object, view, flags | PyBUF_ND)) return array;
+    if (require(view->itemsize > 0 && (!size || view->itemsize == size)))
+        array = (Array){view->buf, view->len / view->itemsize, view->itemsize};
+    return call->arrays[call->held++] = array;
+}
+
+static Array *hold_each(Call *call, PyObject *list, Py_ssize_t size, Py_ssize_t *count) {
+    Array *first = call->arrays + call->held;
+    *count = PySequence_Size(list);
+    for (Py_ssize_t i = 0; i < *count && !PyErr_Occurred(); i++) {
+        PyObject *item = PySequence_GetItem(list, i);
+        hold(call, item, size, 0);
+        Py_XDECREF(item);
+    }
+    return first;
+}
+
+static int all_have(const Array *arrays, Py_ssize_t count, Py_ssize_t items) {
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) require(arrays[i].count == items);
+    return !PyErr_Occurred();
+}
+
+static int lie_within(const Field *fields, Py_ssize_t count, Py_ssize_t size, const char *types) {
+    EACH(i, count) {
+        int type = (int)fields[i].type, width = type == 'H' ? 2 : type == 'd' || type == 'q' ? 8 : 4;
+        require(type && strchr(types, type) && 0 <= fields[i].offset && fields[i].offset <= size - width);
+    }
+    return !PyErr_Occurred();
+}
+
+static PyObject *finish(Call *call, PyObject *result) {
+    EACH(i, call->held) PyBuffer_Release(call->views + i);
+    PyMem_Free(call->views);
+    PyMem_Free(call->arrays);
+    if (!PyErr_Occurred()) return result ? result : Py_NewRef(Py_None);
+    Py_XDECREF(result);
+    return NULL;
+}
+
+/* Packing. */
+
+#define STORE(type, from) EACH(i, n) { type own = (type)from[i]; memcpy(to + i * size, &own, sizeof own); }
+
+WIDE static int64_t pack_block(const double *values, Py_ssize_t n, Field field, char *to, Py_ssize_t size) {
+    int64_t wrong = 0, missing = 0;
+    if (field.type == 'H' || field.type == 'i') {
+        int32_t whole[BLOCK];
+        double scale = (double)field.scale;
+        double least = field.type == 'H' ? 0 : INT32_MIN, most = field.type == 'H' ? 65535 : INT32_MAX;
+        EACH(i, n) {
+            double shifted = values[i] * scale + ROUNDER, rounded = shifted - ROUNDER;
+            uint64_t bits;
+            memcpy(&bits, &shifted, sizeof bits);
+            whole[i] = (int32_t)(uint32_t)bits;
+            wrong |= (rounded / scale != values[i]) | (rounded < least) | (rounded > most);
+        }
+        if (field.type == 'H') STORE(uint16_t, whole) else STORE(int32_t, whole)
+    } else {
+        double clean[BLOCK];
+        EACH(i, n) {
+            int64_t finite = fabs(values[i]) <= DBL_MAX;
+            clean[i] = finite ? values[i] + 0.0 : (double)NAN;
+            missing += !finite;
+            wrong |= finite & ((double)(float)values[i] != values[i]);
+        }
+        if (field.type == 'f') STORE(float, clean) else { STORE(double, clean) wrong = 0; }
+    }
+    return wrong ? -1 : missing;
+}
+
+static PyObject *pack(PyObject *module, PyObject *args) {
+    PyObject *list, *a, *b, *c;
+    Call call;
+    Py_ssize_t width;
+    if (!PyArg_ParseTuple(args, "OOOO", &list, &a, &b, &c)) return NULL;
+    if (!begin(&call, list)) return finish(&call, NULL);
+    Array *columns = hold_each(&call, list, 8, &width), table = hold(&call, a, 8, 0);
+    Array records = hold(&call, b, 0, PyBUF_WRITABLE), counts = hold(&call, c, 8, PyBUF_WRITABLE);
+    const Field *fields = (Field *)table.data;
+    int64_t *missing = (int64_t *)counts.data;
+    if (require(table.count == 3 * width && counts.count == width) &&
+        all_have(columns, width, records.count) && lie_within(fields, width, records.size, "Hifd")) {
+        Py_BEGIN_ALLOW_THREADS
+        EACH(k, width) missing[k] = 0;
+        for (Py_ssize_t first = 0; first < records.count; first += BLOCK) EACH(k, width) {
+            if (missing[k] < 0) continue;
+            int64_t found = pack_block(
+                (double *)columns[k].data + first, LEAST(BLOCK, records.count - first), fields[k],
+                records.data + first * records.size + fields[k].offset, records.size);
+            missing[k] = found < 0 ? -1 : missing[k] + found;
+        }
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&call, NULL);
+}
+
+/* Unpacking. */
+
+#define LOAD(type, times) EACH(i, n) { type own; memcpy(&own, rows[i] + field.offset, sizeof own); out[i] = own times; } break
+
+WIDE static void unpack_block(const char **rows, Py_ssize_t n, Field field, double *out) {
+    switch (field.type) {
+        case 'H': LOAD(uint16_t, );
+        case 'i': LOAD(int32_t, );
+        case 'f': LOAD(float, );
+        default: LOAD(double, );
+    }
+    if (field.scale != 1) EACH(i, n) out[i] /= (double)field.scale;
+}
+
+static void unpack_whole_block(const char **rows, Py_ssize_t n, Field field, int64_t *out) {
+    switch (field.type) {
+        case 'i': LOAD(int32_t, * field.scale);
+        case 'I': LOAD(uint32_t, * field.scale);
+        default: LOAD(int64_t, * field.scale);
+    }
+}
+
+static PyObject *unpack_either(PyObject *args, int whole) {
+    PyObject *list, *a, *b, *c, *d;
+    Call call;
+    Py_ssize_t count, done = 0;
+    if (!PyArg_ParseTuple(args, "OOOOO", &list, &a, &b, &c, &d)) return NULL;
+    if (!begin(&call, list)) return finish(&call, NULL);
+    Array *segments = hold_each(&call, list, 0, &count), bases = hold(&call, a, 8, 0);
+    Array table = hold(&call, b, 8, 0), wanted = hold(&call, c, 8, 0);
+    Array out = hold(&call, d, 8, PyBUF_WRITABLE);
+    if (!wanted.count) return finish(&call, NULL);
+    const int64_t *starts = (int64_t *)bases.data, *positions = (int64_t *)wanted.data;
+    const Field *fields = (Field *)table.data;
+    Py_ssize_t total = wanted.count, width = out.count / total;
+    require(count && bases.count >= count && table.count == 3 * count * width);
+    for (Py_ssize_t s = 0; s < count && !PyErr_Occurred(); s++)
+        lie_within(fields + s * width, width, segments[s].size, whole ? "iIq" : "Hifd");
+    if (PyErr_Occurred()) return finish(&call, NULL);
+    Py_BEGIN_ALLOW_THREADS
+    while (done < total) {
+        const char *rows[BLOCK];
+        Py_ssize_t low = 0, n = 0;
+        for (Py_ssize_t high = count; high - low > 1;) {
+            Py_ssize_t middle = (low + high) / 2;
+            if (starts[middle] <= positions[done]) low = middle; else high = middle;
+        }
+        Array segment = segments[low];
+        for (Py_ssize_t most = LEAST(BLOCK, total - done); n < most; n++) {
+            uint64_t row = (uint64_t)positions[done + n] - (uint64_t)starts[low];
+            if (row >= (uint64_t)segment.count) break;
+            PREFETCH(rows[n] = segment.data + row * segment.size);
+        }
+        if (!n) break;
+        EACH(k, width) {
+            Field field = fields[low * width + k];
+            if (whole) unpack_whole_block(rows, n, field, (int64_t *)out.data + k * total + done);
+            else unpack_block(rows, n, field, (double *)out.data + k * total + done);
+        }
+        done += n;
+    }
+    Py_END_ALLOW_THREADS
+    if (done < total) PyErr_SetString(PyExc_IndexError, "a position lies outside the segments");
+    return finish(&call, NULL);
+}
+
+static PyObject *unpack(PyObject *module, PyObject *args) { return unpack_either(args, 0); }
+static PyObject *unpack_whole(PyObject *module, PyObject *args) { return unpack_either(args, 1); }
+
+/* Marks. */
+
+WIDE static void add_block(const double *values, Py_ssize_t n, uint64_t multiplier, uint64_t *total) {
+    EACH(i, n) {
+        uint64_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        total[i] += fabs(values[i]) <= DBL_MAX ? bits * multiplier : 0;
+    }
+}
+
+static PyObject *add_bits(PyObject *module, PyObject *args) {
+    PyObject *list, *a, *b;
+    Call call;
+    Py_ssize_t width;
+    if (!PyArg_ParseTuple(args, "OOO", &list, &a, &b)) return NULL;
+    if (!begin(&call, list)) return finish(&call, NULL);
+    Array *columns = hold_each(&call, list, 8, &width), multipliers = hold(&call, a, 8, 0);
+    Array total = hold(&call, b, 8, PyBUF_WRITABLE);
+    if (require(multipliers.count == width) && all_have(columns, width, total.count)) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t first = 0; first < total.count; first += BLOCK) EACH(k, width)
+            add_block((double *)columns[k].data + first, LEAST(BLOCK, total.count - first),
+                      ((uint64_t *)multipliers.data)[k], (uint64_t *)total.data + first);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&call, NULL);
+}
+
+/* Logarithms. */
+
+WIDE static Py_ssize_t look_up_block(
+    double *values, Py_ssize_t n, const double *table, double size, int64_t first, int64_t *others
+) {
+    int64_t places[BLOCK];
+    Py_ssize_t count = 0;
+    EACH(i, n) {
+        double shifted = values[i] + ROUNDER;
+        uint64_t bits;
+        memcpy(&bits, &shifted, sizeof bits);
+        int inside = (shifted - ROUNDER == values[i]) & (values[i] >= 0) & (values[i] < size);
+        places[i] = inside ? (int64_t)(uint32_t)bits : -1;
+    }
+    EACH(i, n) {
+        if (places[i] >= 0) values[i] = table[places[i]];
+        else others[count++] = first + i;
+    }
+    return count;
+}
+
+static PyObject *look_up(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c;
+    Call call;
+    Py_ssize_t count = 0;
+    if (!PyArg_ParseTuple(args, "OOO", &a, &b, &c)) return NULL;
+    if (!begin(&call, NULL)) return finish(&call, NULL);
+    Array cells = hold(&call, a, 8, PyBUF_WRITABLE), table = hold(&call, b, 8, 0);
+    Array others = hold(&call, c, 8, PyBUF_WRITABLE);
+    if (require(others.count >= cells.count)) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t first = 0; first < cells.count; first += BLOCK)
+            count += look_up_block(
+                (double *)cells.data + first, LEAST(BLOCK, cells.count - first), (double *)table.data,
+                (double)table.count, first, (int64_t *)others.data + count);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&call, PyLong_FromSsize_t(count));
+}
+
+/* Statistics. */
+
+typedef struct { double sum, squares; } Sums;
+
+/* In the order of numpy's pairwise sum: halves, down to eight interleaved sums of up to 128. */
+WIDE static Sums pairwise(const double *values, const double *weights, Py_ssize_t n, double pivot) {
+    if (n > 128) {
+        Py_ssize_t half = n / 2 - n / 2 % 8;
+        Sums left = pairwise(values, weights, half, pivot);
+        Sums right = pairwise(values + half, weights + half, n - half, pivot);
+        return (Sums){left.sum + right.sum, left.squares + right.squares};
+    }
+    double terms[2][128], totals[2] = {-0.0, -0.0};
+    EACH(i, n) {
+        double distance = values[i] - pivot, weighted = distance * weights[i];
+        terms[0][i] = weighted, terms[1][i] = weighted * distance;
+    }
+    EACH(k, 2) {
+        Py_ssize_t done = 0;
+        if (n >= 8) {
+            double r[8];
+            memcpy(r, terms[k], sizeof r);
+            for (done = 8; done + 8 <= n; done += 8) EACH(j, 8) r[j] += terms[k][done + j];
+            totals[k] = ((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7]));
+        }
+        while (done < n) totals[k] += terms[k][done++];
+    }
+    return (Sums){totals[0], totals[1]};
+}
+
+static PyObject *deviations(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c, *d, *e;
+    Call call;
+    if (!PyArg_ParseTuple(args, "OOOOO", &a, &b, &c, &d, &e)) return NULL;
+    if (!begin(&call, NULL)) return finish(&call, NULL);
+    Array cells = hold(&call, a, 8, 0), counts = hold(&call, b, 8, 0), blocks = hold(&call, c, 8, 0);
+    Array sums = hold(&call, d, 8, PyBUF_WRITABLE), squares = hold(&call, e, 8, PyBUF_WRITABLE);
+    const int64_t *starts = (int64_t *)blocks.data;
+    require(counts.count == cells.count && sums.count == blocks.count && squares.count == blocks.count);
+    EACH(k, blocks.count) require(starts[k] > (k ? starts[k - 1] : -1) && starts[k] < cells.count);
+    if (PyErr_Occurred()) return finish(&call, NULL);
+    Py_BEGIN_ALLOW_THREADS
+    EACH(k, blocks.count) {
+        const double *values = (double *)cells.data + starts[k], *weights = (double *)counts.data + starts[k];
+        Py_ssize_t n = (k + 1 < blocks.count ? starts[k + 1] : cells.count) - starts[k];
+        /* reduceat adds the sum of the others to the first. */
+        Sums first = pairwise(values, weights, 1, *values);
+        Sums rest = pairwise(values + 1, weights + 1, n - 1, *values);
+        ((double *)sums.data)[k] = first.sum + rest.sum;
+        ((double *)squares.data)[k] = first.squares + rest.squares;
+    }
+    Py_END_ALLOW_THREADS
+    return finish(&call, NULL);
+}
+
+/* Normalising. */
+
+WIDE static int normalise_block(
+    const double *values, Py_ssize_t n, double mean, double std, float limit, float *to, Py_ssize_t width
+) {
+    float scaled[BLOCK];
+    int finite = 1;
+    EACH(i, n) {
+        float own = (float)((values[i] - mean) / std);
+        own = own < -limit ? -limit : own;
+        scaled[i] = own = own > limit ? limit : own;
+        finite &= fabsf(own) <= FLT_MAX;
+    }
+    EACH(i, n) to[i * width] = scaled[i];
+    return finite;
+}
+
+static PyObject *normalise(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c, *d, *e;
+    Call call;
+    int finite = 1;
+    if (!PyArg_ParseTuple(args, "OOOOO", &a, &b, &c, &d, &e)) return NULL;
+    if (!begin(&call, NULL)) return finish(&call, NULL);
+    Array cells = hold(&call, a, 8, 0), mean = hold(&call, b, 8, 0), std = hold(&call, c, 8, 0);
+    Array limit = hold(&call, d, 8, 0), rows = hold(&call, e, 4, PyBUF_WRITABLE);
+    Py_ssize_t width = mean.count, total = width ? cells.count / width : 0;
+    if (require(std.count == width && limit.count == width && rows.count == cells.count)) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t first = 0; first < total; first += BLOCK) EACH(k, width)
+            finite &= normalise_block(
+                (double *)cells.data + k * total + first, LEAST(BLOCK, total - first),
+                ((double *)mean.data)[k], ((double *)std.data)[k], (float)((double *)limit.data)[k],
+                (float *)rows.data + first * width + k, width);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&call, PyBool_FromLong(finite));
+}
+
+#define KERNEL(name) {#name, name, METH_VARARGS, NULL}
+static PyMethodDef methods[] = {
+    KERNEL(pack), KERNEL(unpack), KERNEL(unpack_whole), KERNEL(add_bits), KERNEL(look_up),
+    KERNEL(deviations), KERNEL(normalise), {NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "compiled", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit_compiled(void) { return PyModuleDef_Init(&definition); }

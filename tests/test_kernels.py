@@ -1,0 +1,121 @@
+"""The compiled kernels give the bits of the portable ones."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import barstore
+from barstore.kernels import portable
+from barstore.pipeline.packing import MARK, TIME, Packing
+from markets import ragged, write
+
+compiled = pytest.importorskip("barstore.kernels.compiled")
+
+EDGES = [
+    0.0, -0.0, -1, 0.5, 655.35, 655.36, 65535, 65536, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1,
+    2**32, 2**32 + 5, 2**51, 2**53, 21474.83647, 1e-45, 1e-320, 3.5e38, 1e308, 0.1 + 0.2,
+    np.nan, -np.nan, np.inf, -np.inf,
+]  # fmt: skip
+SIZES = [1, 2, 7, 8, 9, 10, 128, 129, 130, 255, 256, 257, 1000, 8192]
+
+
+def both(name, *arguments):
+    """The result and all arrays afterwards, which must be the same for the two."""
+    outcomes = []
+    for module in (compiled, portable):
+        own = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
+        with np.errstate(all="ignore"):
+            outcomes.append([getattr(module, name)(*own), *own])
+    for ours, theirs in zip(*outcomes, strict=True):
+        if isinstance(ours, np.ndarray):
+            np.testing.assert_array_equal(ours, theirs)
+        elif not isinstance(ours, list):
+            assert ours == theirs
+    return outcomes[0]
+
+
+def cells(rng, *shape, odd=0.02):
+    values = np.round(rng.lognormal(3, 3, shape), rng.integers(4))
+    return np.where(rng.random(shape) < odd, rng.choice(EDGES, shape), values)
+
+
+@pytest.mark.parametrize("codec", range(9))
+def test_a_codec_takes_the_same_values_and_gives_them_back(codec):
+    packing, taken = Packing(0, (codec,)), 0
+    for value in [*EDGES, *cells(np.random.default_rng(codec), 100)]:
+        values, results = np.array([1] * 300 + [value], float), []
+        for module in (compiled, portable):
+            records, missing = np.zeros(301, packing.dtype), np.zeros(1, np.int64)
+            module.pack([values], packing.fields[:TIME], records, missing)
+            results.append((missing[0], missing[0] < 0 or records.tobytes()))
+        assert results[0] == results[1], value
+        if missing[0] >= 0:
+            fields, starts = packing.fields[None, :TIME], np.zeros(1, np.int64)
+            out = both("unpack", [records], starts, fields, np.arange(301), np.zeros((1, 301)))[-1]
+            np.testing.assert_array_equal(out[0], np.where(np.isfinite(values), values, np.nan))
+            taken += 1
+    assert taken > 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_unpacking_across_segments(seed):
+    rng = np.random.default_rng(seed)
+    packings = [Packing(n % 2, tuple(rng.integers(9, size=5)), True) for n in range(4)]
+    segments = [np.frombuffer(rng.bytes(600 * own.dtype.itemsize), own.dtype) for own in packings]
+    starts, fields = np.arange(5) * 600, np.array([own.fields for own in packings])
+    for positions in (np.arange(2400), rng.integers(2400, size=999), np.arange(610, 620)):
+        count = len(positions)
+        both("unpack", segments, starts, fields.take([4, 0, 2], 1), positions, np.zeros((3, count)))
+        for field in (TIME, MARK):
+            both("unpack_whole", segments, starts, fields[:, [field]], positions, positions * 0)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_marks_logarithms_sums_and_rows(size):
+    rng = np.random.default_rng(size)
+    words = rng.integers(2**64, size=3 + size, dtype=np.uint64)
+    both("add_bits", list(cells(rng, 3, size)), words[:3], words[3:])
+    both("look_up", cells(rng, size, odd=0.2), rng.random(65536), np.zeros(size, np.int64))
+    for starts in ([0], np.unique([0, *rng.integers(size, size=3)])):
+        weights, outs = rng.integers(240, size=size) * 1.0, np.zeros((2, len(starts)))
+        both("deviations", rng.lognormal(3, 3, size), weights, np.array(starts), *outs)
+    for odd in (0, 0.1):
+        mean, std, limit = rng.normal(size=3), rng.lognormal(size=3), np.array([np.inf, 0.1, 3])
+        rows = np.zeros((size, 3), np.float32)
+        both("normalise", cells(rng, 3, size, odd=odd), mean, std, limit, rows)
+
+
+def test_arrays_that_do_not_match_are_refused():
+    packing, zero = Packing(0, (8,)), np.zeros(1, np.int64)
+    records, fields, out = np.zeros(4, packing.dtype), packing.fields[:1], np.zeros(1)
+    for position in (-1, 4, 2**62):
+        with pytest.raises(IndexError):
+            compiled.unpack([records], zero, fields, zero + position, out)
+    for wrong in (
+        lambda: compiled.unpack([records], zero, fields + np.array([1, 0, 0]), zero, out),
+        lambda: compiled.pack([np.zeros(5)], fields, records, zero),
+        lambda: compiled.pack([np.zeros(8)[::2]], fields, records, zero),
+        lambda: compiled.pack([np.zeros(4, np.float32)], fields, records, zero),
+        lambda: compiled.deviations(out, out, zero + 1, out, out),
+        lambda: compiled.normalise(np.zeros(4), out, out, out, np.zeros(3, np.float32)),
+    ):
+        with pytest.raises(ValueError, match=r"do not match|contiguous"):
+            wrong()
+
+
+@pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
+def test_a_build_without_a_compiler_has_the_same_fingerprint(tmp_path):
+    source = write(ragged(np.random.default_rng(0)), tmp_path / "bars.parquet")
+    program = (
+        "import sys; sys.modules['barstore.kernels.compiled'] = None; import barstore.kernels as k;"
+        "import barstore; assert k.kernels is k.portable;"
+        "print(barstore.build(*sys.argv[1:], lookback=3, every=2).fingerprint)"
+    )
+    command = [sys.executable, "-c", program, source, tmp_path / "portable"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    store = barstore.build(source, tmp_path / "compiled", lookback=3, every=2)
+    assert printed.strip() == store.fingerprint
+    marks = [(tmp_path / own / "marks.u32").read_bytes() for own in ("portable", "compiled")]
+    assert marks[0] == marks[1]
