@@ -49,6 +49,8 @@ from barstore.store.reader import Store
 from barstore.store.refitting import fitted_until
 from barstore.store.tail import Pace
 
+_SMALLER_FILES = (INDEX, TAIL, MARKS, MARK_DAYS)
+
 
 @overload
 def build(
@@ -123,7 +125,7 @@ def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
     window, donor = job.settings.window, job.donor
     survey = space.step(lambda: job.survey(space, market, labels=True, fit=donor is None))
 
-    def all_but_rows() -> tuple[Stats, dict[str, Any], dict[str, dict[str, Any]]]:
+    def all_but_rows() -> tuple[Stats, dict[str, Any]]:
         outcome.check_windows(job, market, survey, needs_fit=donor is None)
         outcome.check_labels(job, market, survey)
         stats = fit(space, market, window, survey, job.warnings) if donor is None else donor.stats
@@ -147,16 +149,14 @@ def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
         keep_tail(space, folder / TAIL, market, window, survey, ledger, pace, total)
         report |= {"quality": quality, "fitted_until": _fitted_until(job, market, survey)}
         space.require(*folder.iterdir())
-        return (
-            stats,
-            report,
-            {name: checksums(folder / name) for name in (INDEX, TAIL, MARKS, MARK_DAYS)},
-        )
+        space.release(survey.window_file.discard)
+        return stats, report
 
-    stats, report, files = job.step(space, all_but_rows)
-    space.require(*(folder / name for name in (DATA, *files)))
+    stats, report = job.step(space, all_but_rows)
+    space.require(*(folder / name for name in (DATA, *_SMALLER_FILES)))
     with ThreadPoolExecutor(1) as background:
-        syncs = background.map(sync, [folder / name for name in files])
+        entries = background.map(checksums, [folder / name for name in _SMALLER_FILES])
+        syncs = background.map(sync, [folder / name for name in _SMALLER_FILES])
         clipped = write_rows(space, folder / DATA, market, window, survey, stats)
         syncs = chain(syncs, background.map(sync, [folder / DATA]))
         outcome.note_clipped(job, clipped)
@@ -169,7 +169,8 @@ def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
         manifest = manifest_of(
             job.settings.to_json(),
             stats,
-            {DATA: data_checksums(space, folder / DATA), **files},
+            {DATA: data_checksums(space, folder / DATA)}
+            | dict(zip(_SMALLER_FILES, entries, strict=True)),
             windows=len(survey.windows),
             rows=survey.rows,
             report=report,

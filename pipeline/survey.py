@@ -58,6 +58,7 @@ class Survey:
     stats: RunningStats
     window_counts: Ints  # per instrument
     windows: NDArray[np.void] = field(init=False)  # by instrument, then time
+    window_file: Scratch = field(init=False)  # that those are mapped from
     kept: NDArray[np.uint8] = field(init=False)  # a bit per bar: is it in any window?
     cover: NDArray[np.int32] = field(init=False)  # training windows per bar, if a fit needs it
     chunks: list[PlacedChunk] = field(default_factory=list)  # those with rows to write
@@ -157,7 +158,7 @@ class Surveyor:
         )
         survey = growing.survey
         survey.windows, survey.kept = growing.windows.mapped(), growing.kept.mapped()
-        survey.cover = growing.cover.mapped()
+        survey.cover, survey.window_file = growing.cover.mapped(), growing.windows
         return survey
 
     def _survey(self, chunk: Chunk) -> _Found:
@@ -206,7 +207,7 @@ class Surveyor:
         found = np.empty(len(mine), self._record)
         found["time"] = times[ends]
         # Negative where a window begins in the stretch before, whose rows lie just before these.
-        found["start"] = np.searchsorted(kept_rows, ends - own.start) - (lookback - 1)
+        found["start"] = _kept_before(kept, kept_rows, ends - own.start) - (lookback - 1)
         if self._window.padded:
             found["start"] += padding.total[np.searchsorted(first_rows, ends, "right")]
             found["bars"] = lengths
@@ -273,6 +274,14 @@ class Surveyor:
                 missing = np.isnan(loaded.filled(column, values))
                 unusable = missing if unusable is None else unusable | missing
         return unusable, counts
+
+
+def _kept_before(kept: Mask, kept_rows: Ints, rows: Ints) -> Ints:
+    if len(kept_rows) == len(kept):
+        return rows
+    if 16 * len(rows) < len(kept):
+        return np.searchsorted(kept_rows, rows)
+    return offsets_of(kept.view(np.uint8))[rows]
 
 
 def _block_stats(loaded: LoadedChunk, cover: NDArray[np.int32]) -> list[RunningStats]:

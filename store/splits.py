@@ -35,5 +35,7 @@ class Splitter:
         return times < int(self.starts.min(initial=np.iinfo(np.int64).max))
 
     def split(self, times: Ints, exit_times: Ints) -> NDArray[np.int8]:
-        period = np.searchsorted(self.starts, times, "right")
+        period = np.zeros(len(times), np.intp)
+        for start in self.starts:  # at most two, and quicker than a search
+            period += times >= start
         return np.where(exit_times >= self.purge_from[period], np.int8(PURGED), self.splits[period])
