@@ -27,7 +27,7 @@ _CELL_BYTES = 24  # a spilled cell twice, and its float32
 _CACHED_ROWS = 1 << 17  # larger chunks leave the processor's cache; smaller ones wait on the GIL
 _THREAD_ROWS = 1 << 16  # another thread is worth its memory only if it can hold this many
 _MOST_RUN_ROWS = 1 << 18
-_BATCH_ROWS = 1 << 14
+_BATCH_ROWS = 1 << 15
 
 
 @dataclass(frozen=True, kw_only=True)
