@@ -1,7 +1,6 @@
 """The settings of a build."""
 
 import datetime as dt
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,16 +8,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from barstore.errors import SettingsError
+from barstore.pipeline import parsers
 from barstore.pipeline.reading.settings import FormatSpec
 from barstore.settings import (
-    Parser,
     Settings,
     StrPath,
     byte_count,
     check_days,
     day,
     gather,
-    items,
     names,
     number,
     one_of,
@@ -34,95 +32,6 @@ _LABEL_COLUMNS = {"close": (), "next-open": ("open",), "vwap": ("amount", "volum
 _duplicates = one_of("error", "first", "last")
 
 
-def _day_or_none(value: Any) -> dt.date | str:
-    return "none" if value == "none" else day(value)
-
-
-def _names_or_none(value: Any) -> tuple[str, ...]:
-    return () if items(value) in ([], ["none"]) else names(value)
-
-
-def _instruments(value: Any) -> tuple[str, ...]:
-    if not (isinstance(value, str) and value.startswith("@")):
-        return names(value)
-    try:
-        lines = Path(value[1:]).expanduser().read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"names, or @ and a readable UTF-8 file of them ({error})") from None
-    return names([name for line in lines for name in items(line) if name])
-
-
-def _scheduler(value: Any) -> Any:
-    is_address = isinstance(value, str) and re.fullmatch(r"local:[1-9]\d{0,2}|(?!local:).+", value)
-    if not (is_address or hasattr(value, "scheduler_info")):
-        raise ValueError("an address such as tcp://host:8786, local:4, or a Dask client")
-    return value
-
-
-def _file(value: Any) -> Path:
-    return path(value).absolute()  # a later command reads it again, from anywhere
-
-
-def _horizons(value: Any) -> int | tuple[int, ...]:
-    found = tuple(dict.fromkeys(map(whole(1), items(value) or [None])))
-    if len(found) > 16:
-        raise ValueError("at most 16 numbers")
-    return found if len(found) > 1 else found[0]
-
-
-def _times(value: Any) -> tuple[dt.time, ...]:
-    try:
-        # Not every ISO time: "930" would be refused and "1030.5" misread.
-        matches = [re.fullmatch(r"(\d\d?):(\d\d)(?::(\d\d))?", str(at)) for at in items(value)]
-        times = {dt.time(int(at[1]), int(at[2]), int(at[3] or 0)) for at in matches if at}
-    except ValueError:
-        times = set()
-    if not times or not all(matches):
-        raise ValueError("times of day such as 10:30,14:50")
-    return tuple(sorted(times))
-
-
-def _time(value: Any) -> dt.time:
-    try:
-        [time] = _times("00:00" if value == "24:00" else value)
-    except ValueError:
-        raise ValueError("a time of day such as 21:00") from None
-    return time
-
-
-def _sessions(value: Any) -> tuple[str, ...]:
-    try:
-        pairs = [[_time(end.strip()) for end in str(own).split("-")] for own in items(value)]
-        return names(sorted(f"{first:%H:%M}-{last:%H:%M}" for first, last in pairs))
-    except ValueError:
-        raise ValueError("spans of the day such as 09:30-11:30,13:00-15:00") from None
-
-
-def _bar_span(value: Any) -> dt.timedelta:
-    if str(value).isdigit() or (span := time_span(value)) >= dt.timedelta(days=1):
-        raise ValueError("a span below a day, such as 5m or 1h")
-    return span
-
-
-def _by_feature(parse: Parser) -> Parser:
-    """A value for all features, values for some as name=value, or both."""
-
-    def parse_all(value: Any) -> tuple[str, ...]:
-        pairs = (
-            value.items()
-            if isinstance(value, Mapping)
-            else [str(own).rpartition("=")[::2] for own in items(value)]
-        )
-        found = {str(name).strip(): parse(str(own).strip()) for name, own in pairs}
-        return tuple(f"{name}={own}" if name else str(own) for name, own in found.items())
-
-    return parse_all
-
-
-def _normaliser(value: str) -> str:
-    return str(one_of("zscore", "robust", "minmax", "none")(value.lower().replace("-", "")))
-
-
 @dataclass(frozen=True, kw_only=True)
 class WindowSpec(Settings):
     features: tuple[str, ...] | None = option(
@@ -130,19 +39,19 @@ class WindowSpec(Settings):
     )
     log1p: tuple[str, ...] | None = option(
         None,
-        _names_or_none,
+        parsers.names_or_none,
         "A,B|none",
         "Features to compress with a signed log1p. Default: volumes, amounts and counts.",
     )
     normalise: tuple[str, ...] | None = option(
         None,
-        _by_feature(_normaliser),
+        parsers.by_feature(parsers.normaliser),
         "METHOD,A=METHOD",
         "zscore, robust, minmax or none; for all features, or for those named. Default: zscore.",
     )
     clip: tuple[str, ...] | None = option(
         None,
-        _by_feature(number(1e-6, 1e38)),
+        parsers.by_feature(number(1e-6, 1e38)),
         "LIMIT,A=LIMIT",
         "Keep normalised values within plus and minus this; for all features, or those named.",
     )
@@ -157,7 +66,7 @@ class WindowSpec(Settings):
     )
     at: tuple[dt.time, ...] | None = option(
         None,
-        _times,
+        parsers.times_of_day,
         "TIMES",
         "Decide at the last bar at or before these times, such as 10:30,14:50. "
         "Default: each day's last bar.",
@@ -165,7 +74,7 @@ class WindowSpec(Settings):
     every: int | None = option(None, whole(1), "N", "Decide at every Nth bar instead.")
     horizon: int | tuple[int, ...] = option(
         1,
-        _horizons,
+        parsers.horizons,
         "N,M",
         "Trading days from a label's entry to its exit; bars for the close label with --every.",
     )
@@ -177,7 +86,10 @@ class WindowSpec(Settings):
         "volume-weighted prices (vwap).",
     )
     labels: Path | None = option(
-        None, _file, "FILE", "Your own labels instead: Parquet or CSV of date, instrument, value."
+        None,
+        parsers.file,
+        "FILE",
+        "Your own labels instead: Parquet or CSV of date, instrument, value.",
     )
     missing: str = option(
         "ffill",
@@ -250,7 +162,7 @@ class ReadSpec(Settings):
     )
     end: dt.date | None = option(None, day, "DAY", "Last day that is read.")
     instruments: tuple[str, ...] | None = option(
-        None, _instruments, "A,B|@FILE", "Read only these instruments."
+        None, parsers.instruments, "A,B|@FILE", "Read only these instruments."
     )
     duplicates: str = option(
         "error",
@@ -274,7 +186,10 @@ class MarketSpec(Settings):
         "The exchange's time zone, for timestamps that have one. Default: their own.",
     )
     day_start: dt.time | None = option(
-        None, _time, "TIME", "When a trading day begins; with 21:00, on the evening before."
+        None,
+        parsers.time_of_day,
+        "TIME",
+        "When a trading day begins; with 21:00, on the evening before.",
     )
     night_dates: str | None = option(
         None,
@@ -289,11 +204,14 @@ class MarketSpec(Settings):
         None, one_of("start", "end"), "start|end", "What a bar's time is. Starts become ends."
     )
     resample: dt.timedelta | None = option(
-        None, _bar_span, "SPAN", "Merge bars into longer ones, such as 5m, never across a break."
+        None,
+        parsers.bar_span,
+        "SPAN",
+        "Merge bars into longer ones, such as 5m, never across a break.",
     )
     sessions: tuple[str, ...] | None = option(
         None,
-        _sessions,
+        parsers.sessions,
         "HOURS",
         "For --resample, such as 09:30-11:30,13:00-15:00. Default: the calendar's, or as seen.",
     )
@@ -302,7 +220,7 @@ class MarketSpec(Settings):
     )
     universe: Path | None = option(
         None,
-        _file,
+        parsers.file,
         "FILE",
         "Decide only for members: a table of date and instrument, or instrument, start and end.",
     )
@@ -321,7 +239,10 @@ class MarketSpec(Settings):
 
     @property
     def session_times(self) -> list[tuple[dt.time, dt.time]]:
-        return [(_time(own[:5]), _time(own[6:])) for own in self.sessions or ()]
+        return [
+            (parsers.time_of_day(own[:5]), parsers.time_of_day(own[6:]))
+            for own in self.sessions or ()
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -369,17 +290,21 @@ class UpdateSpec(Settings):
     duplicates: str | None = option(
         None, _duplicates, "POLICY", "Among the bars given: error, first or last."
     )
-    universe: Path | None = option(None, _file, "FILE", "The members, if their file has moved.")
-    labels: Path | None = option(None, _file, "FILE", "Your own labels, if their file has moved.")
+    universe: Path | None = option(
+        None, parsers.file, "FILE", "The members, if their file has moved."
+    )
+    labels: Path | None = option(
+        None, parsers.file, "FILE", "Your own labels, if their file has moved."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RefitSpec(Settings):
     valid_from: dt.date | str | None = option(
-        None, _day_or_none, "DAY|none", "First day of the valid split. Default: the store's."
+        None, parsers.day_or_none, "DAY|none", "First day of the valid split. Default: the store's."
     )
     test_from: dt.date | str | None = option(
-        None, _day_or_none, "DAY|none", "First day of the test split. Default: the store's."
+        None, parsers.day_or_none, "DAY|none", "First day of the test split. Default: the store's."
     )
     embargo: int | None = option(
         None, whole(0), "DAYS", "More days to purge before each boundary. Default: the store's."
@@ -396,7 +321,7 @@ class AuditSpec(Settings):
 class ClusterSpec(Settings):
     scheduler: Any = option(
         None,
-        _scheduler,
+        parsers.scheduler,
         "ADDRESS|local:N",
         "Work on a Dask cluster, or on N new processes. --memory then holds for each worker.",
     )

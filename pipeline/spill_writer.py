@@ -94,8 +94,8 @@ class SpillWriter:
                 continue
             if high is not None and low is not None:
                 spilled.inverted |= bool((batch.values[high] < batch.values[low]).any())
-            needed, fitted = self._packing, None
-            while needed != fitted:
+            needed, fits = self._packing, False
+            while not fits:
                 if needed != packing or filled + len(batch) > len(records):
                     if filled:
                         self._flush(piece, packing, records[:filled], instruments, spilled)
@@ -103,10 +103,8 @@ class SpillWriter:
                     records = np.empty(max(capacity, len(batch)), needed.dtype)
                     packing, filled, instruments = needed, 0, []
                 span = slice(filled, filled + len(batch))
-                fitted, (needed, missing) = (
-                    packing,
-                    packing.pack(batch.times, batch.values, records[span]),
-                )
+                needed, missing = packing.pack(batch.times, batch.values, records[span])
+                fits = needed == packing
             if packing != self._packing:
                 with self._lock:
                     self._packing = self._packing.widened(packing)

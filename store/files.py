@@ -16,6 +16,9 @@ import xxhash
 from numpy.typing import DTypeLike, NDArray
 
 BLOCK_BYTES = 8 << 20
+# Larger writes make Linux find whole huge pages, and pass over those that the spill has just freed:
+# in a virtual machine, that made the rows 30% slower to write.
+_WRITE_BYTES = 1 << 20
 
 
 class ArrayFile:
@@ -37,9 +40,11 @@ class ArrayFile:
             self.file.truncate(size)
 
     def write(self, offset: int, array: NDArray[Any]) -> None:
+        data = array.reshape(-1).view(np.uint8).data
         with self._lock:
             self.file.seek(offset)
-            self.file.write(array.reshape(-1).view(np.uint8).data)
+            for first in range(0, len(data), _WRITE_BYTES):
+                self.file.write(data[first : first + _WRITE_BYTES])
             self.file.flush()
 
     @contextmanager

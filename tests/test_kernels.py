@@ -9,7 +9,7 @@ import pytest
 import barstore
 from barstore.kernels import portable
 from barstore.pipeline.packing import MARK, TIME, Packing
-from markets import ragged, write
+from markets import minutes, ragged, write
 
 compiled = pytest.importorskip("barstore.kernels.compiled")
 
@@ -85,6 +85,25 @@ def test_marks_logarithms_sums_and_rows(size):
         mean, std, limit = rng.normal(size=3), rng.lognormal(size=3), np.array([np.inf, 0.1, 3])
         rows = np.zeros((size, 3), np.float32)
         both("normalise", cells(rng, 3, size, odd=odd), mean, std, limit, rows)
+
+
+@pytest.mark.skipif(not hasattr(compiled, "stream"), reason="x86 only")
+@pytest.mark.parametrize(("lookback", "cache"), [(1, "none"), (17, "none"), (64, "ram")])
+def test_streamed_batches_are_the_stores_windows(build, monkeypatch, lookback, cache):
+    calls = []
+    monkeypatch.setattr("barstore.train.rows._STREAM_BYTES", 0)
+    monkeypatch.setattr(
+        "barstore.train.rows._stream", lambda *own: calls.append(compiled.stream(*own))
+    )
+    store = build(minutes(A=range(1, 200)), lookback=lookback, every=1)
+    dataset = barstore.WindowDataset(store, "all", labelled=False)
+    batches = [x for x, _ in barstore.loader(dataset, 50, device="cpu", cache=cache)]
+    assert len(calls) == len(batches)
+    np.testing.assert_array_equal(np.concatenate(batches), store.windows(slice(None)))
+    out = np.empty_like(store.rows[:lookback])
+    for start in (-1, len(store.rows) - lookback + 1):
+        with pytest.raises(IndexError):
+            compiled.stream(store.rows, store.rows[0].nbytes, np.array([start]), out)
 
 
 def test_arrays_that_do_not_match_are_refused():

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 
 from barstore.errors import SettingsError
+from barstore.kernels import kernels
 from barstore.store.reader import Store
 from barstore.train.buffers import Buffers, aligned
 from barstore.train.collate import Fields
@@ -23,6 +24,8 @@ Located = dict[str, NDArray[Any]]
 
 _AUTO_SHARE = 0.25  # of a GPU's free memory; the rest is left for the model
 _COPY_BYTES = 32 << 20
+_STREAM_BYTES = 4 << 20
+_stream: Any = getattr(kernels, "stream", None)  # compiled for x86 alone
 _copies: "weakref.WeakValueDictionary[object, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
@@ -51,6 +54,10 @@ class Rows:
     def _windows(
         self, starts: torch.Tensor, mask: torch.Tensor | None, buffers: Buffers
     ) -> torch.Tensor:
+        if self._streams(len(starts)):
+            windows = buffers.empty(len(starts), *self._by_start.shape[1:])
+            _stream(self._rows.numpy(), 4 * self._rows.shape[1], starts.numpy(), windows.numpy())
+            return windows
         windows = self._select(self._by_start, 0, starts, buffers)
         if self._rescaler is not None:
             self._rescaler.rescale(windows, mask)
@@ -58,6 +65,13 @@ class Rows:
             return windows
         chosen = self._select(windows.flatten(0, 1), 1, self._columns, buffers)
         return chosen.view(*windows.shape[:2], len(self._columns))
+
+    def _streams(self, count: int) -> bool:
+        """Writing past the cache is 30% quicker for a large batch, unless it is read again at once
+        or torch has more cores to copy with."""
+        is_final = self._rescaler is None and self._columns is None and self._rows.is_cpu
+        is_large = 4 * count * self._by_start.shape[1:].numel() >= _STREAM_BYTES
+        return is_large and is_final and _stream is not None and torch.get_num_threads() == 1
 
     def _select(
         self, source: torch.Tensor, axis: int, places: torch.Tensor, buffers: Buffers

@@ -382,10 +382,55 @@ static PyObject *normalise(PyObject *module, PyObject *args) {
     return finish(&call, PyBool_FromLong(finite));
 }
 
+/* Gathering. stream(rows, row_bytes, starts, out) copies the window at each start, past the cache and
+ * while it fetches the next. It has no twin: elsewhere, torch's index_select does as well. */
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+
+static void stream_window(const char *from, const char *next, char *to, Py_ssize_t size) {
+    Py_ssize_t done = LEAST((Py_ssize_t)(-(uintptr_t)to % 64), size);
+    memcpy(to, from, done);
+    for (; done + 64 <= size; done += 64) {
+        _mm_prefetch(next + done, _MM_HINT_T1);
+        EACH(k, 4) _mm_stream_si128((__m128i *)(to + done) + k, _mm_loadu_si128((__m128i *)(from + done) + k));
+    }
+    memcpy(to + done, from + done, size - done);
+}
+
+static PyObject *stream(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c;
+    Call call;
+    Py_ssize_t row;
+    if (!PyArg_ParseTuple(args, "OnOO", &a, &row, &b, &c)) return NULL;
+    if (!begin(&call, NULL)) return finish(&call, NULL);
+    Array rows = hold(&call, a, 4, 0), wanted = hold(&call, b, 8, 0), out = hold(&call, c, 4, PyBUF_WRITABLE);
+    if (!require(row > 0 && wanted.count > 0)) return finish(&call, NULL);
+    const int64_t *starts = (int64_t *)wanted.data;
+    Py_ssize_t count = wanted.count, size = out.count / count * 4, spare = rows.count * 4 - size;
+    EACH(i, count) if (starts[i] < 0 || spare < 0 || starts[i] > spare / row) {
+        PyErr_SetString(PyExc_IndexError, "a window lies outside the rows");
+        return finish(&call, NULL);
+    }
+    Py_BEGIN_ALLOW_THREADS
+    EACH(i, count) {
+        const char *next = rows.data + starts[LEAST(i + 1, count - 1)] * row;
+        stream_window(rows.data + starts[i] * row, next, out.data + i * size, size);
+    }
+    _mm_sfence();
+    Py_END_ALLOW_THREADS
+    return finish(&call, NULL);
+}
+#endif
+
 #define KERNEL(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     KERNEL(pack), KERNEL(unpack), KERNEL(unpack_whole), KERNEL(add_bits), KERNEL(look_up),
-    KERNEL(deviations), KERNEL(normalise), {NULL},
+    KERNEL(deviations), KERNEL(normalise),
+#ifdef __SSE2__
+    KERNEL(stream),
+#endif
+    {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "compiled", NULL, 0, methods};
 
