@@ -19,7 +19,7 @@ from barstore.pipeline.ledger import Ledger, record
 from barstore.pipeline.market import FATES, Market
 from barstore.pipeline.reading.sources import Source
 from barstore.pipeline.reindex import Reindexer
-from barstore.pipeline.replay import replay_store
+from barstore.pipeline.replay import needed_by, replay_store
 from barstore.pipeline.settings import APPEND_GROUPS
 from barstore.pipeline.stamps import check_unchanged
 from barstore.pipeline.tails import keep_tail
@@ -56,9 +56,10 @@ def append_bars(
         old = Store(path)
         tail, unchanged = Tail.read(old), unchanged_since(old)
         settings, replayed = replay_store(old, given, end=None)
-        with prepared(
-            source, settings, draft.folder, replayed=replayed, unchanged=unchanged
-        ) as job:
+        with (
+            needed_by("store", settings),
+            prepared(source, settings, draft.folder, replayed=replayed, unchanged=unchanged) as job,
+        ):
             added: Facts = {"bars": 0, "windows": 0, "instruments": [], "labels": 0}
             if settings.form.sql or not all(unchanged(own) for own in job.tables if own.rows):
                 with attempt_at(job, draft) as space:

@@ -1,12 +1,15 @@
 """Reading bars as a store or a run says. What it says may have been written by anyone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from barstore.errors import InputError, SettingsError
+from barstore.pipeline.reading.header import MissingFeatureError
 from barstore.pipeline.settings import BuildSettings
 from barstore.settings import flag
 from barstore.store.reader import Store
+from barstore.wording import listed
 
 
 def replay(
@@ -21,6 +24,16 @@ def replay(
                 f"records; if you trust it, give it again with {flag(name)}"
             )
     return BuildSettings.of({**stored, **given}, None), names
+
+
+@contextmanager
+def needed_by(noun: str, settings: BuildSettings) -> Iterator[None]:
+    """Features that are replayed cannot be chosen again, so a refusal must not advise that."""
+    try:
+        yield
+    except MissingFeatureError as error:
+        features = listed(settings.window.features or (), 40)
+        raise InputError(f"{error.problem}; the {noun} needs {features}") from None
 
 
 def replay_store(

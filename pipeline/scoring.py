@@ -15,11 +15,10 @@ from barstore.machine import give_back_memory
 from barstore.pipeline import outcome
 from barstore.pipeline.job import Job, prepared
 from barstore.pipeline.market import Market
-from barstore.pipeline.reading.header import MissingFeatureError
 from barstore.pipeline.reading.paths import checksum_of
 from barstore.pipeline.reading.settings import FormatSpec
 from barstore.pipeline.reading.sources import Source
-from barstore.pipeline.replay import replay
+from barstore.pipeline.replay import needed_by, replay
 from barstore.pipeline.results import TimeOrder, chunk_rows
 from barstore.pipeline.settings import MarketSpec
 from barstore.pipeline.survey import Survey
@@ -66,12 +65,8 @@ class RawBars:
         ]
         settings, replayed = replay(values, {**given, **dict.fromkeys(lifted)})
         self._scratch = scratch
-        try:
+        with needed_by("run", settings):
             job = stack.enter_context(prepared(source, settings, scratch, replayed=replayed))
-        except MissingFeatureError as error:
-            raise InputError(
-                f"{error.problem}; the run needs {listed(values['features'], 40)}"
-            ) from None
         self._job: Job = job
         job.budget = job.budget.narrowed(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
         self._stats = Stats.of(store["stats"])

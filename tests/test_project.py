@@ -5,7 +5,11 @@ import sys
 import tomllib
 from dataclasses import fields
 
+import numpy as np
+import pandas as pd
 import pytest
+import torch
+from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
 import barstore
@@ -87,6 +91,25 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch):
     [program] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
     exec(program, names := {})
     assert names["x"].shape[1:] == (64, 6)
+
+
+def test_the_readmes_commands_run(tmp_path):
+    write_market(tmp_path / "bars", instruments=5, days=140, seed=0)
+    lines = re.findall(r"^barstore (.*)", (ROOT / "README.md").read_text(), re.M)
+    assert len(lines) > 10
+    for line in lines:
+        done = run_barstore(*shlex.split(line, comments=True), cwd=tmp_path)
+        assert done.returncode == 0, (line, done.stderr)
+
+
+@pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
+def test_moving_from_pandas_gives_the_same_windows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_market(tmp_path / "bars", instruments=1, days=20, seed=0)
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/moving.md").read_text(), re.S)
+    names = {"barstore": barstore, "np": np, "pd": pd, "torch": torch, "DataLoader": DataLoader}
+    exec("\n".join(programs), names)
+    np.testing.assert_allclose(names["store"].windows(slice(None)), names["x"], atol=1e-5)
 
 
 def test_the_feeding_pages_python_runs(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from barstore.pipeline.build import write_store
 from barstore.pipeline.fitting import fit
 from barstore.pipeline.job import Job, prepared
 from barstore.pipeline.reading.sources import Source
-from barstore.pipeline.replay import replay_store
+from barstore.pipeline.replay import needed_by, replay_store
 from barstore.pipeline.workspace import Workspace, workspace
 from barstore.store.manifest import TAIL, Stats
 from barstore.store.reader import Store
@@ -58,6 +58,7 @@ class Laboratory:
         settings, replayed = replay_store(self.store, self._given, **_NO_SPLITS | changes)
         scratch = self._scratch or Path(tempfile.gettempdir())
         with (
+            needed_by("store", settings),
             prepared(self._source, settings, scratch, replayed=replayed, until=until) as job,
             workspace(scratch, job.budget) as space,
         ):

@@ -132,7 +132,7 @@ def test_labels_are_filled_in_and_new_and_returning_instruments_work(appended):
         (days(B=[None, 8, None, None, 9]), "such as B at 2024-03-05"),
         (days(C=[None, None, 8, None, 9]), "C at 2024-03-06 15:00:00 came late"),
         (days(Z=[1, 2, 3, 4, 5]), "Z at 2024-03-04 15:00:00 came late"),
-        (days(A=[None] * 4 + [5]).rename(columns={"close": "x"}), "close"),
+        (days(A=[None] * 4 + [5]).rename(columns={"close": "x"}), "the store needs close$"),
     ],
 )
 def test_changed_or_late_bars_are_refused_and_nothing_is_added(build, bars, message):
