@@ -95,7 +95,8 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch):
 
 def test_the_readmes_commands_run(tmp_path):
     write_market(tmp_path / "bars", instruments=5, days=140, seed=0)
-    lines = re.findall(r"^barstore (.*)", (ROOT / "README.md").read_text(), re.M)
+    commands = (ROOT / "README.md").read_text().partition("## Commands")[2]
+    lines = re.findall(r"^barstore (.*)", commands, re.M)
     assert len(lines) > 10
     for line in lines:
         done = run_barstore(*shlex.split(line, comments=True), cwd=tmp_path)
