@@ -18,6 +18,7 @@ from barstore import __version__
 from barstore.errors import RemoteError, SettingsError
 from barstore.machine import cores
 from barstore.pipeline import worker
+from barstore.pipeline.bundles import Bundler, Outcome
 from barstore.pipeline.workspace import Result, Start, Task, Workspace
 from barstore.publish import sync
 from barstore.wording import first_line
@@ -87,7 +88,8 @@ class Cluster:
         for address, (version, _, _) in found.items():
             worker.check_version(address, version, __version__)
         self.threads: int = max(threads.values())
-        self.depth: int = 4 * sum(threads.values())
+        self._bundles = 4 * sum(threads.values())  # to keep under way
+        self.depth: int = self._bundles
         self._one_host = all(host == socket.gethostname() for _, host, _ in found.values())
         self._page = max(mmap.PAGESIZE, *(page for _, _, page in found.values()))
 
@@ -125,21 +127,29 @@ class Cluster:
             sync(path)
         under_way: set[Any] = set()
 
-        def start(task: Task) -> Callable[[], Result]:
-            order = (__version__, self._job, stage, self._shelf.dumps(task)[0])
+        def send(tasks: list[bytes]) -> Callable[[], list[Outcome]]:
+            order = (__version__, self._job, stage, tuple(tasks))
             with _reaching():
                 under_way.add(future := self._client.submit(worker.perform, *order, pure=False))
-            return partial(finish, future)
+            return partial(receive, future)
 
-        def finish(future: Any) -> Any:
-            outcome = self._wait(future)
+        def receive(future: Any) -> list[Outcome]:
+            outcomes: list[Outcome] = self._wait(future)
             under_way.discard(future)
-            if isinstance(outcome, Exception):
-                raise outcome
-            result, seams = outcome
-            worker.write_pieces(seams)
-            return self._shelf.loads(result)
+            return outcomes
 
+        def start(task: Task) -> Callable[[], Result]:
+            return partial(finish, bundler.start(self._shelf.dumps(task)[0]))
+
+        def finish(wait: Callable[[], Outcome]) -> Any:
+            outcome = wait()
+            self.depth = self._bundles * bundler.size
+            if isinstance(outcome.result, Exception):
+                raise outcome.result
+            worker.write_pieces(outcome.seams)
+            return self._shelf.loads(outcome.result)
+
+        bundler, self.depth = Bundler(send, trials=self._bundles // 2), self._bundles
         with self._posted(data) as stage:
             try:
                 yield start

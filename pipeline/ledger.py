@@ -12,6 +12,7 @@ from barstore.pipeline.bars import Bars
 from barstore.pipeline.workspace import Workspace
 from barstore.store.arrays import firsts, groups, offsets_of, ranges, search
 from barstore.store.clock import DAY, EARLIEST, Ints
+from barstore.store.files import ArrayFile
 from barstore.store.manifest import MARK_DAYS, MARKS, STORE
 from barstore.store.reader import Store
 from barstore.store.tail import Memory
@@ -63,23 +64,25 @@ def record(
     )
     ids = ledger.ids(bars.instruments)
 
-    def work(task: Task) -> tuple[NDArray[np.uint32], NDArray[np.void]]:
-        instruments, first, sizes = task
+    def work(placed: tuple[int, Task]) -> NDArray[np.void]:
+        place, (instruments, first, sizes) = placed
         rows, offsets = bars.take(ranges(first, sizes)), offsets_of(sizes)
         days = rows.times() // DAY
         starts = np.sort(np.append(firsts(days), offsets[:-1][sizes > 0]))
         starts = starts[firsts(starts)]
         records = np.empty(len(starts), DAY_RECORD)
         records["instrument"] = ids[instruments[offsets.searchsorted(starts, "right") - 1]]
-        records["day"], records["first"] = days[starts], starts
+        records["day"], records["first"] = days[starts], starts + place + before // _MARK.itemsize
         records["count"] = np.diff(starts, append=len(days))
-        return rows.marks(), records
+        marks.write(place * _MARK.itemsize, rows.marks().astype(_MARK, copy=False))
+        return records
 
     tasks = list(slices(bars.first, counts, space.budget.chunk_rows))
-    with (folder / MARKS).open("wb") as marks, (folder / MARK_DAYS).open("wb") as directory:
-        for own, records in space.run("marks", work, tasks, lambda task: int(task[2].sum())):
-            records["first"] += (before + marks.tell()) // _MARK.itemsize
-            marks.write(own.astype(_MARK, copy=False).data)
+    *places, total = offsets_of(np.array([own[2].sum() for own in tasks], np.int64)).tolist()
+    placed = list(zip(places, tasks, strict=True))
+    with (folder / MARKS).open("wb") as file, (folder / MARK_DAYS).open("wb") as directory:
+        (marks := ArrayFile(file)).reserve(total * _MARK.itemsize)
+        for records in space.run("marks", work, placed, lambda own: int(own[1][2].sum())):
             directory.write(records.view(np.uint8).data)
     space.require(folder / MARKS, folder / MARK_DAYS)
     return ledger

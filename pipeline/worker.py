@@ -9,6 +9,7 @@ import os
 import pickle
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -22,12 +23,10 @@ from numpy.typing import NDArray
 from barstore import __version__
 from barstore.errors import BarstoreError, RemoteError
 from barstore.pipeline.budget import Budget
+from barstore.pipeline.bundles import Outcome
 from barstore.pipeline.shelf import Shelf
 from barstore.pipeline.workspace import Workspace, spare_page_faults
 from barstore.store.files import ArrayFile
-
-Piece = tuple[str, int, Any]
-"""A file, an offset and the bytes that belong there."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +60,17 @@ class _Stage:
     def __del__(self) -> None:
         self.open_files.close()
 
-    def perform(self, task: bytes) -> tuple[bytes, list[Piece]]:
+    def perform(self, task: bytes) -> Outcome:
         self.running.seams = []
         with self.slots:
+            started = time.monotonic()
             result = self.work(self.shelf.loads(task))
+            seconds = time.monotonic() - started
         if psutil.Process().memory_info().rss > self.job.budget.peak_bytes:
             for own in list(self.shelf.maps.values()):  # Dask counts these pages as its memory
                 with suppress(AttributeError):
                     own.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
-        return self.shelf.dumps(result)[0], self.running.seams
+        return Outcome(self.shelf.dumps(result)[0], self.running.seams, seconds)
 
 
 class _OwnFile(ArrayFile):
@@ -101,7 +102,11 @@ _lock = threading.Lock()
 _jobs: dict[Path, tuple[Job, _Stage | None]] = {}
 
 
-def perform(version: str, job: Path, stage: Path, task: bytes) -> Any:
+def perform(version: str, job: Path, stage: Path, tasks: Sequence[bytes]) -> list[Outcome]:
+    return [_perform(version, job, stage, task) for task in tasks]
+
+
+def _perform(version: str, job: Path, stage: Path, task: bytes) -> Outcome:
     """Errors that the client will explain are returned, so that Dask does not log them too."""
     try:
         check_version("that joined", __version__, version)
@@ -113,14 +118,14 @@ def perform(version: str, job: Path, stage: Path, task: bytes) -> Any:
                 _jobs[job] = known, (current := _Stage(known, stage))
         return current.perform(task)
     except (BarstoreError, OSError) as error:
-        return error
+        return Outcome(error)
 
 
 def forget(job: Path) -> None:
     _jobs.pop(job, None)
 
 
-def write_pieces(pieces: Iterable[Piece]) -> None:
+def write_pieces(pieces: Iterable[tuple[str, int, bytes]]) -> None:
     for name, offset, data in pieces:
         with Path(name).open("r+b") as file:
             file.seek(offset)

@@ -167,7 +167,7 @@ class Workspace:
         ):
             for task in tasks:
                 pending.append((task, partial(work, task) if stays(task) else start(task)))
-                if len(pending) >= executor.depth:
+                while len(pending) >= executor.depth:
                     yield oldest()
             while pending:
                 yield oldest()

@@ -101,7 +101,7 @@ def test_duplicates_of_tasks_do_no_harm_however_late(
 
     monkeypatch.setattr(client, "submit", twice)
     store = build(market[0], client=client, **SETTINGS)
-    assert all(isinstance(worker.perform(*own), OSError) for own in orders)
+    assert all(isinstance(o.result, OSError) for own in orders for o in worker.perform(*own))
     assert contents(store) == contents(market[1])
 
 
