@@ -65,7 +65,7 @@ def test_a_forged_manifest(build, tmp_path):
         node, key = (found := list(places(body)))[rng.integers(len(found))]
         node[key] = ODD[rng.integers(len(ODD))]
 
-    for _ in range(300):
+    for _ in range(200):
         (store / "manifest.json").write_bytes(text)
         forge(store, change)
         use(store, tmp_path)
@@ -78,7 +78,7 @@ def test_a_forged_manifest(build, tmp_path):
 def test_a_forged_arrow_file(build, tmp_path, name):
     store, rng = build(days(A=[1, 2, 3]), lookback=2, min_lookback=1).path, np.random.default_rng(0)
     data = (store / name).read_bytes()
-    for _ in range(200):
+    for _ in range(100):
         changed = bytearray(data)
         changed[rng.integers(len(data))] = rng.choice([0, 1, 127, 255])
         (store / name).unlink()

@@ -99,7 +99,8 @@ def test_the_readmes_commands_run(tmp_path):
     lines = re.findall(r"^barstore (.*)", commands, re.M)
     assert len(lines) > 10
     for line in lines:
-        done = run_barstore(*shlex.split(line, comments=True), cwd=tmp_path)
+        brief = ["--seconds", "1"] if line.startswith("tune") else []
+        done = run_barstore(*shlex.split(line, comments=True), *brief, cwd=tmp_path)
         assert done.returncode == 0, (line, done.stderr)
 
 

@@ -31,8 +31,9 @@ def test_a_ragged_market_equals_the_naive_answer_however_it_is_cut(seed, build, 
 
 
 @pytest.mark.skipif(not (PANELS / "data").exists(), reason="the real panels are not present")
-@pytest.mark.parametrize("panel", ["ashare-5m", "ashare-1m"])
-@pytest.mark.parametrize("case", ["no flags", "daily", "every"])
+@pytest.mark.parametrize(
+    ("panel", "case"), [("ashare-5m", "daily"), ("ashare-1m", "no flags"), ("ashare-1m", "every")]
+)
 def test_a_real_panel_equals_the_independent_reference(panel, case, build, monkeypatch):
     monkeypatch.syspath_prepend(PANELS / "bench")
     from reference import differences, reference

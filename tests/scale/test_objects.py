@@ -12,6 +12,8 @@ import boto3
 import numpy as np
 import pandas as pd
 import pytest
+from moto.core import DEFAULT_ACCOUNT_ID
+from moto.s3.models import s3_backends
 from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
@@ -76,11 +78,10 @@ def gate(server):
     return server
 
 
-def upload(gate, folder, prefix):
+def upload(folder, prefix):
+    backend = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
     for path in filter(Path.is_file, folder.rglob("*")):
-        gate.s3.put_object(
-            Bucket="lab", Key=f"{prefix}/{path.relative_to(folder)}", Body=path.read_bytes()
-        )
+        backend.put_object("lab", f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
     return f"s3://lab/{prefix}"
 
 
@@ -90,7 +91,7 @@ def test_over_a_thousand_objects_with_503s(gate, build, tmp_path):
         days(A=[1, 2 + number, 3]).drop(columns="instrument").to_parquet(
             folder / f"S{number}.parquet"
         )
-    url, rng, refused = upload(gate, folder, "many"), random.Random(0), []
+    url, rng, refused = upload(folder, "many"), random.Random(0), []
     gate.refuse = lambda _: rng.random() < 0.03 and (refused.append(1) or (503, "SlowDown"))
     store = build(url, as_is=True, lookback=2)
     assert contents(store) == contents(build(folder, lookback=2))
@@ -105,7 +106,7 @@ def test_only_the_wanted_columns_days_and_instruments_are_fetched(gate, build, t
     bars = bars.assign(**{f"f{n}": rng.normal(size=len(bars)) for n in range(11)})
     (folder := tmp_path / "bars").mkdir()
     bars.to_parquet(folder / "bars.parquet", row_group_size=660)
-    url, size = upload(gate, folder, "wide"), (folder / "bars.parquet").stat().st_size
+    url, size = upload(folder, "wide"), (folder / "bars.parquet").stat().st_size
     for settings in ({"features": "close,f7"}, {"end": dates[1]}, {"instruments": "B"}):
         gate.reset()
         assert contents(build(url, as_is=True, **settings)) == contents(build(folder, **settings))
@@ -120,7 +121,7 @@ def test_other_kinds_globs_appending_and_scoring(gate, build, train, tmp_path):
     parts[1][200:].to_csv(folder / "c.csv.zip", index=False)
     (folder / "d.csv.gz").write_bytes(gzip.compress(parts[2].to_csv(index=False).encode()))
     (folder / "_SUCCESS").touch()
-    url, whole = upload(gate, folder.parent, "kinds"), build(folder, lookback=3)
+    url, whole = upload(folder.parent, "kinds"), build(folder, lookback=3)
     assert contents(build(url + "/", as_is=True, lookback=3)) == contents(whole)
     store = build(f"{url}/**/[abc].*", as_is=True, lookback=3, stats_from=whole.path)
     assert raw(barstore.append(store, f"{url}/2024/d.csv.gz")) == raw(whole)

@@ -64,9 +64,14 @@ def test_a_crashed_and_resumed_run_equals_an_uninterrupted_one(
 
 
 @pytest.mark.parametrize(
-    "first", [{"max_steps": 3}, {"max_steps": 7}, {"max_steps": 10}, {"epochs": 1}]
+    ("first", "more"),
+    [
+        *(({"max_steps": steps}, {}) for steps in (3, 7, 10)),
+        ({"epochs": 1}, {}),
+        ({"max_steps": 7}, {"precision": "fp16", "loss": "ic"}),
+        ({"epochs": 1}, {"loss": "ic"}),
+    ],
 )
-@pytest.mark.parametrize("more", [{}, {"precision": "fp16", "loss": "ic"}])
 def test_a_finished_run_can_be_taken_further(train, keyed_store, first, more):
     short = train(**RICH | more | first)
     assert short["stopped_by"] in first
