@@ -1,4 +1,6 @@
+import gc
 import itertools
+import os
 from dataclasses import replace
 
 import pytest
@@ -6,7 +8,34 @@ import torch
 
 import barstore
 from barstore.pipeline import budget, job, survey
+from barstore.pipeline.reading import scan
 from markets import keyed, write
+
+gc.set_threshold(100_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_builds():
+    """Syncing and starting DuckDB are a third of a tiny build. Subprocesses still do both."""
+    kept, connect = [], scan.connect
+
+    def reuse(memory_bytes):
+        try:
+            connection = kept.pop()
+        except IndexError:
+            return connect(memory_bytes)
+        connection.execute(f"SET memory_limit = '{memory_bytes}B'")
+        return connection
+
+    def keep(scanner):
+        while not scanner._idle.empty():
+            kept.append(scanner._idle.get())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)  # a kill loses nothing that is in the cache
+        patch.setattr(scan, "connect", reuse)
+        patch.setattr(scan.Scanner, "close", keep)
+        yield
 
 
 @pytest.fixture

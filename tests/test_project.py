@@ -19,7 +19,7 @@ from barstore.settings import flag
 from barstore.synthetic import write_market
 from barstore.train import recipe
 from barstore.train.settings import EvaluateSpec, FeedSpec, PredictSpec, SamplerSpec, TuneSpec
-from markets import ROOT, days, run_barstore, trading, write
+from markets import ROOT, days, trading, write
 
 
 def imported_by(program, *words):
@@ -93,15 +93,21 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch):
     assert names["x"].shape[1:] == (64, 6)
 
 
-def test_the_readmes_commands_run(tmp_path):
+def run_here(*words):
+    done = CliRunner().invoke(_app(words[0]), words, catch_exceptions=False)
+    assert done.exit_code == 0, (words, done.output)
+
+
+@pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
+def test_the_readmes_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     write_market(tmp_path / "bars", instruments=5, days=140, seed=0)
     commands = (ROOT / "README.md").read_text().partition("## Commands")[2]
     lines = re.findall(r"^barstore (.*)", commands, re.M)
     assert len(lines) > 10
     for line in lines:
         brief = ["--seconds", "1"] if line.startswith("tune") else []
-        done = run_barstore(*shlex.split(line, comments=True), *brief, cwd=tmp_path)
-        assert done.returncode == 0, (line, done.stderr)
+        run_here(*shlex.split(line, comments=True), *brief)
 
 
 @pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
@@ -165,7 +171,9 @@ def test_the_examples_run(tmp_path):
     assert len(list((ROOT / "examples").glob("*.py"))) == 3
 
 
-def test_the_recipes_run(tmp_path):
+@pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
+def test_the_recipes_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     dates = ["2024-03-04", "2024-03-05", "2024-03-06", "2024-03-07", "2024-03-08"]
     bars = trading(dates, "09:00-15:59", "21:00-22:59").assign(open=1000.0, factor=1.0)
     for name in ("ashares", "futures", "us", "crypto"):
@@ -175,5 +183,4 @@ def test_the_recipes_run(tmp_path):
     recipes = re.findall(r"^barstore (build .*)", (ROOT / "docs/inputs.md").read_text(), re.M)
     assert len(recipes) == 5
     for recipe_line in recipes:
-        done = run_barstore(*shlex.split(recipe_line), "--overwrite", cwd=tmp_path)
-        assert done.returncode == 0, done.stderr
+        run_here(*shlex.split(recipe_line), "--overwrite")

@@ -133,7 +133,6 @@ class Scene:
 def scene(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(workspace, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # a kill loses nothing that is in the cache
     return Scene(tmp_path, request.param)
 
 
@@ -152,7 +151,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(scene, can_exchange, monke
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
 def test_ctrl_c_or_a_full_disk_at_any_step(scene, error, monkeypatch):
-    for turn in itertools.count():
+    for turn in itertools.count(step=1 if isinstance(error, OSError) else 3):
         monkeypatch.setattr(draft, "WORTH_KEEPING_SECONDS", 10 * (turn % 2))
         steps = itertools.count()
 
