@@ -121,8 +121,12 @@ class Scratch:
         if self.count:
             with suppress(PermissionError), self._file.file as file:
                 size = file.seek(0, os.SEEK_END)
+                if self.name:  # checkpoints count on its size, also after a kill just here
+                    with (holes := Path(f"{file.name}.holes")).open("wb") as other:
+                        other.truncate(size)
+                    holes.replace(file.name)
                 file.truncate(0)
-                file.truncate(size)  # all holes, but a checkpoint that names it still loads
+                file.truncate(size)
             self.count = 0
 
     def mapped(self, count: int | None = None, *, writable: bool = False) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Each writing command, stopped at every step that touches the disk."""
 
 import errno
+import io
 import itertools
 import os
 import resource
@@ -10,17 +11,19 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import barstore
 from barstore import BarstoreError, draft
-from barstore.pipeline import workspace
+from barstore.pipeline import journal, workspace
 from barstore.pipeline.reading.scan import Scanner
-from barstore.store.files import ArrayFile
+from barstore.pipeline.shelf import Shelf
+from barstore.store.files import ArrayFile, Scratch
 from markets import days, keyed, raw, run_barstore
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
@@ -196,6 +199,23 @@ def test_a_limit_on_file_size_is_one_clear_error(scene):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "File too large" in done.stderr
     scene.check_and_rerun()
+
+
+def test_no_moment_of_freeing_scratch_spoils_a_checkpoint(tmp_path):
+    whole = []
+
+    class Watched(io.FileIO):
+        def truncate(self, size):
+            super().truncate(size)
+            whole.append(journal.is_whole(tmp_path))
+
+    (path := tmp_path / "spill").touch()
+    with Watched(path, "r+") as file:
+        (scratch := Scratch(ArrayFile(file), np.int64, path.name)).append(np.arange(100_000))
+        journal.Journal(Shelf(tmp_path, [], ExitStack())).save("1", scratch)
+        scratch.discard()
+    assert set(whole) == {True}
+    assert (path.stat().st_size, path.stat().st_blocks) == (800_000, 0)
 
 
 def test_a_second_writer_is_refused(scene):
