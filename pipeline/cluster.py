@@ -84,14 +84,14 @@ class Cluster:
             return version, socket.gethostname(), mmap.PAGESIZE
 
         with _reaching():
-            found, threads = client.run(probe), client.nthreads()
+            found, threads = self._ask_all(probe), client.nthreads()
         for address, (version, _, _) in found.items():
             worker.check_version(address, version, __version__)
         self.threads: int = max(threads.values())
         self._bundles = 4 * sum(threads.values())  # to keep under way
         self.depth: int = self._bundles
         self._one_host = all(host == socket.gethostname() for _, host, _ in found.values())
-        self._page = max(mmap.PAGESIZE, *(page for _, _, page in found.values()))
+        self._page = max([mmap.PAGESIZE, *(page for _, _, page in found.values())])
 
     @contextmanager
     def serving(self, space: Workspace, shared: Sequence[Any]) -> Iterator[None]:
@@ -104,7 +104,7 @@ class Cluster:
         job = pickle.dumps(worker.Job(space.budget, theirs, self._page))
         with self._posted(job) as self._job:
             with _reaching():
-                lacking = self._client.run(worker.unreachable, self._job, [*files[:1], *files[-1:]])
+                lacking = self._ask_all(worker.unreachable, self._job, [*files[:1], *files[-1:]])
             for address, path in lacking.items():
                 if path:
                     raise RemoteError(
@@ -165,6 +165,14 @@ class Cluster:
             yield path
         finally:
             path.unlink(missing_ok=True)
+
+    def _ask_all(self, question: Callable[..., Result], *arguments: Any) -> dict[str, Result]:
+        """By address. A worker that is just leaving is no reason to stop."""
+        answers = self._client.run(question, *arguments, on_error="return")
+        for own in answers.values():
+            if isinstance(own, Exception) and not isinstance(own, OSError):
+                raise own
+        return {address: own for address, own in answers.items() if not isinstance(own, OSError)}
 
     def _wait(self, future: Any) -> Any:
         while True:

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 
 import pandas as pd
@@ -56,10 +57,19 @@ def many_tasks(shrink, monkeypatch):
     shrink(chunk_rows=16_384)
 
 
+def scale(client, count):
+    """`wait_for_workers` alone returns while those that are too many are still leaving."""
+    client.cluster.scale(count)
+    client.wait_for_workers(count)
+    deadline = time.monotonic() + 60
+    while len(client.nthreads()) != count:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 @pytest.mark.parametrize("workers", [1, 2, 3])
 def test_any_number_of_workers_builds_the_same_store(client, market, build, workers, many_tasks):
-    client.cluster.scale(workers)
-    client.wait_for_workers(workers)
+    scale(client, workers)
     assert contents(build(market[0], client=client, **SETTINGS)) == contents(market[1])
 
 
@@ -73,8 +83,7 @@ def test_the_client_reads_no_file_and_each_is_scanned_once(client, market, build
 
 @pytest.mark.parametrize("after", [2, 15, 40])
 def test_a_killed_workers_tasks_are_redone(client, market, build, monkeypatch, many_tasks, after):
-    client.cluster.scale(2)
-    client.wait_for_workers(2)
+    scale(client, 2)
     victim, waits, wait = min(client.run(os.getpid).values()), [], cluster.Cluster._wait
 
     def wait_and_kill(self, future):
@@ -86,6 +95,12 @@ def test_a_killed_workers_tasks_are_redone(client, market, build, monkeypatch, m
     monkeypatch.setattr(cluster.Cluster, "_wait", wait_and_kill)
     assert contents(build(market[0], client=client, **SETTINGS)) == contents(market[1])
     assert len(waits) > after
+
+
+def test_a_worker_that_leaves_during_the_checks_is_passed_over(client, build, monkeypatch):
+    run, leaving = client.run, {"a leaving worker": ConnectionResetError()}
+    monkeypatch.setattr(client, "run", lambda *own, **options: run(*own, **options) | leaving)
+    assert len(build(days(A=[1, 2]), lookback=1, client=client)) == 2
 
 
 def test_duplicates_of_tasks_do_no_harm_however_late(
@@ -164,7 +179,9 @@ def test_what_cannot_work_is_said_before_the_work(client, build, monkeypatch, tm
     with monkeypatch.context() as patch:
         run = client.run  # as if the workers had another disk under that path
         patch.setattr(
-            client, "run", lambda f, *own: run(f, *(own and (tmp_path / "absent", *own[1:])))
+            client,
+            "run",
+            lambda f, *own, **k: run(f, *(own and (tmp_path / "absent", *own[1:])), **k),
         )
         assert "filesystem that all share" in refusal(client=client)
     monkeypatch.setitem(sys.modules, "distributed", None)
