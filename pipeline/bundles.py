@@ -8,14 +8,16 @@ _MOST_TASKS = 8
 _SECONDS = 0.5  # of work in a bundle, so that no worker is left alone for long at a stage's end
 _BYTES = 1 << 20  # of its results, which wait in memory
 
+Seam = tuple[str, int, bytes]
+"""A file, an offset and the bytes that the client is to write there."""
+
 
 @dataclass
 class Outcome:
     """Of one task."""
 
     result: bytes | Exception
-    seams: list[tuple[str, int, bytes]] = field(default_factory=list)
-    """Files, offsets and the bytes that the client is to write there."""
+    seams: list[Seam] = field(default_factory=list)
     seconds: float = 0.0
 
 

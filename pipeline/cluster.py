@@ -88,10 +88,14 @@ class Cluster:
         for address, (version, _, _) in found.items():
             worker.check_version(address, version, __version__)
         self.threads: int = max(threads.values())
-        self._bundles = 4 * sum(threads.values())  # to keep under way
-        self.depth: int = self._bundles
+        self._bundles: int = 4 * sum(threads.values())  # to keep under way
         self._one_host = all(host == socket.gethostname() for _, host, _ in found.values())
         self._page = max([mmap.PAGESIZE, *(page for _, _, page in found.values())])
+
+    @property
+    def depth(self) -> int:
+        """In the stage that is running."""
+        return self._bundles * self._bundler.size
 
     @contextmanager
     def serving(self, space: Workspace, shared: Sequence[Any]) -> Iterator[None]:
@@ -143,13 +147,12 @@ class Cluster:
 
         def finish(wait: Callable[[], Outcome]) -> Any:
             outcome = wait()
-            self.depth = self._bundles * bundler.size
             if isinstance(outcome.result, Exception):
                 raise outcome.result
             worker.write_pieces(outcome.seams)
             return self._shelf.loads(outcome.result)
 
-        bundler, self.depth = Bundler(send, trials=self._bundles // 2), self._bundles
+        self._bundler = bundler = Bundler(send, trials=self._bundles // 2)
         with self._posted(data) as stage:
             try:
                 yield start

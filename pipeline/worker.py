@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from barstore import __version__
 from barstore.errors import BarstoreError, RemoteError
 from barstore.pipeline.budget import Budget
-from barstore.pipeline.bundles import Outcome
+from barstore.pipeline.bundles import Outcome, Seam
 from barstore.pipeline.shelf import Shelf
 from barstore.pipeline.workspace import Workspace, spare_page_faults
 from barstore.store.files import ArrayFile
@@ -125,7 +125,7 @@ def forget(job: Path) -> None:
     _jobs.pop(job, None)
 
 
-def write_pieces(pieces: Iterable[tuple[str, int, bytes]]) -> None:
+def write_pieces(pieces: Iterable[Seam]) -> None:
     for name, offset, data in pieces:
         with Path(name).open("r+b") as file:
             file.seek(offset)

@@ -31,7 +31,9 @@ Start = Callable[[Task], Callable[[], Result]]
 
 
 class Executor(Protocol):
-    depth: int  # tasks to keep under way
+    @property
+    def depth(self) -> int:
+        """Tasks to keep under way."""
 
     def stage(
         self, work: Callable[[Task], Result]
