@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +49,15 @@ def noticing_changes(tables: Iterable[Table]) -> Iterator[None]:
 
 
 def work_key(*facts: Any) -> str:
-    """Equal where scratch files made for the one serve the other, and are still in one piece."""
+    """Return a key that changes with `facts`, with barstore's code and with each reboot."""
     boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else round(psutil.boot_time())
+    # An editable install keeps pipeline/ and store/ beside barstore/, and not inside it.
     code = [
-        (path.name, path.stat().st_mtime_ns) for path in sorted(Path(__file__).parent.glob("*.py"))
+        (str(path.relative_to(root)), path.stat().st_mtime_ns)
+        for name in ("barstore", "barstore.store", "barstore.pipeline")
+        for root in map(Path, import_module(name).__path__)
+        for path in sorted(root.rglob("*"))
+        if path.suffix in (".py", ".so", ".pyd")
     ]
     return xxhash.xxh3_128_hexdigest(
         json.dumps([__version__, code, boot, facts], default=repr).encode()

@@ -30,8 +30,8 @@ def imported_by(program, *words):
 
 
 def import_all(folder):
-    names = [path.stem for path in (ROOT / folder).glob("[a-z]*.py")]
-    return "\n".join(f"import barstore.{folder}.{name}" for name in names)
+    paths = [path.relative_to(ROOT) for path in (ROOT / folder).rglob("[a-z]*.py")]
+    return "\n".join(f"import barstore.{'.'.join(path.with_suffix('').parts)}" for path in paths)
 
 
 @pytest.mark.parametrize(
