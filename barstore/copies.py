@@ -20,11 +20,11 @@ from barstore.errors import BarstoreError, DamageError, InputError, OutputError
 from barstore.publish import MANIFEST, MAX_MANIFEST_BYTES, Artifact
 from barstore.settings import StrPath, parsed
 from barstore.settings import path as to_path
-from barstore.store import objects
-from barstore.store.files import checksums
-from barstore.store.manifest import STORE, Manifest
+from barstore.store.base import s3
+from barstore.store.base.flat_files import checksums
+from barstore.store.format.manifest import STORE, Manifest
+from barstore.store.format.schema import SHAPE, misfit
 from barstore.store.reader import Store, is_store, path_of
-from barstore.store.shape import SHAPE, misfit
 from barstore.train.run_files import METRICS, RUN, SavedRun
 
 _OURS = re.compile(rf"{re.escape(MANIFEST)}|lists/\w+\.json|blocks/[\w.]+-\d+-\w+")
@@ -58,10 +58,10 @@ def push(folder: Store | StrPath, url: str, *, overwrite: bool = False) -> dict[
     """Copy a store or a run to an s3:// URL, and return what was sent."""
     path, url = path_of(folder), url.rstrip("/")
     kind, manifest, files = _described(path)
-    there = {own.url.removeprefix(url + "/"): own.size for own in objects.below(url)}
+    there = {own.url.removeprefix(url + "/"): own.size for own in s3.below(url)}
     if foreign := [key for key in there if not _OURS.fullmatch(key)]:
         raise OutputError(f"{url} holds other objects, such as {foreign[0]}; choose another URL")
-    old = objects.read(f"{url}/{MANIFEST}", MAX_MANIFEST_BYTES) if MANIFEST in there else None
+    old = s3.read(f"{url}/{MANIFEST}", MAX_MANIFEST_BYTES) if MANIFEST in there else None
     if old is not None and not overwrite and not _follows(manifest, old):
         raise OutputError(f"{url} holds another store or run; replace it with --overwrite")
 
@@ -70,18 +70,18 @@ def push(folder: Store | StrPath, url: str, *, overwrite: bool = False) -> dict[
             return 0
         if (data := block.read(path)) is None:
             raise kind.damaged(path, f"{block.file} does not match its checksums, or has changed")
-        objects.write(f"{url}/{block.key}", data)
+        s3.write(f"{url}/{block.key}", data)
         return block.size
 
     blocks, listing = list(_blocks(files)), _list_key(manifest)
     facts = _each("push", send, blocks)
-    objects.write(f"{url}/{listing}", json.dumps(files).encode())
-    arrived = {own.url.removeprefix(url + "/"): own.size for own in objects.below(url)}
+    s3.write(f"{url}/{listing}", json.dumps(files).encode())
+    arrived = {own.url.removeprefix(url + "/"): own.size for own in s3.below(url)}
     if any(arrived.get(own.key) != own.size for own in blocks):
         raise OutputError(f"another push to {url} has removed some blocks; run this again")
-    objects.write(f"{url}/{MANIFEST}", manifest)
+    s3.write(f"{url}/{MANIFEST}", manifest)
     for key in there.keys() - {MANIFEST, listing, *(own.key for own in blocks)}:
-        objects.delete(f"{url}/{key}")
+        s3.delete(f"{url}/{key}")
     return {"kind": kind.noun, "path": str(path), "url": url, **facts}
 
 
@@ -104,9 +104,7 @@ def pull(url: str, out: StrPath, *, overwrite: bool = False) -> dict[str, Any]:
             if block.read(draft.result) is not None:
                 return 0
             data = at_hand = block.read(target)
-            if data is None and not block.holds(
-                data := objects.read(f"{url}/{block.key}", block.size)
-            ):
+            if data is None and not block.holds(data := s3.read(f"{url}/{block.key}", block.size)):
                 raise _damaged(url, f"{block.key} is missing or does not match its checksum")
             with (draft.result / block.file).open("r+b") as file:
                 file.seek(block.first)
@@ -134,13 +132,13 @@ def _described(path: Path) -> tuple[Artifact, bytes, Files]:
 
 
 def _fetch_description(url: str) -> tuple[Artifact, bytes, Files]:
-    if (manifest := objects.read(f"{url}/{MANIFEST}", MAX_MANIFEST_BYTES)) is None:
-        unfinished = "its push has not finished" if objects.below(url) else "check the path"
+    if (manifest := s3.read(f"{url}/{MANIFEST}", MAX_MANIFEST_BYTES)) is None:
+        unfinished = "its push has not finished" if s3.below(url) else "check the path"
         raise InputError(f"{url} holds no store or run; {unfinished}")
     kind = RUN if _body(manifest).get("format") == f"barstore {RUN.noun}" else STORE
     if isinstance(version := _body(manifest).get("format_version"), int) and version > kind.version:
         raise InputError(f"{url} has format version {version}; upgrade barstore")
-    files = _body(objects.read(f"{url}/{_list_key(manifest)}", MAX_MANIFEST_BYTES) or b"")
+    files = _body(s3.read(f"{url}/{_list_key(manifest)}", MAX_MANIFEST_BYTES) or b"")
     if (
         not files
         or misfit(files, SHAPE["files"]) is not None
@@ -184,7 +182,7 @@ def _blocks(files: Files) -> Iterator[_Block]:
 
 def _each(title: str, move: Callable[[_Block], int], blocks: list[_Block]) -> dict[str, int]:
     total, moved = sum(own.size for own in blocks), []
-    pool = ThreadPoolExecutor(objects.REQUESTS_AT_ONCE)
+    pool = ThreadPoolExecutor(s3.REQUESTS_AT_ONCE)
     try:
         with tqdm(None, title, total, leave=False, disable=None, unit="B", unit_scale=True) as bar:
             for block, size in zip(blocks, pool.map(move, blocks), strict=True):

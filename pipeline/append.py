@@ -26,9 +26,9 @@ from barstore.pipeline.tails import keep_tail
 from barstore.pipeline.workspace import Workspace
 from barstore.pipeline.write import reserve_rows, write_rows
 from barstore.settings import StrPath, gather
-from barstore.store.clock import SECOND
-from barstore.store.files import checksums
-from barstore.store.manifest import DATA, GROWING, INDEX, MARKS, ROW_TYPE, TAIL, Manifest
+from barstore.store.base.flat_files import checksums
+from barstore.store.base.units import SECOND
+from barstore.store.format.manifest import DATA, GROWING, INDEX, MARKS, ROW_TYPE, TAIL, Manifest
 from barstore.store.reader import Store, path_of
 from barstore.store.tail import Pace, Tail, local_days
 from barstore.wording import duration, listed

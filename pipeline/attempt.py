@@ -15,9 +15,9 @@ from barstore.pipeline.reading.parquet import ParquetTable
 from barstore.pipeline.reading.paths import described
 from barstore.pipeline.stamps import work_key
 from barstore.pipeline.workspace import Workspace, workspace
-from barstore.store.files import digest
-from barstore.store.layout import NEWEST_VERSION, Layout
-from barstore.store.manifest import STORE, TAIL, Manifest, Stats, fingerprint
+from barstore.store.base.flat_files import digest
+from barstore.store.format.index_layout import NEWEST_VERSION, Layout
+from barstore.store.format.manifest import STORE, TAIL, Manifest, Stats, fingerprint
 
 
 def check_destination(draft: Draft, out: Path, *, overwrite: bool) -> None:

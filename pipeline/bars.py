@@ -11,7 +11,7 @@ from barstore.pipeline.reading.columns import Columns
 from barstore.pipeline.reading.scan import Scanner
 from barstore.pipeline.spill import Rows, Spill
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import (
+from barstore.store.base.sorted_arrays import (
     firsts,
     groups,
     key_order,
@@ -20,8 +20,8 @@ from barstore.store.arrays import (
     search,
     time_slices,
 )
-from barstore.store.clock import DAY, SECOND, Ints
-from barstore.store.days import DayRule, TradingDays
+from barstore.store.base.units import DAY, SECOND, Ints
+from barstore.store.time.trading_days import DayRule, TradingDays
 
 _SAMPLE = 256
 

@@ -31,10 +31,10 @@ from barstore.pipeline.write import (
 )
 from barstore.publish import nearest_folder, sync, writing
 from barstore.settings import StrPath, parsed, path
-from barstore.store.clock import SECOND
-from barstore.store.files import checksums
-from barstore.store.index import entry_bytes
-from barstore.store.manifest import (
+from barstore.store.base.flat_files import checksums
+from barstore.store.base.units import SECOND
+from barstore.store.format.index import entry_bytes
+from barstore.store.format.manifest import (
     DATA,
     INDEX,
     MARK_DAYS,
@@ -46,7 +46,7 @@ from barstore.store.manifest import (
     Stats,
 )
 from barstore.store.reader import Store
-from barstore.store.refitting import fitted_until
+from barstore.store.stats.refit_stats import fitted_until
 from barstore.store.tail import Pace
 
 _SMALLER_FILES = (INDEX, TAIL, MARKS, MARK_DAYS)

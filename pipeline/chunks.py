@@ -12,8 +12,8 @@ from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.spill import Rows
 from barstore.pipeline.windows import fill_forward
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import groups, offsets_of, ranges
-from barstore.store.clock import Floats, Ints
+from barstore.store.base.sorted_arrays import groups, offsets_of, ranges
+from barstore.store.base.units import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ from barstore.pipeline.market import Market
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.survey import STORED_START, PlacedChunk, Survey
 from barstore.pipeline.workspace import Workspace
-from barstore.store.manifest import Stats
-from barstore.store.stats import RunningStats
+from barstore.store.format.manifest import Stats
+from barstore.store.stats.moments import RunningStats
 from barstore.wording import listed
 
 MOST_SHIFT = 3

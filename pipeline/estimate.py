@@ -13,9 +13,9 @@ from barstore.pipeline.job import Job
 from barstore.pipeline.ledger import DAY_RECORD
 from barstore.pipeline.market import Market
 from barstore.pipeline.reading.columns import Columns, Layout
-from barstore.store.arrays import search
-from barstore.store.index import entry_bytes
-from barstore.store.manifest import ROW_TYPE
+from barstore.store.base.sorted_arrays import search
+from barstore.store.format.index import entry_bytes
+from barstore.store.format.manifest import ROW_TYPE
 from barstore.wording import size
 
 _FEW_ROWS = 1 << 20

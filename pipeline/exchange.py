@@ -9,7 +9,8 @@ import numpy as np
 
 from barstore.errors import InputError, SettingsError
 from barstore.pipeline.hours import Hours
-from barstore.store.clock import Clock, Ints, day_number, day_text
+from barstore.store.base.units import Ints
+from barstore.store.time.clock import Clock, day_number, day_text
 
 _MARGIN_DAYS = 30  # reaches past any holiday
 

@@ -13,8 +13,8 @@ from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.survey import PlacedChunk, Survey
 from barstore.pipeline.workspace import Workspace
 from barstore.settings import flag
-from barstore.store import normalisers
-from barstore.store.manifest import Stats
+from barstore.store.format.manifest import Stats
+from barstore.store.stats import normalisers
 from barstore.wording import listed
 
 

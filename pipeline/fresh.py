@@ -14,9 +14,10 @@ from barstore.pipeline.reading.offsets import Offsets
 from barstore.pipeline.reading.query import uses_history
 from barstore.pipeline.reading.tables import Table
 from barstore.pipeline.workspace import Workspace
-from barstore.store.clock import AS_WRITTEN, Clock, Ints
+from barstore.store.base.units import Ints
 from barstore.store.reader import Store
 from barstore.store.tail import Memory, Tail
+from barstore.store.time.clock import AS_WRITTEN, Clock
 from barstore.wording import counted, listed
 
 

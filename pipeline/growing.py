@@ -12,7 +12,7 @@ from pathlib import Path
 
 from barstore.draft import Draft, need_room
 from barstore.publish import MANIFEST, sync
-from barstore.store.manifest import APPENDING, GROWING, INDEX, TAIL, Manifest
+from barstore.store.format.manifest import APPENDING, GROWING, INDEX, TAIL, Manifest
 
 _COPY_BYTES = 1 << 20
 

@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.clock import DAY, HOUR, MINUTE, Ints, time_of_day
+from barstore.store.base.units import DAY, HOUR, MINUTE, Ints
+from barstore.store.time.clock import time_of_day
 
 Session = tuple[int, int]
 """Two times of day. It runs through midnight if the second is not after the first."""

@@ -27,11 +27,11 @@ from barstore.pipeline.survey import Survey, Surveyor
 from barstore.pipeline.universe import Universe
 from barstore.pipeline.workspace import Workspace, workspace
 from barstore.settings import flag
-from barstore.store.clock import AS_WRITTEN, day_number, time_of_day
-from barstore.store.days import DayRule
-from barstore.store.keyed import Keyed
 from barstore.store.reader import Store
 from barstore.store.tail import Pace
+from barstore.store.time.clock import AS_WRITTEN, day_number, time_of_day
+from barstore.store.time.trading_days import DayRule
+from barstore.store.value_table import Keyed
 from barstore.wording import counted, listed
 
 Result = TypeVar("Result")

@@ -17,11 +17,11 @@ from barstore.pipeline.resample import merged
 from barstore.pipeline.respill import Stretch, respill
 from barstore.pipeline.survey import STORED_BARS, STORED_START
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrow import from_numpy, from_texts
-from barstore.store.clock import EARLIEST, Clock
-from barstore.store.days import DayRule
+from barstore.store.base.arrow_numpy import from_numpy, from_texts
 from barstore.store.reader import Store
 from barstore.store.tail import Tail
+from barstore.store.time.clock import EARLIEST, Clock
+from barstore.store.time.trading_days import DayRule
 
 
 class Joiner:

@@ -7,10 +7,10 @@ import numpy as np
 from barstore.pipeline.chunks import LoadedChunk
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import BuildSettings
-from barstore.store.arrays import TimesAt, firsts, offsets_of, ranges, search
-from barstore.store.clock import DAY, Floats, Ints
-from barstore.store.index import NOT_A_TIME
-from barstore.store.keyed import Keyed
+from barstore.store.base.sorted_arrays import TimesAt, firsts, offsets_of, ranges, search
+from barstore.store.base.units import DAY, Floats, Ints
+from barstore.store.format.index import NOT_A_TIME
+from barstore.store.value_table import Keyed
 
 NO_EXIT = -1
 

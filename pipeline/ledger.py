@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from barstore.pipeline.bars import Bars
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import firsts, groups, offsets_of, ranges, search
-from barstore.store.clock import DAY, EARLIEST, Ints
-from barstore.store.files import ArrayFile
-from barstore.store.manifest import MARK_DAYS, MARKS, STORE
+from barstore.store.base.flat_files import ArrayFile
+from barstore.store.base.sorted_arrays import firsts, groups, offsets_of, ranges, search
+from barstore.store.base.units import DAY, Ints
+from barstore.store.format.manifest import MARK_DAYS, MARKS, STORE
 from barstore.store.reader import Store
 from barstore.store.tail import Memory
+from barstore.store.time.clock import EARLIEST
 
 DAY_RECORD = np.dtype([("instrument", "<i4"), ("day", "<i4"), ("first", "<i8"), ("count", "<i4")])
 _MARK = np.dtype("<u4")

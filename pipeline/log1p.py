@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from barstore.kernels import kernels
-from barstore.store.clock import Floats
+from barstore.store.base.units import Floats
 
 _TABLE_SIZE = 1 << 20
 _SAMPLE = 256

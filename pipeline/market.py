@@ -18,9 +18,10 @@ from barstore.pipeline.reading.tables import Table
 from barstore.pipeline.settings import BuildSettings
 from barstore.pipeline.spill_writer import Spilled, SpillWriter
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import search
-from barstore.store.clock import AS_WRITTEN, DAY, Ints, day_number
-from barstore.store.days import DayRule
+from barstore.store.base.sorted_arrays import search
+from barstore.store.base.units import DAY, Ints
+from barstore.store.time.clock import AS_WRITTEN, day_number
+from barstore.store.time.trading_days import DayRule
 from barstore.wording import counted, listed
 
 FATES = ("placeholders", "equal_duplicates", "overruled_duplicates", "outside_hours", "merged")

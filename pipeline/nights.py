@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.pipeline.settings import MarketSpec
-from barstore.store.arrays import group_order
-from barstore.store.clock import DAY, HOUR, Clock, Ints, clock_text
-from barstore.store.days import DAWN
+from barstore.store.base.sorted_arrays import group_order
+from barstore.store.base.units import DAY, HOUR, Ints
+from barstore.store.time.clock import Clock, clock_text
+from barstore.store.time.trading_days import DAWN
 
 _EVENING, _NOON = 18 * HOUR, 12 * HOUR
 

@@ -12,7 +12,8 @@ from barstore.pipeline.quality import assess, night_warning
 from barstore.pipeline.settings import SplitSpec
 from barstore.pipeline.survey import LEFT_OUT, Survey
 from barstore.pipeline.workspace import Workspace
-from barstore.store.clock import SECOND, day_text
+from barstore.store.base.units import SECOND
+from barstore.store.time.clock import day_text
 from barstore.wording import counted, listed
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.kernels import kernels
-from barstore.store.clock import SECOND, Floats, Ints
+from barstore.store.base.units import SECOND, Floats, Ints
 
 _TIME_CODECS = (("i", 60 * SECOND), ("q", 1))  # `struct` type, and microseconds in its unit
 _VALUE_CODECS = (

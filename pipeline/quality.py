@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from barstore.pipeline import hours
 from barstore.pipeline.market import Market
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import groups, offsets_of, ranges, search
-from barstore.store.clock import DAY, HOUR, SECOND, Floats, Ints, clock_text, day_text
+from barstore.store.base.sorted_arrays import groups, offsets_of, ranges, search
+from barstore.store.base.units import DAY, HOUR, SECOND, Floats, Ints
+from barstore.store.time.clock import clock_text, day_text
 from barstore.wording import counted, duration
 
 KINDS = (

@@ -16,9 +16,10 @@ from barstore.pipeline.reading.settings import FormatSpec
 from barstore.pipeline.reading.sources import Sources
 from barstore.pipeline.reading.view import View
 from barstore.pipeline.settings import BuildSettings
-from barstore.store.arrow import from_numpy, to_numpy
-from barstore.store.clock import DAY, LATEST, SECOND, Clock, Ints, day_number
-from barstore.store.days import DayRule
+from barstore.store.base.arrow_numpy import from_numpy, to_numpy
+from barstore.store.base.units import DAY, SECOND, Ints
+from barstore.store.time.clock import LATEST, Clock, day_number
+from barstore.store.time.trading_days import DayRule
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,14 @@ from barstore.pipeline.stamps import work_key
 from barstore.pipeline.workspace import Workspace
 from barstore.pipeline.write import data_checksums, reserve_rows, write_index
 from barstore.settings import StrPath, gather, parsed, path
-from barstore.store import refitting
-from barstore.store.clock import Clock
-from barstore.store.files import ArrayFile, checksums
-from barstore.store.index import Entries
-from barstore.store.manifest import DATA, INDEX, STORE, Manifest, Stats
+from barstore.store.base.flat_files import ArrayFile, checksums
+from barstore.store.format.index import Entries
+from barstore.store.format.manifest import DATA, INDEX, STORE, Manifest, Stats
 from barstore.store.reader import Store, path_of
 from barstore.store.splits import Splitter
+from barstore.store.stats import refit_stats
 from barstore.store.tail import local_days
+from barstore.store.time.clock import Clock
 from barstore.store.verify import verify
 
 
@@ -120,16 +120,16 @@ class _Refit:
         verify(old)  # new checksums would hide any damage
         if self._fitted_already:
             return old.stats, said
-        refitting.check_recoverable(old)
+        refit_stats.check_recoverable(old)
         if not (fitted := old.between(None, first and first - dt.timedelta(1))):
             raise SettingsError(
                 f"no window of {old.path} is decided before {first}, so there is nothing to fit "
                 f"statistics on ({old.day_span}); move the boundary later"
             )
-        size = refitting.block_rows(old)
-        with refitting.coverage(old, fitted, self._space.folder) as cover:
+        size = refit_stats.block_rows(old)
+        with refit_stats.coverage(old, fitted, self._space.folder) as cover:
             each = partial(self._space.run, "fit", rows=lambda _: size)
-            return refitting.refitted(old, cover, said, each), said
+            return refit_stats.refitted(old, cover, said, each), said
 
     def _all_but_rows(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         space, old, folder = self._space, self._old, self._folder
@@ -160,8 +160,8 @@ class _Refit:
         return counts, files
 
     def _write_rows(self, stats: Stats) -> None:
-        old, size = self._old, refitting.block_rows(self._old)
-        renormaliser, cover = refitting.Renormaliser.of(old, stats), None
+        old, size = self._old, refit_stats.block_rows(self._old)
+        renormaliser, cover = refit_stats.Renormaliser.of(old, stats), None
 
         def write(_: None, first: int) -> None:
             rows = old.rows[first : first + size]
@@ -173,7 +173,7 @@ class _Refit:
 
         with ExitStack() as stack:
             if old.manifest.layout.padded and not self._fitted_already:  # its padding stays 0
-                everything = refitting.coverage(old, range(len(old)), self._space.folder)
+                everything = refit_stats.coverage(old, range(len(old)), self._space.folder)
                 cover = stack.enter_context(everything)
             data = ArrayFile(stack.enter_context((self._folder / DATA).open("r+b")))
             stack.enter_context(data.syncing())

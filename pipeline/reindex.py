@@ -13,12 +13,13 @@ from barstore.pipeline.settings import BuildSettings
 from barstore.pipeline.survey import Survey
 from barstore.pipeline.workspace import Workspace
 from barstore.pipeline.write import index_pieces, write_index
-from barstore.store.arrays import offsets_of, search
-from barstore.store.clock import Clock, Ints
-from barstore.store.index import NOT_A_TIME, Entries
+from barstore.store.base.sorted_arrays import offsets_of, search
+from barstore.store.base.units import Ints
+from barstore.store.format.index import NOT_A_TIME, Entries
 from barstore.store.reader import Store
 from barstore.store.splits import Splitter
 from barstore.store.tail import Memory
+from barstore.store.time.clock import Clock
 
 
 class Reindexer:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from barstore.store.clock import Floats, Ints
-from barstore.store.features import is_open_interest, is_size, words
+from barstore.store.base.units import Floats, Ints
+from barstore.store.format.feature_kinds import is_open_interest, is_size, words
 
 
 def merge_rule(name: str, values: tuple[str, ...]) -> str:

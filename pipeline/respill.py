@@ -14,10 +14,10 @@ from barstore.pipeline.reading.batches import Batch
 from barstore.pipeline.reading.columns import Columns
 from barstore.pipeline.spill_writer import Spilled, SpillWriter
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import groups, ranges, search
-from barstore.store.arrow import from_numpy, from_texts
-from barstore.store.clock import Floats, Ints
-from barstore.store.days import DayRule
+from barstore.store.base.arrow_numpy import from_numpy, from_texts
+from barstore.store.base.sorted_arrays import groups, ranges, search
+from barstore.store.base.units import Floats, Ints
+from barstore.store.time.trading_days import DayRule
 
 
 @dataclass(frozen=True)

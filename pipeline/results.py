@@ -12,9 +12,10 @@ from barstore.pipeline.chunks import LoadedChunk
 from barstore.pipeline.market import Market
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.survey import PlacedChunk, Survey
-from barstore.store.arrays import offsets_of, ranges, search, time_order, time_slices
-from barstore.store.clock import EARLIEST, Ints
-from barstore.store.manifest import ROW_TYPE, Stats
+from barstore.store.base.sorted_arrays import offsets_of, ranges, search, time_order, time_slices
+from barstore.store.base.units import Ints
+from barstore.store.format.manifest import ROW_TYPE, Stats
+from barstore.store.time.clock import EARLIEST
 
 
 def chunk_rows(

@@ -14,10 +14,11 @@ from barstore.pipeline.resample import merge_rule, merged
 from barstore.pipeline.respill import Stretch, respill
 from barstore.pipeline.settings import BuildSettings, MarketSpec
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import firsts, search
-from barstore.store.clock import DAY, HOUR, LATEST, SECOND, Ints, clock_text, day_number
-from barstore.store.days import DayRule
+from barstore.store.base.sorted_arrays import firsts, search
+from barstore.store.base.units import DAY, HOUR, SECOND, Ints
 from barstore.store.tail import Pace
+from barstore.store.time.clock import LATEST, clock_text, day_number
+from barstore.store.time.trading_days import DayRule
 from barstore.wording import duration, listed
 
 _PROFILE_BARS = 1 << 16

@@ -24,10 +24,10 @@ from barstore.pipeline.settings import MarketSpec
 from barstore.pipeline.survey import Survey
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace
-from barstore.store.clock import DAY, Ints
-from barstore.store.index import real_bars
-from barstore.store.layout import is_daily
-from barstore.store.manifest import ROW_TYPE, Stats
+from barstore.store.base.units import DAY, Ints
+from barstore.store.format.index import real_bars
+from barstore.store.format.index_layout import is_daily
+from barstore.store.format.manifest import ROW_TYPE, Stats
 from barstore.store.reader import windows_by_start
 from barstore.wording import counted, duration, listed
 

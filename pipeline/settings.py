@@ -26,7 +26,7 @@ from barstore.settings import (
     time_span,
     whole,
 )
-from barstore.store.layout import MAX_FEATURES, MAX_LOOKBACK, Layout, by_feature
+from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, Layout, by_feature
 
 _LABEL_COLUMNS = {"close": (), "next-open": ("open",), "vwap": ("amount", "volume")}
 _duplicates = one_of("error", "first", "last")

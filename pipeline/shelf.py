@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from barstore.store.files import ArrayFile, Scratch
+from barstore.store.base.flat_files import ArrayFile, Scratch
 
 Reference = tuple[Any, ...]
 

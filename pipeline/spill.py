@@ -16,9 +16,9 @@ from barstore.kernels import kernels
 from barstore.pipeline.packing import MARK, TIME, Packing
 from barstore.pipeline.reading.scan import Piece
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import offsets_of
-from barstore.store.clock import Floats, Ints
-from barstore.store.files import Scratch
+from barstore.store.base.flat_files import Scratch
+from barstore.store.base.sorted_arrays import offsets_of
+from barstore.store.base.units import Floats, Ints
 
 FRAGMENT = np.dtype([("instrument", "i4"), ("rows", "i4")])
 

@@ -21,10 +21,10 @@ from barstore.pipeline.reading.columns import Columns
 from barstore.pipeline.reading.scan import Piece
 from barstore.pipeline.spill import FRAGMENT, Run, Segment, Spill
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import firsts, group_order, key_order, offsets_of
-from barstore.store.arrow import from_numpy, text_bytes, text_offsets, to_numpy
-from barstore.store.clock import Ints
-from barstore.store.files import Scratch
+from barstore.store.base.arrow_numpy import from_numpy, text_bytes, text_offsets, to_numpy
+from barstore.store.base.flat_files import Scratch
+from barstore.store.base.sorted_arrays import firsts, group_order, key_order, offsets_of
+from barstore.store.base.units import Ints
 
 # The store is written in name order, so each range of names can be freed as it is passed, and
 # the store grows into the disk and page cache that the spill leaves.

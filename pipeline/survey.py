@@ -16,12 +16,13 @@ from barstore.pipeline.settings import BuildSettings, WindowSpec
 from barstore.pipeline.universe import Universe
 from barstore.pipeline.windows import Mask
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import firsts, offsets_of, stepped_ranges
-from barstore.store.clock import EARLIEST, SECOND, Floats, Ints, day_number
-from barstore.store.files import Scratch
-from barstore.store.index import NOT_A_TIME
+from barstore.store.base.flat_files import Scratch
+from barstore.store.base.sorted_arrays import firsts, offsets_of, stepped_ranges
+from barstore.store.base.units import SECOND, Floats, Ints
+from barstore.store.format.index import NOT_A_TIME
 from barstore.store.splits import Splitter
-from barstore.store.stats import RunningStats
+from barstore.store.stats.moments import RunningStats
+from barstore.store.time.clock import EARLIEST, day_number
 
 STORED_START, STORED_BARS = "\0start", "\0bars"
 """In an append, the columns in which the stored bars bring their windows along."""

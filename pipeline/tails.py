@@ -14,9 +14,9 @@ from barstore.pipeline.market import Market
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.survey import Survey
 from barstore.pipeline.workspace import Workspace
-from barstore.store.arrays import firsts, groups, offsets_of, ranges, search
-from barstore.store.clock import Ints
-from barstore.store.layout import counts_bars
+from barstore.store.base.sorted_arrays import firsts, groups, offsets_of, ranges, search
+from barstore.store.base.units import Ints
+from barstore.store.format.index_layout import counts_bars
 from barstore.store.tail import Memory, Pace, TailRows, write_tail
 
 

@@ -22,8 +22,9 @@ from barstore.pipeline.reading.tables import Block, CellError, Request, Table, a
 from barstore.pipeline.reading.time_formats import role_of, time_formats
 from barstore.pipeline.reading.time_text import day_of, halves
 from barstore.pipeline.reading.times import check_filled
-from barstore.store.arrow import to_numpy
-from barstore.store.clock import DAY, Clock, Ints
+from barstore.store.base.arrow_numpy import to_numpy
+from barstore.store.base.units import DAY, Ints
+from barstore.store.time.clock import Clock
 from barstore.wording import listed
 
 _DAYS = 1 << 24  # a key is an instrument's number times this, plus a day from the middle of it

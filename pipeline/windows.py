@@ -7,8 +7,8 @@ The arrays hold several instruments end to end, each in time order: instrument i
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.arrays import stepped_ranges
-from barstore.store.clock import Floats, Ints
+from barstore.store.base.sorted_arrays import stepped_ranges
+from barstore.store.base.units import Floats, Ints
 
 Mask = NDArray[np.bool_]
 

@@ -26,7 +26,7 @@ from barstore.pipeline.budget import Budget
 from barstore.pipeline.bundles import Outcome, Seam
 from barstore.pipeline.shelf import Shelf
 from barstore.pipeline.workspace import Workspace, spare_page_faults
-from barstore.store.files import ArrayFile
+from barstore.store.base.flat_files import ArrayFile
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from barstore.pipeline.budget import Budget
 from barstore.pipeline.journal import Journal
 from barstore.pipeline.shelf import Shelf
-from barstore.store.files import Scratch, unnamed_scratch
+from barstore.store.base.flat_files import Scratch, unnamed_scratch
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

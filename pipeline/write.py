@@ -14,12 +14,12 @@ from barstore.pipeline.results import TimeOrder, chunk_rows
 from barstore.pipeline.settings import WindowSpec
 from barstore.pipeline.survey import PlacedChunk, Survey
 from barstore.pipeline.workspace import Workspace
-from barstore.store import files
-from barstore.store.clock import Ints
-from barstore.store.files import ArrayFile, block_digest
-from barstore.store.index import NOT_A_TIME, SPLITS, Entries, IndexWriter
-from barstore.store.layout import Layout
-from barstore.store.manifest import ROW_TYPE, Stats
+from barstore.store.base import flat_files
+from barstore.store.base.flat_files import ArrayFile, block_digest
+from barstore.store.base.units import Ints
+from barstore.store.format.index import NOT_A_TIME, SPLITS, Entries, IndexWriter
+from barstore.store.format.index_layout import Layout
+from barstore.store.format.manifest import ROW_TYPE, Stats
 
 IndexPiece = Callable[[], tuple[int, Entries]]
 """Makes some entries, and says where the first belongs."""
@@ -73,8 +73,8 @@ def write_rows(
 
 def data_checksums(space: Workspace, path: Path) -> dict[str, Any]:
     """As `checksums`, by the workspace's executor."""
-    entry: dict[str, Any] = {"bytes": path.stat().st_size, "block_bytes": files.BLOCK_BYTES}
-    blocks = range(-(-entry["bytes"] // files.BLOCK_BYTES))
+    entry: dict[str, Any] = {"bytes": path.stat().st_size, "block_bytes": flat_files.BLOCK_BYTES}
+    blocks = range(-(-entry["bytes"] // flat_files.BLOCK_BYTES))
     digests = space.run("checksums", partial(block_digest, path, entry=entry), blocks, lambda _: 1)
     return entry | {"xxh3_64": list(digests)}
 

@@ -16,10 +16,10 @@ from barstore import settings
 from barstore.errors import BarstoreError, InputError, SettingsError, WindowIndexError
 from barstore.publish import MANIFEST
 from barstore.settings import StrPath
-from barstore.store.files import block_digest
-from barstore.store.index import Entries, map_index
-from barstore.store.layout import is_daily
-from barstore.store.manifest import (
+from barstore.store.base.flat_files import block_digest
+from barstore.store.format.index import Entries, map_index
+from barstore.store.format.index_layout import is_daily
+from barstore.store.format.manifest import (
     DATA,
     INDEX,
     ROW_TYPE,

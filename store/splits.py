@@ -8,9 +8,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.clock import Ints, day_number
-from barstore.store.days import TradingDays
-from barstore.store.index import PURGED, SPLITS
+from barstore.store.base.units import Ints
+from barstore.store.format.index import PURGED, SPLITS
+from barstore.store.time.clock import day_number
+from barstore.store.time.trading_days import TradingDays
 
 
 @dataclass(frozen=True)

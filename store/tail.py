@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from barstore.errors import InputError
-from barstore.store.arrow import from_numpy, to_numpy
-from barstore.store.clock import DAY, Clock, Floats, Ints
-from barstore.store.days import DayRule, TradingDays
-from barstore.store.index import NOT_A_TIME
-from barstore.store.ipc import map_ipc
-from barstore.store.manifest import STORE, TAIL
+from barstore.store.base.arrow_file import map_ipc
+from barstore.store.base.arrow_numpy import from_numpy, to_numpy
+from barstore.store.base.units import DAY, Floats, Ints
+from barstore.store.format.index import NOT_A_TIME
+from barstore.store.format.manifest import STORE, TAIL
 from barstore.store.reader import Store
+from barstore.store.time.clock import Clock
+from barstore.store.time.trading_days import DayRule, TradingDays
 
 _KEYS = ("instrument", "time", "start", "bars")
 

@@ -15,10 +15,9 @@ from barstore.errors import BarstoreError, CheckError
 from barstore.machine import cores
 from barstore.publish import MANIFEST
 from barstore.settings import StrPath
-from barstore.store.clock import day_text
-from barstore.store.files import block_digest
-from barstore.store.index import Entries, map_index
-from barstore.store.manifest import (
+from barstore.store.base.flat_files import block_digest
+from barstore.store.format.index import Entries, map_index
+from barstore.store.format.manifest import (
     DATA,
     INDEX,
     ROW_TYPE,
@@ -28,6 +27,7 @@ from barstore.store.manifest import (
     size_problem,
 )
 from barstore.store.reader import Store, is_store, path_of
+from barstore.store.time.clock import day_text
 from barstore.wording import counted, listed
 
 Finding = dict[str, Any]

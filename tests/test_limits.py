@@ -14,8 +14,8 @@ import barstore
 from barstore import BarstoreError
 from barstore.cli.summary import store_facts, store_lines
 from barstore.pipeline.settings import BuildSettings
-from barstore.store.files import checksums
-from barstore.store.manifest import STORE, fingerprint
+from barstore.store.base.flat_files import checksums
+from barstore.store.format.manifest import STORE, fingerprint
 from markets import days, keyed
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")

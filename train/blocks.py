@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from barstore.errors import SettingsError
 from barstore.settings import byte_count, parsed
-from barstore.store.paging import Pager
+from barstore.store.page_cache import Pager
 from barstore.train import orders
 from barstore.train.dataset import WindowDataset, Windows
 from barstore.train.prefetch import may_join

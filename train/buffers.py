@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from barstore.store.paging import HUGE_PAGE
+from barstore.store.page_cache import HUGE_PAGE
 
 Floats = NDArray[np.float32]
 

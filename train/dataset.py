@@ -13,9 +13,9 @@ from torch.utils.data import Dataset, Subset
 
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.settings import StrPath, day, names, one_of, parsed, switch, whole
-from barstore.store.features import is_price
-from barstore.store.index import SPLITS, real_bars
-from barstore.store.manifest import Stats
+from barstore.store.format.feature_kinds import is_price
+from barstore.store.format.index import SPLITS, real_bars
+from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.buffers import Buffers
 from barstore.train.collate import Batch, Fields, Samples

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from barstore.errors import BarstoreWarning, InputError
 from barstore.settings import StrPath, gather, parsed, path
-from barstore.store.index import SPLITS
-from barstore.store.keyed import Keyed, moment_text
-from barstore.store.layout import counts_bars, label_text
+from barstore.store.format.index import SPLITS
+from barstore.store.format.index_layout import counts_bars, label_text
 from barstore.store.reader import Store, as_store
+from barstore.store.value_table import Keyed, moment_text
 from barstore.train.metrics import correlations, finite, long_short, summarise
 from barstore.train.run_files import SavedRun
 from barstore.train.scores import read_provenance

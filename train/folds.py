@@ -10,12 +10,12 @@ import numpy as np
 
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.settings import Keywords, StrPath, day, option, whole
-from barstore.store import refitting
-from barstore.store.clock import day_number
-from barstore.store.days import TradingDays
 from barstore.store.reader import Store, as_store
 from barstore.store.splits import Splitter
+from barstore.store.stats import refit_stats
 from barstore.store.tail import local_days
+from barstore.store.time.clock import day_number
+from barstore.store.time.trading_days import TradingDays
 from barstore.train.dataset import WindowDataset
 from barstore.wording import counted
 
@@ -53,7 +53,7 @@ def walk_forward(
     of the training days, which they have as `stats`. Other keywords are those of `WindowDataset`.
     """
     spec = FoldSpec.pick(locals())
-    refitting.check_recoverable(opened := as_store(store))
+    refit_stats.check_recoverable(opened := as_store(store))
     days, held_out = local_days(opened), None
     if spec.end is None and (test_from := opened.manifest.settings["test_from"]):
         held_out = day(test_from)
@@ -95,8 +95,8 @@ def _fold(
                 f"the fold from {valid[0]} has no {name} window once it is purged; give it more "
                 "days, or a smaller embargo"
             )
-    with refitting.coverage(store, store.between(train[0], train[-1]), None) as cover:
-        stats = refitting.refitted(store, cover, said)
+    with refit_stats.coverage(store, store.between(train[0], train[-1]), None) as cover:
+        stats = refit_stats.refitted(store, cover, said)
     for warning in said:
         warnings.warn(f"in the fold from {valid[0]}, {warning}", BarstoreWarning, stacklevel=3)
     for part in parts:

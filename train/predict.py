@@ -19,7 +19,7 @@ from tqdm import tqdm
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.publish import nearest_folder
 from barstore.settings import StrPath, flag, gather
-from barstore.store.layout import Layout, is_daily
+from barstore.store.format.index_layout import Layout, is_daily
 from barstore.store.reader import Store, is_store
 from barstore.train.dataset import WindowDataset
 from barstore.train.devices import memory_advice

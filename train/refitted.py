@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from barstore.store.manifest import Stats
+from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store
-from barstore.store.refitting import Renormaliser
+from barstore.store.stats.refit_stats import Renormaliser
 from barstore.train.relative import Relative
 
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from barstore.errors import InputError, SettingsError
-from barstore.store.manifest import WINDOW_SETTINGS
+from barstore.store.format.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store
 from barstore.train.collate import Batch
 from barstore.train.dataset import WindowDataset

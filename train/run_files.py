@@ -11,7 +11,7 @@ import xxhash
 from barstore.errors import InputError, OutputError
 from barstore.publish import MANIFEST, Artifact, staged_file
 from barstore.settings import StrPath, one_of, parsed, path
-from barstore.store.layout import Layout
+from barstore.store.format.index_layout import Layout
 
 WEIGHTS = {"best": "weights.safetensors", "last": "last.safetensors"}
 DIGESTS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}

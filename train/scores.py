@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 
 from barstore.errors import BarstoreWarning, OutputError
 from barstore.publish import staged_file, writing
-from barstore.store.files import digest
-from barstore.store.keyed import FORMULA
+from barstore.store.base.flat_files import digest
+from barstore.store.value_table import FORMULA
 
 SCHEMA = pa.schema({"date": pa.timestamp("us"), "instrument": pa.string(), "score": pa.float32()})
 _ROW_GROUP_ROWS = 1 << 16

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from barstore.store.index import SPLITS
+from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store
 
 Numbers = NDArray[np.intp]

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from barstore.page import BLUE, GREEN, GREY, ORANGE, chart, write_page
-from barstore.store.index import SPLITS
+from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store
 
 _COLOURS = dict(zip(SPLITS, (BLUE, ORANGE, GREEN, GREY), strict=True))

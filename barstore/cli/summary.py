@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from barstore.errors import CheckError
-from barstore.store.layout import Layout, label_text
+from barstore.store.format.index_layout import Layout, label_text
 from barstore.wording import counted, duration, listed, size
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from barstore.errors import NoWindowError
 from barstore.pipeline.audit.findings import Check, finding
 from barstore.pipeline.audit.laboratory import Laboratory
 from barstore.pipeline.settings import SplitSpec
-from barstore.store.index import PURGED, SPLITS
+from barstore.store.format.index import PURGED, SPLITS
 from barstore.store.reader import Store
-from barstore.store.refitting import fitted_until
 from barstore.store.splits import Splitter
+from barstore.store.stats.refit_stats import fitted_until
 from barstore.store.tail import local_days
 from barstore.wording import counted
 

@@ -8,9 +8,10 @@ import numpy as np
 from barstore.errors import InputError
 from barstore.pipeline.audit.findings import Check, Finding, finding
 from barstore.pipeline.audit.laboratory import Laboratory
-from barstore.store.clock import Clock, Ints, day_text
+from barstore.store.base.units import Ints
 from barstore.store.reader import Store
 from barstore.store.tail import local_days
+from barstore.store.time.clock import Clock, day_text
 from barstore.wording import counted
 
 _INSTRUMENTS = 8

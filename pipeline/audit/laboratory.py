@@ -14,7 +14,7 @@ from barstore.pipeline.job import Job, prepared
 from barstore.pipeline.reading.sources import Source
 from barstore.pipeline.replay import needed_by, replay_store
 from barstore.pipeline.workspace import Workspace, workspace
-from barstore.store.manifest import TAIL, Stats
+from barstore.store.format.manifest import TAIL, Stats
 from barstore.store.reader import Store
 from barstore.store.tail import Pace, Tail
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from barstore.pipeline.audit.findings import Check, Finding, finding
-from barstore.store.clock import Floats, Ints
+from barstore.store.base.units import Floats, Ints
 from barstore.store.reader import Store
 from barstore.store.tail import local_days
 from barstore.wording import counted

@@ -14,8 +14,9 @@ from barstore.pipeline.reading.columns import Columns, MappedTable
 from barstore.pipeline.reading.offsets import Offsets
 from barstore.pipeline.reading.tables import Block, CellError, Remarks, Table, as_text
 from barstore.pipeline.reading.times import Reading, check_filled
-from barstore.store.arrow import from_numpy, repeated, to_numpy
-from barstore.store.clock import AS_WRITTEN, DAY, Clock, Floats, Ints
+from barstore.store.base.arrow_numpy import from_numpy, repeated, to_numpy
+from barstore.store.base.units import DAY, Floats, Ints
+from barstore.store.time.clock import AS_WRITTEN, Clock
 
 Result = TypeVar("Result")
 

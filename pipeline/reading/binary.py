@@ -17,8 +17,8 @@ from barstore.pipeline.reading.tables import (
     even_parts,
     numbered,
 )
-from barstore.store.arrow import from_numpy
-from barstore.store.clock import SECOND
+from barstore.store.base.arrow_numpy import from_numpy
+from barstore.store.base.units import SECOND
 
 _VALUES = ("open", "high", "low", "close", "amount", "volume")
 _RECORD = np.dtype(

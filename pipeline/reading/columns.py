@@ -20,8 +20,8 @@ from barstore.pipeline.reading.tables import CellError, Table, is_number
 from barstore.pipeline.reading.time_formats import choose_clock, day_pattern, describe, time_formats
 from barstore.pipeline.reading.times import TimeFormat
 from barstore.pipeline.settings import WindowSpec
-from barstore.store.clock import Clock
-from barstore.store.features import is_price, is_size
+from barstore.store.format.feature_kinds import is_price, is_size
+from barstore.store.time.clock import Clock
 from barstore.wording import listed
 
 

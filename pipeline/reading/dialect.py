@@ -14,7 +14,7 @@ from barstore.pipeline.reading.numbers import NUMBER, NumberFormat, decimal_mark
 from barstore.pipeline.reading.settings import FormatSpec
 from barstore.pipeline.reading.tables import NotBarsError
 from barstore.pipeline.reading.time_text import LOOKS_LIKE_TIME
-from barstore.store.layout import MAX_FEATURES
+from barstore.store.format.index_layout import MAX_FEATURES
 from barstore.wording import counted
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}

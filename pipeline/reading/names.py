@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from barstore.store import keyed
+from barstore.store import value_table
 
 
 @lru_cache(maxsize=4096)
@@ -16,7 +16,7 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(map(folded, text.split()))
 
 
-PLAIN_TIME_NAMES = keyed.TIME_NAMES
+PLAIN_TIME_NAMES = value_table.TIME_NAMES
 BAR_STARTS = _names("open_time start_time window_start bob")
 TIME_NAMES = (
     *PLAIN_TIME_NAMES,
@@ -27,7 +27,7 @@ TIME_NAMES = (
     日期 时间 日期时间 时间戳 交易时间 交易日期 交易日"""),
 )
 INSTRUMENT_NAMES = (
-    *keyed.INSTRUMENT_NAMES,
+    *value_table.INSTRUMENT_NAMES,
     *_names("""ts_code order_book_id stock_code sec_code wind_code local_symbol vt_symbol sym pair
     instrument_id 股票代码 证券代码 合约代码 基金代码 代码"""),
 )

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from barstore.pipeline.reading.tables import CellError, as_text, is_text
-from barstore.store.arrow import from_texts, is_null, to_numpy
-from barstore.store.clock import Floats
+from barstore.store.base.arrow_numpy import from_texts, is_null, to_numpy
+from barstore.store.base.units import Floats
 
 BLANKS = ("", "NA", "N/A", "n/a", "na", "NaN", "nan", "null", "NULL", "None", "#N/A", "\\N", "<NA>")
 BLANKS += ("-", "--")  # type: ignore[assignment]

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from barstore.errors import InputError
-from barstore.store.arrays import firsts
-from barstore.store.clock import DAY, SECOND, Clock, Ints, offset_name
+from barstore.store.base.sorted_arrays import firsts
+from barstore.store.base.units import DAY, SECOND, Ints
+from barstore.store.time.clock import Clock, offset_name
 
 _MOST_CHANGE = 3_600 * SECOND
 

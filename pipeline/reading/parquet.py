@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from barstore.pipeline.reading.database import quoted
 from barstore.pipeline.reading.tables import Block, Bounds, File, Request, Table, numbered
-from barstore.store.clock import DAY
+from barstore.store.base.units import DAY
 
 _A_DAY = {"milliseconds": DAY // 1_000, "microseconds": DAY, "nanoseconds": DAY * 1_000}
 _AT_ONCE_BYTES = 16 << 20

@@ -12,8 +12,8 @@ import xxhash
 from barstore.errors import InputError
 from barstore.pipeline.reading.tables import File
 from barstore.settings import StrPath
-from barstore.store import objects
-from barstore.store.manifest import DATA
+from barstore.store.base import s3
+from barstore.store.format.manifest import DATA
 
 PARQUET = (".parquet", ".parq", ".pq")
 TDX = (".lc1", ".lc5")
@@ -45,7 +45,7 @@ def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
 
 def absolute(entry: StrPath) -> str:
     """An entry that names the same files from any working folder."""
-    if objects.is_url(entry):
+    if s3.is_url(entry):
         return str(entry)
     pattern, here = os.path.expanduser(entry), str(Path.cwd())  # noqa: PTH111
     return str(Path(here if os.path.lexists(pattern) else glob.escape(here), pattern))
@@ -80,12 +80,12 @@ def head(file: File) -> bytes:
 
 def expand(entry: str, others: list[Path]) -> Iterator[File]:
     """`others` gets the files that were passed over for their kind."""
-    return _objects(entry, others) if objects.is_url(entry) else _files(entry, others)
+    return _objects(entry, others) if s3.is_url(entry) else _files(entry, others)
 
 
 def _objects(entry: str, others: list[Path]) -> Iterator[File]:
-    top = objects.fixed_part(entry).count("/") + 1
-    for found in objects.matching(entry):
+    top = s3.fixed_part(entry).count("/") + 1
+    for found in s3.matching(entry):
         parts, named = found.url.split("/"), found.url == entry
         path, depth = Path("/", *parts[2:]), 2 if named else len(parts) - top + 1
         if not named and any(map(_is_hidden, parts[top:])):

@@ -18,7 +18,7 @@ from barstore.pipeline.reading.columns import Columns, Layout, MappedTable
 from barstore.pipeline.reading.database import Connection, connect, quoted
 from barstore.pipeline.reading.parquet import ParquetTable, from_clause
 from barstore.pipeline.reading.tables import Block, Bounds, Request, Table, is_text
-from barstore.store.clock import day_text
+from barstore.store.time.clock import day_text
 from barstore.wording import first_line
 
 _TABLES_PER_PIECE = 64

@@ -22,7 +22,7 @@ from barstore.pipeline.reading.parquet import ParquetTable
 from barstore.pipeline.reading.settings import FormatSpec
 from barstore.pipeline.reading.tables import File, NotBarsError, Remarks, Table
 from barstore.pipeline.reading.text import TextTable
-from barstore.store import objects
+from barstore.store.base import s3
 from barstore.wording import counted
 
 Source = Any
@@ -50,7 +50,7 @@ class Opener:
             for own in files
             if own.url and own.size and paths.suffix_of(own.path.name) in paths.PARQUET
         ]
-        pool = ThreadPoolExecutor(objects.REQUESTS_AT_ONCE)
+        pool = ThreadPoolExecutor(s3.REQUESTS_AT_ONCE)
         try:
             self._fetched = dict(zip(wanted, pool.map(ParquetTable, wanted), strict=True))
         finally:

@@ -13,7 +13,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from barstore.errors import BarstoreError, InputError
-from barstore.store import objects
+from barstore.store.base import s3
 from barstore.wording import counted, first_line
 
 UNKNOWN_ROWS = 1 << 24
@@ -48,15 +48,15 @@ class File:
         return self.url or str(self.path)
 
     def open(self) -> pa.NativeFile:
-        return objects.open_object(self.url) if self.url else pa.OSFile(str(self.path))
+        return s3.open_object(self.url) if self.url else pa.OSFile(str(self.path))
 
     def buffered(self) -> IO[bytes]:
         return io.BufferedReader(self.open(), 1 << 16) if self.url else self.path.open("rb")
 
     def blame(self, error: Exception, state: str = "truncated or damaged") -> BarstoreError:
         """For what went wrong in reading it."""
-        if self.url and objects.is_refusal(error):
-            return objects.refusal(self.url, error)
+        if self.url and s3.is_refusal(error):
+            return s3.refusal(self.url, error)
         return InputError(f"{self.name} is {state} ({first_line(error)}); fetch it again")
 
 

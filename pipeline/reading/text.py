@@ -16,7 +16,7 @@ from barstore.errors import InputError
 from barstore.pipeline.reading.dialect import Sniffer, split
 from barstore.pipeline.reading.lines import BLOCK_BYTES, MOST_EXPANSION, Coding, Content
 from barstore.pipeline.reading.tables import Block, CellError, File, Request, Table
-from barstore.store.arrow import from_texts, text_bytes, text_offsets
+from barstore.store.base.arrow_numpy import from_texts, text_bytes, text_offsets
 from barstore.wording import counted
 
 _HEAD_BYTES = 1 << 15

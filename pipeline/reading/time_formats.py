@@ -17,7 +17,7 @@ from barstore.pipeline.reading.settings import TIME_UNITS
 from barstore.pipeline.reading.tables import CellError, Request, Table, as_text, is_number, is_text
 from barstore.pipeline.reading.time_text import NO_OFFSET
 from barstore.pipeline.reading.times import EPOCH_SECONDS, PER_SECOND, TimeFormat, by_pattern
-from barstore.store.clock import AS_WRITTEN, Clock, is_zone, offset_name
+from barstore.store.time.clock import AS_WRITTEN, Clock, is_zone, offset_name
 
 _ZEROS = str.maketrans("123456789", "000000000")
 _EXCEL_DAYS = range(20_000, 80_000)

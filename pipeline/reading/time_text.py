@@ -5,7 +5,8 @@ import re
 import unicodedata
 from functools import lru_cache
 
-from barstore.store.clock import SECOND, day_number
+from barstore.store.base.units import SECOND
+from barstore.store.time.clock import day_number
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*"

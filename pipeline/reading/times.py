@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from barstore.pipeline.reading.tables import CellError, as_text, is_text
 from barstore.pipeline.reading.time_text import NO_OFFSET, clock_of, day_of
-from barstore.store.arrow import from_numpy, is_null, text_offsets, to_numpy
-from barstore.store.clock import DAY, EARLIEST, LATEST, SECOND, Clock, Ints
+from barstore.store.base.arrow_numpy import from_numpy, is_null, text_offsets, to_numpy
+from barstore.store.base.units import DAY, SECOND, Ints
+from barstore.store.time.clock import EARLIEST, LATEST, Clock
 
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 EPOCH_SECONDS = range(631_152_000, 2_208_988_800)

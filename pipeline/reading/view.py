@@ -28,9 +28,10 @@ from barstore.pipeline.reading.tables import (
 )
 from barstore.pipeline.reading.time_formats import choose_clock, describe, time_formats
 from barstore.pipeline.reading.times import TimeFormat
-from barstore.store.arrow import from_numpy
-from barstore.store.clock import AS_WRITTEN, Clock, Ints
-from barstore.store.features import is_price
+from barstore.store.base.arrow_numpy import from_numpy
+from barstore.store.base.units import Ints
+from barstore.store.format.feature_kinds import is_price
+from barstore.store.time.clock import AS_WRITTEN, Clock
 from barstore.wording import first_line
 
 _GROUP_CELLS = 1 << 19

@@ -10,7 +10,7 @@ import pytest
 
 import barstore
 from barstore.cli.app import main
-from barstore.store.files import ArrayFile
+from barstore.store.base.flat_files import ArrayFile
 from markets import days, raw, write
 
 GOOD = days(A=[1, 2, 3], B=[4, 5, 6])

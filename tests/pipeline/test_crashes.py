@@ -23,7 +23,7 @@ from barstore import BarstoreError, draft
 from barstore.pipeline import journal, workspace
 from barstore.pipeline.reading.scan import Scanner
 from barstore.pipeline.shelf import Shelf
-from barstore.store.files import ArrayFile, Scratch
+from barstore.store.base.flat_files import ArrayFile, Scratch
 from markets import days, keyed, raw, run_barstore
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")

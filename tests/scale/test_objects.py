@@ -19,7 +19,7 @@ from werkzeug.serving import make_server
 
 import barstore
 from barstore import BarstoreError
-from barstore.store import files, objects
+from barstore.store.base import flat_files, s3
 from markets import contents, days, keyed, raw, run_barstore, trading
 
 pytestmark = [
@@ -130,7 +130,7 @@ def test_other_kinds_globs_appending_and_scoring(gate, build, train, tmp_path):
 
 
 def test_push_and_pull_move_only_what_has_changed(gate, build, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 1_000)
+    monkeypatch.setattr(flat_files, "BLOCK_BYTES", 1_000)
     bars, url, copy = keyed(), "s3://lab/stores/a", tmp_path / "copy"
     store = build(bars[bars["date"] < "2024-05-23"], lookback=3)
     first = barstore.push(store, url)
@@ -143,7 +143,7 @@ def test_push_and_pull_move_only_what_has_changed(gate, build, tmp_path, monkeyp
     assert sum("windows.f32" in own for own in gate.puts) <= 2
     assert barstore.pull(url, copy)["copied_bytes"] == sent["copied_bytes"] < sent["bytes"]
     assert barstore.verify(copy)["fingerprint"] == store.fingerprint
-    assert len(objects.below(url)) == sent["blocks"] + 2
+    assert len(s3.below(url)) == sent["blocks"] + 2
     other = build(bars, lookback=2)
     for copying in (lambda: barstore.push(other, url), lambda: barstore.pull(url, other.path)):
         with pytest.raises(BarstoreError, match="--overwrite"):
@@ -151,7 +151,7 @@ def test_push_and_pull_move_only_what_has_changed(gate, build, tmp_path, monkeyp
 
 
 def test_an_interrupted_copy_goes_on_and_damage_is_caught(gate, build, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 4_000)
+    monkeypatch.setattr(flat_files, "BLOCK_BYTES", 4_000)
     store, url = build(keyed(), lookback=3), "s3://lab/stores/b"
     for copying in (lambda: barstore.push(store, url), lambda: barstore.pull(url, tmp_path / "c")):
         gate.refuse = lambda own: "marks.days" in own["PATH_INFO"] and (403, "AccessDenied")
@@ -162,8 +162,8 @@ def test_an_interrupted_copy_goes_on_and_damage_is_caught(gate, build, tmp_path,
         gate.reset()
         facts = copying()
         assert 0 < facts["copied_bytes"] < facts["bytes"] / 2
-    block = next(own for own in objects.below(url) if "windows" in own.url)
-    objects.write(block.url, bytes(block.size))
+    block = next(own for own in s3.below(url) if "windows" in own.url)
+    s3.write(block.url, bytes(block.size))
     with pytest.raises(BarstoreError, match="does not match its checksum"):
         barstore.pull(url, tmp_path / "e")
     assert not (tmp_path / "e").exists()
@@ -199,5 +199,5 @@ def test_each_failure_has_its_own_message(gate, build, keyed_store, tmp_path, mo
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{unused.getsockname()[1]}")
-        monkeypatch.setattr(objects, "_RETRIES", 1)
+        monkeypatch.setattr(s3, "_RETRIES", 1)
         refused("s3://lab/bars", "does not answer")

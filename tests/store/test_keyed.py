@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from barstore import BarstoreError
-from barstore.store.keyed import Keyed
+from barstore.store.value_table import Keyed
 
 DAYS = np.array(["2024-03-01", "2024-03-04"], "M8[us]").view(np.int64)
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import barstore
 from barstore import BarstoreError
-from barstore.store import files
+from barstore.store.base import flat_files
 from markets import ROOT, days, minutes, raw, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:the train split has no windows")
@@ -100,7 +100,7 @@ def test_a_rebuilt_store_is_read_as_it_was_or_refused(store, tmp_path):
 
 
 def test_checksums_cover_every_block(build, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(flat_files, "BLOCK_BYTES", 100)
     store = build(minutes(A=range(1, 61)), lookback=2, every=1)
     for name, entry in store.manifest.files.items():
         data = (store.path / name).read_bytes()

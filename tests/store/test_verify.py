@@ -6,12 +6,12 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
-from barstore.store import files
+from barstore.store.base import flat_files
 from markets import ROOT, days, keyed, run_barstore
 
 
 def test_every_seeded_damage_is_caught(build, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(flat_files, "BLOCK_BYTES", 1000)
     store, rng = build(keyed(), lookback=4).path, np.random.default_rng(0)
     paths = sorted(store.iterdir())
     for number in range(600):
@@ -31,7 +31,7 @@ def test_every_seeded_damage_is_caught(build, monkeypatch):
 
 
 def test_a_damaged_block_is_named_with_its_instruments_and_days(build, monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 8)
+    monkeypatch.setattr(flat_files, "BLOCK_BYTES", 8)
     store = build(days(A=[1, 2, 3, 4], B=[5, 6, 7, 8]), lookback=2).path
     assert run_barstore("verify", store).returncode == 0
     with (store / "windows.f32").open("r+b") as file:

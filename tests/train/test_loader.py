@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import barstore
 from barstore import BarstoreError
-from barstore.store import paging
+from barstore.store import page_cache
 from barstore.train import rows
 from barstore.train.buffers import Buffers
 from barstore.train.transfer import CudaTransfer
@@ -100,7 +100,7 @@ def test_leaving_a_loop_early_leaks_no_thread(dataset, device, kind):
 
 
 def test_a_loop_that_is_collected_on_a_reading_thread_ends(dataset, monkeypatch):
-    held, fetch, before = [], paging.Pager.fetch, threading.enumerate()
+    held, fetch, before = [], page_cache.Pager.fetch, threading.enumerate()
     dropped, calls = threading.Event(), count()
 
     def collecting(*given):
@@ -108,7 +108,7 @@ def test_a_loop_that_is_collected_on_a_reading_thread_ends(dataset, monkeypatch)
             held.clear()
         fetch(*given)
 
-    monkeypatch.setattr(paging.Pager, "fetch", collecting)
+    monkeypatch.setattr(page_cache.Pager, "fetch", collecting)
     sampler = barstore.BlockSampler(dataset, 1, block=100, buffer=200)
     next(batches := iter(barstore.loader(dataset, sampler=sampler, prefetch=400)))
     held.append(batches)

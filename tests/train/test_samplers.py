@@ -19,7 +19,7 @@ from barstore import (
     ShuffledSampler,
     WeightedSampler,
 )
-from barstore.store import paging
+from barstore.store import page_cache
 from barstore.train import dataset as dataset_module
 from barstore.train import orders, weights
 from markets import flat, numbers
@@ -201,7 +201,7 @@ def test_blocks_are_read_a_buffer_at_a_time_and_hinted_first(dataset, monkeypatc
     events = []
     for name in ("fetch", "release"):
         monkeypatch.setattr(
-            paging.Pager,
+            page_cache.Pager,
             name,
             lambda _, first, stop, name=name: events.append((name, first // 500)),
         )
@@ -221,13 +221,13 @@ def test_blocks_are_read_a_buffer_at_a_time_and_hinted_first(dataset, monkeypatc
 
 @pytest.mark.skipif(not hasattr(mmap, "MADV_WILLNEED"), reason="needs madvise")
 def test_the_kernel_accepts_the_hints_and_the_data_stays(dataset, monkeypatch):
-    libc, calls = paging._libc(), []
+    libc, calls = page_cache._libc(), []
 
     class Spy:
         def madvise(self, address, length, advice):
             calls.append((advice, libc.madvise(address, length, advice)))
 
-    monkeypatch.setattr(paging, "_libc", Spy)
+    monkeypatch.setattr(page_cache, "_libc", Spy)
     before = dataset[:]["x"].clone()
     list(ALL["blocks"](dataset))
     for advice in (mmap.MADV_WILLNEED, mmap.MADV_DONTNEED):

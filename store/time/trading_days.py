@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.arrays import firsts
-from barstore.store.clock import DAY, EARLIEST, HOUR, Clock, Ints, time_of_day
+from barstore.store.base.sorted_arrays import firsts
+from barstore.store.base.units import DAY, HOUR, Ints
+from barstore.store.time.clock import EARLIEST, Clock, time_of_day
 
 DAWN = 7 * HOUR
 """Every exchange's night session is over by then."""

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from barstore.store.arrow import from_texts, to_numpy
-from barstore.store.files import ArrayFile
-from barstore.store.ipc import map_ipc
-from barstore.store.layout import Layout
+from barstore.store.base.arrow_file import map_ipc
+from barstore.store.base.arrow_numpy import from_texts, to_numpy
+from barstore.store.base.flat_files import ArrayFile
+from barstore.store.format.index_layout import Layout
 
 SPLITS = ("train", "valid", "test", "purged")
 PURGED = SPLITS.index("purged")

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.store.arrow import is_null, to_numpy
+from barstore.store.base.arrow_numpy import is_null, to_numpy
 from barstore.wording import listed
 
 Ints = NDArray[np.int64]

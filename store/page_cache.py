@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from barstore.store.manifest import DATA
+from barstore.store.format.manifest import DATA
 from barstore.store.reader import Store
 
 HUGE_PAGE = 2 << 20

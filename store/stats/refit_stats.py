@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.store import normalisers
-from barstore.store.clock import Floats
-from barstore.store.files import unnamed_scratch
-from barstore.store.layout import by_feature
-from barstore.store.manifest import ROW_TYPE, Stats
+from barstore.store.base.flat_files import unnamed_scratch
+from barstore.store.base.units import Floats
+from barstore.store.format.index_layout import by_feature
+from barstore.store.format.manifest import ROW_TYPE, Stats
 from barstore.store.reader import Store
-from barstore.store.stats import RunningStats
+from barstore.store.stats import normalisers
+from barstore.store.stats.moments import RunningStats
 
 TOLERANCE = 1e-4
 CELLS_AT_ONCE = 1 << 19

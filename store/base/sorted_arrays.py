@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.clock import SECOND, Ints
+from barstore.store.base.units import SECOND, Ints
 
 TimesAt = Callable[[Ints], Ints]
 _SAMPLES_PER_SLICE = 256

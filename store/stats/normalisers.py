@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.clock import Floats
-from barstore.store.manifest import Stats
-from barstore.store.stats import RunningStats
+from barstore.store.base.units import Floats
+from barstore.store.format.manifest import Stats
+from barstore.store.stats.moments import RunningStats
 
 MAD_TO_STD = 1.4826
 """Makes the robust scale of normally distributed values their deviation."""

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.kernels import kernels
-from barstore.store.clock import Floats, Ints
-from barstore.store.manifest import Stats
+from barstore.store.base.units import Floats, Ints
+from barstore.store.format.manifest import Stats
 
 
 @dataclass(frozen=True, eq=False)

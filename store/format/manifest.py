@@ -11,8 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from barstore.publish import MANIFEST, Artifact
-from barstore.store.layout import MAX_FEATURES, MAX_LOOKBACK, NEWEST_VERSION, Layout
-from barstore.store.shape import SHAPE, misfit
+from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, NEWEST_VERSION, Layout
+from barstore.store.format.schema import SHAPE, misfit
 
 DATA = "windows.f32"
 INDEX = "index.arrow"

@@ -11,17 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from barstore.store.arrow import from_numpy, to_numpy
+from barstore.store.base.arrow_numpy import from_numpy, to_numpy
+from barstore.store.base.units import DAY, HOUR, MINUTE, SECOND, Ints
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
-
-SECOND = 1_000_000
-MINUTE = 60 * SECOND
-HOUR = 60 * MINUTE
-DAY = 24 * HOUR
 EARLIEST = int(np.datetime64("0001-01-02", "us").astype(np.int64))
 LATEST = int(np.datetime64("9999-12-30", "us").astype(np.int64))
 AS_WRITTEN = "as written"

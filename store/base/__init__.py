@@ -1,0 +1,1 @@
+"""Arrays, Arrow, flat files and S3. Nothing here knows about markets."""

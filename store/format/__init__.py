@@ -1,0 +1,1 @@
+"""The manifest, the index, and what their settings mean."""

@@ -1,0 +1,1 @@
+"""Time zones and trading days."""
