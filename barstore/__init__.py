@@ -39,9 +39,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from barstore.copies import pull, push
-    from barstore.pipeline.append import append
+    from barstore.pipeline.append.append import append
     from barstore.pipeline.audit.audit import audit
-    from barstore.pipeline.build import build
+    from barstore.pipeline.builder.build import build
     from barstore.pipeline.refit import refit
     from barstore.store.reader import Store, open
     from barstore.store.verify import verify
@@ -71,12 +71,12 @@ else:
         "WindowDataset": "barstore.train.dataset",
         "WindowStream": "barstore.train.stream",
         "balanced_weights": "barstore.train.weights",
-        "append": "barstore.pipeline.append",
+        "append": "barstore.pipeline.append.append",
         "audit": "barstore.pipeline.audit.audit",
         "refit": "barstore.pipeline.refit",
         "verify": "barstore.store.verify",
         "walk_forward": "barstore.train.folds",
-        "build": "barstore.pipeline.build",
+        "build": "barstore.pipeline.builder.build",
         "evaluate": "barstore.train.evaluate",
         "export": "barstore.train.run_files",
         "loader": "barstore.train.loader",

@@ -12,14 +12,21 @@ import numpy as np
 
 from barstore.draft import drafting, need_room
 from barstore.errors import BarstoreWarning, SettingsError
-from barstore.pipeline import outcome
-from barstore.pipeline.attempt import attempt, check_destination, manifest_of
-from barstore.pipeline.budget import plan_budget
-from barstore.pipeline.growing import copy_start
-from barstore.pipeline.settings import REFIT_GROUPS, RefitSpec, Resources, SplitSpec, WindowSpec
-from barstore.pipeline.stamps import work_key
-from barstore.pipeline.workspace import Workspace
-from barstore.pipeline.write import data_checksums, reserve_rows, write_index
+from barstore.pipeline.builder import checks
+from barstore.pipeline.builder.resume import attempt, check_destination
+from barstore.pipeline.execution.memory_budget import plan_budget
+from barstore.pipeline.execution.resume_key import work_key
+from barstore.pipeline.execution.workspace import Workspace
+from barstore.pipeline.output.extend_files import copy_start
+from barstore.pipeline.output.new_manifest import manifest_of
+from barstore.pipeline.output.write_store import data_checksums, reserve_rows, write_index
+from barstore.pipeline.settings.build_options import (
+    REFIT_GROUPS,
+    RefitSpec,
+    Resources,
+    SplitSpec,
+    WindowSpec,
+)
 from barstore.settings import StrPath, gather, parsed, path
 from barstore.store.base.flat_files import ArrayFile, checksums
 from barstore.store.format.index import Entries
@@ -98,7 +105,7 @@ class _Refit:
         counts, files = space.step(self._all_but_rows)
         space.require(*(folder / name for name in old.manifest.files))
         self._write_rows(stats)
-        outcome.note_empty_splits(counts["splits"], self._split, said)
+        checks.note_empty_splits(counts["splits"], self._split, said)
         report = old.manifest.report | counts | {"warnings": said, "appended_to": []}
         if not self._fitted_already:
             times = old.entries.time.view(np.int64)

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import barstore
-from barstore.pipeline import budget, job, survey
-from barstore.pipeline.reading import scan
+from barstore.pipeline.builder import plan
+from barstore.pipeline.execution import memory_budget
+from barstore.pipeline.sources.scan import scanner as scan
+from barstore.pipeline.windows import find_windows
 from markets import keyed, write
 
 gc.set_threshold(100_000)
@@ -93,11 +95,13 @@ def train(keyed_store, tmp_path):
 @pytest.fixture
 def shrink(monkeypatch):
     """Makes a small market take the paths of a huge one: many runs, and instruments cut by time."""
-    monkeypatch.setattr(survey, "STAT_BARS", 8)
+    monkeypatch.setattr(find_windows, "STAT_BARS", 8)
 
     def shrink(**sizes):
         monkeypatch.setattr(
-            job, "plan_budget", lambda *a, **k: replace(budget.plan_budget(*a, **k), **sizes)
+            plan,
+            "plan_budget",
+            lambda *a, **k: replace(memory_budget.plan_budget(*a, **k), **sizes),
         )
 
     return shrink

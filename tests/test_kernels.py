@@ -8,7 +8,7 @@ import pytest
 
 import barstore
 from barstore.kernels import portable
-from barstore.pipeline.packing import MARK, TIME, Packing
+from barstore.pipeline.bars.spill.packing import MARK, TIME, Packing
 from markets import minutes, ragged, write
 
 compiled = pytest.importorskip("barstore.kernels.compiled")

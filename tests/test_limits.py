@@ -13,7 +13,7 @@ import pytest
 import barstore
 from barstore import BarstoreError
 from barstore.cli.summary import store_facts, store_lines
-from barstore.pipeline.settings import BuildSettings
+from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.store.base.flat_files import checksums
 from barstore.store.format.manifest import STORE, fingerprint
 from markets import days, keyed

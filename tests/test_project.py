@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import barstore
 from barstore.cli.app import COMMANDS, _app
-from barstore.pipeline.settings import GROUPS, AuditSpec
+from barstore.pipeline.settings.build_options import GROUPS, AuditSpec
 from barstore.settings import flag
 from barstore.synthetic import write_market
 from barstore.train import recipe

@@ -34,7 +34,7 @@ from barstore.wording import counted
 if TYPE_CHECKING:
     import pandas as pd
 
-    from barstore.pipeline.scoring import Batches, RawBars
+    from barstore.pipeline.predict_input import Batches, RawBars
 
 Source = Any
 """A store, or bars as `build` takes them."""
@@ -74,8 +74,13 @@ class Scoring:
         ranks: Ranks = ALONE,
     ) -> None:
         self._ranks = ranks
-        from barstore.pipeline.reading.settings import FormatSpec
-        from barstore.pipeline.settings import ClusterSpec, MarketSpec, ReadSpec, Resources
+        from barstore.pipeline.settings.build_options import (
+            ClusterSpec,
+            MarketSpec,
+            ReadSpec,
+            Resources,
+        )
+        from barstore.pipeline.settings.format_options import FormatSpec
 
         groups = [PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, ClusterSpec]
         given = gather(groups, settings, None)
@@ -100,7 +105,7 @@ class Scoring:
             )
             self.daily, layout = store.daily, store.manifest.layout
         else:
-            from barstore.pipeline import scoring
+            from barstore.pipeline import predict_input as scoring
 
             reading = {name: own for name, own in given.items() if not hasattr(self._spec, name)}
             trained_on, self._input = saved.body["store"], None

@@ -5,7 +5,7 @@ import typer
 
 from barstore.cli.options import AsJson, Config, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, quality_lines, result_lines, show, store_facts
-from barstore.pipeline.settings import APPEND_GROUPS
+from barstore.pipeline.settings.build_options import APPEND_GROUPS
 from barstore.settings import gather
 from barstore.wording import counted, listed
 
@@ -27,7 +27,7 @@ def append(
     Example:
       barstore append store bars/2025-07-01.parquet
     """
-    from barstore.pipeline.append import append_bars
+    from barstore.pipeline.append.append import append_bars
 
     opened, added = append_bars(store, sources, gather(APPEND_GROUPS, settings, config))
     facts = store_facts(opened) | {"added": added}

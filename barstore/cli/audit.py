@@ -6,7 +6,7 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show_check
-from barstore.pipeline.settings import AUDIT_GROUPS
+from barstore.pipeline.settings.build_options import AUDIT_GROUPS
 
 
 @with_settings(*AUDIT_GROUPS)

@@ -7,7 +7,7 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, Config, Overwrite, with_settings
 from barstore.cli.summary import Facts, Line, found_lines, show, store_facts, store_lines
-from barstore.pipeline.settings import GROUPS
+from barstore.pipeline.settings.build_options import GROUPS
 from barstore.wording import counted, size
 
 

@@ -7,8 +7,8 @@ import typer
 
 from barstore.cli.options import AsJson, RunPath, with_settings
 from barstore.cli.summary import Facts, Line, scored_lines, show
-from barstore.pipeline.reading.settings import FormatSpec
-from barstore.pipeline.settings import ClusterSpec, MarketSpec, ReadSpec, Resources
+from barstore.pipeline.settings.build_options import ClusterSpec, MarketSpec, ReadSpec, Resources
+from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.settings import StrPath, parsed, path
 from barstore.train.settings import PredictSpec
 

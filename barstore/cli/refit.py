@@ -5,7 +5,7 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, Overwrite, StorePath, with_settings
 from barstore.cli.summary import result_lines, show, store_facts
-from barstore.pipeline.settings import REFIT_GROUPS
+from barstore.pipeline.settings.build_options import REFIT_GROUPS
 from barstore.settings import flag
 from barstore.wording import listed
 

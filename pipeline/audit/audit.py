@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from barstore.errors import CheckError
-from barstore.pipeline.audit.boundaries import check_labels, check_stats
-from barstore.pipeline.audit.cuts import check_windows
-from barstore.pipeline.audit.laboratory import Laboratory
-from barstore.pipeline.audit.suspects import check_features
-from barstore.pipeline.reading.sources import Source
-from barstore.pipeline.settings import AUDIT_GROUPS, AuditSpec
+from barstore.pipeline.audit.check_feature_leaks import check_features
+from barstore.pipeline.audit.check_splits import check_labels, check_stats
+from barstore.pipeline.audit.check_truncation import check_windows
+from barstore.pipeline.audit.rebuild import Laboratory
+from barstore.pipeline.settings.build_options import AUDIT_GROUPS, AuditSpec
+from barstore.pipeline.sources.open_sources import Source
 from barstore.settings import StrPath, gather
 from barstore.store.reader import Store, as_store
 

@@ -20,9 +20,9 @@ import pytest
 
 import barstore
 from barstore import BarstoreError, draft
-from barstore.pipeline import journal, workspace
-from barstore.pipeline.reading.scan import Scanner
-from barstore.pipeline.shelf import Shelf
+from barstore.pipeline.execution import checkpoints, workspace
+from barstore.pipeline.execution.scratch_pickle import Shelf
+from barstore.pipeline.sources.scan.scanner import Scanner
 from barstore.store.base.flat_files import ArrayFile, Scratch
 from markets import days, keyed, raw, run_barstore
 
@@ -207,12 +207,12 @@ def test_no_moment_of_freeing_scratch_spoils_a_checkpoint(tmp_path):
     class Watched(io.FileIO):
         def truncate(self, size):
             super().truncate(size)
-            whole.append(journal.is_whole(tmp_path))
+            whole.append(checkpoints.is_whole(tmp_path))
 
     (path := tmp_path / "spill").touch()
     with Watched(path, "r+") as file:
         (scratch := Scratch(ArrayFile(file), np.int64, path.name)).append(np.arange(100_000))
-        journal.Journal(Shelf(tmp_path, [], ExitStack())).save("1", scratch)
+        checkpoints.Journal(Shelf(tmp_path, [], ExitStack())).save("1", scratch)
         scratch.discard()
     assert set(whole) == {True}
     assert (path.stat().st_size, path.stat().st_blocks) == (800_000, 0)

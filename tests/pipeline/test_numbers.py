@@ -5,9 +5,9 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 from barstore import BarstoreError, BarstoreWarning
-from barstore.pipeline.log1p import compress
-from barstore.pipeline.packing import Packing
-from barstore.pipeline.spill import Rows
+from barstore.pipeline.bars.spill.packing import Packing
+from barstore.pipeline.bars.spill.reader import Rows
+from barstore.pipeline.features.log1p import compress
 from markets import contents, days, minutes, ragged, raw
 
 X = {"features": ["x"], "lookback": 1, "every": 1}

@@ -2,7 +2,7 @@ from collections import deque
 
 import pytest
 
-from barstore.pipeline.bundles import Bundler, Outcome
+from barstore.pipeline.execution.task_batches import Bundler, Outcome
 
 
 def bundles(tasks, *, seconds, result_bytes):

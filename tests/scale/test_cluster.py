@@ -15,7 +15,8 @@ from distributed import Client, LocalCluster
 
 import barstore
 from barstore import BarstoreError
-from barstore.pipeline import budget, cluster, survey, worker
+from barstore.pipeline.execution import dask_client, dask_worker, memory_budget
+from barstore.pipeline.windows import find_windows
 from barstore.synthetic import write_market
 from markets import contents, days, run_barstore, trading
 
@@ -52,8 +53,10 @@ def market(tmp_path_factory):
 
 @pytest.fixture
 def many_tasks(shrink, monkeypatch):
-    monkeypatch.setattr(survey, "STAT_BARS", budget.STAT_BARS)  # as the workers have it
-    monkeypatch.setattr("barstore.pipeline.market._PIECE_ROWS", 20_000)
+    monkeypatch.setattr(
+        find_windows, "STAT_BARS", memory_budget.STAT_BARS
+    )  # as the workers have it
+    monkeypatch.setattr("barstore.pipeline.bars.market_data._PIECE_ROWS", 20_000)
     shrink(chunk_rows=16_384)
 
 
@@ -74,7 +77,7 @@ def test_any_number_of_workers_builds_the_same_store(client, market, build, work
 
 
 def test_the_client_reads_no_file_and_each_is_scanned_once(client, market, build, monkeypatch):
-    from barstore.pipeline.reading.scan import Scanner
+    from barstore.pipeline.sources.scan.scanner import Scanner
 
     monkeypatch.setattr(Scanner, "batches", None)
     store = build(market[0], client=client, **SETTINGS)
@@ -84,7 +87,7 @@ def test_the_client_reads_no_file_and_each_is_scanned_once(client, market, build
 @pytest.mark.parametrize("after", [2, 15, 40])
 def test_a_killed_workers_tasks_are_redone(client, market, build, monkeypatch, many_tasks, after):
     scale(client, 2)
-    victim, waits, wait = min(client.run(os.getpid).values()), [], cluster.Cluster._wait
+    victim, waits, wait = min(client.run(os.getpid).values()), [], dask_client.Cluster._wait
 
     def wait_and_kill(self, future):
         waits.append(future.key)
@@ -92,7 +95,7 @@ def test_a_killed_workers_tasks_are_redone(client, market, build, monkeypatch, m
             os.kill(victim, signal.SIGKILL)
         return wait(self, future)
 
-    monkeypatch.setattr(cluster.Cluster, "_wait", wait_and_kill)
+    monkeypatch.setattr(dask_client.Cluster, "_wait", wait_and_kill)
     assert contents(build(market[0], client=client, **SETTINGS)) == contents(market[1])
     assert len(waits) > after
 
@@ -116,13 +119,15 @@ def test_duplicates_of_tasks_do_no_harm_however_late(
 
     monkeypatch.setattr(client, "submit", twice)
     store = build(market[0], client=client, **SETTINGS)
-    assert all(isinstance(o.result, OSError) for own in orders for o in worker.perform(*own))
+    assert all(isinstance(o.result, OSError) for own in orders for o in dask_worker.perform(*own))
     assert contents(store) == contents(market[1])
 
 
 def test_no_two_tasks_write_to_one_page(client, market, build, monkeypatch, many_tasks):
-    seams, write_pieces = [], worker.write_pieces
-    monkeypatch.setattr(worker, "write_pieces", lambda own: (seams.append(own), write_pieces(own)))
+    seams, write_pieces = [], dask_worker.write_pieces
+    monkeypatch.setattr(
+        dask_worker, "write_pieces", lambda own: (seams.append(own), write_pieces(own))
+    )
     build(market[0], client=client, **SETTINGS)
     pairs = [own for own in seams if own]
     assert len(pairs) > 10
@@ -170,10 +175,10 @@ def test_what_cannot_work_is_said_before_the_work(client, build, monkeypatch, tm
         return str(error.value)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cluster, "__version__", "9.9")
+        patch.setattr(dask_client, "__version__", "9.9")
         assert f"has barstore {barstore.__version__}, and this is 9.9" in refusal(client=client)
     with monkeypatch.context() as patch, socket.socket() as unused:
-        patch.setattr(cluster, "CONNECT_SECONDS", 1)
+        patch.setattr(dask_client, "CONNECT_SECONDS", 1)
         unused.bind(("127.0.0.1", 0))
         assert "no Dask scheduler" in refusal(scheduler=f"127.0.0.1:{unused.getsockname()[1]}")
     with monkeypatch.context() as patch:

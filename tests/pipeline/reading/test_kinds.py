@@ -11,7 +11,7 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
-from barstore.pipeline import market
+from barstore.pipeline.bars import market_data
 from markets import ROOT, contents, minutes, ragged, raw, write
 
 BARS = ragged(np.random.default_rng(3))
@@ -77,7 +77,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_source_gives_the_same_store(build, tmp_path, monkeypatch, kind):
     expected = contents(build(BARS, **SETTINGS))
-    monkeypatch.setattr(market, "_PIECE_ROWS", 128)
+    monkeypatch.setattr(market_data, "_PIECE_ROWS", 128)
     store = build(KINDS[kind](tmp_path), as_is=True, **SETTINGS)
     assert contents(store) == expected
     assert store.manifest.report["source_rows"]["total"] == len(BARS)

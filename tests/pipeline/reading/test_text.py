@@ -13,8 +13,8 @@ import pyarrow as pa
 import pytest
 
 from barstore import BarstoreError, BarstoreWarning
-from barstore.pipeline import market
-from barstore.pipeline.reading import lines, text
+from barstore.pipeline.bars import market_data
+from barstore.pipeline.sources.formats import csv_file, text_decoding
 from markets import contents, notes, raw, trading
 
 EACH_BAR = {"lookback": 1, "every": 1}
@@ -225,9 +225,9 @@ def test_an_unreadable_line_is_named_wherever_it_is(build, saved, line, message,
 
 @pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16"])
 def test_a_file_cut_into_blocks_and_parts_loses_no_line(build, saved, monkeypatch, encoding):
-    for module in (lines, text):
+    for module in (text_decoding, csv_file):
         monkeypatch.setattr(module, "BLOCK_BYTES", 1 << 15)
-    monkeypatch.setattr(market, "_PIECE_ROWS", 2_000)
+    monkeypatch.setattr(market_data, "_PIECE_ROWS", 2_000)
     bars = trading(pd.bdate_range("2024-03-01", periods=20).date, "09:31-13:00", names="甲乙")
     rows = ["行情", *bars.to_csv(index=False).splitlines(), "数据来源"]
     store = build(saved("\n".join(rows), encoding=encoding), **EACH_BAR)

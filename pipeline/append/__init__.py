@@ -1,0 +1,1 @@
+"""Add new bars to a store."""

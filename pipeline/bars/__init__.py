@@ -1,0 +1,1 @@
+"""Turn batches into sorted, unique bars in market time."""

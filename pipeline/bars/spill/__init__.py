@@ -1,0 +1,1 @@
+"""Keep the scanned bars in temporary files."""

@@ -1,0 +1,31 @@
+"""A 32-bit mark of each bar, by which an append knows the bars that it has seen before.
+
+It is the top half of a sum of each cell's bits times an odd number that its column's name gives.
+A missing cell adds nothing, so the order of columns and any empty ones make no difference.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from barstore.kernels import kernels
+from barstore.pipeline.sources.scan.batches import Batch
+from barstore.pipeline.sources.scan.column_map import Columns
+
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+@lru_cache(maxsize=1 << 13)
+def _multiplier(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) | 1
+
+
+def row_marks(batch: Batch, columns: Columns) -> NDArray[np.uint32]:
+    total = batch.times.view(np.uint64) * _MIX
+    multipliers = [0 if name in columns.unmarked else _multiplier(name) for name in columns.values]
+    kernels.add_bits(batch.values, np.array(multipliers, np.uint64), total)
+    total ^= total >> np.uint64(32)
+    total *= _MIX
+    return (total >> np.uint64(32)).astype(np.uint32)

@@ -1,0 +1,202 @@
+"""From scanned batches to the spill, from many threads at once."""
+
+import threading
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from barstore.pipeline.bars.spill.bar_hash import row_marks
+from barstore.pipeline.bars.spill.packing import Packing
+from barstore.pipeline.bars.spill.reader import FRAGMENT, Run, Segment, Spill
+from barstore.pipeline.execution.workspace import Workspace
+from barstore.pipeline.sources.parsing.night_dates import NightDates
+from barstore.pipeline.sources.scan.batches import Batch
+from barstore.pipeline.sources.scan.column_map import Columns
+from barstore.pipeline.sources.scan.scanner import Piece
+from barstore.store.base.arrow_numpy import from_numpy, text_bytes, text_offsets, to_numpy
+from barstore.store.base.flat_files import Scratch
+from barstore.store.base.sorted_arrays import firsts, group_order, key_order, offsets_of
+from barstore.store.base.units import Ints
+
+# The store is written in name order, so each range of names can be freed as it is passed, and
+# the store grows into the disk and page cache that the spill leaves.
+_NAME_RANGES = 8
+_MOST_SEGMENTS = 48  # each holds two descriptors; from here on, rows are left unpacked
+
+
+@dataclass
+class Spilled:
+    """What became of a piece's rows."""
+
+    missing: Ints  # cells, per column
+    runs: list[Run] = field(default_factory=list)
+    names: dict[Scratch, list[str]] = field(default_factory=dict)  # by writer's fragments
+    placeholders: int = 0
+    inverted: bool = False  # some high is below its low
+    night_dates: NightDates = field(default_factory=NightDates)
+
+    @classmethod
+    def of(cls, columns: Columns) -> "Spilled":
+        return cls(np.zeros(len(columns.values), np.int64))
+
+    def update(self, other: "Spilled") -> None:
+        self.missing = self.missing + other.missing
+        self.runs += other.runs
+        self.placeholders += other.placeholders
+        self.inverted |= other.inverted
+        self.night_dates.update(other.night_dates)
+        for writer, names in other.names.items():
+            self.names[writer] = max(self.names.get(writer, []), names, key=len)
+
+    def read(self, space: Workspace) -> Spill:
+        """The runs must be in the order of the sources."""
+        return Spill(space, self.runs, self.names)
+
+
+class SpillWriter:
+    def __init__(
+        self, space: Workspace, columns: Columns, *, has_nights: bool = False, marked: bool = False
+    ) -> None:
+        self._space, self._columns, self._has_nights = space, columns, has_nights
+        # Shared by all threads and only ever widened, so that there are few packings.
+        self._packing = Packing.narrowest(len(columns.values), marked=marked)
+        self._bounds: list[str] | None = None  # between the ranges of names
+        self._segments: dict[tuple[int, Packing], Segment] = {}
+        self._fragments = space.scratch(FRAGMENT)
+        self._numbers: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each worker gets a writer, and files, of its own."""
+        make = partial(SpillWriter, has_nights=self._has_nights, marked=self._packing.marked)
+        return make, (self._space, self._columns)
+
+    def write(self, piece: Piece | None, rows: int, batches: Iterable[Batch]) -> Spilled:
+        """`rows` is about how many the batches have."""
+        spilled, capacity = Spilled.of(self._columns), min(self._space.budget.run_rows, rows)
+        close, high, low = map(self._columns.place, ("close", "high", "low"))
+        packing, records, filled = self._packing, np.empty(0, self._packing.dtype), 0
+        instruments: list[pa.Array] = []
+        for batch in batches:
+            if close is not None:
+                spilled.placeholders += len(batch)
+                batch = batch.where(batch.values[close] != 0)
+                spilled.placeholders -= len(batch)
+            if not len(batch):
+                continue
+            if high is not None and low is not None:
+                spilled.inverted |= bool((batch.values[high] < batch.values[low]).any())
+            needed, fits = self._packing, False
+            while not fits:
+                if needed != packing or filled + len(batch) > len(records):
+                    if filled:
+                        self._flush(piece, packing, records[:filled], instruments, spilled)
+                    del records
+                    records = np.empty(max(capacity, len(batch)), needed.dtype)
+                    packing, filled, instruments = needed, 0, []
+                span = slice(filled, filled + len(batch))
+                needed, missing = packing.pack(batch.times, batch.values, records[span])
+                fits = needed == packing
+            if packing != self._packing:
+                with self._lock:
+                    self._packing = self._packing.widened(packing)
+            if packing.marked:
+                records["mark"][span] = row_marks(batch, self._columns)
+            spilled.missing += missing
+            instruments.append(batch.instruments)
+            filled += len(batch)
+        if filled:
+            self._flush(piece, packing, records[:filled], instruments, spilled)
+        return spilled
+
+    def _flush(
+        self,
+        piece: Piece | None,
+        packing: Packing,
+        records: NDArray[np.void],
+        instruments: list[pa.Array],
+        spilled: Spilled,
+    ) -> None:
+        names, codes = _encode(instruments)
+        order, rising = _run_order(codes, records["time"].astype(np.int64))
+        if piece and self._columns.clock.zone is None and (self._has_nights or not rising):
+            spilled.night_dates.look(names, codes, packing.times(records))
+        if order is not None:
+            records, codes = records.take(order), codes[order]
+        fragments = np.empty(len(names), FRAGMENT)
+        fragments["rows"] = np.diff(firsts(codes), append=len(codes))
+        with self._lock:
+            numbers = self._numbers
+            fragments["instrument"] = [numbers.setdefault(name, len(numbers)) for name in names]
+            if self._bounds is None:
+                self._bounds = names[len(names) // _NAME_RANGES :: len(names) // _NAME_RANGES + 1]
+            bounds = [] if self._space.is_one_of_many else self._bounds
+            spilled.names[self._fragments] = list(numbers)
+        base, offsets = self._fragments.append(fragments), offsets_of(fragments["rows"])
+        cuts = [0, *(bisect_left(names, bound) for bound in bounds), len(names)]
+        for number, (first, stop) in enumerate(pairwise(cuts)):
+            if len(own := records[offsets[first] : offsets[stop]]):
+                segment = self._segment(number, packing, [*bounds, None][number])
+                row = segment.file.append(own)
+                rows = range(row, row + len(own))
+                spilled.runs.append(Run(piece, segment, rows, slice(base + first, base + stop)))
+
+    def _segment(self, name_range: int, packing: Packing, below: str | None) -> Segment:
+        with self._lock:
+            if (name_range, packing) not in self._segments:
+                file = self._space.scratch(packing.dtype)
+                self._segments[name_range, packing] = Segment(file, packing, below, self._fragments)
+                if len(self._segments) >= _MOST_SEGMENTS:
+                    self._packing = packing.widest()
+            return self._segments[name_range, packing]
+
+
+def _encode(instruments: list[pa.Array]) -> tuple[list[str], NDArray[np.int32]]:
+    """The sorted names, and each row's place among them."""
+    parts, repeats = zip(*map(_without_repeats, instruments), strict=True)
+    encoded = pc.dictionary_encode(pa.chunked_array(parts)).chunks
+    found = encoded[-1].dictionary.to_pylist()
+    numbers = [to_numpy(part, np.int32) for part in encoded]
+    if (names := sorted(found)) != found:
+        places = np.argsort(sorted(range(len(found)), key=found.__getitem__))
+        numbers = [places.astype(np.int32)[own] for own in numbers]
+    codes = [
+        own if n is None else np.repeat(own, n) for own, n in zip(numbers, repeats, strict=True)
+    ]
+    return names, np.concatenate(codes)
+
+
+def _without_repeats(names: pa.Array) -> tuple[pa.Array, Ints | None]:
+    """And how often each stood. Comparing bytes with the row before is quicker than hashing."""
+    offsets, letters = text_offsets(names), text_bytes(names)
+    width = int(offsets[1] - offsets[0])
+    if len(names) < 64 or names[0] != names[1] or (np.diff(offsets) != width).any():
+        return names, None
+    changes = np.flatnonzero(letters[width:] != letters[:-width]) // width + 1
+    starts = np.append(0, changes[firsts(changes)])
+    return names.take(from_numpy(starts, pa.int64())), np.diff(starts, append=len(names))
+
+
+def _run_order(codes: NDArray[np.int32], times: Ints) -> tuple[Ints | None, bool]:
+    """The order by instrument and time, or None if the rows are in it already; and whether each
+    instrument's times were rising."""
+
+    def in_time_order(codes: NDArray[np.int32], times: Ints) -> bool:
+        return not ((times[1:] < times[:-1]) & (codes[1:] == codes[:-1])).any()
+
+    if (codes[1:] >= codes[:-1]).all():
+        if in_time_order(codes, times):
+            return None, True
+    else:
+        order = group_order(codes)
+        if in_time_order(codes[order], times[order]):
+            return order, True
+    return key_order(codes, times), False

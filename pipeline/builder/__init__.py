@@ -1,0 +1,1 @@
+"""Plan a build, run its stages in order, check the result and report it."""

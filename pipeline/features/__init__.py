@@ -1,0 +1,1 @@
+"""Turn the columns of bars into features."""

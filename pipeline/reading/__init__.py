@@ -1,1 +1,0 @@
-"""From bars as they are delivered to batches of times, instruments and numbers."""

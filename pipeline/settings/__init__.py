@@ -1,0 +1,1 @@
+"""Every build option, defined once."""

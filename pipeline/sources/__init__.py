@@ -1,0 +1,1 @@
+"""Turn any input into batches of times, instruments and values."""

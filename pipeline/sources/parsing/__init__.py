@@ -1,0 +1,1 @@
+"""Parse column names, numbers and timestamps as vendors write them."""

@@ -1,0 +1,1 @@
+"""Map the columns of tables, and scan them into batches of bars."""

@@ -1,0 +1,1 @@
+"""Read tables that are not bars: universes, labels and scores."""

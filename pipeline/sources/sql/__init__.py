@@ -1,0 +1,1 @@
+"""Run the query of --sql over the sources."""

@@ -1,0 +1,99 @@
+"""--sql: a user's query, run once. Its result is then read like any Parquet file."""
+
+import glob
+import re
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+import duckdb
+
+from barstore.errors import InputError, SettingsError
+from barstore.pipeline.sources.find_files import described
+from barstore.pipeline.sources.formats.duckdb_file import Connection, attach, connect, quoted
+from barstore.pipeline.sources.formats.parquet import ParquetTable
+from barstore.pipeline.sources.parsing.column_names import SPELLINGS
+from barstore.wording import first_line, listed
+
+
+def check_query(query: str) -> None:
+    with closing(connect(32 << 20)) as connection:
+        try:
+            kinds = [own.type for own in connection.extract_statements(query)]
+        except duckdb.Error as error:
+            raise SettingsError(f"--sql is not valid ({first_line(error)}); correct it") from None
+    if kinds != [duckdb.StatementType.SELECT]:
+        raise SettingsError("--sql must be one SELECT and nothing else; WITH can name its steps")
+
+
+def uses_history(query: str | None) -> bool:
+    """Whether a row of its result may depend on other bars than its own."""
+    across_rows = re.search(r"(?i)\b(over|group\s+by|qualify)\b", query or "")
+    return bool(across_rows) or len(re.findall(r"(?i)\bbars\b(?!\.)", query or "")) > 1
+
+
+def derived_from_history(query: str | None, values: Iterable[str]) -> frozenset[str]:
+    return frozenset(values).difference(SPELLINGS) if uses_history(query) else frozenset()
+
+
+def run_query(
+    sql: str,
+    staged: Path | None,
+    databases: list[Path],
+    folder: Path,
+    *,
+    zone: str | None,
+    memory_bytes: int,
+    replayed: bool,
+) -> ParquetTable:
+    """A query that is `replayed` from a run or a store sees only the sources."""
+    result = folder / "result.parquet"
+    with closing(connect(memory_bytes, folder / "spill")) as connection:
+        try:
+            if zone and zone[0] not in "+-":
+                connection.execute(f"SET TimeZone = {quoted(zone)}")
+            if staged:
+                path = quoted(glob.escape(str(staged)))
+                connection.execute(
+                    f"CREATE VIEW bars AS FROM read_parquet({path}, hive_partitioning = false)"
+                )
+            _offer(connection, databases, folder, replayed=replayed)
+            query = connection.sql(sql)
+            folded = [name.lower() for name in query.columns]
+            if twice := {name for name in folded if folded.count(name) > 1}:
+                raise SettingsError(
+                    f"--sql gives two columns named {listed(twice)}; use SELECT * REPLACE (...)"
+                )
+            query.write_parquet(str(result), row_group_size=1 << 16)
+        except duckdb.Error as error:
+            columns = connection.sql("FROM bars").columns if staged else []
+            raise _failure(error, columns, replayed=replayed) from None
+    table = ParquetTable(described(result))
+    table.name, table.file = "the result of --sql", None
+    return table
+
+
+def _offer(connection: Connection, databases: list[Path], folder: Path, *, replayed: bool) -> None:
+    aliases = [f"source{number}" for number in range(len(databases))]
+    for path, alias in zip(databases, aliases, strict=True):
+        attach(connection, path, alias)
+    connection.execute(f"SET search_path = {quoted(','.join(['memory', *aliases]))}")
+    if replayed:
+        connection.execute(
+            f"SET allowed_directories = [{quoted(str(folder))}]; "
+            "SET enable_external_access = false; SET lock_configuration = true"
+        )
+
+
+def _failure(error: duckdb.Error, columns: list[str], *, replayed: bool) -> Exception:
+    reason = first_line(error)
+    if replayed and isinstance(error, duckdb.PermissionException):
+        return SettingsError(
+            f"the stored --sql reads more than the sources ({reason}); if you trust it, give it "
+            "again with --sql"
+        )
+    if isinstance(error, duckdb.OutOfMemoryException):
+        return SettingsError(f"--sql needs more than --memory allows ({reason}); raise it")
+    return InputError(
+        f"--sql failed ({reason}); correct it. The view bars has {listed(columns, 40)}"
+    )

@@ -1,0 +1,1 @@
+"""Find decision bars, and compute labels, statistics and normalised rows."""
