@@ -45,48 +45,53 @@ if TYPE_CHECKING:
     from barstore.pipeline.refit import refit
     from barstore.store.reader import Store, open
     from barstore.store.verify import verify
-    from barstore.train.augment import Augment
-    from barstore.train.blocks import BlockSampler
-    from barstore.train.dataset import WindowDataset
-    from barstore.train.evaluate import evaluate
-    from barstore.train.folds import walk_forward
-    from barstore.train.loader import loader
-    from barstore.train.predict import predict
-    from barstore.train.run_files import export
-    from barstore.train.samplers import DaySampler, OrderedSampler, ShuffledSampler, WeightedSampler
-    from barstore.train.stream import WindowStream
-    from barstore.train.trainer import train_model
-    from barstore.train.watch import watch
-    from barstore.train.weights import balanced_weights, recency_weights
+    from barstore.train.artifacts.saved_run import export
+    from barstore.train.dataset.walk_forward import walk_forward
+    from barstore.train.dataset.window_dataset import WindowDataset
+    from barstore.train.evaluation.evaluate import evaluate
+    from barstore.train.loading.augment import Augment
+    from barstore.train.loading.loader import loader
+    from barstore.train.loading.stream import WindowStream
+    from barstore.train.profiling.watch import watch
+    from barstore.train.sampling.block_sampler import BlockSampler
+    from barstore.train.sampling.samplers import (
+        DaySampler,
+        OrderedSampler,
+        ShuffledSampler,
+        WeightedSampler,
+    )
+    from barstore.train.sampling.weights import balanced_weights, recency_weights
+    from barstore.train.scoring.predict import predict
+    from barstore.train.training.train_model import train_model
 else:
     # Loaded on first use, so that building never imports torch and training never DuckDB.
     _HOMES = {
-        "Augment": "barstore.train.augment",
-        "BlockSampler": "barstore.train.blocks",
-        "DaySampler": "barstore.train.samplers",
-        "OrderedSampler": "barstore.train.samplers",
-        "ShuffledSampler": "barstore.train.samplers",
+        "Augment": "barstore.train.loading.augment",
+        "BlockSampler": "barstore.train.sampling.block_sampler",
+        "DaySampler": "barstore.train.sampling.samplers",
+        "OrderedSampler": "barstore.train.sampling.samplers",
+        "ShuffledSampler": "barstore.train.sampling.samplers",
         "Store": "barstore.store.reader",
-        "WeightedSampler": "barstore.train.samplers",
-        "WindowDataset": "barstore.train.dataset",
-        "WindowStream": "barstore.train.stream",
-        "balanced_weights": "barstore.train.weights",
+        "WeightedSampler": "barstore.train.sampling.samplers",
+        "WindowDataset": "barstore.train.dataset.window_dataset",
+        "WindowStream": "barstore.train.loading.stream",
+        "balanced_weights": "barstore.train.sampling.weights",
         "append": "barstore.pipeline.append.append",
         "audit": "barstore.pipeline.audit.audit",
         "refit": "barstore.pipeline.refit",
         "verify": "barstore.store.verify",
-        "walk_forward": "barstore.train.folds",
+        "walk_forward": "barstore.train.dataset.walk_forward",
         "build": "barstore.pipeline.builder.build",
-        "evaluate": "barstore.train.evaluate",
-        "export": "barstore.train.run_files",
-        "loader": "barstore.train.loader",
+        "evaluate": "barstore.train.evaluation.evaluate",
+        "export": "barstore.train.artifacts.saved_run",
+        "loader": "barstore.train.loading.loader",
         "open": "barstore.store.reader",
-        "predict": "barstore.train.predict",
+        "predict": "barstore.train.scoring.predict",
         "push": "barstore.copies",
         "pull": "barstore.copies",
-        "recency_weights": "barstore.train.weights",
-        "train_model": "barstore.train.trainer",
-        "watch": "barstore.train.watch",
+        "recency_weights": "barstore.train.sampling.weights",
+        "train_model": "barstore.train.training.train_model",
+        "watch": "barstore.train.profiling.watch",
     }
 
     def __getattr__(name):

@@ -25,7 +25,7 @@ from barstore.store.base.flat_files import checksums
 from barstore.store.format.manifest import STORE, Manifest
 from barstore.store.format.schema import SHAPE, misfit
 from barstore.store.reader import Store, is_store, path_of
-from barstore.train.run_files import METRICS, RUN, SavedRun
+from barstore.train.artifacts.saved_run import METRICS, RUN, SavedRun
 
 _OURS = re.compile(rf"{re.escape(MANIFEST)}|lists/\w+\.json|blocks/[\w.]+-\d+-\w+")
 _LARGEST_BLOCK = 1 << 26

@@ -91,9 +91,9 @@ def test_marks_logarithms_sums_and_rows(size):
 @pytest.mark.parametrize(("lookback", "cache"), [(1, "none"), (17, "none"), (64, "ram")])
 def test_streamed_batches_are_the_stores_windows(build, monkeypatch, lookback, cache):
     calls = []
-    monkeypatch.setattr("barstore.train.rows._STREAM_BYTES", 0)
+    monkeypatch.setattr("barstore.train.dataset.gather._STREAM_BYTES", 0)
     monkeypatch.setattr(
-        "barstore.train.rows._stream", lambda *own: calls.append(compiled.stream(*own))
+        "barstore.train.dataset.gather._stream", lambda *own: calls.append(compiled.stream(*own))
     )
     store = build(minutes(A=range(1, 200)), lookback=lookback, every=1)
     dataset = barstore.WindowDataset(store, "all", labelled=False)

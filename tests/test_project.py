@@ -17,8 +17,14 @@ from barstore.cli.app import COMMANDS, _app
 from barstore.pipeline.settings.build_options import GROUPS, AuditSpec
 from barstore.settings import flag
 from barstore.synthetic import write_market
-from barstore.train import recipe
-from barstore.train.settings import EvaluateSpec, FeedSpec, PredictSpec, SamplerSpec, TuneSpec
+from barstore.train.settings import training_options
+from barstore.train.settings.run_options import (
+    EvaluateSpec,
+    FeedSpec,
+    PredictSpec,
+    SamplerSpec,
+    TuneSpec,
+)
 from markets import ROOT, days, trading, write
 
 
@@ -76,7 +82,7 @@ def test_every_source_folder_is_in_the_wheel():
 
 def test_the_reference_lists_the_whole_public_surface():
     page = (ROOT / "docs/reference.md").read_text()
-    groups = (*GROUPS, *recipe.GROUPS, PredictSpec, EvaluateSpec, TuneSpec, AuditSpec)
+    groups = (*GROUPS, *training_options.GROUPS, PredictSpec, EvaluateSpec, TuneSpec, AuditSpec)
     wanted = [f"`{flag(entry.name)}" for group in groups for entry in fields(group)]
     groups = (FeedSpec, SamplerSpec, barstore.Augment)
     wanted += [f"`{entry.name}" for group in groups for entry in fields(group)]

@@ -6,8 +6,8 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
-from barstore.train.findings import findings
-from barstore.train.settings import EvaluateSpec
+from barstore.train.evaluation.summary import findings
+from barstore.train.settings.run_options import EvaluateSpec
 
 
 @with_settings(EvaluateSpec)

@@ -10,7 +10,7 @@ from barstore.cli.summary import Facts, Line, scored_lines, show
 from barstore.pipeline.settings.build_options import ClusterSpec, MarketSpec, ReadSpec, Resources
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.settings import StrPath, parsed, path
-from barstore.train.settings import PredictSpec
+from barstore.train.settings.run_options import PredictSpec
 
 
 @with_settings(PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, ClusterSpec)
@@ -46,9 +46,9 @@ def score_to_file(
 ) -> Facts:
     """Of torchrun's ranks, only the leader writes and has facts."""
     from barstore.publish import nearest_folder, writing
-    from barstore.train.predict import Scoring
-    from barstore.train.ranks import joined
-    from barstore.train.scores import check_destination, write_scores
+    from barstore.train.artifacts.score_file import check_destination, write_scores
+    from barstore.train.runtime.distributed import joined
+    from barstore.train.scoring.predict import Scoring
 
     with joined(True) as ranks, writing(out), ExitStack() as stack:
         ranks.by_leader(lambda: check_destination(out))

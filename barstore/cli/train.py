@@ -10,8 +10,8 @@ from barstore.cli.options import AsJson, Config, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
 from barstore.machine import launched_rank
 from barstore.settings import StrPath
-from barstore.train.recipe import GROUPS
-from barstore.train.run_files import CHECKPOINT
+from barstore.train.artifacts.saved_run import CHECKPOINT
+from barstore.train.settings.training_options import GROUPS
 
 
 @with_settings(*GROUPS)

@@ -4,7 +4,7 @@ from typing import Any
 import barstore
 from barstore.cli.options import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
-from barstore.train.settings import TuneSpec
+from barstore.train.settings.run_options import TuneSpec
 
 _VERDICTS = {
     "data": "data: gathering a batch takes longer than a step on it",
@@ -22,7 +22,7 @@ def tune(store: StorePath, *, as_json: AsJson = False, **settings: Any) -> None:
       barstore tune store --step-ms 10 --seconds 30
     """
     spec, opened = TuneSpec.pick(settings), barstore.open(store)
-    from barstore.train.tune import Tuner
+    from barstore.train.profiling.tune import Tuner
 
     facts = Tuner(opened, spec).run()
     show(facts, _lines(facts), as_json=as_json)

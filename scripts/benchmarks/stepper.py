@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import barstore
-from barstore.train.gpu import GpuMeter
-from barstore.train.trials import Step, training_step
+from barstore.train.profiling.gpu_meter import GpuMeter
+from barstore.train.profiling.timing import Step, training_step
 from benchmarks.gpu import LIMIT, OURS, PEER
 from benchmarks.plan import CORES, Figures
 from benchmarks.ways import Order, PerSample

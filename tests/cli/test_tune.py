@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import barstore
-from barstore.train import tune
-from barstore.train.settings import TuneSpec
-from barstore.train.trials import Timing
+from barstore.train.profiling import tune
+from barstore.train.profiling.timing import Timing
+from barstore.train.settings.run_options import TuneSpec
 from markets import run_barstore
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate,
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning, WindowDataset
-from barstore.train import selection, shared_memory
+from barstore.train.dataset import selection, shared_memory
 from markets import assert_is_from, flat, minutes, numbers
 
 

@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader
 import barstore
 from barstore import BarstoreError
 from barstore.store import page_cache
-from barstore.train import rows
-from barstore.train.buffers import Buffers
-from barstore.train.transfer import CudaTransfer
+from barstore.train.dataset import gather as rows
+from barstore.train.dataset.buffers import Buffers
+from barstore.train.loading.to_device import CudaTransfer
 from markets import assert_is_from, days, flat, numbers, write
 
 

@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose
 from torch.utils.data import DataLoader
 
 import barstore
-from barstore.train.network import Network
-from barstore.train.recipe import ModelSpec
+from barstore.train.models.adapter import Network
+from barstore.train.settings.training_options import ModelSpec
 from markets import ROOT, days, write
 
 BARS = days(A=[1, 2, 4, 5], B=[None, None, 10, 15])

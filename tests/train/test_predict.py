@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 import barstore
 from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.predict import score_to_file
-from barstore.train.run_files import RUN
+from barstore.train.artifacts.saved_run import RUN
 from markets import ROOT, days, ragged, write
 
 CODES = ["000001", "1", "1E5", "NA"]

@@ -10,10 +10,10 @@ import torch
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
-from barstore.train import loop
-from barstore.train.checkpoint import Checkpoint
-from barstore.train.learner import Learner
-from barstore.train.lessons import Lessons
+from barstore.train.training import loop
+from barstore.train.training.checkpoint import Checkpoint
+from barstore.train.training.data import Lessons
+from barstore.train.training.step import Learner
 from markets import ROOT
 
 RICH = {"dropout": 0.2, "jitter": 0.1, "mixup": 0.2, "accumulate": 2, "epochs": 3}  # 7 steps each

@@ -20,8 +20,8 @@ from barstore import (
     WeightedSampler,
 )
 from barstore.store import page_cache
-from barstore.train import dataset as dataset_module
-from barstore.train import orders, weights
+from barstore.train.dataset import window_dataset as dataset_module
+from barstore.train.sampling import permutations, weights
 from markets import flat, numbers
 
 SIZED = {
@@ -141,16 +141,16 @@ def test_a_state_of_other_settings_is_refused_with_both_sides(dataset):
 
 @pytest.mark.parametrize("count", [2, 3, 16, 17, 1000, 99_991])
 def test_the_computed_shuffle_is_a_permutation_whose_stretches_agree(count, monkeypatch):
-    monkeypatch.setattr(orders, "LISTED_UP_TO", 0)
-    order = orders.shuffled(count, 0, 0)
+    monkeypatch.setattr(permutations, "LISTED_UP_TO", 0)
+    order = permutations.shuffled(count, 0, 0)
     items = order(range(count))
     assert sorted(items) == list(range(count))
     assert order(range(1, count, 3)).tolist() == items[1::3].tolist()
 
 
 def test_the_computed_shuffle_is_well_mixed():
-    count = 2 * orders.LISTED_UP_TO + 1
-    items, later = (orders.shuffled(count, 0, epoch)(range(count)) for epoch in (0, 1))
+    count = 2 * permutations.LISTED_UP_TO + 1
+    items, later = (permutations.shuffled(count, 0, epoch)(range(count)) for epoch in (0, 1))
     for other in (np.arange(count), np.roll(items, 1), np.roll(items, 1449), later):
         cells = np.bincount(items * 32 // count * 32 + other * 32 // count, minlength=1024)
         assert ((cells - count / 1024) ** 2).sum() / (count / 1024) < 1150  # chi-squared, 961 df
@@ -178,7 +178,7 @@ def test_weights_work_beyond_two_to_the_24_windows():
     count = 2**24 + 1000
     given = np.ones(count, np.float32)
     given[-1] = count - 1
-    drawn = orders.drawn(weights.running_shares(given, count), 0, 0)(range(400_000))
+    drawn = permutations.drawn(weights.running_shares(given, count), 0, 0)(range(400_000))
     assert np.mean(drawn == count - 1) == pytest.approx(0.5, abs=0.005)
     assert 3 < np.count_nonzero((drawn >= 2**24) & (drawn < count - 1)) < 25  # 12 on average
 

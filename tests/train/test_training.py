@@ -13,10 +13,12 @@ import barstore
 from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.predict import score_to_file
 from barstore.synthetic import write_market
-from barstore.train import learner, lessons, loop, metrics
-from barstore.train.devices import without_tf32
-from barstore.train.recipe import StepSpec
-from barstore.train.targets import Target
+from barstore.train import metrics
+from barstore.train.models.targets import Target
+from barstore.train.runtime.devices import without_tf32
+from barstore.train.settings.training_options import StepSpec
+from barstore.train.training import data, loop
+from barstore.train.training import step as learner
 from markets import days, keyed
 
 NORMED = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.BatchNorm1d(18), torch.nn.Linear(18, 1))
@@ -104,7 +106,7 @@ def test_the_best_epoch_is_kept_beside_the_last_and_patience_stops(train, keyed_
     def scripted():
         values = iter([0.1, 0.3, None, 0.3, 0.9])
         monkeypatch.setattr(
-            lessons.Lessons,
+            data.Lessons,
             "validate",
             lambda *_: dict.fromkeys(["ic", "rank_ic"], next(values)) | {"valid_loss": 1},
         )

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import barstore
-from barstore.train import gpu
+from barstore.train.profiling import gpu_meter
 
-module = importlib.import_module("barstore.train.watch")
+module = importlib.import_module("barstore.train.profiling.watch")
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(ms=0, faults=0)
     clock.perf_counter = clock.monotonic = lambda: clock.ms / 1000
     monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(gpu, "time", clock)
+    monkeypatch.setattr(gpu_meter, "time", clock)
     monkeypatch.setattr(module, "pages_read_from_disk", lambda: clock.faults)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     return clock

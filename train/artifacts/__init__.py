@@ -1,0 +1,1 @@
+"""Read and write saved runs and score files, without torch."""

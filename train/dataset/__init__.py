@@ -1,0 +1,1 @@
+"""Select windows from a store, and gather them into batches."""

@@ -1,0 +1,1 @@
+"""Compare scores with labels, without torch."""

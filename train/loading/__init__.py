@@ -1,0 +1,1 @@
+"""Put batches on the device ahead of the training loop."""

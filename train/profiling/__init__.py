@@ -1,0 +1,1 @@
+"""Measure where the time of a training loop goes."""

@@ -1,0 +1,1 @@
+"""Devices, torchrun, signals and background threads."""

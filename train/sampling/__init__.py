@@ -1,0 +1,1 @@
+"""Choose the order of the windows."""

@@ -1,0 +1,1 @@
+"""Compute scores with a trained model."""

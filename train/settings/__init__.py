@@ -1,0 +1,1 @@
+"""Every training, loading and scoring option, defined once."""
