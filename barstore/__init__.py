@@ -38,11 +38,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from barstore.copies import pull, push
     from barstore.pipeline.append.append import append
     from barstore.pipeline.audit.audit import audit
     from barstore.pipeline.builder.build import build
     from barstore.pipeline.refit import refit
+    from barstore.push_pull import pull, push
     from barstore.store.reader import Store, open
     from barstore.store.verify import verify
     from barstore.train.artifacts.saved_run import export
@@ -87,8 +87,8 @@ else:
         "loader": "barstore.train.loading.loader",
         "open": "barstore.store.reader",
         "predict": "barstore.train.scoring.predict",
-        "push": "barstore.copies",
-        "pull": "barstore.copies",
+        "push": "barstore.push_pull",
+        "pull": "barstore.push_pull",
         "recency_weights": "barstore.train.sampling.weights",
         "train_model": "barstore.train.training.train_model",
         "watch": "barstore.train.profiling.watch",

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
+from barstore.formatting import counted, duration, listed
 from barstore.machine import give_back_memory
 from barstore.pipeline.bars.market_data import Market
 from barstore.pipeline.builder import checks
@@ -30,7 +31,6 @@ from barstore.store.format.index import real_bars
 from barstore.store.format.index_layout import is_daily
 from barstore.store.format.manifest import ROW_TYPE, Stats
 from barstore.store.reader import windows_by_start
-from barstore.wording import counted, duration, listed
 
 Floats32 = NDArray[np.float32]
 Batches = Iterator[tuple[Floats32, Mask | None]]

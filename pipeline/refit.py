@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from barstore.draft import drafting, need_room
 from barstore.errors import BarstoreWarning, SettingsError
+from barstore.options import StrPath, gather, parsed, path
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.resume import attempt, check_destination
 from barstore.pipeline.execution.memory_budget import plan_budget
@@ -27,7 +27,7 @@ from barstore.pipeline.settings.build_options import (
     SplitSpec,
     WindowSpec,
 )
-from barstore.settings import StrPath, gather, parsed, path
+from barstore.staging import drafting, need_room
 from barstore.store.base.flat_files import ArrayFile, checksums
 from barstore.store.format.index import Entries
 from barstore.store.format.manifest import DATA, INDEX, STORE, Manifest, Stats

@@ -12,10 +12,11 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
-from barstore import settings
+from barstore import options
+from barstore.atomic_write import MANIFEST
 from barstore.errors import BarstoreError, InputError, SettingsError, WindowIndexError
-from barstore.publish import MANIFEST
-from barstore.settings import StrPath
+from barstore.formatting import listed
+from barstore.options import StrPath
 from barstore.store.base.flat_files import block_digest
 from barstore.store.format.index import Entries, map_index
 from barstore.store.format.index_layout import is_daily
@@ -28,7 +29,6 @@ from barstore.store.format.manifest import (
     Stats,
     size_problem,
 )
-from barstore.wording import listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -219,7 +219,7 @@ def as_store(store: Store | StrPath) -> Store:
 def path_of(store: Store | StrPath) -> Path:
     if isinstance(store, Store):
         return store.path
-    path: Path = settings.parsed("a store", store, settings.path)
+    path: Path = options.parsed("a store", store, options.path)
     return path.absolute()
 
 

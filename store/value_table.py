@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
+from barstore.formatting import listed
 from barstore.store.base.arrow_numpy import is_null, to_numpy
-from barstore.wording import listed
 
 Ints = NDArray[np.int64]
 

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
+from barstore.atomic_write import MANIFEST
 from barstore.errors import BarstoreError, CheckError
+from barstore.formatting import counted, listed
 from barstore.machine import cores
-from barstore.publish import MANIFEST
-from barstore.settings import StrPath
+from barstore.options import StrPath
 from barstore.store.base.flat_files import block_digest
 from barstore.store.format.index import Entries, map_index
 from barstore.store.format.manifest import (
@@ -28,7 +29,6 @@ from barstore.store.format.manifest import (
 )
 from barstore.store.reader import Store, is_store, path_of
 from barstore.store.time.clock import day_text
-from barstore.wording import counted, listed
 
 Finding = dict[str, Any]
 

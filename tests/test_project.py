@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import barstore
 from barstore.cli.app import COMMANDS, _app
+from barstore.options import flag
 from barstore.pipeline.settings.build_options import GROUPS, AuditSpec
-from barstore.settings import flag
 from barstore.synthetic import write_market
 from barstore.train.settings import training_options
 from barstore.train.settings.run_options import (

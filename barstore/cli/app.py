@@ -32,7 +32,9 @@ def _app(wanted: str) -> typer.Typer:
         callback=_barstore,
     )
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
-        app.command()(getattr(import_module(f"barstore.cli.{name}"), name))
+        group = "store_commands." if name in _WITHOUT_TORCH else "model_commands."
+        module = import_module(f"barstore.cli.{'' if name == 'demo' else group}{name}")
+        app.command()(getattr(module, name))
     return app
 
 

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 import barstore
-from barstore.cli.evaluate import evaluation_lines
+from barstore.atomic_write import writing
+from barstore.cli.model_commands.evaluate import evaluation_lines
+from barstore.cli.model_commands.predict import score_to_file, scores_line
+from barstore.cli.model_commands.train import train_aloud
 from barstore.cli.options import AsJson
-from barstore.cli.predict import score_to_file, scores_line
 from barstore.cli.summary import Line, show, store_facts, store_lines
-from barstore.cli.train import train_aloud
 from barstore.errors import OutputError
-from barstore.publish import writing
-from barstore.settings import parsed, path
+from barstore.options import parsed, path
 
 
 def demo(

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from barstore.settings import Settings, flag
+from barstore.options import Settings, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
-from barstore.page import BLUE, GREEN, GREY, ORANGE, chart, write_page
+from barstore.html_page import BLUE, GREEN, GREY, ORANGE, chart, write_page
 from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from barstore.errors import CheckError
+from barstore.formatting import counted, duration, listed, size
 from barstore.store.format.index_layout import Layout, label_text
-from barstore.wording import counted, duration, listed, size
 
 if TYPE_CHECKING:
     from barstore.store.reader import Store

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from barstore.draft import Draft, drafting, need_room
 from barstore.errors import BarstoreWarning
+from barstore.formatting import duration, listed
+from barstore.options import StrPath, gather
 from barstore.pipeline.append.drift import drift_warnings
 from barstore.pipeline.append.join_tail import Joiner
 from barstore.pipeline.append.new_bars import fresh_bars, scan_like, unchanged_since
@@ -26,13 +27,12 @@ from barstore.pipeline.output.write_tail import keep_tail
 from barstore.pipeline.settings.build_options import APPEND_GROUPS
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
-from barstore.settings import StrPath, gather
+from barstore.staging import Draft, drafting, need_room
 from barstore.store.base.flat_files import checksums
 from barstore.store.base.units import SECOND
 from barstore.store.format.manifest import DATA, GROWING, INDEX, MARKS, ROW_TYPE, TAIL, Manifest
 from barstore.store.reader import Store, path_of
 from barstore.store.tail import Pace, Tail, local_days
-from barstore.wording import duration, listed
 
 Facts = dict[str, Any]
 

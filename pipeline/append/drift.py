@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from barstore.formatting import listed
 from barstore.pipeline.bars.market_data import Market
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import WindowSpec
@@ -9,7 +10,6 @@ from barstore.pipeline.windows.chunks import LoadedChunk
 from barstore.pipeline.windows.find_windows import STORED_START, PlacedChunk, Survey
 from barstore.store.format.manifest import Stats
 from barstore.store.stats.moments import RunningStats
-from barstore.wording import listed
 
 MOST_SHIFT = 3
 MOST_SPREAD = 5

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from barstore.errors import InputError
+from barstore.formatting import counted, listed
 from barstore.pipeline.append.match_stored import Recogniser
 from barstore.pipeline.bars.market_data import Market
 from barstore.pipeline.bars.sorted_bars import Bars
@@ -19,7 +20,6 @@ from barstore.store.base.units import Ints
 from barstore.store.reader import Store
 from barstore.store.tail import Memory, Tail
 from barstore.store.time.clock import AS_WRITTEN, Clock
-from barstore.wording import counted, listed
 
 
 def unchanged_since(store: Store) -> Callable[[Table], bool]:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from barstore.errors import CheckError
+from barstore.options import StrPath, gather
 from barstore.pipeline.audit.check_feature_leaks import check_features
 from barstore.pipeline.audit.check_splits import check_labels, check_stats
 from barstore.pipeline.audit.check_truncation import check_windows
 from barstore.pipeline.audit.rebuild import Laboratory
 from barstore.pipeline.settings.build_options import AUDIT_GROUPS, AuditSpec
 from barstore.pipeline.sources.open_sources import Source
-from barstore.settings import StrPath, gather
 from barstore.store.reader import Store, as_store
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from barstore.formatting import counted
 from barstore.pipeline.audit.findings import Check, Finding, finding
 from barstore.store.base.units import Floats, Ints
 from barstore.store.reader import Store
 from barstore.store.tail import local_days
-from barstore.wording import counted
 
 TOO_GOOD = 0.5
 """A rank correlation. Real signals stay below 0.1, and the bounce between bid and ask below 0.4."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from barstore.errors import NoWindowError
+from barstore.formatting import counted
 from barstore.pipeline.audit.findings import Check, finding
 from barstore.pipeline.audit.rebuild import Laboratory
 from barstore.pipeline.settings.build_options import SplitSpec
@@ -11,7 +12,6 @@ from barstore.store.reader import Store
 from barstore.store.splits import Splitter
 from barstore.store.stats.refit_stats import fitted_until
 from barstore.store.tail import local_days
-from barstore.wording import counted
 
 _WINDOWS_AT_ONCE = 1 << 20
 _NO_BOUNDARY = Check("the store has no boundary, so all of it is for training", skipped=True)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from barstore.errors import InputError
+from barstore.formatting import counted
 from barstore.pipeline.audit.findings import Check, Finding, finding
 from barstore.pipeline.audit.rebuild import Laboratory
 from barstore.store.base.units import Ints
 from barstore.store.reader import Store
 from barstore.store.tail import local_days
 from barstore.store.time.clock import Clock, day_text
-from barstore.wording import counted
 
 _INSTRUMENTS = 8
 _WINDOWS = 16  # of each instrument, the last before the cut

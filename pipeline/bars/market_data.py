@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from barstore.errors import InputError, NoWindowError
+from barstore.formatting import counted, listed
 from barstore.pipeline.bars.exchange_calendar import Schedule
 from barstore.pipeline.bars.sorted_bars import Bars, BarSorter
 from barstore.pipeline.bars.spill.writer import Spilled, SpillWriter
@@ -22,7 +23,6 @@ from barstore.store.base.sorted_arrays import search
 from barstore.store.base.units import DAY, Ints
 from barstore.store.time.clock import AS_WRITTEN, day_number
 from barstore.store.time.trading_days import DayRule
-from barstore.wording import counted, listed
 
 FATES = ("placeholders", "equal_duplicates", "overruled_duplicates", "outside_hours", "merged")
 _PIECE_ROWS = 1 << 19

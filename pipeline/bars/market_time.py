@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from barstore.errors import InputError, SettingsError
+from barstore.formatting import duration, listed
 from barstore.pipeline.bars import trading_hours
 from barstore.pipeline.bars.exchange_calendar import Exchange
 from barstore.pipeline.bars.market_data import Market
@@ -19,7 +20,6 @@ from barstore.store.base.units import DAY, HOUR, SECOND, Ints
 from barstore.store.tail import Pace
 from barstore.store.time.clock import LATEST, clock_text, day_number
 from barstore.store.time.trading_days import DayRule
-from barstore.wording import duration, listed
 
 _PROFILE_BARS = 1 << 16
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from barstore.formatting import counted, duration
 from barstore.pipeline.bars import trading_hours
 from barstore.pipeline.bars.market_data import Market
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.store.base.sorted_arrays import groups, offsets_of, ranges, search
 from barstore.store.base.units import DAY, HOUR, SECOND, Floats, Ints
 from barstore.store.time.clock import clock_text, day_text
-from barstore.wording import counted, duration
 
 KINDS = (
     *("missing_days", "absent_days", "short_days", "high_below_low"),

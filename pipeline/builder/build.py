@@ -6,8 +6,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from barstore.draft import drafting, need_room
+from barstore.atomic_write import nearest_folder, sync, writing
 from barstore.errors import BarstoreWarning
+from barstore.options import StrPath, parsed, path
 from barstore.pipeline.bars.market_data import Market
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.dry_run import estimate
@@ -30,8 +31,7 @@ from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.windows.find_windows import Survey
 from barstore.pipeline.windows.fit_stats import fit
 from barstore.pipeline.windows.time_order import TimeOrder
-from barstore.publish import nearest_folder, sync, writing
-from barstore.settings import StrPath, parsed, path
+from barstore.staging import drafting, need_room
 from barstore.store.base.flat_files import checksums
 from barstore.store.base.units import SECOND
 from barstore.store.format.index import entry_bytes

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from barstore.errors import InputError, NoWindowError, SettingsError
+from barstore.formatting import counted, listed
 from barstore.pipeline.bars.market_data import Market
 from barstore.pipeline.bars.quality import assess, night_warning
 from barstore.pipeline.builder.plan import Job
@@ -14,7 +15,6 @@ from barstore.pipeline.settings.build_options import SplitSpec
 from barstore.pipeline.windows.find_windows import LEFT_OUT, Survey
 from barstore.store.base.units import SECOND
 from barstore.store.time.clock import day_text
-from barstore.wording import counted, listed
 
 
 def check_windows(job: Job, market: Market, survey: Survey, *, needs_fit: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from barstore.formatting import size
 from barstore.pipeline.bars.market_data import Market
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.plan import Job
@@ -16,7 +17,6 @@ from barstore.pipeline.sources.scan.column_map import Columns, Layout
 from barstore.store.base.sorted_arrays import search
 from barstore.store.format.index import entry_bytes
 from barstore.store.format.manifest import ROW_TYPE
-from barstore.wording import size
 
 _FEW_ROWS = 1 << 20
 

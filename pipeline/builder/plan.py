@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from barstore.errors import NoWindowError, SettingsError
+from barstore.formatting import counted, listed
+from barstore.options import flag
 from barstore.pipeline.bars import market_time
 from barstore.pipeline.bars.exchange_calendar import Exchange
 from barstore.pipeline.bars.market_data import Market, read_market, stop_day
@@ -26,13 +28,11 @@ from barstore.pipeline.sources.table import Table
 from barstore.pipeline.windows.find_windows import Survey, Surveyor
 from barstore.pipeline.windows.fit_stats import check_features
 from barstore.pipeline.windows.labels import Labeller
-from barstore.settings import flag
 from barstore.store.reader import Store
 from barstore.store.tail import Pace
 from barstore.store.time.clock import AS_WRITTEN, day_number, time_of_day
 from barstore.store.time.trading_days import DayRule
 from barstore.store.value_table import Keyed
-from barstore.wording import counted, listed
 
 Result = TypeVar("Result")
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from barstore.draft import Draft
 from barstore.errors import BarstoreError
 from barstore.pipeline.builder.plan import Job
 from barstore.pipeline.execution.checkpoints import Journal, is_whole
@@ -13,6 +12,7 @@ from barstore.pipeline.execution.resume_key import work_key
 from barstore.pipeline.execution.workspace import Workspace, workspace
 from barstore.pipeline.sources.find_files import described
 from barstore.pipeline.sources.formats.parquet import ParquetTable
+from barstore.staging import Draft
 from barstore.store.base.flat_files import digest
 from barstore.store.format.manifest import STORE, Manifest
 

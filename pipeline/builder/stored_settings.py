@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from barstore.errors import InputError, SettingsError
+from barstore.formatting import listed
+from barstore.options import flag
 from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.pipeline.sources.scan.column_roles import MissingFeatureError
-from barstore.settings import flag
 from barstore.store.reader import Store
-from barstore.wording import listed
 
 
 def replay(

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from barstore import __version__
+from barstore.atomic_write import sync
 from barstore.errors import RemoteError, SettingsError
+from barstore.formatting import first_line
 from barstore.machine import cores
 from barstore.pipeline.execution import dask_worker
 from barstore.pipeline.execution.task_batches import Bundler, Outcome
 from barstore.pipeline.execution.workspace import Result, Start, Task, Workspace
-from barstore.publish import sync
-from barstore.wording import first_line
 
 CONNECT_SECONDS = 5
 WORKERLESS_SECONDS = 120

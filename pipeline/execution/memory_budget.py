@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from barstore.errors import SettingsError
+from barstore.formatting import counted, size
 from barstore.machine import cores
 from barstore.pipeline.settings.build_options import Resources
-from barstore.wording import counted, size
 
 MB = 1_000_000
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from barstore.draft import Draft, need_room
-from barstore.publish import MANIFEST, sync
+from barstore.atomic_write import MANIFEST, sync
+from barstore.staging import Draft, need_room
 from barstore.store.format.manifest import APPENDING, GROWING, INDEX, TAIL, Manifest
 
 _COPY_BYTES = 1 << 20

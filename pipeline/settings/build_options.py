@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from barstore.errors import SettingsError
-from barstore.pipeline.settings import parsers
-from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.settings import (
+from barstore.options import (
     Settings,
     StrPath,
     byte_count,
@@ -26,6 +24,8 @@ from barstore.settings import (
     time_span,
     whole,
 )
+from barstore.pipeline.settings import parsers
+from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, Layout, by_feature
 
 _LABEL_COLUMNS = {"close": (), "next-open": ("open",), "vwap": ("amount", "volume")}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from barstore.settings import Settings, items, names, option, text
+from barstore.options import Settings, items, names, option, text
 
 TIME_UNITS = ("s", "ms", "us", "ns")
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from barstore.settings import Parser, day, items, names, one_of, path, time_span, whole
+from barstore.options import Parser, day, items, names, one_of, path, time_span, whole
 
 
 def day_or_none(value: Any) -> dt.date | str:

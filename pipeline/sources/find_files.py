@@ -10,8 +10,8 @@ from pathlib import Path
 import xxhash
 
 from barstore.errors import InputError
+from barstore.options import StrPath
 from barstore.pipeline.sources.table import File
-from barstore.settings import StrPath
 from barstore.store.base import s3
 from barstore.store.format.manifest import DATA
 

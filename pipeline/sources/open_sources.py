@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from barstore.errors import InputError
+from barstore.formatting import counted
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources import find_files
 from barstore.pipeline.sources.formats.arrow_ipc import ArrowTable
@@ -25,7 +26,6 @@ from barstore.pipeline.sources.formats.text_decoding import COMPRESSIONS, Archiv
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.table import File, NotBarsError, Remarks, Table
 from barstore.store.base import s3
-from barstore.wording import counted
 
 Source = Any
 """Paths, a frame or a stream; a list of those; or a dict of frames by instrument."""

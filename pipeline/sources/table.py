@@ -13,8 +13,8 @@ from typing import IO, Any
 import pyarrow as pa
 
 from barstore.errors import BarstoreError, InputError
+from barstore.formatting import counted, first_line
 from barstore.store.base import s3
-from barstore.wording import counted, first_line
 
 UNKNOWN_ROWS = 1 << 24
 """Stands in for the length of a stream, when threads and buffers are planned."""

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from barstore.errors import SettingsError
+from barstore.formatting import listed
+from barstore.options import flag
 from barstore.pipeline.bars.market_data import Market
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import WindowSpec
 from barstore.pipeline.windows.chunks import LoadedChunk
 from barstore.pipeline.windows.find_windows import PlacedChunk, Survey
-from barstore.settings import flag
 from barstore.store.format.manifest import Stats
 from barstore.store.stats import normalisers
-from barstore.wording import listed
 
 
 def check_features(window: WindowSpec) -> None:

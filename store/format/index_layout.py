@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from barstore.wording import counted
+from barstore.formatting import counted
 
 NEWEST_VERSION = 3
 MAX_LOOKBACK = 1_000_000

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from barstore.publish import MANIFEST, Artifact
+from barstore.atomic_write import MANIFEST, Artifact
 from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, NEWEST_VERSION, Layout
 from barstore.store.format.schema import SHAPE, misfit
 

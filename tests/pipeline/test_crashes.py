@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 import barstore
-from barstore import BarstoreError, draft
+from barstore import BarstoreError, staging
 from barstore.pipeline.execution import checkpoints, workspace
 from barstore.pipeline.execution.scratch_pickle import Shelf
 from barstore.pipeline.sources.scan.scanner import Scanner
@@ -70,7 +70,7 @@ def watching(before_step):
         return lambda *arguments: (step(), function(*arguments))[1]
 
     with pytest.MonkeyPatch.context() as patch:
-        for owner, name in ((os, "fsync"), (ArrayFile, "write"), (draft, "exchange")):
+        for owner, name in ((os, "fsync"), (ArrayFile, "write"), (staging, "exchange")):
             patch.setattr(owner, name, announced(getattr(owner, name)))
         _watchers.append(step)
         try:
@@ -142,7 +142,7 @@ def scene(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_kill_at_any_step_leaves_the_old_or_the_new(scene, can_exchange, monkeypatch):
     if not can_exchange:
-        monkeypatch.setattr(draft, "exchange", lambda *_: False)
+        monkeypatch.setattr(staging, "exchange", lambda *_: False)
     left = []
     with watching(lambda: left.append(scene.snapshot())):
         scene.call()
@@ -155,7 +155,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(scene, can_exchange, monke
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
 def test_ctrl_c_or_a_full_disk_at_any_step(scene, error, monkeypatch):
     for turn in itertools.count(step=1 if isinstance(error, OSError) else 3):
-        monkeypatch.setattr(draft, "WORTH_KEEPING_SECONDS", 10 * (turn % 2))
+        monkeypatch.setattr(staging, "WORTH_KEEPING_SECONDS", 10 * (turn % 2))
         steps = itertools.count()
 
         def fail(steps=steps, turn=turn):
@@ -219,7 +219,7 @@ def test_no_moment_of_freeing_scratch_spoils_a_checkpoint(tmp_path):
 
 
 def test_a_second_writer_is_refused(scene):
-    with draft.drafting(scene.out), pytest.raises(BarstoreError, match="another process"):
+    with staging.drafting(scene.out), pytest.raises(BarstoreError, match="another process"):
         scene.call()
     scene.check_and_rerun()
 
@@ -234,10 +234,10 @@ def test_room_is_checked_first(scene, monkeypatch):
 
 @pytest.mark.parametrize("change", [None, "source", "setting"])
 def test_finished_work_is_reused_unless_something_changed(tmp_path, monkeypatch, change):
-    monkeypatch.setattr(draft, "WORTH_KEEPING_SECONDS", 0)
+    monkeypatch.setattr(staging, "WORTH_KEEPING_SECONDS", 0)
     days(A=[1, 2, 3]).to_feather(source := tmp_path / "bars.feather")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(draft.Draft, "publish", lambda *_: signal.default_int_handler(2, None))
+        patch.setattr(staging.Draft, "publish", lambda *_: signal.default_int_handler(2, None))
         barstore.build(source, tmp_path / "store", lookback=2)
     if change == "source":
         days(A=[1, 2, 4]).to_feather(source)

@@ -11,7 +11,7 @@ from scipy import stats
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
-from barstore.cli.predict import score_to_file
+from barstore.cli.model_commands.predict import score_to_file
 from barstore.train import metrics
 from markets import days, run_barstore, write
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
-from barstore.cli.predict import score_to_file
+from barstore.cli.model_commands.predict import score_to_file
 from barstore.train.artifacts.saved_run import RUN
 from markets import ROOT, days, ragged, write
 

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
-from barstore.cli.predict import score_to_file
+from barstore.cli.model_commands.predict import score_to_file
 from barstore.synthetic import write_market
 from barstore.train import metrics
 from barstore.train.models.targets import Target

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import xxhash
 
+from barstore.atomic_write import MANIFEST, Artifact, staged_file
 from barstore.errors import InputError, OutputError
-from barstore.publish import MANIFEST, Artifact, staged_file
-from barstore.settings import StrPath, one_of, parsed, path
+from barstore.options import StrPath, one_of, parsed, path
 from barstore.store.format.index_layout import Layout
 
 WEIGHTS = {"best": "weights.safetensors", "last": "last.safetensors"}

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from barstore.atomic_write import staged_file, writing
 from barstore.errors import BarstoreWarning, OutputError
-from barstore.publish import staged_file, writing
 from barstore.store.base.flat_files import digest
 from barstore.store.value_table import FORMULA
 

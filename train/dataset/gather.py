@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
 
 from barstore.errors import SettingsError
+from barstore.formatting import size
 from barstore.kernels import kernels
 from barstore.store.reader import Store
 from barstore.train.dataset.buffers import Buffers, aligned
 from barstore.train.dataset.collate import Fields
 from barstore.train.dataset.renormalise import Rescaler
-from barstore.wording import size
 
 Columns = Sequence[int] | None
 """Places among the store's features, or None for all of them in order."""

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from barstore.errors import SettingsError
+from barstore.formatting import listed
 from barstore.store.reader import Store
-from barstore.wording import listed
 
 
 @dataclass(frozen=True, eq=False)

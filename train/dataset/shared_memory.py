@@ -9,7 +9,7 @@ from pathlib import Path
 from torch.utils.data import get_worker_info
 
 from barstore.errors import BarstoreWarning
-from barstore.wording import size
+from barstore.formatting import size
 
 SHARED_MEMORY = Path("/dev/shm")
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from barstore.errors import BarstoreWarning, InputError, SettingsError
-from barstore.settings import Keywords, StrPath, day, option, whole
+from barstore.formatting import counted
+from barstore.options import Keywords, StrPath, day, option, whole
 from barstore.store.reader import Store, as_store
 from barstore.store.splits import Splitter
 from barstore.store.stats import refit_stats
@@ -17,7 +18,6 @@ from barstore.store.tail import local_days
 from barstore.store.time.clock import day_number
 from barstore.store.time.trading_days import TradingDays
 from barstore.train.dataset.window_dataset import WindowDataset
-from barstore.wording import counted
 
 
 class Fold(NamedTuple):

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Dataset, Subset
 
 from barstore.errors import InputError, SettingsError, WindowIndexError
-from barstore.settings import StrPath, day, names, one_of, parsed, switch, whole
+from barstore.formatting import listed
+from barstore.options import StrPath, day, names, one_of, parsed, switch, whole
 from barstore.store.format.feature_kinds import is_price
 from barstore.store.format.index import SPLITS, real_bars
 from barstore.store.format.manifest import Stats
@@ -24,7 +25,6 @@ from barstore.train.dataset.relative_prices import Relative
 from barstore.train.dataset.renormalise import Refitted, Rescaler
 from barstore.train.dataset.selection import Filter, Numbers, Selection
 from barstore.train.dataset.shared_memory import warn_if_workers_lack_room
-from barstore.wording import listed
 
 _ITEMS_AT_ONCE = 1 << 18
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from barstore.errors import BarstoreWarning, InputError
-from barstore.settings import StrPath, gather, parsed, path
+from barstore.formatting import counted, listed
+from barstore.options import StrPath, gather, parsed, path
 from barstore.store.format.index import SPLITS
 from barstore.store.format.index_layout import counts_bars, label_text
 from barstore.store.reader import Store, as_store
@@ -21,7 +22,6 @@ from barstore.train.artifacts.score_file import read_provenance
 from barstore.train.dataset.selection import Numbers
 from barstore.train.metrics import correlations, finite, long_short, summarise
 from barstore.train.settings.run_options import EvaluateSpec
-from barstore.wording import counted, listed
 
 _NAMES = ("score", "prediction", "pred", "signal")
 

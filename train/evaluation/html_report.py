@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from barstore.page import BLUE, GREY, ORANGE, chart, write_page
+from barstore.html_page import BLUE, GREY, ORANGE, chart, write_page
 from barstore.train.evaluation.summary import findings
 
 Facts = Mapping[str, Any]

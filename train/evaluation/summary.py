@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from barstore.wording import counted
+from barstore.formatting import counted
 
 
 def findings(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from barstore.errors import SettingsError
-from barstore.settings import Keywords, option, parsed
+from barstore.options import Keywords, option, parsed
 from barstore.train.dataset.collate import Batch, Fields
 from barstore.train.settings.run_options import SEED
 from barstore.train.settings.training_options import AugmentSpec

@@ -13,7 +13,7 @@ import torch
 
 from barstore.errors import BarstoreWarning, SettingsError
 from barstore.machine import cores
-from barstore.settings import gather, parsed, switch
+from barstore.options import gather, parsed, switch
 from barstore.train.dataset.buffers import Buffers
 from barstore.train.dataset.collate import Batch, Fields
 from barstore.train.dataset.gather import Located, place_rows

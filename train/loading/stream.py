@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from barstore.errors import BarstoreWarning, SettingsError
-from barstore.settings import parsed, whole
+from barstore.options import parsed, whole
 from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.window_dataset import Windows
 from barstore.train.sampling.block_sampler import BlockSampler

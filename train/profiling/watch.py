@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from barstore.errors import SettingsError
+from barstore.formatting import counted, size
 from barstore.machine import cores, pages_read_from_disk
-from barstore.settings import parsed, whole
+from barstore.options import parsed, whole
 from barstore.train.loading.loader import Loader
 from barstore.train.profiling.gpu_meter import GpuMeter
 from barstore.train.sampling.block_sampler import BlockSampler
-from barstore.wording import counted, size
 
 T = TypeVar("T")
 Report = dict[str, Any]

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import SettingsError
-from barstore.settings import byte_count, parsed
+from barstore.formatting import size
+from barstore.options import byte_count, parsed
 from barstore.store.page_cache import Pager
 from barstore.train.dataset.selection import Numbers
 from barstore.train.dataset.window_dataset import WindowDataset, Windows
 from barstore.train.runtime.prefetch import may_join
 from barstore.train.sampling import permutations
 from barstore.train.sampling.samplers import ITEMS_AT_ONCE, Batches, SizedSampler
-from barstore.wording import size
 
 _READERS = 2  # one waits for the disk while the other is served
 

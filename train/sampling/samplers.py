@@ -11,13 +11,13 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from barstore.errors import SettingsError
-from barstore.settings import gather, parsed, switch, whole
+from barstore.formatting import counted
+from barstore.options import gather, parsed, switch, whole
 from barstore.train.dataset.selection import Numbers
 from barstore.train.dataset.window_dataset import Windows, as_windows
 from barstore.train.sampling import permutations
 from barstore.train.sampling.weights import running_shares
 from barstore.train.settings.run_options import SamplerSpec
-from barstore.wording import counted
 
 T = TypeVar("T")
 Batches = Generator[Numbers, None, None]

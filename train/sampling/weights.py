@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from barstore.errors import SettingsError
-from barstore.settings import number, parsed
+from barstore.options import number, parsed
 from barstore.train.dataset.window_dataset import Windows, as_windows
 
 Weights = NDArray[np.float64]

@@ -16,9 +16,10 @@ import torch
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from barstore.atomic_write import nearest_folder
 from barstore.errors import BarstoreWarning, InputError, SettingsError
-from barstore.publish import nearest_folder
-from barstore.settings import StrPath, flag, gather
+from barstore.formatting import counted
+from barstore.options import StrPath, flag, gather
 from barstore.store.format.index_layout import Layout, is_daily
 from barstore.store.reader import Store, is_store
 from barstore.train.artifacts.saved_run import SavedRun
@@ -29,7 +30,6 @@ from barstore.train.runtime.devices import memory_advice
 from barstore.train.runtime.distributed import ALONE, Ranks
 from barstore.train.scoring.trained_model import BATCHES_AT_ONCE, Run, check_fits, scoring_loader
 from barstore.train.settings.run_options import PredictSpec
-from barstore.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from barstore.errors import SettingsError
-from barstore.settings import Keywords, Settings, number, one_of, option, path, switch, text, whole
+from barstore.options import Keywords, Settings, number, one_of, option, path, switch, text, whole
 
 SEED = whole(0, 2**63 - 1)
 CACHES = one_of("auto", "device", "ram", "none")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from barstore.errors import SettingsError
-from barstore.settings import Settings, flag, items, number, one_of, option, switch, text, whole
+from barstore.options import Settings, flag, items, number, one_of, option, switch, text, whole
 from barstore.train.settings.run_options import CACHES, SEED
 
 BUILT_IN = {

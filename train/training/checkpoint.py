@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 import xxhash
 
+from barstore.atomic_write import staged_file
 from barstore.errors import DamageError, InputError
-from barstore.publish import staged_file
 from barstore.train.artifacts.saved_run import CHECKPOINT, RUN
 from barstore.train.models.adapter import Tensors
 

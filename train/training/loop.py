@@ -13,6 +13,7 @@ import torch
 from tqdm import tqdm
 
 from barstore.errors import InputError, SettingsError
+from barstore.formatting import counted
 from barstore.train.models.adapter import Tensors
 from barstore.train.runtime.signals import deferred_signals
 from barstore.train.scoring.trained_model import Run
@@ -21,7 +22,6 @@ from barstore.train.training.checkpoint import Checkpoint, Progress
 from barstore.train.training.data import Lessons
 from barstore.train.training.metrics_log import Journal
 from barstore.train.training.step import Learner, learning_rate
-from barstore.wording import counted
 
 Record = dict[str, Any]
 

@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 from typing import IO, Any
 
+from barstore.atomic_write import writing
 from barstore.errors import SettingsError
-from barstore.publish import writing
 from barstore.train.artifacts.saved_run import METRICS, TENSORBOARD
 from barstore.train.training.checkpoint import Progress
 

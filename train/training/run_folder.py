@@ -5,8 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from barstore.atomic_write import MANIFEST, remove_drafts, writing
 from barstore.errors import BarstoreWarning, InputError, SettingsError
-from barstore.publish import MANIFEST, remove_drafts, writing
 from barstore.store.reader import Store
 from barstore.train.artifacts.saved_run import (
     CHECKPOINT,

@@ -12,7 +12,7 @@ import torch
 
 from barstore import __version__
 from barstore.errors import BarstoreError, BarstoreWarning, InputError
-from barstore.settings import StrPath, gather, parsed, path
+from barstore.options import StrPath, gather, parsed, path
 from barstore.store.reader import Store, as_store
 from barstore.train.models.adapter import Model, Network, model_name
 from barstore.train.runtime.devices import memory_advice

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from barstore.errors import InputError
+from barstore.formatting import counted
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.numbers import NUMBER, NumberFormat, decimal_mark
 from barstore.pipeline.sources.parsing.time_text import LOOKS_LIKE_TIME
 from barstore.pipeline.sources.table import NotBarsError
 from barstore.store.format.index_layout import MAX_FEATURES
-from barstore.wording import counted
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _ENCODINGS = {"gb18030": "GBK"}

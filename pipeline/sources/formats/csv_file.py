@@ -13,6 +13,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
+from barstore.formatting import counted
 from barstore.pipeline.sources.formats.csv_dialect import Sniffer, split
 from barstore.pipeline.sources.formats.text_decoding import (
     BLOCK_BYTES,
@@ -22,7 +23,6 @@ from barstore.pipeline.sources.formats.text_decoding import (
 )
 from barstore.pipeline.sources.table import Block, CellError, File, Request, Table
 from barstore.store.base.arrow_numpy import from_texts, text_bytes, text_offsets
-from barstore.wording import counted
 
 _HEAD_BYTES = 1 << 15
 _HEAD_LINES = 120

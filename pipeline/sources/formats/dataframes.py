@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from barstore.errors import InputError
+from barstore.formatting import first_line
 from barstore.pipeline.sources.table import (
     UNKNOWN_ROWS,
     Block,
@@ -16,7 +17,6 @@ from barstore.pipeline.sources.table import (
     even_parts,
     numbered,
 )
-from barstore.wording import first_line
 
 _SAMPLE_ROWS = 1 << 12
 

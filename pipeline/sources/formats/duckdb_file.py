@@ -8,6 +8,7 @@ import duckdb
 import pyarrow as pa
 
 from barstore.errors import InputError
+from barstore.formatting import first_line, listed
 from barstore.pipeline.sources.table import (
     Block,
     File,
@@ -17,7 +18,6 @@ from barstore.pipeline.sources.table import (
     even_parts,
     numbered,
 )
-from barstore.wording import first_line, listed
 
 Connection = duckdb.DuckDBPyConnection
 

@@ -14,8 +14,8 @@ from typing import Any, Self
 import pyarrow as pa
 
 from barstore.errors import InputError
+from barstore.formatting import first_line
 from barstore.pipeline.sources.table import File, NotBarsError
-from barstore.wording import first_line
 
 BLOCK_BYTES = 1 << 20
 """Parsed at once, and so also the longest line."""

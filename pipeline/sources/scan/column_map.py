@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from barstore.errors import InputError, SettingsError
+from barstore.formatting import listed
 from barstore.pipeline.settings.build_options import WindowSpec
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.formats.parquet import ParquetTable
@@ -27,7 +28,6 @@ from barstore.pipeline.sources.scan.instrument_from_path import Namer
 from barstore.pipeline.sources.table import CellError, Table, is_number
 from barstore.store.format.feature_kinds import is_price, is_size
 from barstore.store.time.clock import Clock
-from barstore.wording import listed
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from functools import cached_property
 import pyarrow as pa
 
 from barstore.errors import InputError
+from barstore.formatting import listed
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.column_names import SPELLINGS, folded
 from barstore.pipeline.sources.parsing.detect_time_format import role_of
 from barstore.pipeline.sources.parsing.time_text import LOOKS_LIKE_TIME
 from barstore.pipeline.sources.table import Table, is_number, is_text
-from barstore.wording import listed
 
 _NAME_IT = "name the timestamps with --time-column"
 

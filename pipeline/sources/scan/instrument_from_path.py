@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
 from barstore.errors import InputError
+from barstore.formatting import duration, listed
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources import find_files
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.table import Table
-from barstore.wording import duration, listed
 
 UNNAMED = "unnamed"
 

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from barstore.errors import InputError, SettingsError
+from barstore.formatting import first_line
 from barstore.pipeline.execution.memory_budget import Budget
 from barstore.pipeline.sources.formats.duckdb_file import Connection, connect, quoted
 from barstore.pipeline.sources.formats.parquet import ParquetTable, from_clause
@@ -19,7 +20,6 @@ from barstore.pipeline.sources.scan.batches import Batch, Selection, Tally, coal
 from barstore.pipeline.sources.scan.column_map import Columns, Layout, MappedTable
 from barstore.pipeline.sources.table import Block, Bounds, Request, Table, is_text
 from barstore.store.time.clock import day_text
-from barstore.wording import first_line
 
 _TABLES_PER_PIECE = 64
 _NANOSECOND_DAYS = range(-106_000, 106_000)  # a later or earlier bound overflows such a column

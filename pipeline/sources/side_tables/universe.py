@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
+from barstore.formatting import listed
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.find_files import described
 from barstore.pipeline.sources.open_sources import Opener
@@ -25,7 +26,6 @@ from barstore.pipeline.sources.table import Block, CellError, Request, Table, as
 from barstore.store.base.arrow_numpy import to_numpy
 from barstore.store.base.units import DAY, Ints
 from barstore.store.time.clock import Clock
-from barstore.wording import listed
 
 _DAYS = 1 << 24  # a key is an instrument's number times this, plus a day from the middle of it
 _LAST_DAY = _DAYS // 2 - 2

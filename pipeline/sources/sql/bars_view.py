@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from barstore.errors import InputError
+from barstore.formatting import first_line
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.detect_time_format import (
@@ -41,7 +42,6 @@ from barstore.store.base.arrow_numpy import from_numpy
 from barstore.store.base.units import Ints
 from barstore.store.format.feature_kinds import is_price
 from barstore.store.time.clock import AS_WRITTEN, Clock
-from barstore.wording import first_line
 
 _GROUP_CELLS = 1 << 19
 

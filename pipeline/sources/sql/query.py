@@ -9,11 +9,11 @@ from pathlib import Path
 import duckdb
 
 from barstore.errors import InputError, SettingsError
+from barstore.formatting import first_line, listed
 from barstore.pipeline.sources.find_files import described
 from barstore.pipeline.sources.formats.duckdb_file import Connection, attach, connect, quoted
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing.column_names import SPELLINGS
-from barstore.wording import first_line, listed
 
 
 def check_query(query: str) -> None:

@@ -5,9 +5,9 @@ import typer
 
 from barstore.cli.options import AsJson, Config, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, quality_lines, result_lines, show, store_facts
+from barstore.formatting import counted, listed
+from barstore.options import gather
 from barstore.pipeline.settings.build_options import APPEND_GROUPS
-from barstore.settings import gather
-from barstore.wording import counted, listed
 
 
 @with_settings(*APPEND_GROUPS)

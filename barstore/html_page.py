@@ -12,8 +12,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from barstore.atomic_write import staged_file
 from barstore.errors import OutputError
-from barstore.publish import staged_file
 
 BLUE, ORANGE, GREEN, GREY = "#1f5fa8", "#c8601a", "#2e8b57", "#8a8f98"
 

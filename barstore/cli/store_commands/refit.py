@@ -5,9 +5,9 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, Overwrite, StorePath, with_settings
 from barstore.cli.summary import result_lines, show, store_facts
+from barstore.formatting import listed
+from barstore.options import flag
 from barstore.pipeline.settings.build_options import REFIT_GROUPS
-from barstore.settings import flag
-from barstore.wording import listed
 
 
 @with_settings(*REFIT_GROUPS)

@@ -9,7 +9,7 @@ import barstore
 from barstore.cli.options import AsJson, Config, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
 from barstore.machine import launched_rank
-from barstore.settings import StrPath
+from barstore.options import StrPath
 from barstore.train.artifacts.saved_run import CHECKPOINT
 from barstore.train.settings.training_options import GROUPS
 

@@ -6,7 +6,7 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, StorePath
 from barstore.cli.summary import Facts, Line, show, store_facts, store_lines
-from barstore.settings import parsed, path
+from barstore.options import parsed, path
 
 
 def inspect(

@@ -7,8 +7,8 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, Config, Overwrite, with_settings
 from barstore.cli.summary import Facts, Line, found_lines, show, store_facts, store_lines
+from barstore.formatting import counted, size
 from barstore.pipeline.settings.build_options import GROUPS
-from barstore.wording import counted, size
 
 
 @with_settings(*GROUPS)

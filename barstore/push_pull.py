@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import xxhash
 from tqdm import tqdm
 
-from barstore.draft import drafting, need_room
+from barstore.atomic_write import MANIFEST, MAX_MANIFEST_BYTES, Artifact
 from barstore.errors import BarstoreError, DamageError, InputError, OutputError
-from barstore.publish import MANIFEST, MAX_MANIFEST_BYTES, Artifact
-from barstore.settings import StrPath, parsed
-from barstore.settings import path as to_path
+from barstore.options import StrPath, parsed
+from barstore.options import path as to_path
+from barstore.staging import drafting, need_room
 from barstore.store.base import s3
 from barstore.store.base.flat_files import checksums
 from barstore.store.format.manifest import STORE, Manifest

@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from barstore.errors import DamageError, InputError, OutputError
-from barstore.wording import listed, size
+from barstore.formatting import listed, size
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 100_000_000

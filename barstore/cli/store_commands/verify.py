@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import barstore
 from barstore.cli.options import AsJson, StorePath
 from barstore.cli.summary import Facts, Line, show_check
-from barstore.wording import counted, size
+from barstore.formatting import counted, size
 
 
 def verify(store: StorePath, *, as_json: AsJson = False) -> None:

@@ -7,9 +7,9 @@ import typer
 
 from barstore.cli.options import AsJson, RunPath, with_settings
 from barstore.cli.summary import Facts, Line, scored_lines, show
+from barstore.options import StrPath, parsed, path
 from barstore.pipeline.settings.build_options import ClusterSpec, MarketSpec, ReadSpec, Resources
 from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.settings import StrPath, parsed, path
 from barstore.train.settings.run_options import PredictSpec
 
 
@@ -45,7 +45,7 @@ def score_to_file(
     run: StrPath, source: Any, out: Path, model: str | None, settings: dict[str, Any]
 ) -> Facts:
     """Of torchrun's ranks, only the leader writes and has facts."""
-    from barstore.publish import nearest_folder, writing
+    from barstore.atomic_write import nearest_folder, writing
     from barstore.train.artifacts.score_file import check_destination, write_scores
     from barstore.train.runtime.distributed import joined
     from barstore.train.scoring.predict import Scoring

@@ -5,7 +5,7 @@ import typer
 import barstore
 from barstore.cli.options import AsJson, RunPath
 from barstore.cli.summary import show
-from barstore.wording import size
+from barstore.formatting import size
 
 
 def export(

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from barstore.atomic_write import MANIFEST, draft_of, sync, writing
 from barstore.errors import BarstoreError, BarstoreWarning, OutputError, RemoteError
-from barstore.publish import MANIFEST, draft_of, sync, writing
-from barstore.wording import size
+from barstore.formatting import size
 
 WORTH_KEEPING_SECONDS = 10
 """Work that took less is removed after an interruption, and simply done again."""

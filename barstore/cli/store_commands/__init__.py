@@ -1,0 +1,1 @@
+"""The commands that make, change, check or copy a store."""
