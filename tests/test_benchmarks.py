@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.agreement import check
+from benchmarks.peers.agreement import check
 from benchmarks.process import Failure
 from markets import minutes
 

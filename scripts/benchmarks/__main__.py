@@ -9,16 +9,16 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.agreement import MISMATCH
-from benchmarks.build import build, growth
-from benchmarks.feed import feed
-from benchmarks.gpu import gpu
+from benchmarks.peers.agreement import MISMATCH
 from benchmarks.plan import Figures, Plan, Size
 from benchmarks.process import Failure
-from benchmarks.report import publish
-from benchmarks.tables import TABLES
-from benchmarks.targets import targets
-from benchmarks.upkeep import upkeep
+from benchmarks.results.report import publish
+from benchmarks.results.tables import TABLES
+from benchmarks.results.targets import targets
+from benchmarks.sections.build import build, growth
+from benchmarks.sections.feed import feed
+from benchmarks.sections.gpu import gpu
+from benchmarks.sections.upkeep import upkeep
 
 SCRIPTS = Path(__file__).resolve().parents[1]
 SECTIONS = {"build": build, "feed": feed, "growth": growth, "upkeep": upkeep, "gpu": gpu}

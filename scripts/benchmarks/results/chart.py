@@ -6,9 +6,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.build import EVERY, FRAMEWORKS, SHORT
-from benchmarks.feed import OURS, best_warm
 from benchmarks.plan import Figures, Size
+from benchmarks.sections.build import EVERY, FRAMEWORKS, SHORT
+from benchmarks.sections.feed import OURS, best_warm
 
 _OURS, _PEER, _LIMIT = "#1f6fb2", "#8c96a0", "#d5dade"
 _STYLE = {"svg.hashsalt": "barstore", "svg.fonttype": "none", "font.size": 9}

@@ -1,6 +1,6 @@
 """One way of feeding, in a process of its own that the feed section gives turns to.
 
-    python -m benchmarks.feeder NAME SOURCE OWN_FOLDER
+    python -m benchmarks.sections.feeder NAME SOURCE OWN_FOLDER
 
 Each turn runs in a fork: the kernel evicts no page that a process still maps.
 """
@@ -20,14 +20,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import formats, ways
+from benchmarks.peers import feed_methods, formats
 from benchmarks.plan import LOOKBACK
 
 IN_PLACE = {
-    "barstore.loader": ways.ours,
-    "DataLoader over WindowDataset": ways.stock,
-    "per-sample Dataset": ways.per_sample,
-    "memcpy": ways.memcpy,
+    "barstore.loader": feed_methods.ours,
+    "DataLoader over WindowDataset": feed_methods.stock,
+    "per-sample Dataset": feed_methods.per_sample,
+    "memcpy": feed_methods.memcpy,
 }
 CONVERTED = {
     "tensordict": ("tensordict", formats.write_tensordict, formats.read_tensordict),
@@ -36,11 +36,11 @@ CONVERTED = {
     "Hugging Face datasets": ("datasets", formats.write_datasets, formats.read_datasets),
     "litdata": ("litdata", formats.write_litdata, formats.read_litdata),
 }
-IN_MEMORY = {"qlib": ways.qlib, "pytorch-forecasting": ways.forecasting}
+IN_MEMORY = {"qlib": feed_methods.qlib, "pytorch-forecasting": feed_methods.forecasting}
 THREADS = torch.get_num_threads()
 _LEAST_BATCHES = 6
 
-Reader = Callable[[ways.Order], Iterable]
+Reader = Callable[[feed_methods.Order], Iterable]
 
 
 def files(folder: Path) -> list[Path]:
@@ -74,7 +74,7 @@ def one_pass(batches: Iterable, seconds: float, *, skip: int = 0) -> tuple[int, 
     return windows, now - started
 
 
-def cold(read: Reader, order: ways.Order, seconds: float) -> float:
+def cold(read: Reader, order: feed_methods.Order, seconds: float) -> float:
     evict(order.path)
     started = time.perf_counter()
     batches = read(order)
@@ -83,7 +83,7 @@ def cold(read: Reader, order: ways.Order, seconds: float) -> float:
     return windows / (opening + spent)
 
 
-def warm(read: Reader, order: ways.Order, seconds: float) -> float:
+def warm(read: Reader, order: feed_methods.Order, seconds: float) -> float:
     load(order.path)
     batches = read(order)
     one_pass(batches, seconds / 2)
@@ -94,7 +94,7 @@ def warm(read: Reader, order: ways.Order, seconds: float) -> float:
     return windows / spent
 
 
-def sample(read: Reader, order: ways.Order, file: str) -> None:
+def sample(read: Reader, order: feed_methods.Order, file: str) -> None:
     with Path(file).open("wb") as out:
         for batch in islice(read(order), 4):
             out.write(np.asarray(batch[0]).tobytes())
@@ -117,11 +117,11 @@ def forked(job: Callable[[], Any]) -> Any:
 def prepare(name: str, source: Path, own: Path) -> tuple[Reader, Path]:
     if name in IN_PLACE:
         for lazy in ("WindowDataset", "loader"):  # or a cold turn would time their import
-            getattr(ways.barstore, lazy)
+            getattr(feed_methods.barstore, lazy)
         return IN_PLACE[name], source
     own.mkdir()
     if name in IN_MEMORY:
-        from benchmarks.frameworks import FRAMEWORKS
+        from benchmarks.peers.frameworks import FRAMEWORKS
 
         return partial(IN_MEMORY[name], FRAMEWORKS[name](source, LOOKBACK)), own
     module, write, read = CONVERTED[name]
@@ -140,7 +140,7 @@ def serve(name: str, source: Path, own: Path) -> None:
     load(path)
     for line in sys.stdin:
         request = json.loads(line)
-        order = ways.Order(path, request["batch_size"], request["workers"])
+        order = feed_methods.Order(path, request["batch_size"], request["workers"])
         job = {"sample": sample, "warm": warm, "cold": cold}[request["job"]]
         answer = forked(partial(job, read, order, request["argument"]))
         print(json.dumps(answer), file=answers, flush=True)

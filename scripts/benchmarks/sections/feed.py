@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing
 from itertools import product
 from typing import Any
 
-from benchmarks.agreement import check
-from benchmarks.build import FRAMEWORKS
+from benchmarks.peers.agreement import check
 from benchmarks.plan import CORES, Figures, Plan
 from benchmarks.process import Failure, Server
+from benchmarks.sections.build import FRAMEWORKS
 
 OURS = ["barstore.loader", "DataLoader over WindowDataset"]
 PEERS = [
@@ -23,7 +23,7 @@ _SETUP_SECONDS, _TURN_SECONDS = 180, 60
 
 
 def feed(plan: Plan) -> Figures:
-    from benchmarks.ways import write_plain
+    from benchmarks.peers.feed_methods import write_plain
 
     store, plain = plan.store(plan.full), plan.scratch / "plain"
     write_plain(store, plain)
@@ -45,7 +45,13 @@ def feed(plan: Plan) -> Figures:
         for name in rows:
             own, sample = plan.scratch / name.replace(" ", "-"), plan.scratch / "sample.f32"
             log = stack.enter_context(own.with_suffix(".log").open("a+", errors="replace"))
-            command = [sys.executable, "-m", "benchmarks.feeder", name, sources.get(name, plain)]
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.sections.feeder",
+                name,
+                sources.get(name, plain),
+            ]
             servers[name] = stack.enter_context(closing(Server([*command, own], log)))
             expected = plan.store(plan.small) if name in FRAMEWORKS else store
             try:

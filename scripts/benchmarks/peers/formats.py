@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from benchmarks.ways import CELLS, SHAPE, Order, batched, read_plain
+from benchmarks.peers.feed_methods import CELLS, SHAPE, Order, batched, read_plain
 
 _WINDOWS_AT_ONCE = 4096
 

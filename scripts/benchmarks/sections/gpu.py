@@ -3,7 +3,7 @@
 import json
 import sys
 
-from benchmarks.agreement import check
+from benchmarks.peers.agreement import check
 from benchmarks.plan import Figures, Plan
 from benchmarks.process import Failure, measure
 
@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 900
 def gpu(plan: Plan) -> Figures | None:
     import torch
 
-    from benchmarks.ways import write_plain
+    from benchmarks.peers.feed_methods import write_plain
 
     if plan.device != "cpu" and not torch.cuda.is_available():
         print("  Skipped: torch finds no CUDA device. --device cpu tries the code without one.")
@@ -22,7 +22,7 @@ def gpu(plan: Plan) -> Figures | None:
     store, plain, out = plan.store(plan.full), plan.scratch / "plain", plan.scratch / "steps.json"
     write_plain(store, plain)
     words = [store, plain, out, plan.device, plan.batch_size, 3 * plan.seconds, plan.rounds]
-    measure([sys.executable, "-m", "benchmarks.stepper", *words], _TIMEOUT_SECONDS)
+    measure([sys.executable, "-m", "benchmarks.sections.stepper", *words], _TIMEOUT_SECONDS)
     figures = json.loads(out.read_text())
     for name in figures["rows"]:
         try:

@@ -1,6 +1,6 @@
 """qlib and pytorch-forecasting, from Parquet to a dataset of each day's closing window.
 
-    python -m benchmarks.frameworks qlib|pytorch-forecasting MARKET OUT_FILE LOOKBACK
+    python -m benchmarks.peers.frameworks qlib|pytorch-forecasting MARKET OUT_FILE LOOKBACK
 
 Both normalise over all bars, which is barstore's way only when a window is a whole day.
 They keep their data in memory. OUT_FILE is written only for the check, and the seconds that this

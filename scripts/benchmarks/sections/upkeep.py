@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import barstore
-from benchmarks.agreement import MISMATCH
+from benchmarks.peers.agreement import MISMATCH
 from benchmarks.plan import Figures, Plan, Size, build_command
 from benchmarks.process import Command, Failure, killed, measure
 

@@ -1,9 +1,9 @@
 """Each section's figures as Markdown."""
 
-from benchmarks.build import FRAMEWORKS, GROWING
-from benchmarks.feed import CASES, best_warm
-from benchmarks.gpu import LIMIT, PEER
 from benchmarks.plan import LOOKBACK, Figures, Size
+from benchmarks.sections.build import FRAMEWORKS, GROWING
+from benchmarks.sections.feed import CASES, best_warm
+from benchmarks.sections.gpu import LIMIT, PEER
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 

@@ -1,6 +1,6 @@
 """Training steps under each feed in turn, in a process of their own.
 
-python -m benchmarks.stepper STORE PLAIN OUT_JSON DEVICE BATCH_SIZE SECONDS ROUNDS
+python -m benchmarks.sections.stepper STORE PLAIN OUT_JSON DEVICE BATCH_SIZE SECONDS ROUNDS
 """
 
 import json
@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 import barstore
 from barstore.train.profiling.gpu_meter import GpuMeter
 from barstore.train.profiling.timing import Step, training_step
-from benchmarks.gpu import LIMIT, OURS, PEER
+from benchmarks.peers.feed_methods import Order, PerSample
 from benchmarks.plan import CORES, Figures
-from benchmarks.ways import Order, PerSample
+from benchmarks.sections.gpu import LIMIT, OURS, PEER
 
 _WARM_UP_STEPS = 3
 

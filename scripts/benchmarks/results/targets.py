@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from operator import ge, gt, le
 
-from benchmarks import gpu, upkeep
-from benchmarks.build import EVERY, SHORT
-from benchmarks.feed import PEERS, best_warm
 from benchmarks.plan import Figures
-from benchmarks.tables import TIMES, table
+from benchmarks.results.tables import TIMES, table
+from benchmarks.sections import gpu, upkeep
+from benchmarks.sections.build import EVERY, SHORT
+from benchmarks.sections.feed import PEERS, best_warm
 
 
 def targets(results: Figures) -> str:

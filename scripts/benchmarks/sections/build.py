@@ -5,7 +5,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.agreement import check
+from benchmarks.peers.agreement import check
 from benchmarks.plan import LOOKBACK, Figures, Plan, Size, build_command
 from benchmarks.process import Command, Failure, measure
 
@@ -73,7 +73,7 @@ def _command(name: str, market: Path, out: Path) -> Command:
         return [*build_command(market, out), "--every", 1]
     if name in ("barstore", SHORT):
         return build_command(market, out, 64 if name == SHORT else LOOKBACK)
-    module = "benchmarks.frameworks" if name in FRAMEWORKS else "benchmarks.baselines"
+    module = "benchmarks.peers.frameworks" if name in FRAMEWORKS else "benchmarks.peers.baselines"
     return [sys.executable, "-m", module, name, market, out, LOOKBACK]
 
 

@@ -1,6 +1,6 @@
 """What people do today, and the floor: one z-scored window per instrument at each close.
 
-    python -m benchmarks.baselines pandas|polars|floor MARKET OUT_FILE LOOKBACK
+    python -m benchmarks.peers.baselines pandas|polars|floor MARKET OUT_FILE LOOKBACK
 
 pandas  The usual cure for running out of memory: query 50 instruments at a time.
 polars  A careful one-off script: fast, but it holds the whole market in memory.

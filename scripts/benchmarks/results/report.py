@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.chart import draw
 from benchmarks.plan import CORES, Figures
-from benchmarks.tables import TABLES
-from benchmarks.targets import targets
+from benchmarks.results.chart import draw
+from benchmarks.results.tables import TABLES
+from benchmarks.results.targets import targets
 
 _PACKAGES = [
     "barstore", "datasets", "duckdb", "h5py", "litdata", "lmdb", "numpy", "pandas", "polars",

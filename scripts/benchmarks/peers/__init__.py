@@ -1,0 +1,1 @@
+"""The other tools that barstore is measured beside."""
