@@ -53,7 +53,7 @@ class Artifact:
                 raise self.damaged(folder, f"it is cut short or changed ({error})") from None
             if any(os.path.lexists(folder / name) for name in self.files):
                 raise self.damaged(folder, f"{MANIFEST} is unreadable ({error})") from None
-            if draft_of(Path(os.path.realpath(folder))).exists():
+            if staging_path(Path(os.path.realpath(folder))).exists():
                 advice = "it is being written, or that was cut off: then run the same command again"
             problem = f"is not a {self.noun}" if os.path.lexists(folder) else "does not exist"
             raise InputError(f"{folder} {problem}; {advice}") from None
@@ -105,7 +105,7 @@ def _bounded(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def draft_of(target: Path) -> Path:
+def staging_path(target: Path) -> Path:
     """Where a store is written before it takes its name."""
     name = os.fsencode(target.name)
     return (
@@ -118,7 +118,7 @@ def _names_in(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir() if not path.match(_DRAFTS)} - _DESKTOP_LITTER
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_partial_files(folder: Path) -> None:
     """The half-written files that a kill left in it."""
     for draft in folder.glob(_DRAFTS):
         with suppress(OSError):

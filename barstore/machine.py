@@ -10,7 +10,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def give_back_memory() -> None:
+def release_free_memory() -> None:
     """glibc keeps what other threads have freed, where this one cannot use it."""
     if sys.platform == "linux":
         with suppress(AttributeError):

@@ -107,7 +107,7 @@ def _read_toml(config: StrPath | None) -> dict[str, Any]:
     return {key.replace("-", "_"): value for key, value in table.items()}
 
 
-def whole(least: int, most: int = 2**31 - 1) -> Parser:
+def integer(least: int, most: int = 2**31 - 1) -> Parser:
     def parse(value: Any) -> int:
         try:
             number = int(value) if isinstance(value, str) else operator.index(value)

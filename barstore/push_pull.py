@@ -19,7 +19,7 @@ from barstore.atomic_write import MANIFEST, MAX_MANIFEST_BYTES, Artifact
 from barstore.errors import BarstoreError, DamageError, InputError, OutputError
 from barstore.options import StrPath, parsed
 from barstore.options import path as to_path
-from barstore.staging import drafting, need_room
+from barstore.staging import check_free_space, staging_folder
 from barstore.store.base import s3
 from barstore.store.base.flat_files import checksums
 from barstore.store.format.manifest import STORE, Manifest
@@ -89,13 +89,15 @@ def pull(url: str, out: StrPath, *, overwrite: bool = False) -> dict[str, Any]:
     """Copy what was pushed to `url` into the folder `out`, and return what was fetched."""
     url, target = url.rstrip("/"), parsed("the destination", out, to_path)
     kind, manifest, files = _fetch_description(url)
-    with drafting(target) as draft:
+    with staging_folder(target) as draft:
         with suppress(OSError):
             overwrite = overwrite or _follows(manifest, (target / MANIFEST).read_bytes())
         kind.check_destination(target, overwrite=overwrite)
         draft.start(_list_key(manifest))
         if not draft.resumed:
-            need_room(draft.result, sum(own["bytes"] for own in files.values()), f"the {kind.noun}")
+            check_free_space(
+                draft.result, sum(own["bytes"] for own in files.values()), f"the {kind.noun}"
+            )
         draft.resumed = True  # every block is worth keeping
         for name in files:
             (draft.result / name).touch()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from barstore.atomic_write import MANIFEST, draft_of, sync, writing
+from barstore.atomic_write import MANIFEST, staging_path, sync, writing
 from barstore.errors import BarstoreError, BarstoreWarning, OutputError, RemoteError
 from barstore.formatting import size
 
@@ -18,11 +18,11 @@ WORTH_KEEPING_SECONDS = 10
 """Work that took less is removed after an interruption, and simply done again."""
 
 
-class Draft:
+class StagingFolder:
     """`result` becomes the store. `work` holds scratch files, and `key` says what they are for."""
 
     def __init__(self, target: Path) -> None:
-        self.target, self.folder = target, draft_of(target)
+        self.target, self.folder = target, staging_path(target)
         self.result, self.work = self.folder / "store", self.folder / "work"
         self._key, self._old = self.folder / "key", self.folder / "old"
         self._published = self.folder / "published"
@@ -88,9 +88,9 @@ class Draft:
 
 
 @contextmanager
-def drafting(out: Path) -> Iterator[Draft]:
+def staging_folder(out: Path) -> Iterator[StagingFolder]:
     """The sole right to write `out`. Nothing stays of a draft that ends well."""
-    draft = Draft(Path(os.path.realpath(out)))
+    draft = StagingFolder(Path(os.path.realpath(out)))
     with writing(out):
         created = [folder for folder in draft.target.parents if not folder.exists()]
         try:
@@ -160,7 +160,7 @@ def exchange(first: Path, second: Path) -> bool:
     return bool(libc.renameat2(here, bytes(first), here, bytes(second), swap) == 0)
 
 
-def need_room(folder: Path, count: int, purpose: str) -> None:
+def check_free_space(folder: Path, count: int, purpose: str) -> None:
     if count > (free := shutil.disk_usage(folder).free):
         raise OutputError(
             f"{purpose} needs {size(count)} more, and the disk of {folder} has {size(free)} free; "

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import counted, duration, listed
-from barstore.machine import give_back_memory
-from barstore.pipeline.bars.market_data import Market
+from barstore.machine import release_free_memory
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder import checks
-from barstore.pipeline.builder.plan import Job, prepared
+from barstore.pipeline.builder.plan import BuildPlan, prepared
 from barstore.pipeline.builder.stored_settings import needed_by, replay
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import MarketSpec
@@ -23,7 +23,7 @@ from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.find_files import checksum_of
 from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.windows.decisions import Mask
-from barstore.pipeline.windows.find_windows import Survey
+from barstore.pipeline.windows.find_windows import WindowSet
 from barstore.pipeline.windows.normalised_rows import chunk_rows
 from barstore.pipeline.windows.time_order import TimeOrder
 from barstore.store.base.units import DAY, Ints
@@ -68,7 +68,7 @@ class RawBars:
         self._scratch = scratch
         with needed_by("run", settings):
             job = stack.enter_context(prepared(source, settings, scratch, replayed=replayed))
-        self._job: Job = job
+        self._job: BuildPlan = job
         job.budget = job.budget.narrowed(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
         self._stats = Stats.of(store["stats"])
         if settings.read.instruments and "instruments" not in given:
@@ -88,55 +88,55 @@ class RawBars:
         job = self._job
         with job.workspace(self._scratch) as space:
             market = job.read(space)
-            survey = job.survey(space, market, labels=False, fit=False)
-            self._check(market, survey)
-            self.report = checks.report(job, market, survey)
+            window_set = job.window_set(space, market, labels=False, fit=False)
+            self._check(market, window_set)
+            self.report = checks.report(job, market, window_set)
             if len(lengths := {self._bar_seconds, self.report["bar_seconds"]} - {None}) > 1:
                 job.warnings.append(
                     f"the run was trained on bars of {duration(self._bar_seconds)}, and these are "
                     f"of {duration(*lengths - {self._bar_seconds})}; check the source"
                 )
             scores = space.scratch(np.float32)
-            give_back_memory()  # the scan's, before the model wants its own
-            for piece in score(self._batches(self._chunks(space, market, survey), batch_size)):
+            release_free_memory()  # the scan's, before the model wants its own
+            for piece in score(self._batches(self._chunks(space, market, window_set), batch_size)):
                 scores.append(piece)
-            order, kept = TimeOrder(market, survey, _WINDOWS_A_PIECE), scores.mapped()
+            order, kept = TimeOrder(market, window_set, _WINDOWS_A_PIECE), scores.mapped()
             for stretch in map(order.stretch, order.spans):
-                times = market.columns.clock.local(survey.windows["time"][stretch.places])
+                times = market.columns.clock.local(window_set.windows["time"][stretch.places])
                 if self._daily:
                     times = market.bars.days.of_local(times) * DAY
                 yield times, order.instruments, stretch.instruments, kept[stretch.places]
 
-    def _check(self, market: Market, survey: Survey) -> None:
-        if not len(survey.windows):
+    def _check(self, market: MarketData, window_set: WindowSet) -> None:
+        if not len(window_set.windows):
             lookback = self._job.settings.window.fewest_bars
             reasons = [
-                f"{n:,} for {why.replace('_', ' ')}" for why, n in survey.left_out.items() if n
+                f"{n:,} for {why.replace('_', ' ')}" for why, n in window_set.left_out.items() if n
             ]
             raise InputError(
                 f"no window to score (decisions left out: {listed(reasons)}); the run needs "
                 f"{counted(lookback, 'bar')} of an instrument up to a decision, so add earlier "
                 "bars, and check --start and --end"
             )
-        checks.check_windows(self._job, market, survey, needs_fit=False)
+        checks.check_windows(self._job, market, window_set, needs_fit=False)
 
     def _chunks(
-        self, space: Workspace, market: Market, survey: Survey
+        self, space: Workspace, market: MarketData, window_set: WindowSet
     ) -> Iterator[tuple[Floats32, NDArray[np.void]]]:
         """Rows, and the windows that are decided in them, with starts that count from the first."""
         window, clipped = self._job.settings.window, 0
         rows = np.empty((0, len(self._stats.mean)), ROW_TYPE)
         results = space.run(
             "score",
-            partial(chunk_rows, market, window, survey, stats=self._stats),
-            survey.chunks,
+            partial(chunk_rows, market, window, window_set, stats=self._stats),
+            window_set.chunks,
             lambda placed: placed.chunk.rows,
         )
-        for placed, (own, count) in zip(survey.chunks, results, strict=True):
+        for placed, (own, count) in zip(window_set.chunks, results, strict=True):
             space.release(partial(market.bars.spill.discard_before, placed.chunk.instruments[-1]))
             tail = rows[-window.lookback :]  # where an instrument is cut, windows begin in it
             rows, clipped = np.concatenate([tail, own]), clipped + count
-            if len(windows := survey.windows[placed.windows].copy()):
+            if len(windows := window_set.windows[placed.windows].copy()):
                 windows["start"] -= placed.first_row - len(tail)
                 yield rows, windows
         checks.note_clipped(self._job, clipped)

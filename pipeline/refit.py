@@ -15,7 +15,7 @@ from barstore.options import StrPath, gather, parsed, path
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.resume import attempt, check_destination
 from barstore.pipeline.execution.memory_budget import plan_budget
-from barstore.pipeline.execution.resume_key import work_key
+from barstore.pipeline.execution.resume_key import resume_key
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.extend_files import copy_start
 from barstore.pipeline.output.new_manifest import manifest_of
@@ -27,7 +27,7 @@ from barstore.pipeline.settings.build_options import (
     SplitSpec,
     WindowSpec,
 )
-from barstore.staging import drafting, need_room
+from barstore.staging import check_free_space, staging_folder
 from barstore.store.base.flat_files import ArrayFile, checksums
 from barstore.store.format.index import Entries
 from barstore.store.format.manifest import DATA, INDEX, STORE, Manifest, Stats
@@ -49,8 +49,8 @@ def refit(
     """
     given, said = gather(REFIT_GROUPS, settings, None), list[str]()
     target: Path = parsed("--out", out, path)
-    with drafting(target) as draft:
-        check_destination(draft, target, overwrite=overwrite)
+    with staging_folder(target) as staging:
+        check_destination(staging, target, overwrite=overwrite)
         old = Store(path_of(store))
         split = _split(old, RefitSpec.pick(given))
         budget = plan_budget(
@@ -61,11 +61,11 @@ def refit(
             lookback=old.lookback,
             with_pandas=False,
         )
-        with attempt(draft, budget, work_key("refit", vars(old.manifest), split)) as space:
-            manifest = _Refit(space, old, split, draft.result).write(said)
-        manifest.write(draft.result)
-        check_destination(draft, target, overwrite=overwrite)
-        draft.publish(manifest.fingerprint, manifest.files)
+        with attempt(staging, budget, resume_key("refit", vars(old.manifest), split)) as space:
+            manifest = _Refit(space, old, split, staging.result).write(said)
+        manifest.write(staging.result)
+        check_destination(staging, target, overwrite=overwrite)
+        staging.publish(manifest.fingerprint, manifest.files)
         new = Store(target)
     for warning in said:
         warnings.warn(warning, BarstoreWarning, stacklevel=2)
@@ -141,7 +141,9 @@ class _Refit:
     def _all_but_rows(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         space, old, folder = self._space, self._old, self._folder
         if not (folder / DATA).exists():
-            need_room(folder, sum(own["bytes"] for own in old.manifest.files.values()), "the store")
+            check_free_space(
+                folder, sum(own["bytes"] for own in old.manifest.files.values()), "the store"
+            )
         reserve_rows(folder / DATA, *old.rows.shape)
 
         def piece(first: int) -> tuple[int, Entries]:

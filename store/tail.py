@@ -22,7 +22,7 @@ from barstore.store.time.trading_days import DayRule, TradingDays
 _KEYS = ("instrument", "time", "start", "bars")
 
 
-class Pace(NamedTuple):
+class BarInterval(NamedTuple):
     """Of the bars as the sources have them. A few new ones may not show it."""
 
     step: int
@@ -38,7 +38,7 @@ class TailRows(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Memory:
+class AppendState:
     """Lists of numbers have one for each instrument."""
 
     instruments: list[str]  # in the order in which they first came
@@ -64,7 +64,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Tail:
-    memory: Memory
+    memory: AppendState
     _reader: Any
 
     @classmethod
@@ -78,7 +78,7 @@ class Tail:
         store.check_whole(TAIL)
         try:
             reader, _ = map_ipc(store.path / TAIL)
-            memory = Memory(**json.loads(reader.schema.metadata[b"barstore"]))
+            memory = AppendState(**json.loads(reader.schema.metadata[b"barstore"]))
             sizes = {len(own) for own in (memory.instruments, memory.last_read, memory.totals)}
             if reader.schema != _schema(len(memory.values)) or len(sizes) > 1:
                 raise ValueError("it has other columns than a tail")
@@ -119,7 +119,7 @@ class Tail:
         return times, values
 
 
-def write_tail(path: Path, memory: Memory, batches: Iterator[TailRows]) -> None:
+def write_tail(path: Path, memory: AppendState, batches: Iterator[TailRows]) -> None:
     schema = _schema(len(memory.values)).with_metadata({"barstore": json.dumps(vars(memory))})
     with path.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
         for *keys, values in batches:
@@ -136,11 +136,11 @@ def local_days(store: Store) -> TradingDays:
     """A store's trading days, for its local times. Without a tail, those that its index shows."""
     if TAIL in store.manifest.files:
         memory = Tail.read(store).memory
-        return memory.rule().settle(set(memory.day_marks), Clock(None))
+        return memory.rule().trading_days(set(memory.day_marks), Clock(None))
     store.check_entries()
     days: set[int] = set()
     for first in range(0, len(store), 1 << 20):
         entries = store.entries[first : first + (1 << 20)]
         exits = entries.exit_time.view(np.int64)
         days.update(np.unique(np.append(entries.date, exits[exits != NOT_A_TIME] // DAY)).tolist())
-    return DayRule().settle({2 * day + 1 for day in days}, Clock(None))
+    return DayRule().trading_days({2 * day + 1 for day in days}, Clock(None))

@@ -30,7 +30,7 @@ _BLANK = r"(?i)^(|na|n/a|#n/a|null|none)$"
 
 
 @dataclass(frozen=True, eq=False)
-class Keyed:
+class ValueTable:
     source: str
     instruments: dict[str, int]
     times: Ints  # each once and sorted; local, in microseconds

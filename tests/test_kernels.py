@@ -8,7 +8,7 @@ import pytest
 
 import barstore
 from barstore.kernels import portable
-from barstore.pipeline.bars.spill.packing import MARK, TIME, Packing
+from barstore.pipeline.bars.spill.packing import HASH, TIME, Packing
 from markets import minutes, ragged, write
 
 compiled = pytest.importorskip("barstore.kernels.compiled")
@@ -68,7 +68,7 @@ def test_unpacking_across_segments(seed):
     for positions in (np.arange(2400), rng.integers(2400, size=999), np.arange(610, 620)):
         count = len(positions)
         both("unpack", segments, starts, fields.take([4, 0, 2], 1), positions, np.zeros((3, count)))
-        for field in (TIME, MARK):
+        for field in (TIME, HASH):
             both("unpack_whole", segments, starts, fields[:, [field]], positions, positions * 0)
 
 

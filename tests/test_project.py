@@ -20,7 +20,7 @@ from barstore.synthetic import write_market
 from barstore.train.settings import training_options
 from barstore.train.settings.run_options import (
     EvaluateSpec,
-    FeedSpec,
+    LoaderSpec,
     PredictSpec,
     SamplerSpec,
     TuneSpec,
@@ -84,7 +84,7 @@ def test_the_reference_lists_the_whole_public_surface():
     page = (ROOT / "docs/reference.md").read_text()
     groups = (*GROUPS, *training_options.GROUPS, PredictSpec, EvaluateSpec, TuneSpec, AuditSpec)
     wanted = [f"`{flag(entry.name)}" for group in groups for entry in fields(group)]
-    groups = (FeedSpec, SamplerSpec, barstore.Augment)
+    groups = (LoaderSpec, SamplerSpec, barstore.Augment)
     wanted += [f"`{entry.name}" for group in groups for entry in fields(group)]
     wanted += [f"barstore.{name}" for name in barstore.__all__ if getattr(barstore, name)]
     assert [name for name in wanted if name not in page] == []

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from barstore.errors import CheckError
 from barstore.formatting import counted, duration, listed, size
-from barstore.store.format.index_layout import Layout, label_text
+from barstore.store.format.index_layout import IndexLayout, label_text
 
 if TYPE_CHECKING:
     from barstore.store.reader import Store
@@ -105,7 +105,7 @@ def found_lines(facts: Facts) -> Iterator[Line]:
     if fewest := settings.get("min_lookback"):
         short = f"{counted(facts.get('padded') or 0, 'window')} of {fewest:,} bars or more"
         yield "padded", f"{short}, with zeros on the left"
-    horizon, *others = Layout.of(settings).horizons
+    horizon, *others = IndexLayout.of(settings).horizons
     without = f"{facts['windows'] - facts['labelled']:,} have no label"
     labels = f"{facts['labelled']:,} windows have {label_text(settings, horizon)}; {without}"
     labels += f"; also at --horizon {listed(others)}" if others else ""

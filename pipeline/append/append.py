@@ -13,13 +13,13 @@ from barstore.pipeline.append.drift import drift_warnings
 from barstore.pipeline.append.join_tail import Joiner
 from barstore.pipeline.append.new_bars import fresh_bars, scan_like, unchanged_since
 from barstore.pipeline.append.update_index import Reindexer
-from barstore.pipeline.bars.market_data import FATES, Market
+from barstore.pipeline.bars.market_data import DROP_REASONS, MarketData
 from barstore.pipeline.builder import checks
-from barstore.pipeline.builder.plan import Job, prepared
+from barstore.pipeline.builder.plan import BuildPlan, prepared
 from barstore.pipeline.builder.resume import attempt_at
 from barstore.pipeline.builder.stored_settings import needed_by, replay_store
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import Ledger, record
+from barstore.pipeline.output.bar_hashes import StoredInstruments, record
 from barstore.pipeline.output.extend_files import grown, roll_back
 from barstore.pipeline.output.new_manifest import manifest_of
 from barstore.pipeline.output.write_store import reserve_rows, write_rows
@@ -27,12 +27,12 @@ from barstore.pipeline.output.write_tail import keep_tail
 from barstore.pipeline.settings.build_options import APPEND_GROUPS
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
-from barstore.staging import Draft, drafting, need_room
+from barstore.staging import StagingFolder, check_free_space, staging_folder
 from barstore.store.base.flat_files import checksums
 from barstore.store.base.units import SECOND
-from barstore.store.format.manifest import DATA, GROWING, INDEX, MARKS, ROW_TYPE, TAIL, Manifest
+from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYPE, TAIL, Manifest
 from barstore.store.reader import Store, path_of
-from barstore.store.tail import Pace, Tail, local_days
+from barstore.store.tail import BarInterval, Tail, local_days
 
 Facts = dict[str, Any]
 
@@ -52,19 +52,21 @@ def append_bars(
     store: Store | StrPath, source: Source, given: Mapping[str, Any]
 ) -> tuple[Store, Facts]:
     """Also returns what was added."""
-    with drafting(path := path_of(store)) as draft:
-        roll_back(draft)
+    with staging_folder(path := path_of(store)) as staging:
+        roll_back(staging)
         old = Store(path)
         tail, unchanged = Tail.read(old), unchanged_since(old)
         settings, replayed = replay_store(old, given, end=None)
         with (
             needed_by("store", settings),
-            prepared(source, settings, draft.folder, replayed=replayed, unchanged=unchanged) as job,
+            prepared(
+                source, settings, staging.folder, replayed=replayed, unchanged=unchanged
+            ) as job,
         ):
             added: Facts = {"bars": 0, "windows": 0, "instruments": [], "labels": 0}
             if settings.form.sql or not all(unchanged(own) for own in job.tables if own.rows):
-                with attempt_at(job, draft) as space:
-                    added |= _Append(job, space, old, tail).run(draft)
+                with attempt_at(job, staging) as space:
+                    added |= _Append(job, space, old, tail).run(staging)
         new = Store(path)
     for warning in job.warnings:
         warnings.warn(warning, BarstoreWarning, stacklevel=3)
@@ -72,77 +74,91 @@ def append_bars(
 
 
 class _Append:
-    def __init__(self, job: Job, space: Workspace, old: Store, tail: Tail) -> None:
+    def __init__(self, job: BuildPlan, space: Workspace, old: Store, tail: Tail) -> None:
         self._job, self._space, self._old, self._tail = job, space, old, tail
         self._parts, memory = space.folder, tail.memory
-        job.pace = Pace(memory.step, memory.closed) if memory.step else None
+        job.interval = BarInterval(memory.step, memory.closed) if memory.step else None
 
-    def run(self, draft: Draft) -> Facts:
+    def run(self, staging: StagingFolder) -> Facts:
         job, space, old = self._job, self._space, self._old
-        market, ledger, pace = job.step(space, self._read)
-        if market is None or not market.fates["added"]:
+        market, stored_instruments, interval = job.step(space, self._read)
+        if market is None or not market.drop_counts["added"]:
             return {}
         first_row, window = old.manifest.rows, job.settings.window
-        survey = space.step(
-            lambda: job.survey(space, market, labels=True, fit=False, first_row=first_row)
+        window_set = space.step(
+            lambda: job.window_set(space, market, labels=True, fit=False, first_row=first_row)
         )
 
         def all_but_rows() -> Facts:
-            job.warnings += drift_warnings(space, market, window, survey, old.stats)
+            job.warnings += drift_warnings(space, market, window, window_set, old.stats)
             quality = checks.check_quality(job, space, market, local_days(old).calendar[-1] + 1)
-            rows, width = survey.rows - first_row, len(old.features)
+            rows, width = window_set.rows - first_row, len(old.features)
             needed = 2 * rows * width * ROW_TYPE.itemsize + old.manifest.files[INDEX]["bytes"]
-            need_room(self._parts, needed, "the append")
+            check_free_space(self._parts, needed, "the append")
             reserve_rows(self._parts / DATA, rows, width)
-            reindexer = Reindexer(old, self._tail.memory, job.settings, market, survey)
+            reindexer = Reindexer(old, self._tail.memory, job.settings, market, window_set)
             counts = reindexer.write(space, self._parts / INDEX)
             path = self._parts / TAIL
-            keep_tail(space, path, market, window, survey, ledger, pace, counts["windows"])
+            keep_tail(
+                space,
+                path,
+                market,
+                window,
+                window_set,
+                stored_instruments,
+                interval,
+                counts["windows"],
+            )
             space.require(*(self._parts / name for name in old.manifest.files))
-            found = {"quality": quality, "missing_cells": survey.missing_cells}
-            return checks.report(job, market, survey) | found | counts
+            found = {"quality": quality, "missing_cells": window_set.missing_cells}
+            return checks.report(job, market, window_set) | found | counts
 
         report = job.step(space, all_but_rows)
         space.require(*(self._parts / name for name in old.manifest.files))
         report["clipped_cells"] = write_rows(
-            space, self._parts / DATA, market, window, survey, old.stats, first_row
+            space, self._parts / DATA, market, window, window_set, old.stats, first_row
         )
         checks.note_clipped(job, report["clipped_cells"])
         check_unchanged(job.tables)
         old.check_not_replaced(or_appended=True)
-        with grown(draft, old.manifest, self._parts):
-            manifest = self._manifest(draft.result, market, report, survey.rows)
-            manifest.write(draft.result)
-            draft.publish(manifest.fingerprint, manifest.files)
+        with grown(staging, old.manifest, self._parts):
+            manifest = self._manifest(staging.result, market, report, window_set.rows)
+            manifest.write(staging.result)
+            staging.publish(manifest.fingerprint, manifest.files)
         return {
-            "bars": market.fates["added"],
+            "bars": market.drop_counts["added"],
             "windows": manifest.windows - len(old),
-            "instruments": sorted(ledger.last.keys() - self._tail.memory.instruments),
+            "instruments": sorted(stored_instruments.last.keys() - self._tail.memory.instruments),
             "labels": report["labelled"] - old.manifest.report["labelled"],
             "quality": report["quality"],
         }
 
-    def _read(self) -> tuple[Market | None, Ledger, Pace]:
+    def _read(self) -> tuple[MarketData | None, StoredInstruments, BarInterval]:
         job, space, old, memory = self._job, self._space, self._old, self._tail.memory
-        scanned, ledger = scan_like(job, space, old, memory), Ledger.of(memory)
+        scanned, stored_instruments = (
+            scan_like(job, space, old, memory),
+            StoredInstruments.of(memory),
+        )
         fresh = fresh_bars(job, space, old, self._tail, scanned)
         step = round((scanned.bars.bar_seconds() or 0) * SECOND)
         if not fresh.counts.any():
-            return None, ledger, Pace(step, False)
+            return None, stored_instruments, BarInterval(step, False)
         # New checksums are about to be taken of these, and would hide any damage.
         old.check_whole(INDEX)
         old.check_entries()
         for name in GROWING:
             old.check_whole(name, -1)
         self._note_strangeness(scanned, step)
-        scanned.fates["already_stored"] = int((scanned.bars.counts - fresh.counts).sum())
-        before = old.manifest.files[MARKS]["bytes"]
-        ledger = record(space, self._parts, ledger, fresh, fresh.counts, before)
+        scanned.drop_counts["already_stored"] = int((scanned.bars.counts - fresh.counts).sum())
+        before = old.manifest.files[HASHES]["bytes"]
+        stored_instruments = record(
+            space, self._parts, stored_instruments, fresh, fresh.counts, before
+        )
         joiner = Joiner(job, old, self._tail, scanned)
-        pace = joiner.plan.pace if joiner.plan else job.pace or Pace(step, False)
-        return joiner.join(space, fresh), ledger, pace
+        interval = joiner.plan.interval if joiner.plan else job.interval or BarInterval(step, False)
+        return joiner.join(space, fresh), stored_instruments, interval
 
-    def _note_strangeness(self, scanned: Market, step: int) -> None:
+    def _note_strangeness(self, scanned: MarketData, step: int) -> None:
         memory, names, said = self._tail.memory, scanned.bars.instruments, self._job.warnings
         if memory.step and step != memory.step and scanned.bars.counts.max() > 16:
             said.append(
@@ -155,7 +171,7 @@ class _Append:
                 f"({listed(memory.instruments, 3)}); check that they are spelled alike"
             )
 
-    def _manifest(self, folder: Path, market: Market, new: Facts, rows: int) -> Manifest:
+    def _manifest(self, folder: Path, market: MarketData, new: Facts, rows: int) -> Manifest:
         job, old = self._job, self._old.manifest
         now = job.settings.to_json()
         changed = {name: now[name] for name in ("end", "universe", "labels", "night_dates")}
@@ -182,10 +198,10 @@ class _Append:
         )
 
 
-def _row_counts(market: Market) -> Counter[str]:
-    counts = Counter({fate: market.fates[fate] for fate in (*FATES, "already_stored")})
-    counts.update(bars=market.fates["added"] - market.fates["completed"])
-    counts.update(merged=market.fates["completed"])
+def _row_counts(market: MarketData) -> Counter[str]:
+    counts = Counter({fate: market.drop_counts[fate] for fate in (*DROP_REASONS, "already_stored")})
+    counts.update(bars=market.drop_counts["added"] - market.drop_counts["completed"])
+    counts.update(merged=market.drop_counts["completed"])
     total = market.row_counts()["total"]
     counts.update(not_selected=total - counts.total(), total=total)
     return counts

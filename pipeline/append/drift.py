@@ -3,11 +3,11 @@
 import numpy as np
 
 from barstore.formatting import listed
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import WindowSpec
 from barstore.pipeline.windows.chunks import LoadedChunk
-from barstore.pipeline.windows.find_windows import STORED_START, PlacedChunk, Survey
+from barstore.pipeline.windows.find_windows import STORED_START, PlacedChunk, WindowSet
 from barstore.store.format.manifest import Stats
 from barstore.store.stats.moments import RunningStats
 
@@ -17,7 +17,7 @@ MOST_SPREAD = 5
 
 
 def drift_warnings(
-    space: Workspace, market: Market, window: WindowSpec, survey: Survey, stats: Stats
+    space: Workspace, market: MarketData, window: WindowSpec, window_set: WindowSet, stats: Stats
 ) -> list[str]:
     def of_chunk(placed: PlacedChunk) -> list[RunningStats]:
         loaded = LoadedChunk(market, window, placed.chunk)
@@ -27,7 +27,7 @@ def drift_warnings(
         return RunningStats.of_blocks(loaded.values(new), np.ones(len(new)), np.zeros(1, np.int64))
 
     seen, (mean, std) = RunningStats.empty(len(stats.mean)), stats.moments
-    for found in space.run("drift", of_chunk, survey.chunks, lambda own: own.chunk.rows):
+    for found in space.run("drift", of_chunk, window_set.chunks, lambda own: own.chunk.rows):
         seen = seen.merge(found[0]) if found else seen
     with np.errstate(all="ignore"):
         shifts = np.where(seen.weight > 0, (seen.mean - mean) / std, 0)

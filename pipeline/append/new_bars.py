@@ -7,18 +7,18 @@ import numpy as np
 
 from barstore.errors import InputError
 from barstore.formatting import counted, listed
-from barstore.pipeline.append.match_stored import Recogniser
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.append.match_stored import StoredBarMatcher
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.sorted_bars import Bars
-from barstore.pipeline.builder.plan import Job
+from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import Ledger
+from barstore.pipeline.output.bar_hashes import StoredInstruments
 from barstore.pipeline.sources.parsing.utc_offsets import Offsets
 from barstore.pipeline.sources.sql.query import uses_history
 from barstore.pipeline.sources.table import Table
 from barstore.store.base.units import Ints
 from barstore.store.reader import Store
-from barstore.store.tail import Memory, Tail
+from barstore.store.tail import AppendState, Tail
 from barstore.store.time.clock import AS_WRITTEN, Clock
 
 
@@ -34,7 +34,7 @@ def unchanged_since(store: Store) -> Callable[[Table], bool]:
     )
 
 
-def scan_like(job: Job, space: Workspace, store: Store, memory: Memory) -> Market:
+def scan_like(job: BuildPlan, space: Workspace, store: Store, memory: AppendState) -> MarketData:
     """On the store's clock, and with its values."""
     if differing := set(job.columns.values) ^ set(memory.values):
         raise InputError(
@@ -45,10 +45,10 @@ def scan_like(job: Job, space: Workspace, store: Store, memory: Memory) -> Marke
     seen = {
         (day, offset): (first, last, "the store") for day, offset, first, last in memory.offsets
     }
-    return job.scan(space, marked=True, offsets=Offsets(seen))
+    return job.scan(space, hashed=True, offsets=Offsets(seen))
 
 
-def _clock(job: Job, store: Store, memory: Memory) -> Clock:
+def _clock(job: BuildPlan, store: Store, memory: AppendState) -> Clock:
     clock, zone = job.columns.clock, AS_WRITTEN if memory.offsets else memory.zone
     if clock.zone == zone:
         return clock
@@ -66,10 +66,12 @@ def _clock(job: Job, store: Store, memory: Memory) -> Clock:
     )
 
 
-def fresh_bars(job: Job, space: Workspace, store: Store, tail: Tail, market: Market) -> Bars:
+def fresh_bars(
+    job: BuildPlan, space: Workspace, store: Store, tail: Tail, market: MarketData
+) -> Bars:
     """Those after each instrument's last stored one. All others must be what was stored."""
-    bars, ledger = market.bars, Ledger.of(tail.memory)
-    recogniser = Recogniser(store, ledger, bars, tail.memory.read_from)
+    bars, stored_instruments = market.bars, StoredInstruments.of(tail.memory)
+    recogniser = StoredBarMatcher(store, stored_instruments, bars, tail.memory.read_from)
     count, example = 0, ""
     for owners, times, unknown in recogniser.strangers(space):
         count += int(np.count_nonzero(unknown))
@@ -84,7 +86,7 @@ def fresh_bars(job: Job, space: Workspace, store: Store, tail: Tail, market: Mar
     return replace(bars, first=bars.first + old, counts=bars.counts - old)
 
 
-def bar_name(market: Market, instrument: int, time: int) -> str:
+def bar_name(market: MarketData, instrument: int, time: int) -> str:
     return f"{market.bars.instruments[instrument]} at {market.columns.clock.text(int(time))}"
 
 
@@ -95,9 +97,9 @@ def too_late(store: Store, problem: str) -> InputError:
     )
 
 
-def _check_overlap(job: Job, tail: Tail, market: Market, old: Ints) -> None:
+def _check_overlap(job: BuildPlan, tail: Tail, market: MarketData, old: Ints) -> None:
     """A query that looks back has had enough history if it gives the last stored bar again."""
-    bars, ids = market.bars, Ledger.of(tail.memory).ids(market.bars.instruments)
+    bars, ids = market.bars, StoredInstruments.of(tail.memory).ids(market.bars.instruments)
     going_on = np.flatnonzero((ids >= 0) & (old < bars.counts))
     wrong = old[going_on] == 0
     if not wrong.any() and not (job.settings.market.resample or job.settings.market.calendar):

@@ -10,7 +10,7 @@ from barstore.options import StrPath, gather
 from barstore.pipeline.audit.check_feature_leaks import check_features
 from barstore.pipeline.audit.check_splits import check_labels, check_stats
 from barstore.pipeline.audit.check_truncation import check_windows
-from barstore.pipeline.audit.rebuild import Laboratory
+from barstore.pipeline.audit.rebuild import Rebuilder
 from barstore.pipeline.settings.build_options import AUDIT_GROUPS, AuditSpec
 from barstore.pipeline.sources.open_sources import Source
 from barstore.store.reader import Store, as_store
@@ -27,10 +27,10 @@ def audit(store: Store | StrPath, source: Source = None, **settings: Any) -> dic
     opened.check_entries()
     beside = opened.path.parent if os.access(opened.path.parent, os.W_OK) else None
     reading = {name: own for name, own in given.items() if name not in vars(spec)}
-    lab, rng = Laboratory(opened, source, reading, beside), np.random.default_rng(spec.seed)
+    rebuilder, rng = Rebuilder(opened, source, reading, beside), np.random.default_rng(spec.seed)
     checks = {
-        "windows": check_windows(lab, spec.cuts, rng),
-        "statistics": check_stats(lab),
+        "windows": check_windows(rebuilder, spec.cuts, rng),
+        "statistics": check_stats(rebuilder),
         "labels": check_labels(opened),
         "features": check_features(opened, rng),
     }

@@ -5,7 +5,7 @@ import numpy as np
 from barstore.errors import NoWindowError
 from barstore.formatting import counted
 from barstore.pipeline.audit.findings import Check, finding
-from barstore.pipeline.audit.rebuild import Laboratory
+from barstore.pipeline.audit.rebuild import Rebuilder
 from barstore.pipeline.settings.build_options import SplitSpec
 from barstore.store.format.index import PURGED, SPLITS
 from barstore.store.reader import Store
@@ -22,24 +22,30 @@ def _splitter(store: Store) -> Splitter:
     return Splitter.of(split.boundaries, split.embargo, local_days(store))
 
 
-def check_stats(lab: Laboratory) -> Check:
-    store, starts = lab.store, _splitter(lab.store).starts
-    donor, text = store.manifest.settings["stats_from"], fitted_until(store)
+def check_stats(rebuilder: Rebuilder) -> Check:
+    store, starts = rebuilder.store, _splitter(rebuilder.store).starts
+    stats_source, text = store.manifest.settings["stats_from"], fitted_until(store)
     if not len(starts):
         return _NO_BOUNDARY
     if text is None:
-        return Check(f"they are those of {donor}, which does not say when they end", skipped=True)
+        return Check(
+            f"they are those of {stats_source}, which does not say when they end", skipped=True
+        )
     until, summary = int(np.datetime64(text, "us").astype(np.int64)), f"bars up to {text[:19]}"
-    if donor:
-        problem = f"the statistics of {donor} were fitted on {summary}, past the first boundary"
+    if stats_source:
+        problem = (
+            f"the statistics of {stats_source} were fitted on {summary}, past the first boundary"
+        )
         found = [finding(store, problem, None, None)] if until >= starts[0] else []
-        return Check(f"those of {donor}, fitted on {summary}", found)
+        return Check(f"those of {stats_source}, fitted on {summary}", found)
     old, found = store.stats, []
     try:
-        new = lab.stats(min(until, int(starts[0]) - 1))
+        new = rebuilder.stats(min(until, int(starts[0]) - 1))
     except NoWindowError:
         return Check(summary, [finding(store, f"the {summary} make no window", None, None)])
-    off = np.maximum(abs(new.mean - old.mean), abs(new.std - old.std)) > lab.tolerance * old.std
+    off = (
+        np.maximum(abs(new.mean - old.mean), abs(new.std - old.std)) > rebuilder.tolerance * old.std
+    )
     for place in np.flatnonzero(off):
         problem = (
             f"{store.features[place]} is normalised by {old.mean[place]:.7g} and "

@@ -8,7 +8,7 @@ import numpy as np
 from barstore.errors import InputError
 from barstore.formatting import counted
 from barstore.pipeline.audit.findings import Check, Finding, finding
-from barstore.pipeline.audit.rebuild import Laboratory
+from barstore.pipeline.audit.rebuild import Rebuilder
 from barstore.store.base.units import Ints
 from barstore.store.reader import Store
 from barstore.store.tail import local_days
@@ -27,15 +27,15 @@ class _Cut:
     windows: dict[str, Ints]  # by instrument, those from the first day up to the cut
 
 
-def check_windows(lab: Laboratory, count: int, rng: np.random.Generator) -> Check:
-    store, found, compared = lab.store, dict[str | None, Finding](), 0
+def check_windows(rebuilder: Rebuilder, count: int, rng: np.random.Generator) -> Check:
+    store, found, compared = rebuilder.store, dict[str | None, Finding](), 0
     # One in each part of the history but for its very end, where little is cut off.
     places = (np.arange(count) + rng.random(count)) / count * 0.9 * len(store)
     cuts = [_cut(store, number, rng) for number in dict.fromkeys(places.astype(int).tolist())]
     for cut in cuts:
         compared += sum(len(own[-_WINDOWS:]) for own in cut.windows.values())
-        findings = _differences(lab, cut, cut.until)
-        if findings and not found and (uncut := _differences(lab, cut, None)):
+        findings = _differences(rebuilder, cut, cut.until)
+        if findings and not found and (uncut := _differences(rebuilder, cut, None)):
             raise InputError(
                 f"the sources no longer give the windows of {store.path}, even uncut: "
                 f"{uncut[0]['problem']}; audit with the bars that it was built from"
@@ -58,20 +58,20 @@ def _cut(store: Store, number: int, rng: np.random.Generator) -> _Cut:
     return _Cut(int(time.astype(np.int64)), day, first_day, windows)
 
 
-def _differences(lab: Laboratory, cut: _Cut, until: int | None) -> list[Finding]:
-    settings, report = lab.store.manifest.settings, lab.store.manifest.report
+def _differences(rebuilder: Rebuilder, cut: _Cut, until: int | None) -> list[Finding]:
+    settings, report = rebuilder.store.manifest.settings, rebuilder.store.manifest.report
     changes = {"start": day_text(cut.first_day), "end": settings["end"] or report["last_day"]}
-    if not local_days(lab.store).rule.has_nights:  # or else the others' bars settle the days
+    if not local_days(rebuilder.store).rule.has_nights:  # or else the others' bars settle the days
         changes["instruments"] = list(cut.windows)
     when = "now" if until is None else f"without the bars after {Clock(None).text(until)}"
-    with lab.rebuilt(until, **changes) as again:
-        return [own for name in cut.windows for own in _compare(lab, cut, name, again, when)]
+    with rebuilder.rebuilt(until, **changes) as again:
+        return [own for name in cut.windows for own in _compare(rebuilder, cut, name, again, when)]
 
 
 def _compare(
-    lab: Laboratory, cut: _Cut, name: str, again: Store | None, when: str
+    rebuilder: Rebuilder, cut: _Cut, name: str, again: Store | None, when: str
 ) -> Iterator[Finding]:
-    store, ours, theirs = lab.store, cut.windows[name], np.empty(0, np.intp)
+    store, ours, theirs = rebuilder.store, cut.windows[name], np.empty(0, np.intp)
     times, made = store.entries.time[ours], np.empty(0, "M8[us]")
     if again is not None and name in again.instruments:
         theirs = np.flatnonzero(again.entries.instrument == again.instruments.index(name))
@@ -85,7 +85,7 @@ def _compare(
         return
     ours, stats = ours[-_WINDOWS:], store.stats
     stored, rebuilt = store.windows(ours), again.windows(theirs[-_WINDOWS:])
-    differs = ~np.isclose(rebuilt, stored, lab.tolerance, lab.tolerance)
+    differs = ~np.isclose(rebuilt, stored, rebuilder.tolerance, rebuilder.tolerance)
     for place in np.flatnonzero(differs.any((0, 1))):
         window, row = np.argwhere(differs[..., place])[-1]
         values = np.array([own[window, row, place] for own in (stored, rebuilt)], np.float64)

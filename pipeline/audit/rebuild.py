@@ -9,19 +9,19 @@ from typing import Any
 from barstore.errors import InputError, NoWindowError
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.build import write_store
-from barstore.pipeline.builder.plan import Job, prepared
+from barstore.pipeline.builder.plan import BuildPlan, prepared
 from barstore.pipeline.builder.stored_settings import needed_by, replay_store
 from barstore.pipeline.execution.workspace import Workspace, workspace
 from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.windows.fit_stats import fit
 from barstore.store.format.manifest import TAIL, Stats
 from barstore.store.reader import Store
-from barstore.store.tail import Pace, Tail
+from barstore.store.tail import BarInterval, Tail
 
 _NO_SPLITS = {"valid_from": None, "test_from": None, "embargo": 0, "labels": None}
 
 
-class Laboratory:
+class Rebuilder:
     def __init__(
         self, store: Store, source: Source, given: Mapping[str, Any], scratch: Path | None
     ) -> None:
@@ -29,7 +29,7 @@ class Laboratory:
         self._given = {name: own for name, own in given.items() if name != "labels"}
         self._source = _sources_of(store) if source is None else source
         memory = Tail.read(store).memory if TAIL in store.manifest.files else None
-        self._pace = Pace(memory.step, memory.closed) if memory and memory.step else None
+        self._interval = BarInterval(memory.step, memory.closed) if memory and memory.step else None
         refitted = "refitted_from" in store.manifest.report
         self.tolerance = 2e-4 if refitted else 1e-6
         """In deviations. A refit rounds its values a second time."""
@@ -49,12 +49,14 @@ class Laboratory:
     def stats(self, until: int) -> Stats:
         with self._job(until, {"stats_from": None}) as (job, space):
             market = job.read(space)
-            survey = job.survey(space, market, labels=False, fit=True)
-            checks.check_windows(job, market, survey, needs_fit=False)
-            return fit(space, market, job.settings.window, survey, [])
+            window_set = job.window_set(space, market, labels=False, fit=True)
+            checks.check_windows(job, market, window_set, needs_fit=False)
+            return fit(space, market, job.settings.window, window_set, [])
 
     @contextmanager
-    def _job(self, until: int | None, changes: dict[str, Any]) -> Iterator[tuple[Job, Workspace]]:
+    def _job(
+        self, until: int | None, changes: dict[str, Any]
+    ) -> Iterator[tuple[BuildPlan, Workspace]]:
         settings, replayed = replay_store(self.store, self._given, **_NO_SPLITS | changes)
         scratch = self._scratch or Path(tempfile.gettempdir())
         with (
@@ -62,7 +64,7 @@ class Laboratory:
             prepared(self._source, settings, scratch, replayed=replayed, until=until) as job,
             workspace(scratch, job.budget) as space,
         ):
-            job.pace = self._pace
+            job.interval = self._interval
             yield job, space
 
 

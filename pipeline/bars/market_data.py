@@ -15,27 +15,33 @@ from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.pipeline.sources.parsing.night_dates import NightDates
 from barstore.pipeline.sources.parsing.utc_offsets import Offsets
-from barstore.pipeline.sources.scan.batches import Selection, Tally
+from barstore.pipeline.sources.scan.batches import RowFilter, ScanCounts
 from barstore.pipeline.sources.scan.column_map import Columns
-from barstore.pipeline.sources.scan.scanner import Piece, Scanner, cut_pieces
+from barstore.pipeline.sources.scan.scanner import Scanner, ScanTask, plan_scan_tasks
 from barstore.pipeline.sources.table import Table
 from barstore.store.base.sorted_arrays import search
 from barstore.store.base.units import DAY, Ints
 from barstore.store.time.clock import AS_WRITTEN, day_number
 from barstore.store.time.trading_days import DayRule
 
-FATES = ("placeholders", "equal_duplicates", "overruled_duplicates", "outside_hours", "merged")
+DROP_REASONS = (
+    "placeholders",
+    "equal_duplicates",
+    "overruled_duplicates",
+    "outside_hours",
+    "merged",
+)
 _PIECE_ROWS = 1 << 19
 _LONG_BARS = 100
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Market:
+class MarketData:
     columns: Columns
     bars: Bars
     missing: Ints  # cells per value column, in every spilled row
-    fates: Counter[str]  # of the rows that were selected and are not bars
-    tally: Tally
+    drop_counts: Counter[str]  # of the rows that were selected and are not bars
+    tally: ScanCounts
     inverted: bool  # some high is below its low
     night_dates: NightDates
     read_from: int | None  # a calendar day before which most instruments' bars were not read
@@ -56,16 +62,18 @@ class Market:
     def row_counts(self) -> dict[str, int]:
         """What became of every row of the sources."""
         total = sum(self.rows_of(own.table) for own in self.columns.tables)
-        known = {fate: self.fates[fate] for fate in FATES} | {"bars": int(self.bars.counts.sum())}
+        known = {fate: self.drop_counts[fate] for fate in DROP_REASONS} | {
+            "bars": int(self.bars.counts.sum())
+        }
         return {"total": total, "not_selected": total - sum(known.values()), **known}
 
 
 @dataclass
 class _Scanned:
     spilled: Spilled
-    tally: Tally
+    tally: ScanCounts
 
-    def absorb(self, _: Piece, result: tuple[Spilled, Tally]) -> None:
+    def absorb(self, _: ScanTask, result: tuple[Spilled, ScanCounts]) -> None:
         self.spilled.update(result[0])
         self.tally.update(result[1])
 
@@ -77,22 +85,22 @@ def read_market(
     rule: DayRule,
     *,
     stop_day: int | None,
-    marked: bool,
+    hashed: bool,
     offsets: Offsets,
-) -> Market:
+) -> MarketData:
     """`offsets` are those of earlier bars, which the clock must fit too."""
     read, window = settings.read, settings.window
-    writer = SpillWriter(space, columns, has_nights=rule.has_nights, marked=marked)
-    state = _Scanned(Spilled.of(columns), Tally(offsets=offsets))
+    writer = SpillWriter(space, columns, has_nights=rule.has_nights, hashed=hashed)
+    state = _Scanned(Spilled.of(columns), ScanCounts(offsets=offsets))
     share = columns.total_rows // (4 * space.budget.threads)
     piece_rows = min(_PIECE_ROWS, max(share, _PIECE_ROWS // 4))
 
-    def spill(_: _Scanned, piece: Piece) -> tuple[Spilled, Tally]:
-        return writer.write(piece, piece.rows, scanner.batches(piece, own := Tally())), own
+    def spill(_: _Scanned, piece: ScanTask) -> tuple[Spilled, ScanCounts]:
+        return writer.write(piece, piece.rows, scanner.batches(piece, own := ScanCounts())), own
 
-    def scan(selection: Selection) -> Market:
+    def scan(selection: RowFilter) -> MarketData:
         nonlocal state
-        pieces = cut_pieces(columns.tables, selection, piece_rows)
+        pieces = plan_scan_tasks(columns.tables, selection, piece_rows)
         # A stream may be tied to the thread that made it, as a database's cursor is.
         state = space.fold(
             "scan",
@@ -114,16 +122,16 @@ def read_market(
         # Its refusal says more than that of a duplicate would.
         spilled.night_dates.need_moving(settings.market)
         bars = BarSorter(space, spilled.read(space), timed, rule, read.duplicates, scanner).sort()
-        fates = Counter(
+        drop_counts = Counter(
             placeholders=spilled.placeholders,
             equal_duplicates=bars.equal_duplicates,
             overruled_duplicates=bars.overruled_duplicates,
         )
-        return Market(
+        return MarketData(
             columns=timed,
             bars=bars,
             missing=spilled.missing,
-            fates=fates,
+            drop_counts=drop_counts,
             tally=tally,
             read_from=first_day,
             inverted=spilled.inverted,
@@ -142,13 +150,13 @@ def read_market(
         first_day = day_number(read.start) - 14 - window.lookback // 24
     wanted = frozenset(read.instruments) if read.instruments else None
     with closing(Scanner(columns, space.budget)) as scanner:
-        market = scan(Selection(first_day, stop_day, wanted))
+        market = scan(RowFilter(first_day, stop_day, wanted))
         if not market.bars.instruments:
             raise _no_bars(market, settings)
         if read.start and first_day is not None:
             start = market.bars.days.begins(day_number(read.start))
             if short := _short_of_history(market, start, window.lookback):
-                market = scan(Selection(None, first_day, short))
+                market = scan(RowFilter(None, first_day, short))
     return market
 
 
@@ -163,7 +171,7 @@ def stop_day(settings: BuildSettings, until: int | None) -> int | None:
     return min(days) + 1 + (15 if spec.day_start else spec.retimes) if days else None
 
 
-def _short_of_history(market: Market, start: int, lookback: int) -> frozenset[str]:
+def _short_of_history(market: MarketData, start: int, lookback: int) -> frozenset[str]:
     """Instruments whose first window, or a value that fills it, may lie further back."""
     bars = market.bars
     stops = bars.first + bars.counts
@@ -176,10 +184,10 @@ def _short_of_history(market: Market, start: int, lookback: int) -> frozenset[st
     return frozenset(bars.instruments[n] for n in np.flatnonzero(short))
 
 
-def _no_bars(market: Market, settings: BuildSettings) -> InputError:
+def _no_bars(market: MarketData, settings: BuildSettings) -> InputError:
     read, (first, *others) = settings.read, market.columns.tables
     where = f"{first.table.name}" + (f" and {counted(len(others), 'other file')}" if others else "")
-    if market.fates["placeholders"]:
+    if market.drop_counts["placeholders"]:
         return NoWindowError(f"every close in {where} is 0; check that it holds prices")
     if not (read.instruments or read.start or read.end):
         return InputError(f"{where} holds no bar; check the export")

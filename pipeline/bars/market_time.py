@@ -8,23 +8,23 @@ from barstore.errors import InputError, SettingsError
 from barstore.formatting import duration, listed
 from barstore.pipeline.bars import trading_hours
 from barstore.pipeline.bars.exchange_calendar import Exchange
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.resample import merge_rule, merged
-from barstore.pipeline.bars.rewrite import Stretch, respill
+from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import BuildSettings, MarketSpec
 from barstore.pipeline.sources.parsing.column_names import BAR_STARTS, folded
 from barstore.pipeline.sources.parsing.night_dates import true_times
-from barstore.store.base.sorted_arrays import firsts, search
+from barstore.store.base.sorted_arrays import group_starts, search
 from barstore.store.base.units import DAY, HOUR, SECOND, Ints
-from barstore.store.tail import Pace
+from barstore.store.tail import BarInterval
 from barstore.store.time.clock import LATEST, clock_text, day_number
 from barstore.store.time.trading_days import DayRule
 
 _PROFILE_BARS = 1 << 16
 
 
-def with_schedule(market: Market, settings: BuildSettings, exchange: Exchange) -> Market:
+def with_schedule(market: MarketData, settings: BuildSettings, exchange: Exchange) -> MarketData:
     first, last = market.bars.calendar[[0, -1]].tolist()
     zone = market.columns.clock.zone if not market.columns.clock.changes else None
     last = min(last, day_number(settings.read.end)) if settings.read.end else last
@@ -32,38 +32,38 @@ def with_schedule(market: Market, settings: BuildSettings, exchange: Exchange) -
     return replace(market, schedule=exchange.schedule(min(first, last), last, zone))
 
 
-def nights_need_moving(market: Market, spec: MarketSpec) -> bool:
+def nights_need_moving(market: MarketData, spec: MarketSpec) -> bool:
     named = market.columns.has_trading_dates and market.bars.days.rule.has_nights and spec.day_start
     found = market.night_dates.need_moving(spec) or (named and not spec.night_dates)
     return bool(found) and not market.columns.nights_moved
 
 
-def with_true_nights(space: Workspace, market: Market, *, marked: bool) -> Market:
+def with_true_nights(space: Workspace, market: MarketData, *, hashed: bool) -> MarketData:
     rule = market.bars.days.rule
     dates = np.array(sorted(market.bars.dates), np.int64)
 
-    def change(bars: Stretch) -> tuple[Stretch, dict[str, int]]:
+    def change(bars: BarBlock) -> tuple[BarBlock, dict[str, int]]:
         return replace(bars, times=true_times(bars.times, rule.start, dates)), {}
 
-    return respill(space, market, change, replace(rule, known=dates), marked=marked)
+    return rewrite_bars(space, market, change, replace(rule, known=dates), hashed=hashed)
 
 
-class Plan:
+class MarketTimePlan:
     """`spec` has what was guessed filled in, for `predict` and `append` to repeat."""
 
     def __init__(
         self,
-        market: Market,
+        market: MarketData,
         settings: BuildSettings,
         exchange: Exchange | None,
         notes: list[str],
-        pace: Pace | None,
+        interval: BarInterval | None,
         until: int | None,
     ) -> None:
         self._market, self._clock, self._notes = market, market.columns.clock, notes
         self._skip_missing = settings.window.skips_missing
         self.spec, rule, bars = settings.market, market.bars.days.rule, market.bars
-        self._step = pace.step if pace else round((bars.bar_seconds() or 0) * SECOND)
+        self._step = interval.step if interval else round((bars.bar_seconds() or 0) * SECOND)
         profile = bars.times_of_day(_PROFILE_BARS)
         if not self.spec.stamp and (self.spec.resample or exchange) and 0 < self._step < DAY:
             self._guess_stamp(profile)
@@ -84,7 +84,7 @@ class Plan:
         lead = (rule.start - profile) % DAY
         ran_up = bool(((lead > 0) & (lead <= max(HOUR, self._step))).any())
         closed = self.spec.stamp == "start" or (self.spec.stamp == "end" and ran_up)
-        self.pace = Pace(self._step, closed := pace.closed if pace else closed)
+        self.interval = BarInterval(self._step, closed := interval.closed if interval else closed)
         self._hours = None
         if exchange and market.schedule:
             rule = replace(rule, known=market.schedule.days)
@@ -94,14 +94,14 @@ class Plan:
                 notes.append(f"--calendar {exchange.name} has no night, so it gives only the days")
         self._before = replace(rule, closed=closed)
         self.rule: DayRule = replace(rule, closed=closed or bool(self.spec.resample))
-        self._buckets = self._plan_buckets(profile, pace) if self.spec.resample else None
+        self._buckets = self._plan_buckets(profile, interval) if self.spec.resample else None
         self._stop = LATEST if until is None else int(self._clock.times(np.array([until]))[0]) + 1
         if end := settings.read.end:
-            days = replace(rule.settle(bars.marks, self._clock), rule=self.rule)
+            days = replace(rule.trading_days(bars.day_codes, self._clock), rule=self.rule)
             self._stop = min(self._stop, days.begins(day_number(end) + 1))
 
-    def apply(self, space: Workspace) -> Market:
-        return respill(space, self._market, self.change, self.rule, self.ends)
+    def apply(self, space: Workspace) -> MarketData:
+        return rewrite_bars(space, self._market, self.change, self.rule, self.ends)
 
     def selected_counts(self) -> Ints:
         """Of each instrument's bars, how many are not after --end."""
@@ -131,10 +131,10 @@ class Plan:
         self.spec = replace(self.spec, stamp=stamp)
         self._notes.append(f"a bar's time is taken to be its {stamp}; --stamp says otherwise")
 
-    def _plan_buckets(self, profile: Ints, pace: Pace | None) -> trading_hours.Buckets:
+    def _plan_buckets(self, profile: Ints, interval: BarInterval | None) -> trading_hours.Buckets:
         spec, bars, rule = self.spec, self._market.bars, self._before
         span = round(spec.resample.total_seconds()) * SECOND if spec.resample else 0
-        if not pace and (span < self._step or span % max(int(np.gcd.reduce(bars.steps())), 1)):
+        if not interval and (span < self._step or span % max(int(np.gcd.reduce(bars.steps())), 1)):
             raise SettingsError(
                 f"--resample {duration(span / SECOND)} is not a whole number of these bars, which "
                 f"are {duration(self._step / SECOND)} long; choose a multiple of that"
@@ -167,7 +167,7 @@ class Plan:
         # The second differs where summer time begins within the span.
         return np.minimum(times + (ends - local), self._clock.times(ends - 1) + 1)
 
-    def change(self, bars: Stretch) -> tuple[Stretch, dict[str, int]]:
+    def change(self, bars: BarBlock) -> tuple[BarBlock, dict[str, int]]:
         ends = self.ends(bars.times)
         selected = inside = ends < self._stop
         if schedule := self._market.schedule:
@@ -177,14 +177,14 @@ class Plan:
             else:
                 local = local + self._length
                 inside = selected & (
-                    rule.is_night(local) | np.isin(rule.turns(local), schedule.days)
+                    rule.is_night(local) | np.isin(rule.periods(local), schedule.days)
                 )
-        fates = {"outside_hours": int(np.count_nonzero(selected & ~inside))}
+        drop_counts = {"outside_hours": int(np.count_nonzero(selected & ~inside))}
         bars = replace(bars, times=ends).where(inside)
         if self._buckets is None or not len(bars.times):
-            return bars, fates
-        starts = np.union1d(firsts(bars.times), firsts(bars.owner))
+            return bars, drop_counts
+        starts = np.union1d(group_starts(bars.times), group_starts(bars.owner))
         names = self._market.columns.values
         values = merged(names, bars.values, starts, skip_missing=self._skip_missing)
-        fates["merged"] = len(bars.times) - len(starts)
-        return Stretch(bars.owner[starts], bars.times[starts], values), fates
+        drop_counts["merged"] = len(bars.times) - len(starts)
+        return BarBlock(bars.owner[starts], bars.times[starts], values), drop_counts

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from barstore.formatting import counted, duration
 from barstore.pipeline.bars import trading_hours
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.store.base.sorted_arrays import groups, offsets_of, ranges, search
 from barstore.store.base.units import DAY, HOUR, SECOND, Floats, Ints
@@ -38,7 +38,9 @@ class _Findings:
             self.examples.setdefault(kind, example(int(found[0])))
 
 
-def assess(space: Workspace, market: Market, first_day: int | None) -> dict[str, dict[str, Any]]:
+def assess(
+    space: Workspace, market: MarketData, first_day: int | None
+) -> dict[str, dict[str, Any]]:
     """A count and an example of each kind, from `first_day` on."""
     bars, findings = market.bars, _Findings()
     calendar = bars.calendar[bars.calendar >= (first_day or bars.calendar[0])]
@@ -67,7 +69,7 @@ def assess(space: Workspace, market: Market, first_day: int | None) -> dict[str,
     }
 
 
-def _missing_days(market: Market, calendar: Ints) -> Ints:
+def _missing_days(market: MarketData, calendar: Ints) -> Ints:
     if market.schedule:
         expected = market.schedule.days
     else:
@@ -82,7 +84,9 @@ def _missing_days(market: Market, calendar: Ints) -> Ints:
 class _Days:
     """The days of some instruments, from each one's first to its last."""
 
-    def __init__(self, market: Market, owner: Ints, days: Ints, day_ends: Ints, most: int) -> None:
+    def __init__(
+        self, market: MarketData, owner: Ints, days: Ints, day_ends: Ints, most: int
+    ) -> None:
         self._market, self._bars, self._most = market, market.bars, most
         self._found, bars = _Findings(), market.bars
         stops = search(
@@ -197,7 +201,7 @@ class _Days:
         )
 
 
-def night_warning(market: Market) -> str | None:
+def night_warning(market: MarketData) -> str | None:
     """Where an evening session, after a long break, counts for the day that is over."""
     start, step = market.bars.days.rule.start, round((market.bars.bar_seconds() or 0) * SECOND)
     if not 0 < step <= HOUR:

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.sorted_bars import Bars, BarSorter
 from barstore.pipeline.bars.spill.writer import Spilled, SpillWriter
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.sources.scan.batches import Batch
+from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.sources.scan.column_map import Columns
 from barstore.store.base.arrow_numpy import from_numpy, from_texts
 from barstore.store.base.sorted_arrays import groups, ranges, search
@@ -21,60 +21,65 @@ from barstore.store.time.trading_days import DayRule
 
 
 @dataclass(frozen=True)
-class Stretch:
+class BarBlock:
     """Bars in order of instrument and time."""
 
     owner: Ints
     times: Ints
     values: list[Floats]
 
-    def where(self, keep: NDArray[np.bool_]) -> "Stretch":
+    def where(self, keep: NDArray[np.bool_]) -> "BarBlock":
         if keep.all():
             return self
-        return Stretch(self.owner[keep], self.times[keep], [own[keep] for own in self.values])
+        return BarBlock(self.owner[keep], self.times[keep], [own[keep] for own in self.values])
 
 
-Change = Callable[[Stretch], tuple[Stretch, dict[str, int]]]
+Change = Callable[[BarBlock], tuple[BarBlock, dict[str, int]]]
 """Also counts the bars that it leaves out, by their fate."""
 
 
-def respill(
+def rewrite_bars(
     space: Workspace,
-    market: Market,
+    market: MarketData,
     change: Change,
     rule: DayRule,
     together: Callable[[Ints], Ints] = lambda times: times,
     *,
-    marked: bool = False,
-    joined: tuple[Columns, Iterable[Batch]] | None = None,
-) -> Market:
+    hashed: bool = False,
+    joined: tuple[Columns, Iterable[BarBatch]] | None = None,
+) -> MarketData:
     """Uses up `market`. Bars whose times `together` maps to one number are changed at once.
 
     `joined` gives the columns after the change, and other bars, which the changed ones overrule.
     """
     bars, columns = market.bars, market.columns
     new_columns, others = joined or (columns, ())
-    writer, names = SpillWriter(space, new_columns, marked=marked), from_texts(bars.instruments)
+    writer, names = SpillWriter(space, new_columns, hashed=hashed), from_texts(bars.instruments)
 
     def work(task: tuple[Ints, Ints, Ints]) -> tuple[Spilled, dict[str, int]]:
         instruments, first, counts = task
         rows = bars.take(ranges(first, counts))
         values = list(rows.columns(range(len(columns.values))))
-        new, fates = change(Stretch(np.repeat(instruments, counts), rows.times(), values))
+        new, drop_counts = change(BarBlock(np.repeat(instruments, counts), rows.times(), values))
         del rows, values
-        batch = Batch(new.times, names.take(from_numpy(new.owner, pa.int64())), new.values)
-        return writer.write(None, len(batch), [batch]), fates
+        batch = BarBatch(new.times, names.take(from_numpy(new.owner, pa.int64())), new.values)
+        return writer.write(None, len(batch), [batch]), drop_counts
 
     tasks = list(_tasks(bars, space.budget.chunk_rows // 2, together))
-    spilled, fates = writer.write(None, space.budget.run_rows, others), market.fates.copy()
+    spilled, drop_counts = (
+        writer.write(None, space.budget.run_rows, others),
+        market.drop_counts.copy(),
+    )
     for own, counts in space.run("retime", work, tasks, lambda task: int(task[2].sum())):
         spilled.update(own)
-        fates.update(counts)
+        drop_counts.update(counts)
     space.release(lambda: bars.spill.discard_before(None))
     duplicates = "last" if joined else "error"
     new = BarSorter(space, spilled.read(space), new_columns, rule, duplicates, None).sort()
-    fates["equal_duplicates"] += 0 if joined else new.equal_duplicates
-    return replace(market, columns=new_columns, bars=new, missing=spilled.missing, fates=fates)
+    drop_counts["equal_duplicates"] += 0 if joined else new.equal_duplicates
+    return replace(
+        market, columns=new_columns, bars=new, missing=spilled.missing, drop_counts=drop_counts
+    )
 
 
 def _tasks(

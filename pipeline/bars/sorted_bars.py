@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.pipeline.bars.spill.reader import Rows, Spill
+from barstore.pipeline.bars.spill.reader import Spill, SpillRows
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.scan.column_map import Columns
 from barstore.pipeline.sources.scan.scanner import Scanner
 from barstore.store.base.sorted_arrays import (
-    firsts,
+    group_starts,
     groups,
     key_order,
     offsets_of,
@@ -35,7 +35,7 @@ class Bars:
     first: Ints
     counts: Ints
     days: TradingDays
-    marks: set[int]  # that those were settled from
+    day_codes: set[int]  # that those were settled from
     dates: set[int]  # calendar days, where nights make them differ from the marks
     equal_duplicates: int
     overruled_duplicates: int
@@ -48,7 +48,7 @@ class Bars:
     def calendar(self) -> Ints:
         return self.days.calendar
 
-    def take(self, bars: Ints) -> Rows:
+    def take(self, bars: Ints) -> SpillRows:
         return self.spill.take(self.positions.take(bars))
 
     def times(self, bars: Ints) -> Ints:
@@ -73,7 +73,7 @@ class Bars:
         """The commonest of the steps; among sparse bars, the shortest that is at all common."""
         if not len(steps := self.steps()):
             return None
-        starts = firsts(steps)
+        starts = group_starts(steps)
         shares = np.diff(starts, append=len(steps)) / len(steps)
         sparse = 0.03 <= shares.max() < 0.4
         return int(steps[starts[(shares >= 0.03 if sparse else shares).argmax()]]) / SECOND
@@ -82,7 +82,7 @@ class Bars:
 @dataclass
 class _Sorted:
     counts: Ints
-    marks: set[int] = field(default_factory=set)
+    day_codes: set[int] = field(default_factory=set)
     dates: set[int] = field(default_factory=set)
     overruled: int = 0
 
@@ -107,7 +107,7 @@ class BarSorter:
         offsets = self._offsets
         tasks = list(groups(self._spill.row_counts, self._space.budget.chunk_rows))
         first, counts = np.zeros((2, len(offsets) - 1), np.int64)
-        marks, dates = set[int](), set[int]()
+        day_codes, dates = set[int](), set[int]()
         overruled = 0
         results = self._space.run(
             "sort", self._sort, tasks, lambda own: int(offsets[own.stop] - offsets[own.start])
@@ -115,7 +115,7 @@ class BarSorter:
         for own, result in zip(tasks, results, strict=True):
             counts[own.start : own.stop] = result.counts
             first[own.start : own.stop] = offsets[own.start] + offsets_of(result.counts)[:-1]
-            marks |= result.marks
+            day_codes |= result.day_codes
             dates |= result.dates
             overruled += result.overruled
         return Bars(
@@ -123,8 +123,8 @@ class BarSorter:
             positions=self._positions.mapped(),
             first=first,
             counts=counts,
-            days=self._rule.settle(marks, self._columns.clock),
-            marks=marks,
+            days=self._rule.trading_days(day_codes, self._columns.clock),
+            day_codes=day_codes,
             dates=dates,
             equal_duplicates=int(offsets[-1] - counts.sum()) - overruled,
             overruled_duplicates=overruled,
@@ -143,9 +143,9 @@ class BarSorter:
                 keep, overruled = self._settle(owner + instruments.start, times, positions)
                 positions, counts = positions[keep], np.bincount(owner[keep])
                 result.overruled += overruled
-            result.marks.update(self._rule.marks(local := self._columns.clock.local(times)))
+            result.day_codes.update(self._rule.day_codes(local := self._columns.clock.local(times)))
             if self._rule.has_nights:
-                result.dates.update((local // DAY)[firsts(local // DAY)].tolist())
+                result.dates.update((local // DAY)[group_starts(local // DAY)].tolist())
             self._positions.put(self._offsets[instruments.start] + result.counts.sum(), positions)
             result.counts += counts
         return result

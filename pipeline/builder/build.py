@@ -9,13 +9,13 @@ from typing import Any, Literal, overload
 from barstore.atomic_write import nearest_folder, sync, writing
 from barstore.errors import BarstoreWarning
 from barstore.options import StrPath, parsed, path
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.dry_run import estimate
-from barstore.pipeline.builder.plan import Job, prepared
+from barstore.pipeline.builder.plan import BuildPlan, prepared
 from barstore.pipeline.builder.resume import attempt_at, check_destination
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import Ledger, record
+from barstore.pipeline.output.bar_hashes import StoredInstruments, record
 from barstore.pipeline.output.new_manifest import manifest_of
 from barstore.pipeline.output.write_store import (
     data_checksums,
@@ -28,18 +28,18 @@ from barstore.pipeline.output.write_tail import keep_tail
 from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
-from barstore.pipeline.windows.find_windows import Survey
+from barstore.pipeline.windows.find_windows import WindowSet
 from barstore.pipeline.windows.fit_stats import fit
 from barstore.pipeline.windows.time_order import TimeOrder
-from barstore.staging import drafting, need_room
+from barstore.staging import check_free_space, staging_folder
 from barstore.store.base.flat_files import checksums
 from barstore.store.base.units import SECOND
 from barstore.store.format.index import entry_bytes
 from barstore.store.format.manifest import (
     DATA,
+    HASH_DAYS,
+    HASHES,
     INDEX,
-    MARK_DAYS,
-    MARKS,
     ROW_TYPE,
     STORE,
     TAIL,
@@ -48,9 +48,9 @@ from barstore.store.format.manifest import (
 )
 from barstore.store.reader import Store
 from barstore.store.stats.refit_stats import fitted_until
-from barstore.store.tail import Pace
+from barstore.store.tail import BarInterval
 
-_SMALLER_FILES = (INDEX, TAIL, MARKS, MARK_DAYS)
+_SMALLER_FILES = (INDEX, TAIL, HASHES, HASH_DAYS)
 
 
 @overload
@@ -108,49 +108,59 @@ def build(
             with prepared(source, chosen, folder := nearest_folder(target)) as job:
                 result = estimate(job, folder)
     else:
-        with drafting(target) as draft:
-            check_destination(draft, target, overwrite=overwrite)
-            with prepared(source, chosen, draft.folder) as job, attempt_at(job, draft) as space:
-                manifest = write_store(job, space, draft.result)
+        with staging_folder(target) as staging:
+            check_destination(staging, target, overwrite=overwrite)
+            with prepared(source, chosen, staging.folder) as job, attempt_at(job, staging) as space:
+                manifest = write_store(job, space, staging.result)
             check_unchanged(job.tables)
-            check_destination(draft, target, overwrite=overwrite)
-            draft.publish(manifest.fingerprint, manifest.files)
+            check_destination(staging, target, overwrite=overwrite)
+            staging.publish(manifest.fingerprint, manifest.files)
             result = Store(target)
     for warning in job.warnings:
         warnings.warn(warning, BarstoreWarning, stacklevel=2)
     return result
 
 
-def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
-    market, ledger, pace = job.step(space, lambda: _read(job, space, folder))
-    window, donor = job.settings.window, job.donor
-    survey = space.step(lambda: job.survey(space, market, labels=True, fit=donor is None))
+def write_store(job: BuildPlan, space: Workspace, folder: Path) -> Manifest:
+    market, stored_instruments, interval = job.step(space, lambda: _read(job, space, folder))
+    window, stats_source = job.settings.window, job.stats_source
+    window_set = space.step(
+        lambda: job.window_set(space, market, labels=True, fit=stats_source is None)
+    )
 
     def all_but_rows() -> tuple[Stats, dict[str, Any]]:
-        checks.check_windows(job, market, survey, needs_fit=donor is None)
-        checks.check_labels(job, market, survey)
-        stats = fit(space, market, window, survey, job.warnings) if donor is None else donor.stats
+        checks.check_windows(job, market, window_set, needs_fit=stats_source is None)
+        checks.check_labels(job, market, window_set)
+        stats = (
+            fit(space, market, window, window_set, job.warnings)
+            if stats_source is None
+            else stats_source.stats
+        )
         quality = checks.check_quality(job, space, market, job.first_day)
-        total, width = len(survey.windows), len(stats.mean)
+        total, width = len(window_set.windows), len(stats.mean)
         if not (folder / DATA).exists():
-            needed = survey.rows * width * ROW_TYPE.itemsize + total * entry_bytes(window.layout)
-            need_room(folder, needed, "the store")
-        reserve_rows(folder / DATA, survey.rows, width)
-        order = TimeOrder(market, survey, space.budget.chunk_rows)
-        pieces = index_pieces(market, survey, order, window.layout)
-        report = checks.report(job, market, survey) | write_index(
+            needed = window_set.rows * width * ROW_TYPE.itemsize + total * entry_bytes(
+                window.layout
+            )
+            check_free_space(folder, needed, "the store")
+        reserve_rows(folder / DATA, window_set.rows, width)
+        order = TimeOrder(market, window_set, space.budget.chunk_rows)
+        pieces = index_pieces(market, window_set, order, window.layout)
+        report = checks.report(job, market, window_set) | write_index(
             space,
             folder / INDEX,
             pieces,
             order.instruments,
             window,
             total=total,
-            with_exit=survey.with_exit,
+            with_exit=window_set.with_exit,
         )
-        keep_tail(space, folder / TAIL, market, window, survey, ledger, pace, total)
-        report |= {"quality": quality, "fitted_until": _fitted_until(job, market, survey)}
+        keep_tail(
+            space, folder / TAIL, market, window, window_set, stored_instruments, interval, total
+        )
+        report |= {"quality": quality, "fitted_until": _fitted_until(job, market, window_set)}
         space.require(*folder.iterdir())
-        space.release(survey.window_file.discard)
+        space.release(window_set.window_file.discard)
         return stats, report
 
     stats, report = job.step(space, all_but_rows)
@@ -158,12 +168,14 @@ def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
     with ThreadPoolExecutor(1) as background:
         entries = background.map(checksums, [folder / name for name in _SMALLER_FILES])
         syncs = background.map(sync, [folder / name for name in _SMALLER_FILES])
-        clipped = write_rows(space, folder / DATA, market, window, survey, stats)
+        clipped = write_rows(space, folder / DATA, market, window, window_set, stats)
         syncs = chain(syncs, background.map(sync, [folder / DATA]))
         checks.note_clipped(job, clipped)
         checks.note_empty_splits(report["splits"], job.settings.split, job.warnings)
         report |= {
-            "missing_cells": {name: survey.missing_cells[name] for name in window.features or ()},
+            "missing_cells": {
+                name: window_set.missing_cells[name] for name in window.features or ()
+            },
             "clipped_cells": clipped,
             "warnings": job.warnings,
         }
@@ -172,8 +184,8 @@ def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
             stats,
             {DATA: data_checksums(space, folder / DATA)}
             | dict(zip(_SMALLER_FILES, entries, strict=True)),
-            windows=len(survey.windows),
-            rows=survey.rows,
+            windows=len(window_set.windows),
+            rows=window_set.rows,
             report=report,
             sources=checks.sources(job, market),
         )
@@ -185,23 +197,29 @@ def write_store(job: Job, space: Workspace, folder: Path) -> Manifest:
     return manifest
 
 
-def _read(job: Job, space: Workspace, folder: Path) -> tuple[Market, Ledger, Pace]:
+def _read(
+    job: BuildPlan, space: Workspace, folder: Path
+) -> tuple[MarketData, StoredInstruments, BarInterval]:
     read = job.settings.read
     if not (read.start or read.end or read.instruments or any(space.folder.iterdir())):
         rows = sum(own.table.rows for own in job.columns.tables if own.table.counted)
-        need_room(folder, rows * (16 + 2 * len(job.columns.values)), "reading the bars")
-    market = job.scan(space, marked=True)
+        check_free_space(folder, rows * (16 + 2 * len(job.columns.values)), "reading the bars")
+    market = job.scan(space, hashed=True)
     plan = job.plan(market)
     counts = plan.selected_counts() if plan else market.bars.counts
-    ledger = record(space, folder, Ledger({}), market.bars, counts)
-    pace = plan.pace if plan else Pace(round((market.bars.bar_seconds() or 0) * SECOND), False)
-    return job.finish(space, market, plan), ledger, pace
+    stored_instruments = record(space, folder, StoredInstruments({}), market.bars, counts)
+    interval = (
+        plan.interval
+        if plan
+        else BarInterval(round((market.bars.bar_seconds() or 0) * SECOND), False)
+    )
+    return job.finish(space, market, plan), stored_instruments, interval
 
 
-def _fitted_until(job: Job, market: Market, survey: Survey) -> str | None:
+def _fitted_until(job: BuildPlan, market: MarketData, window_set: WindowSet) -> str | None:
     """A local time after which no bar had a part in the statistics."""
-    if job.donor is not None:
-        return fitted_until(job.donor)
+    if job.stats_source is not None:
+        return fitted_until(job.stats_source)
     bars = market.bars
-    last = min([bars.times(bars.first + bars.counts - 1).max(), *(survey.splitter.starts - 1)])
+    last = min([bars.times(bars.first + bars.counts - 1).max(), *(window_set.splitter.starts - 1)])
     return market.columns.clock.text(int(last))

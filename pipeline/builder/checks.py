@@ -7,21 +7,23 @@ import numpy as np
 
 from barstore.errors import InputError, NoWindowError, SettingsError
 from barstore.formatting import counted, listed
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.quality import assess, night_warning
-from barstore.pipeline.builder.plan import Job
+from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import SplitSpec
-from barstore.pipeline.windows.find_windows import LEFT_OUT, Survey
+from barstore.pipeline.windows.find_windows import LEFT_OUT, WindowSet
 from barstore.store.base.units import SECOND
 from barstore.store.time.clock import day_text
 
 
-def check_windows(job: Job, market: Market, survey: Survey, *, needs_fit: bool) -> None:
+def check_windows(
+    job: BuildPlan, market: MarketData, window_set: WindowSet, *, needs_fit: bool
+) -> None:
     """Refuse a store that would be useless, and warn of what was asked for in vain."""
-    if not len(survey.windows):
-        raise NoWindowError(_why_no_window(job, market, survey))
-    if not survey.fitted and needs_fit:
+    if not len(window_set.windows):
+        raise NoWindowError(_why_no_window(job, market, window_set))
+    if not window_set.fitted and needs_fit:
         split, first = next(iter(job.settings.split.boundaries.items()))
         raise SettingsError(
             f"no window is decided before --{split}-from {first}, so there is nothing to fit "
@@ -41,29 +43,29 @@ def check_windows(job: Job, market: Market, survey: Survey, *, needs_fit: bool) 
             job.notes.append(f"members of --universe without bars: {listed(absent, 5)}")
 
 
-def note_clipped(job: Job, cells: int) -> None:
+def note_clipped(job: BuildPlan, cells: int) -> None:
     if cells:
         job.warnings.append(f"{counted(cells, 'value')} beyond float32 were set to its limit")
 
 
-def check_labels(job: Job, market: Market, survey: Survey) -> None:
+def check_labels(job: BuildPlan, market: MarketData, window_set: WindowSet) -> None:
     if given := job.given_labels:
-        if not survey.labelled:
+        if not window_set.labelled:
             raise InputError(
                 f"no label in {given.source} matches a window: they run from "
                 f"{given.describe()}, and {_span(market)}, with "
                 f"{listed(map(repr, market.bars.instruments), 3)}; make the two agree"
             )
-        if (unused := int(np.count_nonzero(~np.isnan(given.values))) - survey.labelled) > 0:
+        if (unused := int(np.count_nonzero(~np.isnan(given.values))) - window_set.labelled) > 0:
             job.notes.append(f"{counted(unused, 'label')} of {given.source} went to no window")
     elif market.columns.close is None and not job.settings.window.label_columns:
         job.warnings.append("the bars have no close column, so the store has no labels")
-    elif not survey.labelled:
+    elif not window_set.labelled:
         job.warnings.append("no window has an exit --horizon later, so there are no labels")
 
 
-def _why_no_window(job: Job, market: Market, survey: Survey) -> str:
-    window, left_out = job.settings.window, survey.left_out
+def _why_no_window(job: BuildPlan, market: MarketData, window_set: WindowSet) -> str:
+    window, left_out = job.settings.window, window_set.left_out
     if job.universe and 0 < left_out["not_in_universe"] == left_out.total():
         return (
             f"no decision is of a member of --universe {job.universe.path}: it has "
@@ -71,7 +73,7 @@ def _why_no_window(job: Job, market: Market, survey: Survey) -> str:
             f"{listed(map(repr, market.bars.instruments), 3)}; make the two agree"
         )
     if left_out["missing_cell"]:
-        [(name, cells)] = survey.missing_cells.most_common(1)
+        [(name, cells)] = window_set.missing_cells.most_common(1)
         return (
             f"each one that is long enough has a missing cell ({name} lacks {cells:,} values); "
             "leave that out of --features, or use another --missing"
@@ -88,9 +90,9 @@ def _why_no_window(job: Job, market: Market, survey: Survey) -> str:
     return f"no bar is a decision ({_span(market)}); check --start, --at and --every"
 
 
-def report(job: Job, market: Market, survey: Survey) -> dict[str, Any]:
+def report(job: BuildPlan, market: MarketData, window_set: WindowSet) -> dict[str, Any]:
     """What a dry run and a build both say. docs/format.md describes the keys."""
-    calendar, left_out = market.bars.calendar, survey.left_out
+    calendar, left_out = market.bars.calendar, window_set.left_out
     return {
         "files": len(job.tables),
         "inputs": job.inputs,
@@ -103,22 +105,22 @@ def report(job: Job, market: Market, survey: Survey) -> dict[str, Any]:
         "last_day": day_text(calendar[-1]),
         "bar_seconds": market.bars.bar_seconds(),
         "source_rows": market.row_counts(),
-        "decisions": len(survey.windows) + left_out.total(),
+        "decisions": len(window_set.windows) + left_out.total(),
         "left_out": {reason: left_out[reason] for reason in LEFT_OUT},
-        "labelled": survey.labelled,
-        "padded": survey.padded,
+        "labelled": window_set.labelled,
+        "padded": window_set.padded,
         "notes": job.notes,
         "warnings": list(job.warnings),
     }
 
 
-def _span(market: Market) -> str:
+def _span(market: MarketData) -> str:
     first, last = market.bars.calendar[[0, -1]]
     return f"the bars read run from {day_text(first)} to {day_text(last)}"
 
 
 def check_quality(
-    job: Job, space: Workspace, market: Market, first_day: int | None
+    job: BuildPlan, space: Workspace, market: MarketData, first_day: int | None
 ) -> dict[str, dict[str, Any]]:
     """Returns the findings, and warns of those that can spoil labels."""
     quality, spec = assess(space, market, first_day), job.settings.market
@@ -140,7 +142,9 @@ def check_quality(
             f"{counted(missing['count'], 'trading day')} of {spec.calendar} had no bar, the first "
             f"on {missing['example']}; windows and labels reach across them"
         )
-    if (schedule := market.schedule) and market.fates["outside_hours"] > market.bars.counts.sum():
+    if (schedule := market.schedule) and market.drop_counts[
+        "outside_hours"
+    ] > market.bars.counts.sum():
         hours, bars = schedule.hours, market.bars
         a_day = (hours.closes - hours.opens).sum() / len(schedule.days) / SECOND
         if bars.counts.max() * (bars.bar_seconds() or 0) < 0.6 * a_day * len(bars.calendar):
@@ -159,7 +163,7 @@ def note_empty_splits(counts: Mapping[str, int], spec: SplitSpec, warnings: list
     ]
 
 
-def sources(job: Job, market: Market) -> list[dict[str, Any]]:
+def sources(job: BuildPlan, market: MarketData) -> list[dict[str, Any]]:
     """With `whole` where no bar was left for a later append."""
     whole = job.settings.read.end is None
     return [table.to_json(market.rows_of(table)) | {"whole": whole} for table in job.tables]

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from barstore.formatting import size
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder import checks
-from barstore.pipeline.builder.plan import Job
+from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.output.bar_hashes import DAY_RECORD
-from barstore.pipeline.sources.scan.column_map import Columns, Layout
+from barstore.pipeline.sources.scan.column_map import ColumnPositions, Columns
 from barstore.store.base.sorted_arrays import search
 from barstore.store.format.index import entry_bytes
 from barstore.store.format.manifest import ROW_TYPE
@@ -21,28 +21,28 @@ from barstore.store.format.manifest import ROW_TYPE
 _FEW_ROWS = 1 << 20
 
 
-def estimate(job: Job, folder: Path) -> dict[str, Any]:
+def estimate(job: BuildPlan, folder: Path) -> dict[str, Any]:
     """What the build would make and need. Exact, unless missing cells drop windows."""
     with job.workspace(folder) as space:
         market = job.read(space, _for_labels(job))
-        survey = job.survey(space, market, labels=True, fit=False)
-        checks.check_windows(job, market, survey, needs_fit=job.donor is None)
-        checks.check_labels(job, market, survey)
+        window_set = job.window_set(space, market, labels=True, fit=False)
+        checks.check_windows(job, market, window_set, needs_fit=job.stats_source is None)
+        checks.check_labels(job, market, window_set)
         quality = checks.check_quality(job, space, market, job.first_day)
-        report = checks.report(job, market, survey) | {"quality": quality}
+        report = checks.report(job, market, window_set) | {"quality": quality}
     features = job.settings.window.features or ()
-    windows, spilled = len(survey.windows), int(market.bars.spill.row_counts.sum())
+    windows, spilled = len(window_set.windows), int(market.bars.spill.row_counts.sum())
     index_bytes = windows * entry_bytes(job.settings.window.layout)
-    store_bytes = survey.rows * len(features) * ROW_TYPE.itemsize + index_bytes
+    store_bytes = window_set.rows * len(features) * ROW_TYPE.itemsize + index_bytes
     store_bytes += _for_appending(job, market)
     # Each cell and time at its widest, and each row's position; packing usually halves this.
-    scratch_bytes = spilled * 8 * (len(job.columns.values) + 3) + survey.windows.nbytes
+    scratch_bytes = spilled * 8 * (len(job.columns.values) + 3) + window_set.windows.nbytes
     free_bytes = shutil.disk_usage(folder).free
     if store_bytes + scratch_bytes > free_bytes:
         job.warnings.append(f"the build may not fit in the {size(free_bytes)} free in {folder}")
     return {
         "windows": windows,
-        "rows": survey.rows,
+        "rows": window_set.rows,
         "lookback": job.settings.window.lookback,
         "features": list(features),
         "settings": job.settings.to_json(),
@@ -56,7 +56,7 @@ def estimate(job: Job, folder: Path) -> dict[str, Any]:
     }
 
 
-def _for_appending(job: Job, market: Market) -> int:
+def _for_appending(job: BuildPlan, market: MarketData) -> int:
     """The bytes of the marks and, at most, of the tail."""
     bars, window = market.bars, job.settings.window
     recent = bars.days.begins(int(bars.calendar[-max(window.horizons) - 2 :][0]))
@@ -68,11 +68,13 @@ def _for_appending(job: Job, market: Market) -> int:
         + len(job.columns.values)
     )
     tail = int(np.minimum(tails, bars.counts).sum()) * 8 * (4 + len(job.columns.values))
-    read = int(bars.counts.sum()) + market.fates["merged"] + market.fates["outside_hours"]
+    read = (
+        int(bars.counts.sum()) + market.drop_counts["merged"] + market.drop_counts["outside_hours"]
+    )
     return tail + 4 * read + DAY_RECORD.itemsize * min(read, len(bars.counts) * len(bars.calendar))
 
 
-def _for_labels(job: Job) -> Columns | None:
+def _for_labels(job: BuildPlan) -> Columns | None:
     """None for all columns, where leaving some out would save little."""
     columns, wanted = job.columns, ("close", *job.settings.window.label_columns)
     if not columns.all_parquet or columns.factor is not None or columns.total_rows < _FEW_ROWS:
@@ -80,7 +82,7 @@ def _for_labels(job: Job) -> Columns | None:
     kept = [n for n, name in enumerate(columns.values) if name in wanted]
 
     @cache
-    def narrowed(layout: Layout) -> Layout:
+    def narrowed(layout: ColumnPositions) -> ColumnPositions:
         return replace(layout, values=tuple(layout.values[n] for n in kept))
 
     return replace(

@@ -12,12 +12,12 @@ from barstore.formatting import counted, listed
 from barstore.options import flag
 from barstore.pipeline.bars import market_time
 from barstore.pipeline.bars.exchange_calendar import Exchange
-from barstore.pipeline.bars.market_data import Market, read_market, stop_day
+from barstore.pipeline.bars.market_data import MarketData, read_market, stop_day
 from barstore.pipeline.execution.dask_client import Cluster, connected
 from barstore.pipeline.execution.memory_budget import Budget, plan_budget
 from barstore.pipeline.execution.workspace import Workspace, workspace
 from barstore.pipeline.settings.build_options import BuildSettings, ClusterSpec, WindowSpec
-from barstore.pipeline.sources.change_check import noticing_changes
+from barstore.pipeline.sources.change_check import detecting_changes
 from barstore.pipeline.sources.open_sources import Source, open_sources
 from barstore.pipeline.sources.parsing.utc_offsets import Offsets
 from barstore.pipeline.sources.scan.column_map import Columns, map_columns
@@ -25,14 +25,14 @@ from barstore.pipeline.sources.side_tables.universe import Universe
 from barstore.pipeline.sources.sql.apply_query import query_sources
 from barstore.pipeline.sources.sql.query import check_query, derived_from_history
 from barstore.pipeline.sources.table import Table
-from barstore.pipeline.windows.find_windows import Survey, Surveyor
+from barstore.pipeline.windows.find_windows import WindowFinder, WindowSet
 from barstore.pipeline.windows.fit_stats import check_features
 from barstore.pipeline.windows.labels import Labeller
 from barstore.store.reader import Store
-from barstore.store.tail import Pace
+from barstore.store.tail import BarInterval
 from barstore.store.time.clock import AS_WRITTEN, day_number, time_of_day
 from barstore.store.time.trading_days import DayRule
-from barstore.store.value_table import Keyed
+from barstore.store.value_table import ValueTable
 
 Result = TypeVar("Result")
 
@@ -40,18 +40,18 @@ _OF_STATS = ("features", "log1p", "normalise", "clip")
 
 
 @dataclass(kw_only=True, eq=False)
-class Job:
+class BuildPlan:
     settings: BuildSettings  # with the features and log1p filled in
     default_features: bool
     tables: list[Table]  # the sources, which --sql stands between
     columns: Columns
     budget: Budget
-    donor: Store | None  # of --stats-from
-    given_labels: Keyed | None  # from --labels
+    stats_source: Store | None  # of --stats-from
+    given_labels: ValueTable | None  # from --labels
     exchange: Exchange | None
     rule: DayRule
     until: int | None  # the last local time of a bar that is read, in an audit
-    pace: Pace | None = None  # of the store that the bars are added to, or compared with
+    interval: BarInterval | None = None  # of the store that the bars are added to, or compared with
     cluster: Cluster | None
     inputs: list[str]  # the paths as they were given, but absolute
     universe: Universe | None
@@ -91,7 +91,7 @@ class Job:
         )
         return result
 
-    def read(self, space: Workspace, columns: Columns | None = None) -> Market:
+    def read(self, space: Workspace, columns: Columns | None = None) -> MarketData:
         """The bars in market time: all of their columns, or else these."""
         market = self.scan(space, columns)
         return self.finish(space, market, self.plan(market))
@@ -101,18 +101,18 @@ class Job:
         space: Workspace,
         columns: Columns | None = None,
         *,
-        marked: bool = False,
+        hashed: bool = False,
         offsets: Offsets | None = None,
-    ) -> Market:
+    ) -> MarketData:
         """The bars as the sources have them, but with their nights in true order."""
-        with noticing_changes(self.tables):
+        with detecting_changes(self.tables):
             market = read_market(
                 space,
                 columns or self.columns,
                 self.settings,
                 self.rule,
                 stop_day=stop_day(self.settings, self.until),
-                marked=marked,
+                hashed=hashed,
                 offsets=offsets or Offsets(),
             )
         if self.columns.clock.adopted or self.columns.clock.zone == AS_WRITTEN:
@@ -124,7 +124,7 @@ class Job:
         if self.exchange:
             market = market_time.with_schedule(market, self.settings, self.exchange)
         if market_time.nights_need_moving(market, self.settings.market):
-            market = market_time.with_true_nights(space, market, marked=marked)
+            market = market_time.with_true_nights(space, market, hashed=hashed)
             self.notes.append(
                 "night bars carry their trading day's date, and were moved to the eve"
             )
@@ -133,7 +133,7 @@ class Job:
             )
         return market
 
-    def plan(self, market: Market) -> market_time.Plan | None:
+    def plan(self, market: MarketData) -> market_time.MarketTimePlan | None:
         """None where the bars' times stay as they are."""
         spec, trims = (
             self.settings.market,
@@ -141,16 +141,18 @@ class Job:
         )
         if not (spec.stamp or spec.resample or self.exchange or trims or self.until is not None):
             return None
-        plan = market_time.Plan(
-            market, self.settings, self.exchange, self.notes, self.pace, self.until
+        plan = market_time.MarketTimePlan(
+            market, self.settings, self.exchange, self.notes, self.interval, self.until
         )
         self.settings = replace(self.settings, market=plan.spec)
         return plan
 
-    def finish(self, space: Workspace, market: Market, plan: market_time.Plan | None) -> Market:
+    def finish(
+        self, space: Workspace, market: MarketData, plan: market_time.MarketTimePlan | None
+    ) -> MarketData:
         market = plan.apply(space) if plan else market
         if not market.bars.instruments:
-            if market.fates["outside_hours"]:
+            if market.drop_counts["outside_hours"]:
                 raise NoWindowError(
                     f"no bar lies in the hours of --calendar "
                     f"{self.settings.market.calendar}; check it, and --tz"
@@ -162,16 +164,18 @@ class Job:
             self._leave_out_empty_columns(market)
         return market
 
-    def survey(
-        self, space: Workspace, market: Market, *, labels: bool, fit: bool, first_row: int = 0
-    ) -> Survey:
+    def window_set(
+        self, space: Workspace, market: MarketData, *, labels: bool, fit: bool, first_row: int = 0
+    ) -> WindowSet:
         settings = self.settings
         if not set(market.columns.values) >= set(settings.window.features or ()):
             settings = replace(settings, window=replace(settings.window, features=None))
         labeller = Labeller(market, settings, self.given_labels) if labels else None
-        return Surveyor(market, settings, labeller, self.universe, fit=fit).survey(space, first_row)
+        return WindowFinder(market, settings, labeller, self.universe, fit=fit).window_set(
+            space, first_row
+        )
 
-    def _leave_out_empty_columns(self, market: Market) -> None:
+    def _leave_out_empty_columns(self, market: MarketData) -> None:
         features = self.columns.features
         filled = market.bars.spill.row_counts.sum() - market.missing
         empty = [name for n, name in enumerate(features) if not filled[n]]
@@ -199,7 +203,7 @@ def prepared(
     replayed: frozenset[str] = frozenset(),
     until: int | None = None,
     unchanged: Callable[[Table], bool] = lambda _: False,
-) -> Iterator[Job]:
+) -> Iterator[BuildPlan]:
     """`replayed` names the settings that come from a run or a store, and not from the user.
 
     Tables that are `unchanged` since an earlier reading are left out, unless that is all of them.
@@ -207,9 +211,11 @@ def prepared(
     notes: list[str] = []
     warnings: list[str] = []
     window, spec, market = settings.window, settings.form, settings.market
-    donor = Store(settings.split.stats_from) if settings.split.stats_from else None
-    if donor is not None:
-        theirs: dict[str, Any] = {name: donor.manifest.settings.get(name) for name in _OF_STATS}
+    stats_source = Store(settings.split.stats_from) if settings.split.stats_from else None
+    if stats_source is not None:
+        theirs: dict[str, Any] = {
+            name: stats_source.manifest.settings.get(name) for name in _OF_STATS
+        }
         window = replace(
             window, **{name: own for name, own in theirs.items() if getattr(window, name) is None}
         )
@@ -253,7 +259,7 @@ def prepared(
             tz=tz,
             adjust=adjust,
             keep_names="features" in replayed
-            or (donor is not None and not settings.window.features),
+            or (stats_source is not None and not settings.window.features),
             notes=notes,
         )
         if queried:
@@ -261,10 +267,10 @@ def prepared(
                 columns,
                 nights_moved=queried.nights_moved,
                 prices=() if queried.adjusted else columns.prices,
-                unmarked=derived_from_history(settings.form.sql, columns.values),
+                unhashed=derived_from_history(settings.form.sql, columns.values),
             )
         settings = _with_findings(settings, columns)
-        job = Job(
+        job = BuildPlan(
             settings=replace(settings, window=window),
             default_features=window.features is None,
             tables=sources.tables,
@@ -277,8 +283,10 @@ def prepared(
                 lookback=window.lookback,
                 with_pandas=exchange is not None or cluster is not None,
             ),
-            donor=donor,
-            given_labels=Keyed.read(window.labels, ("value", "label")) if window.labels else None,
+            stats_source=stats_source,
+            given_labels=ValueTable.read(window.labels, ("value", "label"))
+            if window.labels
+            else None,
             exchange=exchange,
             rule=rule,
             until=until,
@@ -290,11 +298,15 @@ def prepared(
         )
         job.use_features(columns.features)
         check_features(job.settings.window)
-        if donor is not None:
-            _check_donor(donor, job.settings.window)
+        if stats_source is not None:
+            _check_donor(stats_source, job.settings.window)
             for name in ("adjust", "resample", "sql"):
-                if bool(donor.manifest.settings.get(name)) != bool(job.settings.to_json()[name]):
-                    warnings.append(f"only one of this store and {donor.path} has {flag(name)}")
+                if bool(stats_source.manifest.settings.get(name)) != bool(
+                    job.settings.to_json()[name]
+                ):
+                    warnings.append(
+                        f"only one of this store and {stats_source.path} has {flag(name)}"
+                    )
         yield job
 
 
@@ -319,14 +331,14 @@ def _with_findings(settings: BuildSettings, columns: Columns) -> BuildSettings:
     )
 
 
-def _check_donor(donor: Store, window: WindowSpec) -> None:
-    theirs = WindowSpec.pick({name: donor.manifest.settings.get(name) for name in _OF_STATS})
+def _check_donor(stats_source: Store, window: WindowSpec) -> None:
+    theirs = WindowSpec.pick({name: stats_source.manifest.settings.get(name) for name in _OF_STATS})
     for name, meaning in zip(
         _OF_STATS, ("features", "log1p", "normalisers", "limits"), strict=True
     ):
         if getattr(window, meaning) != getattr(theirs, meaning):
             raise SettingsError(
                 f"{flag(name)} is {listed(getattr(window, name) or ())}, but the statistics of "
-                f"{donor.path} are for {listed(getattr(theirs, name) or ())}; "
+                f"{stats_source.path} are for {listed(getattr(theirs, name) or ())}; "
                 f"leave out {flag(name)}"
             )

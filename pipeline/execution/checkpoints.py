@@ -12,14 +12,14 @@ from typing import Any
 
 import xxhash
 
-from barstore.pipeline.execution.scratch_pickle import Shelf
+from barstore.pipeline.execution.scratch_pickle import ScratchPickler
 
 _SUFFIX = ".checkpoint"
 
 
-class Journal:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._folder = shelf, shelf.folder
+class Checkpoints:
+    def __init__(self, pickler: ScratchPickler) -> None:
+        self._pickler, self._folder = pickler, pickler.folder
         self._required: set[Path] = set()
 
     def require(self, *paths: Path) -> None:
@@ -27,23 +27,23 @@ class Journal:
         self._required.update(paths)
 
     def save(self, name: str, value: object) -> None:
-        data, paths = self._shelf.dumps(value)
+        data, paths = self._pickler.dumps(value)
         sizes = {
             os.path.relpath(path, self._folder): path.stat().st_size
             for path in paths | self._required
         }
         body = json.dumps(sizes).encode() + b"\n" + data
-        (draft := self._folder / "saving").write_bytes(xxhash.xxh3_64_digest(body) + body)
-        draft.replace(self._folder / (name + _SUFFIX))
+        (staging := self._folder / "saving").write_bytes(xxhash.xxh3_64_digest(body) + body)
+        staging.replace(self._folder / (name + _SUFFIX))
 
     def load(self, name: str) -> Any:
         """None if there is no such checkpoint."""
         if not (path := self._folder / (name + _SUFFIX)).exists():
             return None
-        return self._shelf.loads(path.read_bytes()[8:].partition(b"\n")[2])
+        return self._pickler.loads(path.read_bytes()[8:].partition(b"\n")[2])
 
 
-def is_whole(folder: Path) -> bool:
+def checkpoints_are_intact(folder: Path) -> bool:
     """Whether every checkpoint is as it was written, and still has the files that it counts on."""
     for path in folder.glob("*" + _SUFFIX):
         data = path.read_bytes()

@@ -20,7 +20,7 @@ from barstore.errors import RemoteError, SettingsError
 from barstore.formatting import first_line
 from barstore.machine import cores
 from barstore.pipeline.execution import dask_worker
-from barstore.pipeline.execution.task_batches import Bundler, Outcome
+from barstore.pipeline.execution.task_batches import TaskBatcher, TaskOutcome
 from barstore.pipeline.execution.workspace import Result, Start, Task, Workspace
 
 CONNECT_SECONDS = 5
@@ -99,13 +99,13 @@ class Cluster:
 
     @contextmanager
     def serving(self, space: Workspace, shared: Sequence[Any]) -> Iterator[None]:
-        self._shelf = space.name_scratch(shared)
+        self._pickler = space.use_named_scratch(shared)
         tables = [getattr(own, "table", own) for own in shared]
         theirs = [
             None if table.in_memory else own for own, table in zip(shared, tables, strict=True)
         ]
         files = [own.file.path for own in tables if own.file and not own.file.url]
-        job = pickle.dumps(dask_worker.Job(space.budget, theirs, self._page))
+        job = pickle.dumps(dask_worker.WorkerContext(space.budget, theirs, self._page))
         with self._posted(job) as self._job:
             with _reaching():
                 lacking = self._ask_all(
@@ -128,12 +128,12 @@ class Cluster:
     def stage(self, work: Callable[[Task], Result]) -> Iterator[Start[Task, Result]]:
         from cloudpickle import Pickler
 
-        data, paths = self._shelf.dumps(work, Pickler)
+        data, paths = self._pickler.dumps(work, Pickler)
         for path in () if self._one_host else paths:
             sync(path)
         under_way: set[Any] = set()
 
-        def send(tasks: list[bytes]) -> Callable[[], list[Outcome]]:
+        def send(tasks: list[bytes]) -> Callable[[], list[TaskOutcome]]:
             order = (__version__, self._job, stage, tuple(tasks))
             with _reaching():
                 under_way.add(
@@ -141,22 +141,22 @@ class Cluster:
                 )
             return partial(receive, future)
 
-        def receive(future: Any) -> list[Outcome]:
-            outcomes: list[Outcome] = self._wait(future)
+        def receive(future: Any) -> list[TaskOutcome]:
+            outcomes: list[TaskOutcome] = self._wait(future)
             under_way.discard(future)
             return outcomes
 
         def start(task: Task) -> Callable[[], Result]:
-            return partial(finish, bundler.start(self._shelf.dumps(task)[0]))
+            return partial(finish, bundler.start(self._pickler.dumps(task)[0]))
 
-        def finish(wait: Callable[[], Outcome]) -> Any:
+        def finish(wait: Callable[[], TaskOutcome]) -> Any:
             outcome = wait()
             if isinstance(outcome.result, Exception):
                 raise outcome.result
             dask_worker.write_pieces(outcome.seams)
-            return self._shelf.loads(outcome.result)
+            return self._pickler.loads(outcome.result)
 
-        self._bundler = bundler = Bundler(send, trials=self._bundles // 2)
+        self._bundler = bundler = TaskBatcher(send, trials=self._bundles // 2)
         with self._posted(data) as stage:
             try:
                 yield start
@@ -167,7 +167,7 @@ class Cluster:
     @contextmanager
     def _posted(self, data: bytes) -> Iterator[Path]:
         """A task does nothing once its file is gone."""
-        (path := self._shelf.folder / f"{secrets.token_hex(8)}.orders").write_bytes(data)
+        (path := self._pickler.folder / f"{secrets.token_hex(8)}.orders").write_bytes(data)
         try:
             yield path
         finally:

@@ -23,14 +23,14 @@ from numpy.typing import NDArray
 from barstore import __version__
 from barstore.errors import BarstoreError, RemoteError
 from barstore.pipeline.execution.memory_budget import Budget
-from barstore.pipeline.execution.scratch_pickle import Shelf
-from barstore.pipeline.execution.task_batches import Outcome, Seam
-from barstore.pipeline.execution.workspace import Workspace, spare_page_faults
+from barstore.pipeline.execution.scratch_pickle import ScratchPickler
+from barstore.pipeline.execution.task_batches import DeferredWrite, TaskOutcome
+from barstore.pipeline.execution.workspace import Workspace, avoid_page_faults
 from barstore.store.base.flat_files import ArrayFile
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerContext:
     budget: Budget
     shared: Sequence[object]
     page_bytes: int
@@ -39,7 +39,7 @@ class Job:
 class _Stage:
     """What this process keeps of a stage, for all its tasks."""
 
-    def __init__(self, job: Job, path: Path) -> None:
+    def __init__(self, job: WorkerContext, path: Path) -> None:
         self.path, self.job, self.running = path, job, threading.local()
         self.slots = threading.Semaphore(job.budget.threads)
         self.open_files = ExitStack()
@@ -49,28 +49,28 @@ class _Stage:
             is_ours = not os.fstat(file.fileno()).st_size  # the client reserves its files first
             return _OwnFile(file) if is_ours else _SharedFile(file, self)
 
-        space.is_one_of_many = True
-        space.shelf = self.shelf = Shelf(
+        space.is_dask_worker = True
+        space.pickler = self.pickler = ScratchPickler(
             path.parent, [space, *job.shared], self.open_files, file_type
         )
-        self.work: Callable[[Any], Any] = self.shelf.loads(path.read_bytes())
+        self.work: Callable[[Any], Any] = self.pickler.loads(path.read_bytes())
         path.stat()  # so the files that are now open are still this attempt's
-        spare_page_faults(job.budget)
+        avoid_page_faults(job.budget)
 
     def __del__(self) -> None:
         self.open_files.close()
 
-    def perform(self, task: bytes) -> Outcome:
+    def perform(self, task: bytes) -> TaskOutcome:
         self.running.seams = []
         with self.slots:
             started = time.monotonic()
-            result = self.work(self.shelf.loads(task))
+            result = self.work(self.pickler.loads(task))
             seconds = time.monotonic() - started
         if psutil.Process().memory_info().rss > self.job.budget.peak_bytes:
-            for own in list(self.shelf.maps.values()):  # Dask counts these pages as its memory
+            for own in list(self.pickler.maps.values()):  # Dask counts these pages as its memory
                 with suppress(AttributeError):
                     own.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
-        return Outcome(self.shelf.dumps(result)[0], self.running.seams, seconds)
+        return TaskOutcome(self.pickler.dumps(result)[0], self.running.seams, seconds)
 
 
 class _OwnFile(ArrayFile):
@@ -99,14 +99,14 @@ class _SharedFile(_OwnFile):
 
 
 _lock = threading.Lock()
-_jobs: dict[Path, tuple[Job, _Stage | None]] = {}
+_jobs: dict[Path, tuple[WorkerContext, _Stage | None]] = {}
 
 
-def perform(version: str, job: Path, stage: Path, tasks: Sequence[bytes]) -> list[Outcome]:
+def perform(version: str, job: Path, stage: Path, tasks: Sequence[bytes]) -> list[TaskOutcome]:
     return [_perform(version, job, stage, task) for task in tasks]
 
 
-def _perform(version: str, job: Path, stage: Path, task: bytes) -> Outcome:
+def _perform(version: str, job: Path, stage: Path, task: bytes) -> TaskOutcome:
     """Errors that the client will explain are returned, so that Dask does not log them too."""
     try:
         check_version("that joined", __version__, version)
@@ -118,14 +118,14 @@ def _perform(version: str, job: Path, stage: Path, task: bytes) -> Outcome:
                 _jobs[job] = known, (current := _Stage(known, stage))
         return current.perform(task)
     except (BarstoreError, OSError) as error:
-        return Outcome(error)
+        return TaskOutcome(error)
 
 
 def forget(job: Path) -> None:
     _jobs.pop(job, None)
 
 
-def write_pieces(pieces: Iterable[Seam]) -> None:
+def write_pieces(pieces: Iterable[DeferredWrite]) -> None:
     for name, offset, data in pieces:
         with Path(name).open("r+b") as file:
             file.seek(offset)

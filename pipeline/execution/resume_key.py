@@ -13,7 +13,7 @@ from barstore import __version__
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-def work_key(*facts: Any) -> str:
+def resume_key(*facts: Any) -> str:
     """Return a key that changes with `facts`, with barstore's code and with each reboot."""
     boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else round(psutil.boot_time())
     # An editable install keeps pipeline/ and store/ beside barstore/, and not inside it.

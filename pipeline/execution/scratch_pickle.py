@@ -19,7 +19,7 @@ from barstore.store.base.flat_files import ArrayFile, Scratch
 Reference = tuple[Any, ...]
 
 
-class Shelf:
+class ScratchPickler:
     """`shared` are objects that both sides have already, such as the sources' tables."""
 
     def __init__(

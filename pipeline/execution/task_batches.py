@@ -8,38 +8,38 @@ _MOST_TASKS = 8
 _SECONDS = 0.5  # of work in a bundle, so that no worker is left alone for long at a stage's end
 _BYTES = 1 << 20  # of its results, which wait in memory
 
-Seam = tuple[str, int, bytes]
+DeferredWrite = tuple[str, int, bytes]
 """A file, an offset and the bytes that the client is to write there."""
 
 
 @dataclass
-class Outcome:
+class TaskOutcome:
     """Of one task."""
 
     result: bytes | Exception
-    seams: list[Seam] = field(default_factory=list)
+    seams: list[DeferredWrite] = field(default_factory=list)
     seconds: float = 0.0
 
 
 @dataclass
 class _Bundle:
     tasks: list[bytes] = field(default_factory=list)
-    wait: Callable[[], list[Outcome]] | None = None  # once it is sent
-    outcomes: list[Outcome] | None = None
+    wait: Callable[[], list[TaskOutcome]] | None = None  # once it is sent
+    outcomes: list[TaskOutcome] | None = None
 
 
-class Bundler:
+class TaskBatcher:
     """The first `trials` tasks go singly, and show how many fit in a bundle."""
 
     def __init__(
-        self, send: Callable[[list[bytes]], Callable[[], list[Outcome]]], trials: int
+        self, send: Callable[[list[bytes]], Callable[[], list[TaskOutcome]]], trials: int
     ) -> None:
         self.size = 1
         self._send, self._trials, self._open = send, trials, _Bundle()
         self._done, self._seconds, self._largest = 0, 1e-9, 1
         self._is_fed = False  # with a task, since the last result
 
-    def start(self, task: bytes) -> Callable[[], Outcome]:
+    def start(self, task: bytes) -> Callable[[], TaskOutcome]:
         (bundle := self._open).tasks.append(task)
         self._is_fed = True
         if len(bundle.tasks) >= self.size:
@@ -50,7 +50,7 @@ class Bundler:
         if (bundle := self._open).tasks:
             bundle.wait, self._open = self._send(bundle.tasks), _Bundle()
 
-    def _finish(self, bundle: _Bundle, place: int) -> Outcome:
+    def _finish(self, bundle: _Bundle, place: int) -> TaskOutcome:
         if bundle is self._open or not self._is_fed:  # the stage has no more tasks
             self._flush()
         self._is_fed = False

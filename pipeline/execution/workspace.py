@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 from tqdm import tqdm
 
-from barstore.pipeline.execution.checkpoints import Journal
+from barstore.pipeline.execution.checkpoints import Checkpoints
 from barstore.pipeline.execution.memory_budget import Budget
-from barstore.pipeline.execution.scratch_pickle import Shelf
+from barstore.pipeline.execution.scratch_pickle import ScratchPickler
 from barstore.store.base.flat_files import Scratch, unnamed_scratch
 
 Task = TypeVar("Task")
@@ -57,33 +57,33 @@ class Workspace:
         self.folder, self.budget = folder, budget
         self.threads = Threads(budget.threads)
         self.executor: Executor = self.threads
-        self.is_one_of_many = False  # as on a worker
-        self.shelf: Shelf | None = None
+        self.is_dask_worker = False  # as on a worker
+        self.pickler: ScratchPickler | None = None
         self.open_files = ExitStack()
-        self.journal: Journal | None = None
+        self.checkpoints: Checkpoints | None = None
         # Checkpoints are named by their place in the run, which is the same in every attempt.
         self._place = [0]
         self._releases: list[Callable[[], None]] = []
 
     def scratch(self, dtype: DTypeLike) -> Scratch:
-        if self.shelf:
-            return self.shelf.scratch(dtype)
+        if self.pickler:
+            return self.pickler.scratch(dtype)
         return unnamed_scratch(self.folder, dtype, self.open_files)
 
-    def name_scratch(self, shared: Sequence[object]) -> Shelf:
+    def use_named_scratch(self, shared: Sequence[object]) -> ScratchPickler:
         """From now on, so that others can find it. The folder must be this workspace's own."""
-        self.shelf = self.shelf or Shelf(self.folder, [self, *shared], self.open_files)
-        return self.shelf
+        self.pickler = self.pickler or ScratchPickler(self.folder, [self, *shared], self.open_files)
+        return self.pickler
 
     def require(self, *paths: Path) -> None:
-        if self.journal:
-            self.journal.require(*paths)
+        if self.checkpoints:
+            self.checkpoints.require(*paths)
 
     def release(self, free: Callable[[], None]) -> None:
         """Frees scratch as soon as no checkpoint needs it: when the step that used it is saved."""
         if self.executor is not self.threads:
             return  # a late duplicate of a task may still read it
-        if not self.journal:
+        if not self.checkpoints:
             free()
         elif len(self._place) > 1:
             self._releases.append(free)
@@ -91,13 +91,13 @@ class Workspace:
     def step(self, compute: Callable[[], Result]) -> Result:
         """Its result, from an earlier attempt if that got so far."""
         name = self._next_name()
-        if self.journal and (saved := self.journal.load(name)):
+        if self.checkpoints and (saved := self.checkpoints.load(name)):
             return cast(Result, saved[0])
         self._place.append(0)
         result = compute()
         self._place.pop()
-        if self.journal:
-            self.journal.save(name, [result])
+        if self.checkpoints:
+            self.checkpoints.save(name, [result])
         while self._releases and len(self._place) == 1:
             self._releases.pop()()
         return result
@@ -119,16 +119,16 @@ class Workspace:
         `settled` is told of a task that no attempt will do again, nor any before it.
         """
         name, done = self._next_name(), 0
-        if self.journal and (saved := self.journal.load(name)):
+        if self.checkpoints and (saved := self.checkpoints.load(name)):
             done, state = saved
         due, rest = time.monotonic() + SECONDS_BETWEEN_SAVES, tasks[done:]
         results = self.run(stage, partial(work, state), rest, rows, stays)
         for number, (task, result) in enumerate(zip(rest, results, strict=True), done + 1):
             absorb(state, task, result)
-            if self.journal:
+            if self.checkpoints:
                 if (now := time.monotonic()) < due and number < len(tasks):
                     continue
-                self.journal.save(name, (number, state))
+                self.checkpoints.save(name, (number, state))
                 due = now + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - now) / _SAVING_SHARE)
             if self.executor is self.threads:
                 settled(task)
@@ -175,14 +175,14 @@ class Workspace:
                 yield oldest()
 
 
-def spare_page_faults(budget: Budget) -> None:
+def avoid_page_faults(budget: Budget) -> None:
     """glibc returns freed blocks to the kernel, unless it has seen a larger one freed."""
     np.empty(min(30 << 20, budget.run_rows * 128), np.uint8)
 
 
 @contextmanager
 def workspace(folder: Path, budget: Budget) -> Iterator[Workspace]:
-    spare_page_faults(budget)
+    avoid_page_faults(budget)
     space = Workspace(folder, budget)
     with space.open_files:
         try:

@@ -11,27 +11,27 @@ from numpy.typing import NDArray
 from barstore.pipeline.bars.sorted_bars import Bars
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.store.base.flat_files import ArrayFile
-from barstore.store.base.sorted_arrays import firsts, groups, offsets_of, ranges
+from barstore.store.base.sorted_arrays import group_starts, groups, offsets_of, ranges
 from barstore.store.base.units import DAY, Ints
-from barstore.store.format.manifest import MARK_DAYS, MARKS
-from barstore.store.tail import Memory
+from barstore.store.format.manifest import HASH_DAYS, HASHES
+from barstore.store.tail import AppendState
 from barstore.store.time.clock import EARLIEST
 
 DAY_RECORD = np.dtype([("instrument", "<i4"), ("day", "<i4"), ("first", "<i8"), ("count", "<i4")])
-_MARK = np.dtype("<u4")
+HASH_TYPE = np.dtype("<u4")
 
 Task = tuple[Ints, Ints, Ints]
 """Instruments, and the first bar and the count of each."""
 
 
 @dataclass(frozen=True)
-class Ledger:
+class StoredInstruments:
     """The instruments in the order in which they first came, and each one's last time."""
 
     last: dict[str, int]
 
     @classmethod
-    def of(cls, memory: Memory) -> Self:
+    def of(cls, memory: AppendState) -> Self:
         return cls(dict(zip(memory.instruments, memory.last_read, strict=True)))
 
     def ids(self, instruments: list[str]) -> Ints:
@@ -53,35 +53,44 @@ def slices(first: Ints, counts: Ints, most: int) -> Iterator[Task]:
 
 
 def record(
-    space: Workspace, folder: Path, ledger: Ledger, bars: Bars, counts: Ints, before: int = 0
-) -> Ledger:
+    space: Workspace,
+    folder: Path,
+    stored_instruments: StoredInstruments,
+    bars: Bars,
+    counts: Ints,
+    before: int = 0,
+) -> StoredInstruments:
     """Writes the first `counts` bars of each instrument, to follow `before` bytes of marks."""
     present = np.flatnonzero(counts)
     lasts = bars.times((bars.first + counts - 1)[present]).tolist()
-    ledger = Ledger(
-        ledger.last | dict(zip((bars.instruments[n] for n in present), lasts, strict=True))
+    stored_instruments = StoredInstruments(
+        stored_instruments.last
+        | dict(zip((bars.instruments[n] for n in present), lasts, strict=True))
     )
-    ids = ledger.ids(bars.instruments)
+    ids = stored_instruments.ids(bars.instruments)
 
     def work(placed: tuple[int, Task]) -> NDArray[np.void]:
         place, (instruments, first, sizes) = placed
         rows, offsets = bars.take(ranges(first, sizes)), offsets_of(sizes)
         days = rows.times() // DAY
-        starts = np.sort(np.append(firsts(days), offsets[:-1][sizes > 0]))
-        starts = starts[firsts(starts)]
+        starts = np.sort(np.append(group_starts(days), offsets[:-1][sizes > 0]))
+        starts = starts[group_starts(starts)]
         records = np.empty(len(starts), DAY_RECORD)
         records["instrument"] = ids[instruments[offsets.searchsorted(starts, "right") - 1]]
-        records["day"], records["first"] = days[starts], starts + place + before // _MARK.itemsize
+        records["day"], records["first"] = (
+            days[starts],
+            starts + place + before // HASH_TYPE.itemsize,
+        )
         records["count"] = np.diff(starts, append=len(days))
-        marks.write(place * _MARK.itemsize, rows.marks().astype(_MARK, copy=False))
+        hashes.write(place * HASH_TYPE.itemsize, rows.hashes().astype(HASH_TYPE, copy=False))
         return records
 
     tasks = list(slices(bars.first, counts, space.budget.chunk_rows))
     *places, total = offsets_of(np.array([own[2].sum() for own in tasks], np.int64)).tolist()
     placed = list(zip(places, tasks, strict=True))
-    with (folder / MARKS).open("wb") as file, (folder / MARK_DAYS).open("wb") as directory:
-        (marks := ArrayFile(file)).reserve(total * _MARK.itemsize)
+    with (folder / HASHES).open("wb") as file, (folder / HASH_DAYS).open("wb") as directory:
+        (hashes := ArrayFile(file)).reserve(total * HASH_TYPE.itemsize)
         for records in space.run("marks", work, placed, lambda own: int(own[1][2].sum())):
             directory.write(records.view(np.uint8).data)
-    space.require(folder / MARKS, folder / MARK_DAYS)
-    return ledger
+    space.require(folder / HASHES, folder / HASH_DAYS)
+    return stored_instruments

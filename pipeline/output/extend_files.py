@@ -11,20 +11,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from barstore.atomic_write import MANIFEST, sync
-from barstore.staging import Draft, need_room
+from barstore.staging import StagingFolder, check_free_space
 from barstore.store.format.manifest import APPENDING, GROWING, INDEX, TAIL, Manifest
 
 _COPY_BYTES = 1 << 20
 
 
-def roll_back(draft: Draft) -> None:
+def roll_back(staging: StagingFolder) -> None:
     """Undoes whatever an append did to the store before it was cut off."""
-    if draft.result.exists():
-        shutil.rmtree(draft.result)
-    if not (marker := draft.target / APPENDING).exists():
+    if staging.result.exists():
+        shutil.rmtree(staging.result)
+    if not (marker := staging.target / APPENDING).exists():
         return
-    files = Manifest.read(draft.target).files
-    sizes = {draft.target / name: files[name]["bytes"] for name in GROWING if name in files}
+    files = Manifest.read(staging.target).files
+    sizes = {staging.target / name: files[name]["bytes"] for name in GROWING if name in files}
     if all(map(_is_ours_alone, sizes)):
         for path, size in sizes.items():
             os.truncate(path, min(size, path.stat().st_size))
@@ -33,16 +33,16 @@ def roll_back(draft: Draft) -> None:
 
 
 @contextmanager
-def grown(draft: Draft, old: Manifest, parts: Path) -> Iterator[None]:
+def grown(staging: StagingFolder, old: Manifest, parts: Path) -> Iterator[None]:
     """Fills the draft's result, but for its manifest. `parts` has the new ends and whole files."""
-    store, result = draft.target, draft.result
-    need_room(store, sum((parts / name).stat().st_size for name in GROWING), "the append")
+    store, result = staging.target, staging.result
+    check_free_space(store, sum((parts / name).stat().st_size for name in GROWING), "the append")
     try:
         (store / APPENDING).touch()
         sync(store)
         for name in GROWING:
             if not (_is_ours_alone(store / name) and _linked(store / name, result / name)):
-                need_room(result, old.files[name]["bytes"], f"a copy of {name}")
+                check_free_space(result, old.files[name]["bytes"], f"a copy of {name}")
                 copy_start(store / name, result / name, old.files[name]["bytes"])
             with (parts / name).open("rb") as new, (result / name).open("r+b") as file:
                 file.truncate(file.seek(old.files[name]["bytes"]))
@@ -61,7 +61,7 @@ def grown(draft: Draft, old: Manifest, parts: Path) -> Iterator[None]:
         yield
     except BaseException:
         with suppress(OSError):
-            roll_back(draft)
+            roll_back(staging)
         raise
 
 

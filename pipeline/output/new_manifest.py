@@ -3,14 +3,14 @@
 from typing import Any
 
 from barstore import __version__
-from barstore.store.format.index_layout import NEWEST_VERSION, Layout
+from barstore.store.format.index_layout import NEWEST_VERSION, IndexLayout
 from barstore.store.format.manifest import TAIL, Manifest, Stats, fingerprint
 
 
 def manifest_of(
     settings: dict[str, Any], stats: Stats, files: dict[str, dict[str, Any]], **rest: Any
 ) -> Manifest:
-    version = NEWEST_VERSION if TAIL in files else Layout.of(settings).version_without_tail
+    version = NEWEST_VERSION if TAIL in files else IndexLayout.of(settings).version_without_tail
     return Manifest(
         format_version=version,
         barstore_version=__version__,

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import WindowSpec
-from barstore.pipeline.windows.find_windows import PlacedChunk, Survey
+from barstore.pipeline.windows.find_windows import PlacedChunk, WindowSet
 from barstore.pipeline.windows.normalised_rows import chunk_rows
 from barstore.pipeline.windows.time_order import TimeOrder
 from barstore.store.base import flat_files
 from barstore.store.base.flat_files import ArrayFile, block_digest
 from barstore.store.base.units import Ints
 from barstore.store.format.index import NOT_A_TIME, SPLITS, Entries, IndexWriter
-from barstore.store.format.index_layout import Layout
+from barstore.store.format.index_layout import IndexLayout
 from barstore.store.format.manifest import ROW_TYPE, Stats
 
 IndexPiece = Callable[[], tuple[int, Entries]]
@@ -43,9 +43,9 @@ def reserve_rows(path: Path, rows: int, features: int) -> None:
 def write_rows(
     space: Workspace,
     path: Path,
-    market: Market,
+    market: MarketData,
     window: WindowSpec,
-    survey: Survey,
+    window_set: WindowSet,
     stats: Stats,
     first_row: int = 0,
 ) -> int:
@@ -53,7 +53,7 @@ def write_rows(
     row_bytes = len(stats.mean) * ROW_TYPE.itemsize
 
     def write(_: _Clipped, placed: PlacedChunk) -> int:
-        rows, clipped = chunk_rows(market, window, survey, placed, stats)
+        rows, clipped = chunk_rows(market, window, window_set, placed, stats)
         data.write((placed.first_row - first_row) * row_bytes, rows)
         return clipped
 
@@ -64,7 +64,7 @@ def write_rows(
         return space.fold(
             "write",
             write,
-            survey.chunks,
+            window_set.chunks,
             lambda own: own.chunk.rows,
             _Clipped(),
             _Clipped.absorb,
@@ -81,16 +81,20 @@ def data_checksums(space: Workspace, path: Path) -> dict[str, Any]:
 
 
 def index_pieces(
-    market: Market, survey: Survey, order: TimeOrder, layout: Layout, before: int = 0
+    market: MarketData,
+    window_set: WindowSet,
+    order: TimeOrder,
+    layout: IndexLayout,
+    before: int = 0,
 ) -> list[IndexPiece]:
     """The survey's windows, which follow `before` others."""
     days = market.bars.days
 
     def piece(span: tuple[int, int]) -> tuple[int, Entries]:
         stretch = order.stretch(span)
-        found = survey.windows.take(stretch.places)
+        found = window_set.windows.take(stretch.places)
         times, exits = found["time"].copy(), found["exit_time"].copy()
-        split = survey.splitter.split(times, exits)
+        split = window_set.splitter.split(times, exits)
         local, known = days.clock.local(times), exits != NOT_A_TIME
         exits[known] = days.clock.local(exits[known])
         return before + stretch.first, Entries(

@@ -9,29 +9,29 @@ from pathlib import Path
 
 import numpy as np
 
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import Ledger
+from barstore.pipeline.output.bar_hashes import StoredInstruments
 from barstore.pipeline.settings.build_options import WindowSpec
-from barstore.pipeline.windows.find_windows import Survey
-from barstore.store.base.sorted_arrays import firsts, groups, offsets_of, ranges, search
+from barstore.pipeline.windows.find_windows import WindowSet
+from barstore.store.base.sorted_arrays import group_starts, groups, offsets_of, ranges, search
 from barstore.store.base.units import Ints
 from barstore.store.format.index_layout import counts_bars
-from barstore.store.tail import Memory, Pace, TailRows, write_tail
+from barstore.store.tail import AppendState, BarInterval, TailRows, write_tail
 
 
-def open_from(market: Market) -> int:
+def open_from(market: MarketData) -> int:
     return market.bars.days.begins(int(market.bars.calendar[-1]))
 
 
 def keep_tail(
     space: Workspace,
     path: Path,
-    market: Market,
+    market: MarketData,
     window: WindowSpec,
-    survey: Survey,
-    ledger: Ledger,
-    pace: Pace,
+    window_set: WindowSet,
+    stored_instruments: StoredInstruments,
+    interval: BarInterval,
     windows: int,
 ) -> None:
     """`windows` is the number in the store."""
@@ -40,26 +40,29 @@ def keep_tail(
     places = [n for n, name in enumerate(columns.values) if name in needed or n == columns.factor]
     totals = bars.counts if market.earlier is None else bars.counts + market.earlier
     by_name, rule = dict(zip(bars.instruments, totals.tolist(), strict=True)), bars.days.rule
-    ends, times_at = offsets_of(survey.window_counts), survey.windows["time"].__getitem__
+    ends, times_at = offsets_of(window_set.window_counts), window_set.windows["time"].__getitem__
     unsettled = ends[1:] - search(times_at, ends[:-1], ends[1:], open_from(market))
-    memory = Memory(
-        instruments=list(ledger.last),
-        last_read=list(ledger.last.values()),
-        totals=[by_name.get(name, 0) for name in ledger.last],
+    memory = AppendState(
+        instruments=list(stored_instruments.last),
+        last_read=list(stored_instruments.last.values()),
+        totals=[by_name.get(name, 0) for name in stored_instruments.last],
         values=[columns.values[n] for n in places],
-        step=pace.step,
-        closed=pace.closed,
+        step=interval.step,
+        closed=interval.closed,
         zone=columns.clock.zone,
         offsets=sorted([*key, *span[:2]] for key, span in market.tally.offsets.seen.items()),
         day_start=rule.start,
         day_closed=rule.closed,
-        day_marks=sorted(bars.marks),
+        day_marks=sorted(bars.day_codes),
         known_days=None if rule.known is None or not rule.has_nights else rule.known.tolist(),
         read_from=market.read_from,
         open_from=open_from(market),
         settled=windows - int(unsettled.sum()),
     )
-    ids, chooser = ledger.ids(bars.instruments), _Chooser(market, window, space.budget.chunk_rows)
+    ids, chooser = (
+        stored_instruments.ids(bars.instruments),
+        _Chooser(market, window, space.budget.chunk_rows),
+    )
 
     def batches() -> Iterator[TailRows]:
         for chosen in chooser.bars():
@@ -69,7 +72,7 @@ def keep_tail(
             low, high = ends[owner[recent]], ends[owner[recent] + 1]
             at = search(times_at, low, high, times[recent])
             recent, at = recent[at < high], at[at < high]
-            found = survey.windows[at]
+            found = window_set.windows[at]
             decides = found["time"] == times[recent]
             starts[recent[decides]] = found["start"][decides]
             lengths[recent[decides]] = found["bars"][decides] if window.padded else window.lookback
@@ -79,7 +82,7 @@ def keep_tail(
 
 
 class _Chooser:
-    def __init__(self, market: Market, window: WindowSpec, most: int) -> None:
+    def __init__(self, market: MarketData, window: WindowSpec, most: int) -> None:
         self._market, self._window, self._most = market, window, most
         bars, horizon = market.bars, max(window.horizons)
         self._stops = stops = bars.first + bars.counts
@@ -112,7 +115,7 @@ class _Chooser:
             ]
             parts = [ranges(self._unbroken[some], counts[some]), single, *self._fillers(some)]
             chosen = np.sort(np.concatenate(parts))
-            chosen = chosen[firsts(chosen)]
+            chosen = chosen[group_starts(chosen)]
             yield from (chosen[n : n + self._most] for n in range(0, len(chosen), self._most))
 
     def _fillers(self, some: Ints) -> Iterator[Ints]:

@@ -15,6 +15,7 @@ from barstore.options import (
     check_days,
     day,
     gather,
+    integer,
     names,
     number,
     one_of,
@@ -22,11 +23,10 @@ from barstore.options import (
     path,
     text,
     time_span,
-    whole,
 )
 from barstore.pipeline.settings import parsers
 from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, Layout, by_feature
+from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, IndexLayout, by_feature
 
 _LABEL_COLUMNS = {"close": (), "next-open": ("open",), "vwap": ("amount", "volume")}
 _duplicates = one_of("error", "first", "last")
@@ -56,11 +56,11 @@ class WindowSpec(Settings):
         "Keep normalised values within plus and minus this; for all features, or those named.",
     )
     lookback: int = option(
-        64, whole(1, MAX_LOOKBACK), "BARS", "Bars in a window, the decision bar included."
+        64, integer(1, MAX_LOOKBACK), "BARS", "Bars in a window, the decision bar included."
     )
     min_lookback: int | None = option(
         None,
-        whole(1, MAX_LOOKBACK),
+        integer(1, MAX_LOOKBACK),
         "BARS",
         "Keep an instrument's first windows from this many bars on, padded with zeros on the left.",
     )
@@ -71,7 +71,7 @@ class WindowSpec(Settings):
         "Decide at the last bar at or before these times, such as 10:30,14:50. "
         "Default: each day's last bar.",
     )
-    every: int | None = option(None, whole(1), "N", "Decide at every Nth bar instead.")
+    every: int | None = option(None, integer(1), "N", "Decide at every Nth bar instead.")
     horizon: int | tuple[int, ...] = option(
         1,
         parsers.horizons,
@@ -138,8 +138,8 @@ class WindowSpec(Settings):
         return _LABEL_COLUMNS[self.label]
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout.of(self.to_json())
+    def layout(self) -> IndexLayout:
+        return IndexLayout.of(self.to_json())
 
     @property
     def skips_missing(self) -> bool:
@@ -249,7 +249,7 @@ class MarketSpec(Settings):
 class SplitSpec(Settings):
     valid_from: dt.date | None = option(None, day, "DAY", "First day of the valid split.")
     test_from: dt.date | None = option(None, day, "DAY", "First day of the test split.")
-    embargo: int = option(0, whole(0), "DAYS", "More trading days to purge before each boundary.")
+    embargo: int = option(0, integer(0), "DAYS", "More trading days to purge before each boundary.")
     stats_from: Path | None = option(
         None, path, "STORE", "Take features and statistics from this store instead of fitting."
     )
@@ -276,10 +276,10 @@ class Resources(Settings):
 
     memory: int = option("1GB", byte_count, "SIZE", "Peak memory; torch and a model come on top.")
     chunk_size: int | None = option(
-        None, whole(1), "N", "Most instruments in a chunk. Default: sized from --memory."
+        None, integer(1), "N", "Most instruments in a chunk. Default: sized from --memory."
     )
     threads: int | None = option(
-        None, whole(1), "N", "Most threads. Default: all cores, as far as --memory allows."
+        None, integer(1), "N", "Most threads. Default: all cores, as far as --memory allows."
     )
 
 
@@ -307,14 +307,14 @@ class RefitSpec(Settings):
         None, parsers.day_or_none, "DAY|none", "First day of the test split. Default: the store's."
     )
     embargo: int | None = option(
-        None, whole(0), "DAYS", "More days to purge before each boundary. Default: the store's."
+        None, integer(0), "DAYS", "More days to purge before each boundary. Default: the store's."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSpec(Settings):
-    cuts: int = option(4, whole(1, 10_000), "N", "Times at which the bars are cut off.")
-    seed: int = option(0, whole(0), "N", "Chooses the times and the instruments.")
+    cuts: int = option(4, integer(1, 10_000), "N", "Times at which the bars are cut off.")
+    seed: int = option(0, integer(0), "N", "Chooses the times and the instruments.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from barstore.options import Parser, day, items, names, one_of, path, time_span, whole
+from barstore.options import Parser, day, integer, items, names, one_of, path, time_span
 
 
 def day_or_none(value: Any) -> dt.date | str:
@@ -39,7 +39,7 @@ def file(value: Any) -> Path:
 
 
 def horizons(value: Any) -> int | tuple[int, ...]:
-    found = tuple(dict.fromkeys(map(whole(1), items(value) or [None])))
+    found = tuple(dict.fromkeys(map(integer(1), items(value) or [None])))
     if len(found) > 16:
         raise ValueError("at most 16 numbers")
     return found if len(found) > 1 else found[0]

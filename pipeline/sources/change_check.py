@@ -28,7 +28,7 @@ def _is_as_it_was(file: File) -> bool:
 
 
 @contextmanager
-def noticing_changes(tables: Iterable[Table]) -> Iterator[None]:
+def detecting_changes(tables: Iterable[Table]) -> Iterator[None]:
     """A change also explains whatever else went wrong in reading."""
     try:
         yield

@@ -91,8 +91,8 @@ def _objects(entry: str, others: list[Path]) -> Iterator[File]:
         if not named and any(map(_is_hidden, parts[top:])):
             continue
         file = File(path, found.size, found.modified_ns, 0, 0, depth, not named, found.url, entry)
-        unmarked = not (path.suffix or path.name.startswith("_")) and found.size
-        if named or suffix_of(path.name) in SUFFIXES or (unmarked and head(file)[:4] == b"PAR1"):
+        unhashed = not (path.suffix or path.name.startswith("_")) and found.size
+        if named or suffix_of(path.name) in SUFFIXES or (unhashed and head(file)[:4] == b"PAR1"):
             yield file
         elif not path.name.startswith("_"):
             others.append(path)

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from barstore.pipeline.bars.market_data import Market
-from barstore.pipeline.bars.spill.reader import Rows
+from barstore.pipeline.bars.market_data import MarketData
+from barstore.pipeline.bars.spill.reader import SpillRows
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.features.log1p import compress
 from barstore.pipeline.settings.build_options import WindowSpec
@@ -31,7 +31,7 @@ class Chunk:
         return max(self.first_bar - self.margin, 0)
 
 
-def cut_chunks(space: Workspace, market: Market, window: WindowSpec) -> list[Chunk]:
+def cut_chunks(space: Workspace, market: MarketData, window: WindowSpec) -> list[Chunk]:
     counts, most = market.bars.counts, space.budget.chunk_rows
     chunks = []
     members = space.budget.chunk_instruments or len(counts)
@@ -50,7 +50,7 @@ def cut_chunks(space: Workspace, market: Market, window: WindowSpec) -> list[Chu
     return chunks
 
 
-def _carry(market: Market, stretches: list[Chunk]) -> Iterator[Chunk]:
+def _carry(market: MarketData, stretches: list[Chunk]) -> Iterator[Chunk]:
     """Hand each stretch the values that fill its leading gaps, so that it needs no other."""
     first = int(market.bars.first[stretches[0].instruments.start])
     carried: dict[int, float] = {}
@@ -69,7 +69,7 @@ def _carry(market: Market, stretches: list[Chunk]) -> Iterator[Chunk]:
 class LoadedChunk:
     """A chunk's bars with their margins, as flat rows."""
 
-    def __init__(self, market: Market, window: WindowSpec, chunk: Chunk) -> None:
+    def __init__(self, market: MarketData, window: WindowSpec, chunk: Chunk) -> None:
         self._market, self._window, self._chunk = market, window, chunk
         own = slice(chunk.instruments.start, chunk.instruments.stop)
         first, counts = market.bars.first[own], market.bars.counts[own]
@@ -83,7 +83,7 @@ class LoadedChunk:
         self.features = [market.columns.values.index(name) for name in window.features or ()]
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> SpillRows:
         return self._market.bars.take(self.bars)
 
     @cached_property

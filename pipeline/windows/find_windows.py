@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.memory_budget import STAT_BARS
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import BuildSettings, WindowSpec
@@ -17,7 +17,7 @@ from barstore.pipeline.windows.chunks import Chunk, LoadedChunk, cut_chunks
 from barstore.pipeline.windows.decisions import Mask
 from barstore.pipeline.windows.labels import Labeller
 from barstore.store.base.flat_files import Scratch
-from barstore.store.base.sorted_arrays import firsts, offsets_of, stepped_ranges
+from barstore.store.base.sorted_arrays import group_starts, offsets_of, stepped_ranges
 from barstore.store.base.units import SECOND, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME
 from barstore.store.splits import Splitter
@@ -54,7 +54,7 @@ class PlacedChunk:
 
 
 @dataclass(eq=False)
-class Survey:
+class WindowSet:
     splitter: Splitter
     stats: RunningStats
     window_counts: Ints  # per instrument
@@ -90,38 +90,38 @@ class _Found:
 
 @dataclass(eq=False)
 class _Growing:
-    survey: Survey
+    window_set: WindowSet
     windows: Scratch
     kept: Scratch
     cover: Scratch
 
     def absorb(self, chunk: Chunk, found: _Found) -> None:
-        survey = self.survey
-        found.windows["start"] += survey.rows * found.is_new
+        window_set = self.window_set
+        found.windows["start"] += window_set.rows * found.is_new
         first = self.windows.append(found.windows)
         if found.rows:
             flag, cover = self.kept.append(found.kept), self.cover.append(found.cover)
             decided = slice(first, self.windows.count)
-            survey.chunks.append(
-                PlacedChunk(chunk, survey.rows, flag, cover, found.padding, decided)
+            window_set.chunks.append(
+                PlacedChunk(chunk, window_set.rows, flag, cover, found.padding, decided)
             )
         own = slice(chunk.instruments.start, chunk.instruments.stop)
-        survey.window_counts[own] += found.window_counts
-        survey.rows += found.rows
-        survey.padded += found.padded
-        survey.fitted += found.fitted
-        survey.labelled += int(np.count_nonzero(~np.isnan(found.windows["label"])))
-        survey.with_exit += int(np.count_nonzero(found.windows["exit_time"] != NOT_A_TIME))
-        survey.left_out.update(found.left_out)
-        survey.missing_cells.update(found.missing_cells)
+        window_set.window_counts[own] += found.window_counts
+        window_set.rows += found.rows
+        window_set.padded += found.padded
+        window_set.fitted += found.fitted
+        window_set.labelled += int(np.count_nonzero(~np.isnan(found.windows["label"])))
+        window_set.with_exit += int(np.count_nonzero(found.windows["exit_time"] != NOT_A_TIME))
+        window_set.left_out.update(found.left_out)
+        window_set.missing_cells.update(found.missing_cells)
         for block in found.stats:
-            survey.stats = survey.stats.merge(block)
+            window_set.stats = window_set.stats.merge(block)
 
 
-class Surveyor:
+class WindowFinder:
     def __init__(
         self,
-        market: Market,
+        market: MarketData,
         settings: BuildSettings,
         labeller: Labeller | None,
         universe: Universe | None,
@@ -139,30 +139,33 @@ class Surveyor:
         start = settings.read.start
         self._start = days.begins(day_number(start)) if start else EARLIEST
 
-    def survey(self, space: Workspace, first_row: int) -> Survey:
+    def window_set(self, space: Workspace, first_row: int) -> WindowSet:
         """The new rows will follow `first_row` others."""
         chunks = cut_chunks(space, self._market, self._window)
         stats = RunningStats.empty(len(self._window.features or ()))
-        survey = Survey(
+        window_set = WindowSet(
             self._splitter, stats, np.zeros_like(self._market.bars.counts), rows=first_row
         )
         growing = _Growing(
-            survey, space.scratch(self._record), space.scratch(np.uint8), space.scratch(np.int32)
+            window_set,
+            space.scratch(self._record),
+            space.scratch(np.uint8),
+            space.scratch(np.int32),
         )
         growing = space.fold(
             "windows",
-            lambda _, own: self._survey(own),
+            lambda _, own: self._window_set(own),
             chunks,
             lambda own: own.rows,
             growing,
             _Growing.absorb,
         )
-        survey = growing.survey
-        survey.windows, survey.kept = growing.windows.mapped(), growing.kept.mapped()
-        survey.cover, survey.window_file = growing.cover.mapped(), growing.windows
-        return survey
+        window_set = growing.window_set
+        window_set.windows, window_set.kept = growing.windows.mapped(), growing.kept.mapped()
+        window_set.cover, window_set.window_file = growing.cover.mapped(), growing.windows
+        return window_set
 
-    def _survey(self, chunk: Chunk) -> _Found:
+    def _window_set(self, chunk: Chunk) -> _Found:
         loaded, lookback = LoadedChunk(self._market, self._window, chunk), self._window.lookback
         own, offsets, times = loaded.own, loaded.offsets, loaded.times
         stored = None  # by row: NaN for a new bar, the start of a stored window, or else -1
@@ -292,7 +295,7 @@ def _block_stats(loaded: LoadedChunk, cover: NDArray[np.int32]) -> list[RunningS
         return []
     offsets = np.clip(loaded.offsets - loaded.own.start, 0, len(cover))
     starts = np.searchsorted(rows, stepped_ranges(offsets[:-1], offsets[1:], STAT_BARS))
-    starts = starts[firsts(starts)]
+    starts = starts[group_starts(starts)]
     weights = cover[rows].astype(np.float64)
     values = loaded.values(rows + loaded.own.start)
     return RunningStats.of_blocks(values, weights, starts[starts < len(rows)])

@@ -9,11 +9,11 @@ import numpy as np
 from barstore.errors import SettingsError
 from barstore.formatting import listed
 from barstore.options import flag
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import WindowSpec
 from barstore.pipeline.windows.chunks import LoadedChunk
-from barstore.pipeline.windows.find_windows import PlacedChunk, Survey
+from barstore.pipeline.windows.find_windows import PlacedChunk, WindowSet
 from barstore.store.format.manifest import Stats
 from barstore.store.stats import normalisers
 
@@ -29,18 +29,22 @@ def check_features(window: WindowSpec) -> None:
 
 
 def fit(
-    space: Workspace, market: Market, window: WindowSpec, survey: Survey, warnings: list[str]
+    space: Workspace,
+    market: MarketData,
+    window: WindowSpec,
+    window_set: WindowSet,
+    warnings: list[str],
 ) -> Stats:
     def each(names: tuple[str, ...], work: normalisers.Work) -> Iterator[Any]:
         narrowed = replace(window, features=names)
 
         def on_chunk(placed: PlacedChunk) -> Any:
-            cover = survey.cover[placed.first_cover :][: placed.chunk.rows]
+            cover = window_set.cover[placed.first_cover :][: placed.chunk.rows]
             if not len(rows := np.flatnonzero(cover)):
                 return {}
             loaded = LoadedChunk(market, narrowed, placed.chunk)
             return work(loaded.values(rows + loaded.own.start), cover[rows].astype(np.float64))
 
-        return space.run("fit", on_chunk, survey.chunks, lambda own: own.chunk.rows)
+        return space.run("fit", on_chunk, window_set.chunks, lambda own: own.chunk.rows)
 
-    return normalisers.fit(window.normalisers, window.limits, survey.stats, each, warnings)
+    return normalisers.fit(window.normalisers, window.limits, window_set.stats, each, warnings)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.pipeline.windows.chunks import LoadedChunk
-from barstore.store.base.sorted_arrays import TimesAt, firsts, offsets_of, ranges, search
+from barstore.store.base.sorted_arrays import TimesAt, group_starts, offsets_of, ranges, search
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME
-from barstore.store.value_table import Keyed
+from barstore.store.value_table import ValueTable
 
 NO_EXIT = -1
 
@@ -44,7 +44,9 @@ def returns(entry: Floats, exit: Floats) -> Floats:
 
 
 class Labeller:
-    def __init__(self, market: Market, settings: BuildSettings, given: Keyed | None) -> None:
+    def __init__(
+        self, market: MarketData, settings: BuildSettings, given: ValueTable | None
+    ) -> None:
         self._bars, self._columns, self._window = market.bars, market.columns, settings.window
         self._deadlines = market.bars.days.deadlines(self._window.at or ())
         self._given, self._has_end = given, settings.read.end is not None
@@ -92,7 +94,7 @@ class Labeller:
     def _between_days(self, loaded: LoadedChunk, times: Ints, instruments: Ints) -> Labels:
         """Bought on the trading day after the decision, and sold `horizon` days after that."""
         days = self._deadlines[:, -1].searchsorted(times)
-        once = firsts(instruments * len(self._deadlines) + days)
+        once = group_starts(instruments * len(self._deadlines) + days)
         repeats, days, instruments = np.diff(once, append=len(days)), days[once], instruments[once]
         entry, _ = self._day_prices(loaded, instruments, days + 1)
         for horizon in self._window.horizons:
@@ -127,7 +129,7 @@ class Labeller:
             times[known] = bars.times(first + counts - 1)
         return prices, times
 
-    def _from_file(self, given: Keyed, times: Ints, instruments: Ints) -> Labels:
+    def _from_file(self, given: ValueTable, times: Ints, instruments: Ints) -> Labels:
         clock, calendar = self._columns.clock, self._bars.calendar
         local = clock.local(times)
         dates = self._bars.days.of_local(local)

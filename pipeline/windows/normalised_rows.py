@@ -4,20 +4,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.kernels import kernels
-from barstore.pipeline.bars.market_data import Market
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.settings.build_options import WindowSpec
 from barstore.pipeline.windows.chunks import LoadedChunk
-from barstore.pipeline.windows.find_windows import PlacedChunk, Survey
+from barstore.pipeline.windows.find_windows import PlacedChunk, WindowSet
 from barstore.store.base.units import Ints
 from barstore.store.format.manifest import ROW_TYPE, Stats
 
 
 def chunk_rows(
-    market: Market, window: WindowSpec, survey: Survey, placed: PlacedChunk, stats: Stats
+    market: MarketData, window: WindowSpec, window_set: WindowSet, placed: PlacedChunk, stats: Stats
 ) -> tuple[NDArray[np.float32], int]:
     """Its stretch of the data file, and how many cells were too large for float32."""
     loaded, padding = LoadedChunk(market, window, placed.chunk), placed.padding
-    kept = np.unpackbits(survey.kept[placed.first_flag :], count=placed.chunk.rows)
+    kept = np.unpackbits(window_set.kept[placed.first_flag :], count=placed.chunk.rows)
     rows, clipped = _normalised(
         loaded, np.flatnonzero(kept.view(np.bool_)) + loaded.own.start, stats
     )

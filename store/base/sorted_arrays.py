@@ -34,7 +34,7 @@ def stepped_ranges(starts: Ints, stops: Ints, step: int) -> Ints:
     return np.repeat(starts, counts) + step * ranges(np.zeros_like(counts), counts)
 
 
-def firsts(values: NDArray[Any]) -> Ints:
+def group_starts(values: NDArray[Any]) -> Ints:
     """Where each stretch of equal values begins."""
     changed = np.ones(len(values), np.bool_)
     np.not_equal(values[1:], values[:-1], out=changed[1:])

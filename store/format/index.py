@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from barstore.store.base.arrow_file import map_ipc
 from barstore.store.base.arrow_numpy import from_texts, to_numpy
 from barstore.store.base.flat_files import ArrayFile
-from barstore.store.format.index_layout import Layout
+from barstore.store.format.index_layout import IndexLayout
 
 SPLITS = ("train", "valid", "test", "purged")
 PURGED = SPLITS.index("purged")
@@ -34,7 +34,7 @@ _DATES = (-719_162, 2_932_896)  # the years 1 to 9999
 _FLAGS_AT_ONCE = 1 << 20
 
 
-def _schema(layout: Layout) -> pa.Schema:
+def _schema(layout: IndexLayout) -> pa.Schema:
     names = [name for name in _COLUMNS if layout.padded or name != "bars"] + layout.labels[1:]
     return pa.schema({name: _column(name)[0] for name in names})
 
@@ -43,7 +43,7 @@ def _column(name: str) -> tuple[pa.DataType, np.dtype[Any]]:
     return _COLUMNS.get(name, _COLUMNS["label"])
 
 
-def entry_bytes(layout: Layout) -> int:
+def entry_bytes(layout: IndexLayout) -> int:
     return sum(_column(name)[1].itemsize for name in _schema(layout).names)
 
 
@@ -96,7 +96,7 @@ def real_bars(bars: NDArray[np.integer], lookback: int) -> NDArray[np.bool_]:
     return np.arange(lookback, 0, -1, dtype=np.int32) <= bars[:, None]
 
 
-def map_index(path: Path, layout: Layout) -> tuple[pa.RecordBatch, pa.Buffer]:
+def map_index(path: Path, layout: IndexLayout) -> tuple[pa.RecordBatch, pa.Buffer]:
     """The index and the mapping that it lies in. Raises ValueError for any other file."""
     reader, mapping = map_ipc(path)
     if reader.schema != _schema(layout) or reader.num_record_batches != 1:
@@ -115,7 +115,7 @@ class IndexWriter:
     """Lays out the whole file first, so that stretches can be written in any order."""
 
     def __init__(
-        self, path: Path, count: int, labelled: int, instruments: Sequence[str], layout: Layout
+        self, path: Path, count: int, labelled: int, instruments: Sequence[str], layout: IndexLayout
     ) -> None:
         _write_blank(path, _schema(layout), count, labelled, instruments)
         self._batch, mapping = map_index(path, layout)

@@ -12,7 +12,7 @@ MAX_FEATURES = 4_096
 
 
 @dataclass(frozen=True)
-class Layout:
+class IndexLayout:
     padded: bool
     horizons: tuple[int, ...]
 

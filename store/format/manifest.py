@@ -11,21 +11,26 @@ import xxhash
 from numpy.typing import NDArray
 
 from barstore.atomic_write import MANIFEST, Artifact
-from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, NEWEST_VERSION, Layout
+from barstore.store.format.index_layout import (
+    MAX_FEATURES,
+    MAX_LOOKBACK,
+    NEWEST_VERSION,
+    IndexLayout,
+)
 from barstore.store.format.schema import SHAPE, misfit
 
 DATA = "windows.f32"
 INDEX = "index.arrow"
-TAIL, MARKS, MARK_DAYS = "tail.arrow", "marks.u32", "marks.days"
+TAIL, HASHES, HASH_DAYS = "tail.arrow", "marks.u32", "marks.days"
 APPENDING = "appending"
 """While this file is in a store, those that an append extends may be longer than they should."""
-GROWING = (DATA, MARKS, MARK_DAYS)
+GROWING = (DATA, HASHES, HASH_DAYS)
 STORE = Artifact(
     noun="store",
     version=NEWEST_VERSION,
     files=(DATA, INDEX),
     command="build",
-    extras=(TAIL, MARKS, MARK_DAYS, APPENDING),
+    extras=(TAIL, HASHES, HASH_DAYS, APPENDING),
 )
 ROW_TYPE = np.dtype("<f4")
 
@@ -82,8 +87,8 @@ class Manifest:
     sources: list[dict[str, Any]]
 
     @property
-    def layout(self) -> Layout:
-        return Layout.of(self.settings)
+    def layout(self) -> IndexLayout:
+        return IndexLayout.of(self.settings)
 
     def write(self, folder: Path) -> None:
         STORE.write_manifest(folder / MANIFEST, vars(self))
@@ -124,7 +129,7 @@ class Manifest:
 
     def _files_problem(self) -> str | None:
         """Only these names are ever opened, so a manifest cannot point outside its folder."""
-        if set(self.files) not in ({DATA, INDEX}, {DATA, INDEX, TAIL, MARKS, MARK_DAYS}):
+        if set(self.files) not in ({DATA, INDEX}, {DATA, INDEX, TAIL, HASHES, HASH_DAYS}):
             return "lists other files than a store's"
         for name, entry in self.files.items():
             size, block = entry["bytes"], entry["block_bytes"]
@@ -147,7 +152,7 @@ def size_problem(folder: Path, manifest: Manifest, name: str) -> str | None:
 def _settings_problem(settings: dict[str, Any]) -> str | None:
     if len(settings["features"]) > MAX_FEATURES:
         return f"has more than {MAX_FEATURES:,} features"
-    horizons = Layout.of(settings).horizons
+    horizons = IndexLayout.of(settings).horizons
     numbers = [*horizons, settings["every"] or 1, settings["lookback"]]
     if not 1 <= len(horizons) <= 16 or min(numbers) < 1 or max(numbers) >= 2**31:
         return "has an impossible lookback, horizon or beat"

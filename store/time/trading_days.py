@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.base.sorted_arrays import firsts
+from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.base.units import DAY, HOUR, Ints
 from barstore.store.time.clock import EARLIEST, Clock, time_of_day
 
@@ -31,34 +31,34 @@ class DayRule:
     def shift(self) -> int:
         return DAY * self.has_nights - self.start - self.closed
 
-    def turns(self, local: Ints) -> Ints:
+    def periods(self, local: Ints) -> Ints:
         return (local + self.shift if self.shift else local) // DAY
 
     def is_night(self, local: Ints) -> NDArray[np.bool_]:
         return ((local + self.shift) % DAY <= DAWN + self.shift) & self.has_nights
 
-    def marks(self, local: Ints) -> list[int]:
+    def day_codes(self, local: Ints) -> list[int]:
         """Twice each turn that has one of these times, plus one if that is by day."""
-        turns = self.turns(local)
+        periods = self.periods(local)
         if not self.has_nights:
-            return [2 * turn + 1 for turn in turns[firsts(turns)].tolist()]
-        marks = 2 * turns + ~self.is_night(local)
-        found: list[int] = marks[firsts(marks)].tolist()
+            return [2 * turn + 1 for turn in periods[group_starts(periods)].tolist()]
+        day_codes = 2 * periods + ~self.is_night(local)
+        found: list[int] = day_codes[group_starts(day_codes)].tolist()
         return found
 
-    def settle(self, marks: set[int], clock: Clock) -> "TradingDays":
+    def trading_days(self, day_codes: set[int], clock: Clock) -> "TradingDays":
         """A night without a day after it, as on Friday or before a holiday, joins the next day."""
-        marked = np.array(sorted(marks), np.int64)
-        turns, days = marked // 2, marked[marked % 2 == 1] // 2
+        marked = np.array(sorted(day_codes), np.int64)
+        periods, days = marked // 2, marked[marked % 2 == 1] // 2
         if self.has_nights:
             days = days if self.known is None else self.known
-            beyond = turns[turns > days.max(initial=turns.min(initial=0) - 1)].astype("M8[D]")
+            beyond = periods[periods > days.max(initial=periods.min(initial=0) - 1)].astype("M8[D]")
             if np.is_busday(days.astype("M8[D]")).all():  # the bars end at night: weekdays stand in
                 beyond = np.busday_offset(beyond, 0, "forward")
             days = np.append(days, beyond.astype(np.int64))
-        owners = days[days.searchsorted(turns)]
-        starts = firsts(owners)
-        return TradingDays(owners[starts], turns[starts], self, clock)
+        owners = days[days.searchsorted(periods)]
+        starts = group_starts(owners)
+        return TradingDays(owners[starts], periods[starts], self, clock)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +70,10 @@ class TradingDays:
 
     def of_local(self, local: Ints) -> Ints:
         """The trading days of bars."""
-        turns = self.rule.turns(local)
-        return self.calendar[self.calendar.searchsorted(turns)] if self.rule.has_nights else turns
+        periods = self.rule.periods(local)
+        return (
+            self.calendar[self.calendar.searchsorted(periods)] if self.rule.has_nights else periods
+        )
 
     def begins(self, day: int) -> int:
         """Bars before this time are of earlier days, and no others are."""
@@ -85,8 +87,8 @@ class TradingDays:
         """(days, slots): the last time of each decision slot, and then of the day itself."""
         shift = self.rule.shift
         slots = np.array([*sorted((time_of_day(own) + shift) % DAY for own in at), DAY - 1]) - shift
-        turns = np.where(self.rule.is_night(slots), self.nights[:, None], self.calendar[:, None])
-        return self.clock.times((turns * DAY + slots).ravel()).reshape(turns.shape)
+        periods = np.where(self.rule.is_night(slots), self.nights[:, None], self.calendar[:, None])
+        return self.clock.times((periods * DAY + slots).ravel()).reshape(periods.shape)
 
     def moved(self, local: Ints, days: Ints) -> Ints:
         """The same times of day on other trading days."""

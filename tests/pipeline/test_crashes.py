@@ -21,7 +21,7 @@ import pytest
 import barstore
 from barstore import BarstoreError, staging
 from barstore.pipeline.execution import checkpoints, workspace
-from barstore.pipeline.execution.scratch_pickle import Shelf
+from barstore.pipeline.execution.scratch_pickle import ScratchPickler
 from barstore.pipeline.sources.scan.scanner import Scanner
 from barstore.store.base.flat_files import ArrayFile, Scratch
 from markets import days, keyed, raw, run_barstore
@@ -207,19 +207,19 @@ def test_no_moment_of_freeing_scratch_spoils_a_checkpoint(tmp_path):
     class Watched(io.FileIO):
         def truncate(self, size):
             super().truncate(size)
-            whole.append(checkpoints.is_whole(tmp_path))
+            whole.append(checkpoints.checkpoints_are_intact(tmp_path))
 
     (path := tmp_path / "spill").touch()
     with Watched(path, "r+") as file:
         (scratch := Scratch(ArrayFile(file), np.int64, path.name)).append(np.arange(100_000))
-        checkpoints.Journal(Shelf(tmp_path, [], ExitStack())).save("1", scratch)
+        checkpoints.Checkpoints(ScratchPickler(tmp_path, [], ExitStack())).save("1", scratch)
         scratch.discard()
     assert set(whole) == {True}
     assert (path.stat().st_size, path.stat().st_blocks) == (800_000, 0)
 
 
 def test_a_second_writer_is_refused(scene):
-    with staging.drafting(scene.out), pytest.raises(BarstoreError, match="another process"):
+    with staging.staging_folder(scene.out), pytest.raises(BarstoreError, match="another process"):
         scene.call()
     scene.check_and_rerun()
 
@@ -237,7 +237,9 @@ def test_finished_work_is_reused_unless_something_changed(tmp_path, monkeypatch,
     monkeypatch.setattr(staging, "WORTH_KEEPING_SECONDS", 0)
     days(A=[1, 2, 3]).to_feather(source := tmp_path / "bars.feather")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(staging.Draft, "publish", lambda *_: signal.default_int_handler(2, None))
+        patch.setattr(
+            staging.StagingFolder, "publish", lambda *_: signal.default_int_handler(2, None)
+        )
         barstore.build(source, tmp_path / "store", lookback=2)
     if change == "source":
         days(A=[1, 2, 4]).to_feather(source)

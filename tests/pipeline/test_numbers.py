@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from barstore import BarstoreError, BarstoreWarning
 from barstore.pipeline.bars.spill.packing import Packing
-from barstore.pipeline.bars.spill.reader import Rows
+from barstore.pipeline.bars.spill.reader import SpillRows
 from barstore.pipeline.features.log1p import compress
 from markets import contents, days, minutes, ragged, raw
 
@@ -131,7 +131,7 @@ def test_packing_is_narrow_and_lossless(values, width):
         packing, records = wider, np.empty(2, wider.dtype)
         wider, _ = packing.pack(times, [values], records)
     assert records["0"].itemsize == width
-    rows = Rows([records], np.array([0]), packing.fields[None], np.arange(2))
+    rows = SpillRows([records], np.array([0]), packing.fields[None], np.arange(2))
     assert_array_equal(rows.column(0), values)
     assert_array_equal(rows.times(), times)
     assert_array_equal(packing.times(records), times)

@@ -2,7 +2,7 @@ from collections import deque
 
 import pytest
 
-from barstore.pipeline.execution.task_batches import Bundler, Outcome
+from barstore.pipeline.execution.task_batches import TaskBatcher, TaskOutcome
 
 
 def bundles(tasks, *, seconds, result_bytes):
@@ -11,9 +11,9 @@ def bundles(tasks, *, seconds, result_bytes):
 
     def send(own):
         sent.append((len(own), len(results)))
-        return lambda: [Outcome(task.ljust(result_bytes), seconds=seconds) for task in own]
+        return lambda: [TaskOutcome(task.ljust(result_bytes), seconds=seconds) for task in own]
 
-    bundler = Bundler(send, trials=2)
+    bundler = TaskBatcher(send, trials=2)
     for number in range(tasks):
         pending.append(bundler.start(b"%d" % number))
         while len(pending) >= 4 * bundler.size:

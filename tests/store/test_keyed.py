@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from barstore import BarstoreError
-from barstore.store.value_table import Keyed
+from barstore.store.value_table import ValueTable
 
 DAYS = np.array(["2024-03-01", "2024-03-04"], "M8[us]").view(np.int64)
 
@@ -20,7 +20,7 @@ def values(keyed, instruments=("000001", "NA")):
 
 def read(tmp_path, content):
     (path := tmp_path / "scores.csv").write_bytes(content)
-    return Keyed.read(path, ("score",))
+    return ValueTable.read(path, ("score",))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_csv_files_as_people_save_them(tmp_path, content):
 def test_dates_of_any_type_mean_the_local_day(dates):
     names = pa.array(["000001", "NA"]).dictionary_encode()
     table = pa.table({"date": dates, "instrument": names, "score": [2, None]})
-    assert_array_equal(values(Keyed.of(table, "t", ("score",), by_day=True)), [2, np.nan])
+    assert_array_equal(values(ValueTable.of(table, "t", ("score",), by_day=True)), [2, np.nan])
 
 
 def test_an_absent_pair_is_not_mistaken_for_its_neighbour(tmp_path):

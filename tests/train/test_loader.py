@@ -69,14 +69,14 @@ def test_buffers_are_reused_and_only_a_few_are_kept(dataset, monkeypatch):
 
 @pytest.mark.parametrize("threads", [0, 2])
 def test_an_error_in_a_thread_reaches_the_caller_in_its_turn(dataset, device, threads, monkeypatch):
-    gather, before = rows.Rows.gather, threading.enumerate()
+    gather, before = rows.WindowGatherer.gather, threading.enumerate()
 
     def failing(self, located, buffers):
         if dataset.indices[50] in located["index"]:
             raise OSError("the disk is gone")
         return gather(self, located, buffers)
 
-    monkeypatch.setattr(rows.Rows, "gather", failing)
+    monkeypatch.setattr(rows.WindowGatherer, "gather", failing)
     loader = barstore.loader(dataset, 10, device=device, threads=threads)
     with pytest.raises(OSError, match="the disk is gone"):
         list(loader)

@@ -12,8 +12,8 @@ import barstore
 from barstore import BarstoreError, BarstoreWarning
 from barstore.train.training import loop
 from barstore.train.training.checkpoint import Checkpoint
-from barstore.train.training.data import Lessons
-from barstore.train.training.step import Learner
+from barstore.train.training.data import TrainingData
+from barstore.train.training.step import TrainStep
 from markets import ROOT
 
 RICH = {"dropout": 0.2, "jitter": 0.1, "mixup": 0.2, "accumulate": 2, "epochs": 3}  # 7 steps each
@@ -32,9 +32,9 @@ def result(run):
 
 
 def fail_at(monkeypatch, step, failure):
-    original, steps = Learner.step, iter(range(1, 10**6))
+    original, steps = TrainStep.step, iter(range(1, 10**6))
     monkeypatch.setattr(
-        Learner, "step", lambda *a: failure(*a) if next(steps) == step else original(*a)
+        TrainStep, "step", lambda *a: failure(*a) if next(steps) == step else original(*a)
     )
 
 
@@ -145,7 +145,7 @@ def test_a_run_that_is_cut_off_in_its_last_validation_still_ends_at_max_steps(
 ):
     expected = result(train(max_steps=steps, schedule="cosine"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Lessons, "validate", raising(KeyboardInterrupt))
+        patch.setattr(TrainingData, "validate", raising(KeyboardInterrupt))
         train(out=tmp_path / "cut", max_steps=steps, schedule="cosine")
     assert result(barstore.train_model(keyed_store, tmp_path / "cut", resume=True)) == expected
 

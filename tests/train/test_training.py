@@ -106,7 +106,7 @@ def test_the_best_epoch_is_kept_beside_the_last_and_patience_stops(train, keyed_
     def scripted():
         values = iter([0.1, 0.3, None, 0.3, 0.9])
         monkeypatch.setattr(
-            data.Lessons,
+            data.TrainingData,
             "validate",
             lambda *_: dict.fromkeys(["ic", "rank_ic"], next(values)) | {"valid_loss": 1},
         )

@@ -11,7 +11,7 @@ import xxhash
 from barstore.atomic_write import MANIFEST, Artifact, staged_file
 from barstore.errors import InputError, OutputError
 from barstore.options import StrPath, one_of, parsed, path
-from barstore.store.format.index_layout import Layout
+from barstore.store.format.index_layout import IndexLayout
 
 WEIGHTS = {"best": "weights.safetensors", "last": "last.safetensors"}
 DIGESTS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
@@ -66,7 +66,7 @@ class SavedRun:
     @property
     def record(self) -> dict[str, Any]:
         """What an evaluation wants to know of it."""
-        training, store = self.body["training"], Layout.of(self.body["store"]["settings"])
+        training, store = self.body["training"], IndexLayout.of(self.body["store"]["settings"])
         horizon = training["settings"].get("horizon") or store.horizons[0]
         return {"horizon": horizon, "history": training["history"]}
 

@@ -29,7 +29,7 @@ _stream: Any = getattr(kernels, "stream", None)  # compiled for x86 alone
 _copies: "weakref.WeakValueDictionary[object, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
-class Rows:
+class WindowGatherer:
     def __init__(
         self,
         rows: torch.Tensor,
@@ -95,11 +95,11 @@ def place_rows(
     rescaler: Rescaler | None,
     cache: str,
     device: torch.device,
-) -> Rows:
+) -> WindowGatherer:
     """The rows where `cache` wants them. Loaders of one store share one copy."""
     home = torch.device("cpu") if cache == "ram" else device
     if cache == "none" or (cache == "auto" and home.type != "cuda"):
-        return Rows(mapped(store), lookback, columns, rescaler)
+        return WindowGatherer(mapped(store), lookback, columns, rescaler)
     # A rescaler needs the store's columns, so then the copy has every column and batches choose.
     columns, chosen = (columns, None) if rescaler is None else (None, columns)
     key = (store.fingerprint, columns and tuple(columns), home)
@@ -108,14 +108,14 @@ def place_rows(
         shape = (len(store.rows), len(columns or store.features))
         needed, free = 4 * shape[0] * shape[1], _free_bytes(home)
         if cache == "auto" and needed > _AUTO_SHARE * free:
-            return Rows(mapped(store), lookback, columns or chosen, rescaler)
+            return WindowGatherer(mapped(store), lookback, columns or chosen, rescaler)
         if needed > free:
             raise SettingsError(
                 f"cache={cache!r} needs {size(needed)} for the rows of {store.path}, and {home} "
                 f"has {size(free)} free; use cache='none', which reads them through the page cache"
             )
         copy = _copies[key] = _copied(store, columns, shape, home)
-    return Rows(copy, lookback, chosen, rescaler)
+    return WindowGatherer(copy, lookback, chosen, rescaler)
 
 
 def _free_bytes(device: torch.device) -> int:

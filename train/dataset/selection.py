@@ -17,7 +17,7 @@ Numbers = NDArray[np.intp]
 _WINDOWS_AT_ONCE = 1 << 20
 
 
-class Selection:
+class WindowSelection:
     """Maps a Dataset's items to the store's window numbers.
 
     A split is a few long runs of consecutive windows, and is kept as such: a number per window
@@ -64,7 +64,7 @@ class Filter:
     horizon: int | None = None
     exit_before: int | None = None  # a local time
 
-    def select(self, store: Store) -> Selection:
+    def select(self, store: Store) -> WindowSelection:
         span, entries = store.between(self.start, self.end), store.entries
         edges = [np.empty(0, np.intp)]
         for first in span[::_WINDOWS_AT_ONCE]:
@@ -80,4 +80,4 @@ class Filter:
                 chosen &= entries.exit_time[piece].view(np.int64) < self.exit_before
             edges.append(first + np.flatnonzero(np.diff(chosen, prepend=False, append=False)))
         firsts, stops = np.concatenate(edges).reshape(-1, 2).T
-        return Selection(firsts, stops - firsts)
+        return WindowSelection(firsts, stops - firsts)

@@ -10,7 +10,7 @@ import numpy as np
 
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import counted
-from barstore.options import Keywords, StrPath, day, option, whole
+from barstore.options import Keywords, StrPath, day, integer, option
 from barstore.store.reader import Store, as_store
 from barstore.store.splits import Splitter
 from barstore.store.stats import refit_stats
@@ -27,10 +27,10 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class FoldSpec(Keywords):
-    folds: int = option(5, whole(1), "N", "How many.")
-    valid_days: int | None = option(None, whole(1), "N", "Trading days that each validates on.")
-    train_days: int | None = option(None, whole(1), "N", "Rolling; by default folds expand.")
-    embargo: int = option(0, whole(0), "N", "More trading days to purge before each boundary.")
+    folds: int = option(5, integer(1), "N", "How many.")
+    valid_days: int | None = option(None, integer(1), "N", "Trading days that each validates on.")
+    train_days: int | None = option(None, integer(1), "N", "Rolling; by default folds expand.")
+    embargo: int = option(0, integer(0), "N", "More trading days to purge before each boundary.")
     start: dt.date | None = option(None, day, "DAY", "The first day that is used.")
     end: dt.date | None = option(None, day, "DAY", "The last. Default: before the test split.")
 

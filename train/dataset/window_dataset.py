@@ -13,17 +13,17 @@ from torch.utils.data import Dataset, Subset
 
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.formatting import listed
-from barstore.options import StrPath, day, names, one_of, parsed, switch, whole
+from barstore.options import StrPath, day, integer, names, one_of, parsed, switch
 from barstore.store.format.feature_kinds import is_price
 from barstore.store.format.index import SPLITS, real_bars
 from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.dataset.buffers import Buffers
 from barstore.train.dataset.collate import Batch, Fields, Samples
-from barstore.train.dataset.gather import Columns, Located, Rows, mapped
+from barstore.train.dataset.gather import Columns, Located, WindowGatherer, mapped
 from barstore.train.dataset.relative_prices import Relative
 from barstore.train.dataset.renormalise import Refitted, Rescaler
-from barstore.train.dataset.selection import Filter, Numbers, Selection
+from barstore.train.dataset.selection import Filter, Numbers, WindowSelection
 from barstore.train.dataset.shared_memory import warn_if_workers_lack_room
 
 _ITEMS_AT_ONCE = 1 << 18
@@ -60,8 +60,8 @@ class WindowDataset(Dataset[Batch]):
         self.as_dict: bool = parsed("as_dict", as_dict, switch)
         self.lookback: int = store.lookback
         if lookback is not None:
-            self.lookback = parsed("lookback", lookback, whole(1, store.lookback))
-        self.horizon = None if horizon is None else parsed("horizon", horizon, whole(1))
+            self.lookback = parsed("lookback", lookback, integer(1, store.lookback))
+        self.horizon = None if horizon is None else parsed("horizon", horizon, integer(1))
         self.label_column: NDArray[np.floating] = store.labels(self.horizon)
         self.columns: Columns = None
         if features is not None:
@@ -91,9 +91,11 @@ class WindowDataset(Dataset[Batch]):
             raise InputError(_why_empty(store, self._source))
 
     @cached_property
-    def selection(self) -> Selection:
+    def selection(self) -> WindowSelection:
         source = self._source
-        return source.select(self.store) if isinstance(source, Filter) else Selection.of(source)
+        return (
+            source.select(self.store) if isinstance(source, Filter) else WindowSelection.of(source)
+        )
 
     @cached_property
     def indices(self) -> Numbers:
@@ -115,8 +117,8 @@ class WindowDataset(Dataset[Batch]):
         return Buffers()
 
     @cached_property
-    def _rows(self) -> Rows:
-        return Rows(mapped(self.store), self.lookback, self.columns, self.rescaler)
+    def _rows(self) -> WindowGatherer:
+        return WindowGatherer(mapped(self.store), self.lookback, self.columns, self.rescaler)
 
     def __len__(self) -> int:
         return len(self.selection)

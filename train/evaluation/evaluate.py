@@ -16,7 +16,7 @@ from barstore.options import StrPath, gather, parsed, path
 from barstore.store.format.index import SPLITS
 from barstore.store.format.index_layout import counts_bars, label_text
 from barstore.store.reader import Store, as_store
-from barstore.store.value_table import Keyed, moment_text
+from barstore.store.value_table import ValueTable, moment_text
 from barstore.train.artifacts.saved_run import SavedRun
 from barstore.train.artifacts.score_file import read_provenance
 from barstore.train.dataset.selection import Numbers
@@ -91,20 +91,22 @@ def evaluate(
     return facts
 
 
-def _read(scores: StrPath | pd.DataFrame, store: Store) -> tuple[Keyed, dict[str, Any]]:
+def _read(scores: StrPath | pd.DataFrame, store: Store) -> tuple[ValueTable, dict[str, Any]]:
     if not isinstance(scores, pd.DataFrame):
         file: Path = parsed("the scores", scores, path)
-        return Keyed.read(file, _NAMES, by_day=store.daily), read_provenance(file)
+        return ValueTable.read(file, _NAMES, by_day=store.daily), read_provenance(file)
     try:
         table = pa.Table.from_pandas(scores)
     except (pa.ArrowException, ValueError) as error:
         raise InputError(
             f"cannot read the DataFrame ({error}); give each column one type"
         ) from None
-    return Keyed.of(table, "the DataFrame", _NAMES, by_day=store.daily), {}
+    return ValueTable.of(table, "the DataFrame", _NAMES, by_day=store.daily), {}
 
 
-def _matched(keyed: Keyed, store: Store, doubts: list[str]) -> tuple[Numbers, NDArray[np.float64]]:
+def _matched(
+    keyed: ValueTable, store: Store, doubts: list[str]
+) -> tuple[Numbers, NDArray[np.float64]]:
     """The windows that have a row among the scores, and its value."""
     days = keyed.times[[0, -1]].astype("M8[us]").astype("M8[D]")
     span = store.between(*days + np.array([-1, 31]))  # a night's trading day is not its date
@@ -141,7 +143,7 @@ def _default_split(store: Store, numbers: Numbers) -> str:
 
 
 def _why_nothing(
-    keyed: Keyed, store: Store, split: str, numbers: Numbers, scored: NDArray[np.bool_]
+    keyed: ValueTable, store: Store, split: str, numbers: Numbers, scored: NDArray[np.bool_]
 ) -> str:
     if np.isnan(keyed.values).all():
         return f"every score in {keyed.source} is blank or not finite; check what wrote it"

@@ -23,7 +23,7 @@ from barstore.train.loading.to_device import transfer_to
 from barstore.train.runtime.devices import choose_device
 from barstore.train.runtime.prefetch import prefetched
 from barstore.train.sampling.samplers import OrderedSampler, Sampler, ShuffledSampler
-from barstore.train.settings.run_options import FeedSpec
+from barstore.train.settings.run_options import LoaderSpec
 
 _BARS_AT_ONCE = 1 << 20
 _SECONDS_BETWEEN_CHECKS = 0.1  # a check for every batch would cost 10% at lookback 64
@@ -41,7 +41,7 @@ class Loader:
         dataset: WindowDataset,
         sampler: Sampler,
         device: torch.device,
-        spec: FeedSpec,
+        spec: LoaderSpec,
         augment: Augment | None,
     ) -> None:
         self.dataset, self.sampler, self.device = dataset, sampler, device
@@ -124,7 +124,7 @@ def loader(
             f"{name}={settings[name]!r})"
         )
     shuffle = parsed("shuffle", shuffle or False, switch)
-    windows, spec = as_windows(dataset), FeedSpec.pick(gather([FeedSpec], settings, None))
+    windows, spec = as_windows(dataset), LoaderSpec.pick(gather([LoaderSpec], settings, None))
     if windows.has_own_getitem:
         warnings.warn(
             f"barstore.loader gathers whole batches, and never calls {type(windows).__name__}"

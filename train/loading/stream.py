@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from barstore.errors import BarstoreWarning, SettingsError
-from barstore.options import parsed, whole
+from barstore.options import integer, parsed
 from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.window_dataset import Windows
 from barstore.train.sampling.block_sampler import BlockSampler
@@ -43,8 +43,8 @@ class WindowStream(IterableDataset[Batch]):
         """Call before each pass. `position` skips that many whole batches, to resume."""
         if position and not self._batched:
             raise SettingsError("position counts batches; give the stream a batch_size")
-        self._place[0] = parsed("epoch", epoch, whole(0))
-        self._place[1] = parsed("position", position, whole(0, len(self)))
+        self._place[0] = parsed("epoch", epoch, integer(0))
+        self._place[1] = parsed("position", position, integer(0, len(self)))
         self._place[2] = False
 
     def __iter__(self) -> Iterator[Batch]:

@@ -14,7 +14,7 @@ from barstore.train.loading.loader import loader
 from barstore.train.models.adapter import Network
 from barstore.train.sampling.samplers import ShuffledSampler
 from barstore.train.settings.training_options import ModelSpec, StepSpec
-from barstore.train.training.step import Learner
+from barstore.train.training.step import TrainStep
 
 Step = Callable[[Batch], None]
 
@@ -111,7 +111,7 @@ def training_step(dataset: WindowDataset, device: torch.device) -> Step:
     settings, spec = dataset.store.manifest.settings, StepSpec()
     network = Network("transformer", ModelSpec().to_manifest()["settings"], settings)
     network.module.to(device)
-    learner = Learner(network, spec, device)
+    learner = TrainStep(network, spec, device)
 
     def step(batch: Batch) -> None:
         learner.step([batch], spec.learning_rate)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from barstore.errors import SettingsError
 from barstore.formatting import counted, size
 from barstore.machine import cores, pages_read_from_disk
-from barstore.options import parsed, whole
+from barstore.options import integer, parsed
 from barstore.train.loading.loader import Loader
 from barstore.train.profiling.gpu_meter import GpuMeter
 from barstore.train.sampling.block_sampler import BlockSampler
@@ -143,4 +143,4 @@ def watch(loader: Iterable[T], *, every: int | None = None, quiet: bool = False)
     """
     if not isinstance(loader, Iterable):
         raise SettingsError(f"barstore.watch takes a loader, not a {type(loader).__name__}")
-    return Watch(loader, None if every is None else parsed("every", every, whole(1)), quiet)
+    return Watch(loader, None if every is None else parsed("every", every, integer(1)), quiet)

@@ -28,7 +28,7 @@ class Ranks:
     group: Any = None
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def device(self, name: str) -> torch.device:
@@ -56,13 +56,13 @@ class Ranks:
         distributed.scatter_object_list(own := [None], values, 0, self.group)
         return cast(T, own[0])
 
-    def by_leader(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Its result, or its error, on every rank."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
         try:
-            outcome = [work() if self.leads else None]
+            outcome = [work() if self.is_rank_zero else None]
         except BarstoreError as error:
             outcome = [error]
         distributed.broadcast_object_list(outcome, 0, self.group)

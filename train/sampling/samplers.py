@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from barstore.errors import SettingsError
 from barstore.formatting import counted
-from barstore.options import gather, parsed, switch, whole
+from barstore.options import gather, integer, parsed, switch
 from barstore.train.dataset.selection import Numbers
 from barstore.train.dataset.window_dataset import Windows, as_windows
 from barstore.train.sampling import permutations
@@ -60,10 +60,10 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def set_epoch(self, epoch: int, position: int | None = None) -> None:
         """Choose the next pass. Without `position`, one loaded for this epoch is kept."""
-        epoch = parsed("epoch", epoch, whole(0))
+        epoch = parsed("epoch", epoch, integer(0))
         if position is None:
             position = self._next[1] if epoch == self._next[0] else 0
-        self._next = self._reached = (epoch, parsed("position", position, whole(0, len(self))))
+        self._next = self._reached = (epoch, parsed("position", position, integer(0, len(self))))
 
     @property
     def sampler(self) -> Self:
@@ -110,7 +110,7 @@ class SizedSampler(Sampler):
 
     def __init__(self, dataset: Windows, batch_size: int = 512, **settings: Any) -> None:
         super().__init__(dataset, settings)
-        self.batch_size: int = parsed("batch_size", batch_size, whole(1))
+        self.batch_size: int = parsed("batch_size", batch_size, integer(1))
         self._check_something_is_left(self._count, "window")
 
     @property
@@ -176,7 +176,7 @@ class WeightedSampler(SizedSampler):
         draws: int | None = None,
         **settings: Any,
     ) -> None:
-        self._draws = None if draws is None else parsed("draws", draws, whole(1, 2**62))
+        self._draws = None if draws is None else parsed("draws", draws, integer(1, 2**62))
         super().__init__(dataset, batch_size, **settings)
         self._totals = running_shares(weights, len(self.dataset))
         self._digest = xxhash.xxh3_64_hexdigest(self._totals.data)

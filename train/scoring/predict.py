@@ -20,7 +20,7 @@ from barstore.atomic_write import nearest_folder
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import counted
 from barstore.options import StrPath, flag, gather
-from barstore.store.format.index_layout import Layout, is_daily
+from barstore.store.format.index_layout import IndexLayout, is_daily
 from barstore.store.reader import Store, is_store
 from barstore.train.artifacts.saved_run import SavedRun
 from barstore.train.artifacts.score_file import SCHEMA
@@ -28,7 +28,12 @@ from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.models.adapter import Model
 from barstore.train.runtime.devices import memory_advice
 from barstore.train.runtime.distributed import ALONE, Ranks
-from barstore.train.scoring.trained_model import BATCHES_AT_ONCE, Run, check_fits, scoring_loader
+from barstore.train.scoring.trained_model import (
+    BATCHES_AT_ONCE,
+    TrainedModel,
+    check_fits,
+    scoring_loader,
+)
 from barstore.train.settings.run_options import PredictSpec
 
 if TYPE_CHECKING:
@@ -109,10 +114,13 @@ class Scoring:
 
             reading = {name: own for name, own in given.items() if not hasattr(self._spec, name)}
             trained_on, self._input = saved.body["store"], None
-            if ranks.leads:
+            if ranks.is_rank_zero:
                 self._input = scoring.RawBars(source, trained_on, reading, scratch, stack)
-            self.daily, layout = is_daily(trained_on["settings"]), Layout.of(trained_on["settings"])
-        self._device, self._run = ranks.device(self._spec.device), Run.load(saved, model)
+            self.daily, layout = (
+                is_daily(trained_on["settings"]),
+                IndexLayout.of(trained_on["settings"]),
+            )
+        self._device, self._run = ranks.device(self._spec.device), TrainedModel.load(saved, model)
         small = self._device.type == "cpu" and "batch_size" not in given
         self._bars_batch_size = _CPU_BATCH_SIZE if small else self._spec.batch_size
         self._run.network.prepare(self._device, padded=layout.padded)
@@ -160,7 +168,7 @@ class Scoring:
             desc="score",
             total=len(dataset),
             unit=" windows",
-            disable=None if self._ranks.leads else True,
+            disable=None if self._ranks.is_rank_zero else True,
             leave=False,
         )
         with bar, closing(batches):
@@ -189,7 +197,7 @@ class Scoring:
             return
         while True:
             turns = [list(islice(batches, BATCHES_AT_ONCE)) for _ in range(ranks.size)]
-            own = list(scores(ranks.scatter(turns if ranks.leads else None)))
+            own = list(scores(ranks.scatter(turns if ranks.is_rank_zero else None)))
             if not (pieces := [piece for some in ranks.gather(own) for piece in some]):
                 return
             yield from pieces

@@ -30,7 +30,7 @@ BATCHES_AT_ONCE = 16  # fetching scores makes a GPU finish its queue
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class TrainedModel:
     network: Network
     target: Target
 

@@ -4,23 +4,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from barstore.errors import SettingsError
-from barstore.options import Keywords, Settings, number, one_of, option, path, switch, text, whole
+from barstore.options import Keywords, Settings, integer, number, one_of, option, path, switch, text
 
-SEED = whole(0, 2**63 - 1)
+SEED = integer(0, 2**63 - 1)
 CACHES = one_of("auto", "device", "ram", "none")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSpec(Settings):
-    batch_size: int = option(512, whole(1), "N", "Windows in a batch.")
+    batch_size: int = option(512, integer(1), "N", "Windows in a batch.")
     device: str = option("auto", text, "DEVICE", "cpu, cuda, cuda:N, or auto: CUDA if present.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSpec(Keywords):
     seed: int = option(0, SEED, "N", "Seed of the order, the same on every rank.")
-    rank: int = option(0, whole(0), "N", "Whose share of each epoch this is.")
-    world_size: int = option(1, whole(1), "N", "Ranks that share each epoch.")
+    rank: int = option(0, integer(0), "N", "Whose share of each epoch this is.")
+    world_size: int = option(1, integer(1), "N", "Ranks that share each epoch.")
     drop_last: bool = option(False, switch, "", "Leave out a last step that is not full.")
 
     def __post_init__(self) -> None:
@@ -32,11 +32,11 @@ class SamplerSpec(Keywords):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FeedSpec(Keywords):
+class LoaderSpec(Keywords):
     """These change how soon batches arrive, never what they hold."""
 
-    threads: int | None = option(None, whole(0, 256), "N", "Default: the cores, up to 4.")
-    prefetch: int | None = option(None, whole(1, 4096), "N", "Default: two more than threads.")
+    threads: int | None = option(None, integer(0, 256), "N", "Default: the cores, up to 4.")
+    prefetch: int | None = option(None, integer(1, 4096), "N", "Default: two more than threads.")
     cache: str = option("auto", CACHES, "PLACE", "Of the rows.")
     pin_memory: bool = option(True, switch, "", "Copy to a GPU from pinned buffers.")
 
@@ -65,7 +65,7 @@ class EvaluateSpec(Settings):
         "train, valid, test or all. Default: the first of valid, test and train with scores.",
     )
     horizon: int | None = option(
-        None, whole(1), "N", "Of the label. Default: the run's, or the store's first."
+        None, integer(1), "N", "Of the label. Default: the run's, or the store's first."
     )
     days_per_year: float = option(252, number(1, 366), "N", "Trading days, for the Sharpe ratio.")
     report: Path | None = option(None, path, "FILE.html", "Also write a page with charts.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from barstore.errors import SettingsError
-from barstore.options import Settings, flag, items, number, one_of, option, switch, text, whole
+from barstore.options import Settings, flag, integer, items, number, one_of, option, switch, text
 from barstore.train.settings.run_options import CACHES, SEED
 
 BUILT_IN = {
@@ -48,10 +48,10 @@ class ModelSpec(Settings):
     model: str = option(
         "transformer", text, "NAME", "transformer, gru, linear, or your own module:Class."
     )
-    width: int = option(64, whole(1), "N", "Of the transformer or the GRU.")
-    layers: int = option(2, whole(1), "N", "Of the transformer or the GRU.")
-    heads: int = option(4, whole(1), "N", "Of the transformer.")
-    feed_forward: int = option(128, whole(1), "N", "Of the transformer.")
+    width: int = option(64, integer(1), "N", "Of the transformer or the GRU.")
+    layers: int = option(2, integer(1), "N", "Of the transformer or the GRU.")
+    heads: int = option(4, integer(1), "N", "Of the transformer.")
+    feed_forward: int = option(128, integer(1), "N", "Of the transformer.")
     dropout: float = option(0.0, number(0, 0.99), "CHANCE", "Of the transformer or the GRU.")
     model_args: dict[str, Any] | None = option(None, _keywords, "JSON", "Keywords for your class.")
 
@@ -77,9 +77,9 @@ class ModelSpec(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class DataSpec(Settings):
-    batch_size: int = option(512, whole(1), "N", "Windows in a batch.")
+    batch_size: int = option(512, integer(1), "N", "Windows in a batch.")
     seed: int = option(0, SEED, "N", "Seed of everything that is random.")
-    horizon: int | None = option(None, whole(1), "N", "Of the label. Default: the store's first.")
+    horizon: int | None = option(None, integer(1), "N", "Of the label. Default: the store's first.")
     target: str = option(
         "scale",
         one_of("scale", "zscore", "rank", "raw"),
@@ -108,7 +108,7 @@ class AugmentSpec(Settings):
     jitter: float = option(0.0, number(0, 10), "STD", "Of the noise added to each cell.")
     time_mask: float = option(0.0, number(0, 1), "SHARE", "The longest stretch of bars zeroed.")
     feature_mask: float = option(0.0, number(0, 1), "CHANCE", "Of zeroing a window's feature.")
-    ramp: int = option(5, whole(1), "EPOCHS", "Over which augmentation grows to full strength.")
+    ramp: int = option(5, integer(1), "EPOCHS", "Over which augmentation grows to full strength.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,9 +123,9 @@ class StepSpec(Settings):
         "NAME",
         "constant, or cosine or linear down to 0.",
     )
-    warmup_steps: int = option(0, whole(0), "N", "Over which the rate first rises.")
+    warmup_steps: int = option(0, integer(0), "N", "Over which the rate first rises.")
     clip_grad: float | None = option(None, number(1e-9, 1e30), "NORM", "The gradient's largest.")
-    accumulate: int = option(1, whole(1), "N", "Batches in a step.")
+    accumulate: int = option(1, integer(1), "N", "Batches in a step.")
     precision: str = option(
         "fp32", one_of("fp32", "bf16", "fp16"), "TYPE", "fp32, or mixed with bf16 or fp16."
     )
@@ -135,10 +135,10 @@ class StepSpec(Settings):
 class LoopSpec(Settings):
     """The only ones that may change on resuming."""
 
-    epochs: int = option(5, whole(1), "N", "Passes over the train split.")
-    max_steps: int | None = option(None, whole(1, 2**62), "N", "Stop after this many steps.")
+    epochs: int = option(5, integer(1), "N", "Passes over the train split.")
+    max_steps: int | None = option(None, integer(1, 2**62), "N", "Stop after this many steps.")
     patience: int | None = option(
-        None, whole(1), "N", "Stop after this many epochs without a better validation."
+        None, integer(1), "N", "Stop after this many epochs without a better validation."
     )
     device: str = option("auto", text, "DEVICE", "cpu, cuda, cuda:N, or auto: CUDA if present.")
     gpu_memory_fraction: float | None = option(
@@ -156,7 +156,7 @@ GROUPS = (LoopSpec, DataSpec, ModelSpec, StepSpec, AugmentSpec)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainSettings:
     loop: LoopSpec
     data: DataSpec
     model: ModelSpec

@@ -25,13 +25,15 @@ from barstore.train.sampling.samplers import (
 )
 from barstore.train.sampling.sharding import Slices, Turns
 from barstore.train.sampling.weights import balanced_weights, recency_weights
-from barstore.train.scoring.trained_model import Run, scoring_loader
-from barstore.train.settings.training_options import AugmentSpec, Recipe
+from barstore.train.scoring.trained_model import TrainedModel, scoring_loader
+from barstore.train.settings.training_options import AugmentSpec, TrainSettings
 from barstore.train.training.step import LOSSES
 
 
-class Lessons:
-    def __init__(self, store: Store, recipe: Recipe, device: torch.device, ranks: Ranks) -> None:
+class TrainingData:
+    def __init__(
+        self, store: Store, recipe: TrainSettings, device: torch.device, ranks: Ranks
+    ) -> None:
         self._ranks = ranks
         data, self._loss = recipe.data, recipe.step.loss
         self.store, train = store, WindowDataset(store, "train", horizon=data.horizon)
@@ -67,7 +69,7 @@ class Lessons:
                 "build it with --valid-from"
             )
 
-    def validate(self, run: Run) -> dict[str, float | None]:
+    def validate(self, run: TrainedModel) -> dict[str, float | None]:
         if not self.valid_windows:
             return dict.fromkeys(("valid_loss", "ic", "rank_ic"))
         numbers = self._valid.dataset.indices
@@ -86,14 +88,14 @@ class Lessons:
         }
 
 
-def _share(dataset: WindowDataset, recipe: Recipe, ranks: Ranks) -> Sampler:
+def _share(dataset: WindowDataset, recipe: TrainSettings, ranks: Ranks) -> Sampler:
     whole = _sampler(dataset, recipe, recipe.data.batch_size * ranks.size)
     if ranks.size == 1:
         return whole
     return Slices(whole, ranks) if isinstance(whole, SizedSampler) else Turns(whole, ranks)
 
 
-def _sampler(dataset: WindowDataset, recipe: Recipe, batch_size: int) -> Sampler:
+def _sampler(dataset: WindowDataset, recipe: TrainSettings, batch_size: int) -> Sampler:
     data, name = recipe.data, recipe.sampler
     if name == "days":
         return DaySampler(dataset, by_time=not dataset.store.daily, seed=data.seed)

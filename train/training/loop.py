@@ -16,12 +16,12 @@ from barstore.errors import InputError, SettingsError
 from barstore.formatting import counted
 from barstore.train.models.adapter import Tensors
 from barstore.train.runtime.signals import deferred_signals
-from barstore.train.scoring.trained_model import Run
-from barstore.train.settings.training_options import Recipe
+from barstore.train.scoring.trained_model import TrainedModel
+from barstore.train.settings.training_options import TrainSettings
 from barstore.train.training.checkpoint import Checkpoint, Progress
-from barstore.train.training.data import Lessons
-from barstore.train.training.metrics_log import Journal
-from barstore.train.training.step import Learner, learning_rate
+from barstore.train.training.data import TrainingData
+from barstore.train.training.metrics_log import MetricsLog
+from barstore.train.training.step import TrainStep, learning_rate
 
 Record = dict[str, Any]
 
@@ -44,9 +44,9 @@ class Loop:
     def __init__(
         self,
         folder: Path,
-        recipe: Recipe,
-        lessons: Lessons,
-        learner: Learner,
+        recipe: TrainSettings,
+        lessons: TrainingData,
+        learner: TrainStep,
         resumed: Checkpoint | None,
     ) -> None:
         self._folder, self._recipe, self._lessons, self._learner = folder, recipe, lessons, learner
@@ -72,8 +72,8 @@ class Loop:
         progress, loop = self.progress, self._recipe.loop
         if not progress.step:
             self._save()  # before any other file, since it marks the folder as a run's
-        folder = self._folder if self._ranks.leads else None
-        with closing(Journal(folder, progress, tensorboard=loop.tensorboard)) as journal:
+        folder = self._folder if self._ranks.is_rank_zero else None
+        with closing(MetricsLog(folder, progress, tensorboard=loop.tensorboard)) as journal:
             while progress.epoch < loop.epochs:
                 if loop.patience and progress.epoch - progress.best_epoch >= loop.patience:
                     return "patience"
@@ -94,7 +94,7 @@ class Loop:
                     return "max_steps"
         return "epochs"
 
-    def _train(self, journal: Journal) -> bool:
+    def _train(self, journal: MetricsLog) -> bool:
         """The rest of the epoch, as far as the steps go. False if a signal cut it short."""
         progress, recipe, loader = self.progress, self._recipe, self._lessons.batches
         loader.set_epoch(progress.epoch, progress.position)
@@ -108,7 +108,7 @@ class Loop:
             leave=False,
             initial=progress.position,
             unit=" batches",
-            disable=None if self._ranks.leads else True,
+            disable=None if self._ranks.is_rank_zero else True,
         )
         with deferred_signals() as caught, bar, closing(iter(loader)) as batches:
             while progress.step < self._steps and progress.position < len(loader):
@@ -139,7 +139,7 @@ class Loop:
         return not caught
 
     def _keep_books(
-        self, journal: Journal, bar: "tqdm[Any]", rate: float, *, reads: bool, saves: bool
+        self, journal: MetricsLog, bar: "tqdm[Any]", rate: float, *, reads: bool, saves: bool
     ) -> None:
         progress = self.progress
         if progress.step % STEPS_A_RECORD == 0:
@@ -181,7 +181,7 @@ class Loop:
             "epoch": progress.epoch + 1,
             "step": progress.step,
             "loss": progress.loss_sum / progress.windows,
-            **self._lessons.validate(Run(self._learner.network, self._lessons.target)),
+            **self._lessons.validate(TrainedModel(self._learner.network, self._lessons.target)),
         }
         best = progress.history[progress.best_epoch - 1] if progress.history else record
         progress.history.append(record)
@@ -199,7 +199,7 @@ class Loop:
             progress=self.progress,
             tensors=self._learner.state() | {"best": self.best},
         )
-        self._ranks.by_leader(lambda: checkpoint.write(self._folder))
+        self._ranks.on_rank_zero(lambda: checkpoint.write(self._folder))
         self.saved_step, self._saved_at = self.progress.step, time.perf_counter()
 
 

@@ -23,7 +23,7 @@ def tensorboard_writer() -> Any:
     return SummaryWriter
 
 
-class Journal:
+class MetricsLog:
     """Lines written after the checkpoint are dropped, since resuming does those steps again."""
 
     def __init__(self, folder: Path | None, progress: Progress, *, tensorboard: bool) -> None:

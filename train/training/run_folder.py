@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from barstore.atomic_write import MANIFEST, remove_drafts, writing
+from barstore.atomic_write import MANIFEST, remove_partial_files, writing
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.store.reader import Store
 from barstore.train.artifacts.saved_run import (
@@ -70,4 +70,4 @@ class RunFolder:
                     if (self.working / name).exists():
                         (self.working / name).replace(self.out / name)
         shutil.rmtree(self.out / PENDING, ignore_errors=True)
-        remove_drafts(self.out)
+        remove_partial_files(self.out)

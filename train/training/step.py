@@ -57,7 +57,7 @@ def _compiled(module: torch.nn.Module) -> Callable[..., Any]:
     return explained
 
 
-class Learner:
+class TrainStep:
     def __init__(
         self,
         network: Network,
@@ -116,7 +116,7 @@ class Learner:
     def share_buffers(self) -> None:
         """Such as running means: all ranks take the leader's, which are those that are saved."""
         for buffer in self.network.module.buffers() if self.ranks.size > 1 else ():
-            buffer.copy_(self.ranks.by_leader(buffer.cpu))
+            buffer.copy_(self.ranks.on_rank_zero(buffer.cpu))
 
     def state(self) -> dict[str, Tensors]:
         moments = self._optimiser.state_dict()["state"]

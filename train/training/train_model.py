@@ -17,12 +17,12 @@ from barstore.store.reader import Store, as_store
 from barstore.train.models.adapter import Model, Network, model_name
 from barstore.train.runtime.devices import memory_advice
 from barstore.train.runtime.distributed import Ranks, joined
-from barstore.train.settings.training_options import GROUPS, Recipe
-from barstore.train.training.data import Lessons
+from barstore.train.settings.training_options import GROUPS, TrainSettings
+from barstore.train.training.data import TrainingData
 from barstore.train.training.loop import Loop, Record
 from barstore.train.training.metrics_log import tensorboard_writer
 from barstore.train.training.run_folder import RunFolder
-from barstore.train.training.step import Learner
+from barstore.train.training.step import TrainStep
 
 
 class Trained(dict[str, Any]):
@@ -57,7 +57,7 @@ def train_model(
     with joined(distributed) as ranks:
         if len(set(ranks.gather(opened.fingerprint))) > 1:
             raise InputError(f"the ranks have different stores at {opened.path}; copy one to all")
-        folder = ranks.by_leader(
+        folder = ranks.on_rank_zero(
             lambda: RunFolder(target, opened, resume=resume, overwrite=overwrite)
         )
         return _train(opened, folder, model, given, on_epoch or (lambda record: None), ranks)
@@ -74,10 +74,12 @@ def _train(
     if saved := folder.checkpoint:
         limit = saved.settings["max_steps"]
         is_spent = limit and limit <= saved.progress.step
-        is_spent = is_spent and ranks.by_leader(lambda: folder.was_published(saved))
-        recipe = Recipe.resumed(saved.settings | ({"max_steps": None} if is_spent else {}), given)
+        is_spent = is_spent and ranks.on_rank_zero(lambda: folder.was_published(saved))
+        recipe = TrainSettings.resumed(
+            saved.settings | ({"max_steps": None} if is_spent else {}), given
+        )
     else:
-        recipe = Recipe.of(given)
+        recipe = TrainSettings.of(given)
     device = _device(recipe, ranks)
     if recipe.loop.tensorboard:
         tensorboard_writer()
@@ -85,18 +87,18 @@ def _train(
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(recipe.data.seed)
         with memory_advice(advice):
-            lessons, record = Lessons(store, recipe, device, ranks), recipe.model.to_manifest()
+            lessons, record = TrainingData(store, recipe, device, ranks), recipe.model.to_manifest()
             model = recipe.model.model if model is None else model
             network = Network(model, record["settings"], store.manifest.settings)
             network.prepare(device, padded=store.manifest.layout.padded)
-            if not ranks.leads:  # the same first weights, and then dropout of its own
+            if not ranks.is_rank_zero:  # the same first weights, and then dropout of its own
                 torch.manual_seed(recipe.data.seed + ranks.rank)
-            learner = Learner(
+            learner = TrainStep(
                 network, recipe.step, device, compile=recipe.loop.compile, ranks=ranks
             )
             loop = Loop(folder.working, recipe, lessons, learner, saved)
         with (
-            _keeping_checkpoint(folder, loop) if ranks.leads else nullcontext(),
+            _keeping_checkpoint(folder, loop) if ranks.is_rank_zero else nullcontext(),
             memory_advice(advice),
         ):
             stopped_by = loop.run(on_epoch)
@@ -123,7 +125,7 @@ def _train(
     }
     weights = {"best": loop.best, "last": network.weights()}
     files = {which: safetensors.torch.save(own) for which, own in weights.items()}
-    ranks.by_leader(lambda: folder.publish(body, files))
+    ranks.on_rank_zero(lambda: folder.publish(body, files))
     network.load(loop.best)
     best = loop.progress.history[loop.progress.best_epoch - 1]
     return Trained(
@@ -147,7 +149,7 @@ def _keeping_checkpoint(folder: RunFolder, loop: Loop) -> Iterator[None]:
         ) from error.__cause__
 
 
-def _device(recipe: Recipe, ranks: Ranks) -> torch.device:
+def _device(recipe: TrainSettings, ranks: Ranks) -> torch.device:
     device, fraction = ranks.device(recipe.loop.device), recipe.loop.gpu_memory_fraction
     if fraction and device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(fraction, device)

@@ -51,9 +51,9 @@ def score_to_file(
     from barstore.train.scoring.predict import Scoring
 
     with joined(True) as ranks, writing(out), ExitStack() as stack:
-        ranks.by_leader(lambda: check_destination(out))
+        ranks.on_rank_zero(lambda: check_destination(out))
         scoring = Scoring(run, source, model, settings, nearest_folder(out), stack, ranks)
-        if not ranks.leads:
+        if not ranks.is_rank_zero:
             deque(scoring.pieces(), 0)
             return {}
         provenance = scoring.provenance()

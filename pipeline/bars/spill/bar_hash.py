@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from barstore.kernels import kernels
-from barstore.pipeline.sources.scan.batches import Batch
+from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.sources.scan.column_map import Columns
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -22,9 +22,9 @@ def _multiplier(name: str) -> int:
     return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) | 1
 
 
-def row_marks(batch: Batch, columns: Columns) -> NDArray[np.uint32]:
+def hash_bars(batch: BarBatch, columns: Columns) -> NDArray[np.uint32]:
     total = batch.times.view(np.uint64) * _MIX
-    multipliers = [0 if name in columns.unmarked else _multiplier(name) for name in columns.values]
+    multipliers = [0 if name in columns.unhashed else _multiplier(name) for name in columns.values]
     kernels.add_bits(batch.values, np.array(multipliers, np.uint64), total)
     total ^= total >> np.uint64(32)
     total *= _MIX

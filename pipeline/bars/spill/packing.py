@@ -20,7 +20,7 @@ _VALUE_CODECS = (
     ("H", 1), ("H", 100), ("i", 1), ("i", 100), ("i", 1_000), ("i", 10_000), ("i", 100_000),
     ("f", 1), ("d", 1),
 )  # fmt: skip
-TIME, MARK = -2, -1
+TIME, HASH = -2, -1
 """Their places in `Packing.fields`."""
 
 
@@ -30,25 +30,25 @@ class Packing:
 
     time: int
     values: tuple[int, ...]
-    marked: bool = False  # each record also has its row's mark
+    hashed: bool = False  # each record also has its row's mark
 
     @classmethod
-    def narrowest(cls, columns: int, *, marked: bool = False) -> Self:
-        return cls(0, (0,) * columns, marked)
+    def narrowest(cls, columns: int, *, hashed: bool = False) -> Self:
+        return cls(0, (0,) * columns, hashed)
 
     def widest(self) -> "Packing":
         values = (len(_VALUE_CODECS) - 1,) * len(self.values)
-        return Packing(len(_TIME_CODECS) - 1, values, self.marked)
+        return Packing(len(_TIME_CODECS) - 1, values, self.hashed)
 
     @cached_property
     def dtype(self) -> np.dtype[np.void]:
         fields = [("time", _TIME_CODECS[self.time][0])]
         fields += [(str(n), _VALUE_CODECS[codec][0]) for n, codec in enumerate(self.values)]
-        return np.dtype(fields + [("mark", "u4")] * self.marked)
+        return np.dtype(fields + [("mark", "u4")] * self.hashed)
 
     def widened(self, other: "Packing") -> "Packing":
         return Packing(
-            max(self.time, other.time), tuple(map(max, self.values, other.values)), self.marked
+            max(self.time, other.time), tuple(map(max, self.values, other.values)), self.hashed
         )
 
     @cached_property
@@ -73,7 +73,7 @@ class Packing:
         time = self.time + bool((packed * np.int64(unit) != times).any())
         if time == self.time and missing.min(initial=0) == 0:
             return self, missing
-        return Packing(time, tuple((self.values + (missing < 0)).tolist()), self.marked), missing
+        return Packing(time, tuple((self.values + (missing < 0)).tolist()), self.hashed), missing
 
     def times(self, records: NDArray[np.void]) -> Ints:
         return records["time"].astype(np.int64) * _TIME_CODECS[self.time][1]

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.kernels import kernels
-from barstore.pipeline.bars.spill.packing import MARK, TIME, Packing
+from barstore.pipeline.bars.spill.packing import HASH, TIME, Packing
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.sources.scan.scanner import Piece
+from barstore.pipeline.sources.scan.scanner import ScanTask
 from barstore.store.base.flat_files import Scratch
 from barstore.store.base.sorted_arrays import offsets_of
 from barstore.store.base.units import Floats, Ints
@@ -32,15 +32,15 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
-    piece: Piece | None  # None for bars that come from an earlier spill
+class SpillRun:
+    piece: ScanTask | None  # None for bars that come from an earlier spill
     segment: Segment
     rows: range  # in its segment
     fragments: slice
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class SpillRows:
     """Some rows of the spill. Each call unpacks them anew, into a fresh array."""
 
     segments: list[NDArray[np.void]]
@@ -51,8 +51,8 @@ class Rows:
     def times(self) -> Ints:
         return self._whole(TIME)
 
-    def marks(self) -> NDArray[np.uint32]:
-        return self._whole(MARK).astype(np.uint32)
+    def hashes(self) -> NDArray[np.uint32]:
+        return self._whole(HASH).astype(np.uint32)
 
     def column(self, column: int) -> Floats:
         return self.columns([column]).ravel()
@@ -76,7 +76,7 @@ class Spill:
     """The spill for reading, with each instrument's fragments in the order of the sources."""
 
     def __init__(
-        self, space: Workspace, runs: Sequence[Run], names: Mapping[Scratch, Sequence[str]]
+        self, space: Workspace, runs: Sequence[SpillRun], names: Mapping[Scratch, Sequence[str]]
     ) -> None:
         """`names` are each writer's. Whatever else a writer has written, only `runs` are read."""
         self._runs = runs
@@ -93,7 +93,7 @@ class Spill:
         ranks = {own: np.array([places[name] for name in names[own]], np.int64) for own in listed}
         lists = {own: own.mapped(count) for own, count in listed.items()}
 
-        def fragments(run: Run) -> tuple[Ints, Ints]:
+        def fragments(run: SpillRun) -> tuple[Ints, Ints]:
             found = lists[run.segment.fragments][run.fragments]
             return ranks[run.segment.fragments][found["instrument"]], found["rows"]
 
@@ -122,15 +122,15 @@ class Spill:
         first, stop = self._first_fragment[[instruments.start, instruments.stop]]
         return self._directory["position"][first:stop], self._directory["rows"][first:stop]
 
-    def take(self, positions: NDArray[np.integer]) -> Rows:
-        return Rows(
+    def take(self, positions: NDArray[np.integer]) -> SpillRows:
+        return SpillRows(
             self._records, self._starts, self._fields, np.ascontiguousarray(positions, np.int64)
         )
 
     def times(self, positions: NDArray[np.integer]) -> Ints:
         return self.take(positions).times()
 
-    def piece_at(self, position: int) -> Piece | None:
+    def piece_at(self, position: int) -> ScanTask | None:
         return next(
             run.piece for run in self._runs if position - self._bases[run.segment] in run.rows
         )

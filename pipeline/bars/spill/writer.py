@@ -13,17 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from barstore.pipeline.bars.spill.bar_hash import row_marks
+from barstore.pipeline.bars.spill.bar_hash import hash_bars
 from barstore.pipeline.bars.spill.packing import Packing
-from barstore.pipeline.bars.spill.reader import FRAGMENT, Run, Segment, Spill
+from barstore.pipeline.bars.spill.reader import FRAGMENT, Segment, Spill, SpillRun
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.parsing.night_dates import NightDates
-from barstore.pipeline.sources.scan.batches import Batch
+from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.sources.scan.column_map import Columns
-from barstore.pipeline.sources.scan.scanner import Piece
+from barstore.pipeline.sources.scan.scanner import ScanTask
 from barstore.store.base.arrow_numpy import from_numpy, text_bytes, text_offsets, to_numpy
 from barstore.store.base.flat_files import Scratch
-from barstore.store.base.sorted_arrays import firsts, group_order, key_order, offsets_of
+from barstore.store.base.sorted_arrays import group_order, group_starts, key_order, offsets_of
 from barstore.store.base.units import Ints
 
 # The store is written in name order, so each range of names can be freed as it is passed, and
@@ -37,7 +37,7 @@ class Spilled:
     """What became of a piece's rows."""
 
     missing: Ints  # cells, per column
-    runs: list[Run] = field(default_factory=list)
+    runs: list[SpillRun] = field(default_factory=list)
     names: dict[Scratch, list[str]] = field(default_factory=dict)  # by writer's fragments
     placeholders: int = 0
     inverted: bool = False  # some high is below its low
@@ -63,11 +63,11 @@ class Spilled:
 
 class SpillWriter:
     def __init__(
-        self, space: Workspace, columns: Columns, *, has_nights: bool = False, marked: bool = False
+        self, space: Workspace, columns: Columns, *, has_nights: bool = False, hashed: bool = False
     ) -> None:
         self._space, self._columns, self._has_nights = space, columns, has_nights
         # Shared by all threads and only ever widened, so that there are few packings.
-        self._packing = Packing.narrowest(len(columns.values), marked=marked)
+        self._packing = Packing.narrowest(len(columns.values), hashed=hashed)
         self._bounds: list[str] | None = None  # between the ranges of names
         self._segments: dict[tuple[int, Packing], Segment] = {}
         self._fragments = space.scratch(FRAGMENT)
@@ -76,10 +76,10 @@ class SpillWriter:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Each worker gets a writer, and files, of its own."""
-        make = partial(SpillWriter, has_nights=self._has_nights, marked=self._packing.marked)
+        make = partial(SpillWriter, has_nights=self._has_nights, hashed=self._packing.hashed)
         return make, (self._space, self._columns)
 
-    def write(self, piece: Piece | None, rows: int, batches: Iterable[Batch]) -> Spilled:
+    def write(self, piece: ScanTask | None, rows: int, batches: Iterable[BarBatch]) -> Spilled:
         """`rows` is about how many the batches have."""
         spilled, capacity = Spilled.of(self._columns), min(self._space.budget.run_rows, rows)
         close, high, low = map(self._columns.place, ("close", "high", "low"))
@@ -108,8 +108,8 @@ class SpillWriter:
             if packing != self._packing:
                 with self._lock:
                     self._packing = self._packing.widened(packing)
-            if packing.marked:
-                records["mark"][span] = row_marks(batch, self._columns)
+            if packing.hashed:
+                records["mark"][span] = hash_bars(batch, self._columns)
             spilled.missing += missing
             instruments.append(batch.instruments)
             filled += len(batch)
@@ -119,7 +119,7 @@ class SpillWriter:
 
     def _flush(
         self,
-        piece: Piece | None,
+        piece: ScanTask | None,
         packing: Packing,
         records: NDArray[np.void],
         instruments: list[pa.Array],
@@ -132,13 +132,13 @@ class SpillWriter:
         if order is not None:
             records, codes = records.take(order), codes[order]
         fragments = np.empty(len(names), FRAGMENT)
-        fragments["rows"] = np.diff(firsts(codes), append=len(codes))
+        fragments["rows"] = np.diff(group_starts(codes), append=len(codes))
         with self._lock:
             numbers = self._numbers
             fragments["instrument"] = [numbers.setdefault(name, len(numbers)) for name in names]
             if self._bounds is None:
                 self._bounds = names[len(names) // _NAME_RANGES :: len(names) // _NAME_RANGES + 1]
-            bounds = [] if self._space.is_one_of_many else self._bounds
+            bounds = [] if self._space.is_dask_worker else self._bounds
             spilled.names[self._fragments] = list(numbers)
         base, offsets = self._fragments.append(fragments), offsets_of(fragments["rows"])
         cuts = [0, *(bisect_left(names, bound) for bound in bounds), len(names)]
@@ -147,7 +147,9 @@ class SpillWriter:
                 segment = self._segment(number, packing, [*bounds, None][number])
                 row = segment.file.append(own)
                 rows = range(row, row + len(own))
-                spilled.runs.append(Run(piece, segment, rows, slice(base + first, base + stop)))
+                spilled.runs.append(
+                    SpillRun(piece, segment, rows, slice(base + first, base + stop))
+                )
 
     def _segment(self, name_range: int, packing: Packing, below: str | None) -> Segment:
         with self._lock:
@@ -181,7 +183,7 @@ def _without_repeats(names: pa.Array) -> tuple[pa.Array, Ints | None]:
     if len(names) < 64 or names[0] != names[1] or (np.diff(offsets) != width).any():
         return names, None
     changes = np.flatnonzero(letters[width:] != letters[:-width]) // width + 1
-    starts = np.append(0, changes[firsts(changes)])
+    starts = np.append(0, changes[group_starts(changes)])
     return names.take(from_numpy(starts, pa.int64())), np.diff(starts, append=len(names))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from barstore.errors import InputError
-from barstore.store.base.sorted_arrays import firsts
+from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.base.units import DAY, SECOND, Ints
 from barstore.store.time.clock import Clock, offset_name
 
@@ -19,9 +19,9 @@ class Offsets:
     seen: dict[tuple[int, int], tuple[int, int, str]] = field(default_factory=dict)
 
     def add(self, times: Ints, offsets: Ints, table: str) -> None:
-        for offset in set(offsets[firsts(offsets)].tolist()):
+        for offset in set(offsets[group_starts(offsets)].tolist()):
             own = np.sort(times[offsets == offset])
-            starts = firsts(own // DAY)
+            starts = group_starts(own // DAY)
             ends = np.append(starts[1:], len(own)) - 1
             for first, last in zip(own[starts].tolist(), own[ends].tolist(), strict=True):
                 self._widen((first // DAY, offset), first, last, table)

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowFilter:
     """The rows to read, by calendar day."""
 
     first_day: int | None = None
@@ -31,7 +31,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Batch:
+class BarBatch:
     times: Ints
     instruments: pa.Array
     values: list[Floats]  # NaN for null
@@ -39,23 +39,23 @@ class Batch:
     def __len__(self) -> int:
         return len(self.times)
 
-    def where(self, keep: NDArray[np.bool_]) -> "Batch":
+    def where(self, keep: NDArray[np.bool_]) -> "BarBatch":
         if keep.all():
             return self
         rows = np.flatnonzero(keep)
         instruments = self.instruments.take(from_numpy(rows, pa.int64()))
-        return Batch(self.times[rows], instruments, [column[rows] for column in self.values])
+        return BarBatch(self.times[rows], instruments, [column[rows] for column in self.values])
 
 
 @dataclass
-class Tally:
+class ScanCounts:
     """What a scan learns beside the bars."""
 
     rows: Counter[Table] = field(default_factory=Counter)
     offsets: Offsets = field(default_factory=Offsets)
     skipped: Remarks = field(default_factory=Remarks)
 
-    def update(self, other: "Tally") -> None:
+    def update(self, other: "ScanCounts") -> None:
         self.rows.update(other.rows)
         self.offsets.update(other.offsets)
         self.skipped.update(other.skipped)
@@ -96,8 +96,8 @@ def read_instruments(own: MappedTable, block: Block) -> pa.Array:
 
 
 def to_batch(
-    own: MappedTable, block: Block, columns: Columns, selection: Selection, tally: Tally
-) -> Batch:
+    own: MappedTable, block: Block, columns: Columns, selection: RowFilter, tally: ScanCounts
+) -> BarBatch:
     """`block` has the layout's columns in order; DuckDB adds the path's instrument to them."""
     table, layout, clock = own.table, own.layout, columns.clock
     times, offsets = read_times(own, block, clock)
@@ -106,7 +106,7 @@ def to_batch(
         in_cells(table, block, [position], lambda: columns.numbers.floats(column))  # noqa: B023
         for position, column in zip(layout.values, cells, strict=True)
     ]
-    batch = Batch(times, read_instruments(own, block), values)
+    batch = BarBatch(times, read_instruments(own, block), values)
     keep = np.ones(len(batch), np.bool_)
     if selection.instruments is not None:
         encoded = batch.instruments.dictionary_encode()
@@ -155,9 +155,9 @@ def adjust(
             values[place] = np.where(values[place] == 0, 0, adjusted)
 
 
-def coalesced(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+def coalesced(batches: Iterable[BarBatch], rows: int) -> Iterator[BarBatch]:
     """Small files give small batches, and each batch costs the same few hundred calls."""
-    held: list[Batch] = []
+    held: list[BarBatch] = []
     count = 0
     for batch in filter(len, batches):
         held.append(batch)
@@ -169,10 +169,10 @@ def coalesced(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
         yield _joined(held)
 
 
-def _joined(batches: list[Batch]) -> Batch:
+def _joined(batches: list[BarBatch]) -> BarBatch:
     if len(batches) == 1:
         return batches[0]
-    return Batch(
+    return BarBatch(
         np.concatenate([own.times for own in batches]),
         pa.concat_arrays([own.instruments for own in batches]),
         [np.concatenate(column) for column in zip(*(own.values for own in batches), strict=True)],

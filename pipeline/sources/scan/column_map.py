@@ -24,14 +24,14 @@ from barstore.pipeline.sources.parsing.detect_time_format import (
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.scan.column_roles import Header
-from barstore.pipeline.sources.scan.instrument_from_path import Namer
+from barstore.pipeline.sources.scan.instrument_from_path import InstrumentNamer
 from barstore.pipeline.sources.table import CellError, Table, is_number
 from barstore.store.format.feature_kinds import is_price, is_size
 from barstore.store.time.clock import Clock
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnPositions:
     """Where a table keeps what is read, by position: DuckDB folds the case of names."""
 
     schema_id: int
@@ -48,7 +48,7 @@ class Layout:
 @dataclass(frozen=True, slots=True)
 class MappedTable:
     table: Table
-    layout: Layout
+    layout: ColumnPositions
     instrument: str | None  # from the path
 
 
@@ -64,7 +64,7 @@ class Columns:
     prices: tuple[int, ...]  # those that the factor is still to multiply
     day_pattern: str | None
     nights_moved: bool = False  # by the view of --sql
-    unmarked: frozenset[str] = frozenset()  # values that vary with how much history --sql is given
+    unhashed: frozenset[str] = frozenset()  # values that vary with how much history --sql is given
     time: str  # as the first table names it
     instrument: str
 
@@ -108,7 +108,7 @@ def instruments_of(
     spec: FormatSpec,
 ) -> list[tuple[str | None, str]]:
     """Each table's instrument unless a column holds it, and where that is."""
-    namer = Namer(spec, tables, by_folder=all(own.instrument is None for own in headers))
+    namer = InstrumentNamer(spec, tables, by_folder=all(own.instrument is None for own in headers))
     return [
         namer.name(table, partial(_first_year, table, header, form))
         if header.instrument is None
@@ -158,9 +158,11 @@ def map_columns(
     values = tuple(dict.fromkeys([*features, *extras]))
 
     @cache
-    def layout(header: Header, form: TimeFormat) -> Layout:
+    def layout(header: Header, form: TimeFormat) -> ColumnPositions:
         positions = tuple(header.value_position(name) for name in values)
-        return Layout(id(header.table.schema), header.time, form, header.instrument, positions)
+        return ColumnPositions(
+            id(header.table.schema), header.time, form, header.instrument, positions
+        )
 
     layouts = [layout(header, form) for header, form in zip(headers, forms, strict=True)]
     named = instruments_of(tables, headers, forms, spec)

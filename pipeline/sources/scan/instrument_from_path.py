@@ -35,7 +35,7 @@ _SUFFIX = re.compile(r"(?i)[-_#. ](minutes?|bars|data|klines?|ohlcv|candles|part
 FirstYear = Callable[[], int]
 
 
-class Namer:
+class InstrumentNamer:
     def __init__(self, spec: FormatSpec, tables: Sequence[Table], *, by_folder: bool) -> None:
         """Without `by_folder`, a file's own name must say: other files have a column for it."""
         self._spec, self._alone, self._by_folder = spec, len(tables) == 1, by_folder

@@ -16,8 +16,14 @@ from barstore.formatting import first_line
 from barstore.pipeline.execution.memory_budget import Budget
 from barstore.pipeline.sources.formats.duckdb_file import Connection, connect, quoted
 from barstore.pipeline.sources.formats.parquet import ParquetTable, from_clause
-from barstore.pipeline.sources.scan.batches import Batch, Selection, Tally, coalesced, to_batch
-from barstore.pipeline.sources.scan.column_map import Columns, Layout, MappedTable
+from barstore.pipeline.sources.scan.batches import (
+    BarBatch,
+    RowFilter,
+    ScanCounts,
+    coalesced,
+    to_batch,
+)
+from barstore.pipeline.sources.scan.column_map import ColumnPositions, Columns, MappedTable
 from barstore.pipeline.sources.table import Block, Bounds, Request, Table, is_text
 from barstore.store.time.clock import day_text
 
@@ -26,11 +32,11 @@ _NANOSECOND_DAYS = range(-106_000, 106_000)  # a later or earlier bound overflow
 
 
 @dataclass(frozen=True)
-class Piece:
+class ScanTask:
     """What one task reads: whole tables of one layout, or a part of one table."""
 
     tables: tuple[MappedTable, ...]
-    selection: Selection
+    selection: RowFilter
     rows: int  # about
     span: range | None = None
 
@@ -43,15 +49,19 @@ class Piece:
         return self.tables[0].table.in_memory
 
 
-def cut_pieces(tables: Sequence[MappedTable], selection: Selection, rows: int) -> list[Piece]:
+def plan_scan_tasks(
+    tables: Sequence[MappedTable], selection: RowFilter, rows: int
+) -> list[ScanTask]:
     """Pieces of about `rows` rows, in the order of the tables and their rows."""
-    pieces: list[Piece] = []
+    pieces: list[ScanTask] = []
     wanted = selection.instruments
     for own in tables:
         if wanted is not None and own.instrument is not None and own.instrument not in wanted:
             continue
         if own.table.rows > rows:
-            pieces += [Piece((own,), selection, size, span) for span, size in own.table.parts(rows)]
+            pieces += [
+                ScanTask((own,), selection, size, span) for span, size in own.table.parts(rows)
+            ]
         elif (
             pieces
             and (last := pieces[-1]).span is None
@@ -60,9 +70,9 @@ def cut_pieces(tables: Sequence[MappedTable], selection: Selection, rows: int) -
             and last.rows + own.table.rows <= rows
             and len(last.tables) < _TABLES_PER_PIECE
         ):
-            pieces[-1] = Piece((*last.tables, own), selection, last.rows + own.table.rows)
+            pieces[-1] = ScanTask((*last.tables, own), selection, last.rows + own.table.rows)
         else:
-            pieces.append(Piece((own,), selection, own.table.rows))
+            pieces.append(ScanTask((own,), selection, own.table.rows))
     return pieces
 
 
@@ -70,7 +80,7 @@ def _reader_of(table: Table) -> tuple[type, bool]:
     return type(table), bool(table.file and table.file.url)
 
 
-def _bounds(layout: Layout, selection: Selection) -> Bounds:
+def _bounds(layout: ColumnPositions, selection: RowFilter) -> Bounds:
     """A day wider on each side for times in UTC, which may be of another day."""
     native, margin = layout.time_format.kind == "native", bool(layout.time_format.zone)
     first, stop = selection.first_day, selection.stop_day
@@ -93,23 +103,23 @@ class Scanner:
     def __reduce__(self) -> tuple[Any, ...]:
         return Scanner, (self._columns, self._budget)
 
-    def batches(self, piece: Piece, tally: Tally) -> Iterator[Batch]:
+    def batches(self, piece: ScanTask, tally: ScanCounts) -> Iterator[BarBatch]:
         table, time = piece.tables[0].table, piece.tables[0].layout.time[-1]
         is_duration = pa.types.is_duration(table.schema.types[time])  # to DuckDB, a bare number
         by_duckdb = isinstance(table, ParquetTable) and not (is_duration or table.source.url)
         read = self._by_duckdb if by_duckdb else self._by_table
         return coalesced(read(piece, tally), self._budget.batch_rows)
 
-    def tables_holding(self, piece: Piece, instrument: str, time: int, day: int) -> list[str]:
+    def tables_holding(self, piece: ScanTask, instrument: str, time: int, day: int) -> list[str]:
         if len(piece.tables) == 1:
             return [piece.tables[0].table.name]
-        narrowed = replace(piece, selection=Selection(day, day + 1, frozenset([instrument])))
+        narrowed = replace(piece, selection=RowFilter(day, day + 1, frozenset([instrument])))
         return [
             own.table.name
             for own in piece.tables
             if sum(
                 np.count_nonzero(batch.times == time)
-                for batch in self.batches(replace(narrowed, tables=(own,)), Tally())
+                for batch in self.batches(replace(narrowed, tables=(own,)), ScanCounts())
             )
         ]
 
@@ -117,7 +127,7 @@ class Scanner:
         while not self._idle.empty():
             self._idle.get().close()
 
-    def _by_table(self, piece: Piece, tally: Tally) -> Iterator[Batch]:
+    def _by_table(self, piece: ScanTask, tally: ScanCounts) -> Iterator[BarBatch]:
         layout, budget = piece.tables[0].layout, self._budget
         request = Request(
             layout.positions,
@@ -133,7 +143,7 @@ class Scanner:
                 tally.rows[own.table] += len(block.columns[0])
                 yield to_batch(own, block, self._columns, piece.selection, tally)
 
-    def _by_duckdb(self, piece: Piece, tally: Tally) -> Iterator[Batch]:
+    def _by_duckdb(self, piece: ScanTask, tally: ScanCounts) -> Iterator[BarBatch]:
         selection = replace(piece.selection, instruments=None)  # the query has seen to those
         try:
             with self._connection() as connection:
@@ -154,7 +164,7 @@ class Scanner:
                     f"{name} cannot be opened beside the files that this process has open; "
                     "raise `ulimit -n`, or lower --threads"
                 ) from None
-            for _ in self._by_table(piece, Tally()):  # which knows the file and the row
+            for _ in self._by_table(piece, ScanCounts()):  # which knows the file and the row
                 pass
             if isinstance(error, InputError):
                 raise
@@ -169,7 +179,7 @@ class Scanner:
         yield connection
         self._idle.put(connection)  # not after a failure, which leaves its result open
 
-    def _query(self, piece: Piece) -> str:
+    def _query(self, piece: ScanTask) -> str:
         """Selects the time, the instrument and the values."""
         layout, selection = piece.tables[0].layout, piece.selection
         time, instrument = f"c{layout.time[0]}", f"c{layout.instrument}::VARCHAR"

@@ -38,14 +38,14 @@ class Queried:
 class _Seen:
     rule: DayRule
     nights: NightDates = field(default_factory=NightDates)
-    marks: set[int] = field(default_factory=set)
+    day_codes: set[int] = field(default_factory=set)
     dates: set[int] = field(default_factory=set)
     last: int = 0
 
     def watch(self, instruments: pa.Array | None, local: Ints) -> None:
         self.last = max(self.last, int(local.max()))
         if self.rule.has_nights:
-            self.marks.update(self.rule.marks(local))
+            self.day_codes.update(self.rule.day_codes(local))
             self.dates.update((local // DAY).tolist())
         if instruments is not None:
             encoded = instruments.dictionary_encode()
@@ -76,8 +76,8 @@ def query_sources(
         dates = np.array(sorted(seen.dates), np.int64)
         stop = LATEST if until is None else until + (market.stamp != "start")
         if (end := settings.read.end) and view.has_keys:
-            days = rule.settle(
-                {2 * day + 1 for day in seen.dates} if moved else seen.marks, Clock(None)
+            days = rule.trading_days(
+                {2 * day + 1 for day in seen.dates} if moved else seen.day_codes, Clock(None)
             )
             stop = min(stop, days.begins(day_number(end) + 1) + SECOND * (market.stamp == "end"))
         if moved or seen.last >= stop:

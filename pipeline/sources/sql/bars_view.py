@@ -23,7 +23,7 @@ from barstore.pipeline.sources.parsing.numbers import NumberFormat
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.scan.batches import adjust, in_cells, read_instruments, read_times
 from barstore.pipeline.sources.scan.column_map import (
-    Layout,
+    ColumnPositions,
     MappedTable,
     headers_of,
     instruments_of,
@@ -174,7 +174,7 @@ class View:
     def _columns(self, number: int, watch: Watch, skipped: Remarks) -> Iterator[list[pa.Array]]:
         table, header, keys = self._tables[number], self._headers[number], self._keys
         places = tuple(self._places[header][name] for name in self._kinds)
-        layout = Layout(0, (), TimeFormat("native"), None, places)
+        layout = ColumnPositions(0, (), TimeFormat("native"), None, places)
         if keys.forms:
             layout = replace(layout, time=header.time, time_format=keys.forms[number])
         if keys.instruments:
