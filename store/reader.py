@@ -29,6 +29,7 @@ from barstore.store.format.manifest import (
     Stats,
     size_problem,
 )
+from barstore.store.format.schema import StoredSettings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,6 +50,7 @@ class Store:
 
     def _open(self) -> None:
         self.manifest = manifest = Manifest.read(self.path)
+        self.settings = StoredSettings.from_json(manifest.settings)
         self.fingerprint: str = manifest.fingerprint
         self.features: list[str] = list(manifest.settings["features"])
         self.lookback: int = manifest.settings["lookback"]

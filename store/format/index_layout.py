@@ -1,6 +1,6 @@
 """What a store's settings mean for its index. No numpy here, so that --help stays quick."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,11 +17,18 @@ class IndexLayout:
     horizons: tuple[int, ...]
 
     @classmethod
+    def for_windows(
+        cls, lookback: int, min_lookback: int | None, horizon: int | Sequence[int]
+    ) -> Self:
+        """Return the layout that these three build options give."""
+        horizons = (horizon,) if isinstance(horizon, int) else tuple(horizon)
+        return cls(padded=min_lookback not in (None, lookback), horizons=horizons)
+
+    @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        horizon = settings["horizon"]
-        return cls(
-            padded=settings.get("min_lookback") not in (None, settings["lookback"]),
-            horizons=(horizon,) if isinstance(horizon, int) else tuple(horizon),
+        """Return the layout of raw settings."""
+        return cls.for_windows(
+            settings["lookback"], settings.get("min_lookback"), settings["horizon"]
         )
 
     @property

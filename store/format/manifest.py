@@ -17,7 +17,7 @@ from barstore.store.format.index_layout import (
     NEWEST_VERSION,
     IndexLayout,
 )
-from barstore.store.format.schema import SHAPE, misfit
+from barstore.store.format.schema import SHAPE, StoredSettings, misfit
 
 DATA = "windows.f32"
 INDEX = "index.arrow"
@@ -113,6 +113,7 @@ class Manifest:
         if self.windows < 1:
             return "has no windows"
         Stats.of(self.stats)
+        StoredSettings.from_json(self.settings)
         width, lookback = len(self.settings["features"]), self.settings["lookback"]
         mean, std = self.stats["mean"], self.stats["std"]
         if not width or any(len(own) != width for own in self.stats.values()):
