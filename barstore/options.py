@@ -10,7 +10,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from barstore.errors import SettingsError
 
@@ -19,9 +19,14 @@ StrPath = str | os.PathLike[str]
 Parser = Callable[[Any], Any]
 """Takes a value as a flag, TOML or Python gives it. A ValueError says what it must be."""
 
+Role = Literal["feature", "window", "range", "label", "split", "resource"]
 
-def option(default: Any, parse: Parser, metavar: str, help: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+def option(
+    default: Any, parse: Parser, metavar: str = "", help: str = "", *, role: Role | None = None
+) -> Any:
+    metadata = {"parse": parse, "metavar": metavar, "help": help, "role": role}
+    return field(default=default, metadata=metadata)
 
 
 def flag(name: str) -> str:

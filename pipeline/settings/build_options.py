@@ -2,13 +2,14 @@
 
 import datetime as dt
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from barstore.errors import SettingsError
 from barstore.options import (
+    Role,
     Settings,
     StrPath,
     byte_count,
@@ -35,34 +36,46 @@ _duplicates = one_of("error", "first", "last")
 @dataclass(frozen=True, kw_only=True)
 class WindowSpec(Settings):
     features: tuple[str, ...] | None = option(
-        None, names, "A,B", "Columns in a window, in order. Default: every numeric column."
+        None,
+        names,
+        "A,B",
+        "Columns in a window, in order. Default: every numeric column.",
+        role="feature",
     )
     log1p: tuple[str, ...] | None = option(
         None,
         parsers.names_or_none,
         "A,B|none",
         "Features to compress with a signed log1p. Default: volumes, amounts and counts.",
+        role="feature",
     )
     normalise: tuple[str, ...] | None = option(
         None,
         parsers.by_feature(parsers.normaliser),
         "METHOD,A=METHOD",
         "zscore, robust, minmax or none; for all features, or for those named. Default: zscore.",
+        role="feature",
     )
     clip: tuple[str, ...] | None = option(
         None,
         parsers.by_feature(number(1e-6, 1e38)),
         "LIMIT,A=LIMIT",
         "Keep normalised values within plus and minus this; for all features, or those named.",
+        role="feature",
     )
     lookback: int = option(
-        64, integer(1, MAX_LOOKBACK), "BARS", "Bars in a window, the decision bar included."
+        64,
+        integer(1, MAX_LOOKBACK),
+        "BARS",
+        "Bars in a window, the decision bar included.",
+        role="window",
     )
     min_lookback: int | None = option(
         None,
         integer(1, MAX_LOOKBACK),
         "BARS",
         "Keep an instrument's first windows from this many bars on, padded with zeros on the left.",
+        role="window",
     )
     at: tuple[dt.time, ...] | None = option(
         None,
@@ -70,13 +83,17 @@ class WindowSpec(Settings):
         "TIMES",
         "Decide at the last bar at or before these times, such as 10:30,14:50. "
         "Default: each day's last bar.",
+        role="window",
     )
-    every: int | None = option(None, integer(1), "N", "Decide at every Nth bar instead.")
+    every: int | None = option(
+        None, integer(1), "N", "Decide at every Nth bar instead.", role="window"
+    )
     horizon: int | tuple[int, ...] = option(
         1,
         parsers.horizons,
         "N,M",
         "Trading days from a label's entry to its exit; bars for the close label with --every.",
+        role="label",
     )
     label: str = option(
         "close",
@@ -84,12 +101,14 @@ class WindowSpec(Settings):
         "PRICE",
         "The return between closes; or from the next day on, between opens (next-open) or "
         "volume-weighted prices (vwap).",
+        role="label",
     )
     labels: Path | None = option(
         None,
         parsers.file,
         "FILE",
         "Your own labels instead: Parquet or CSV of date, instrument, value.",
+        role="label",
     )
     missing: str = option(
         "ffill",
@@ -97,9 +116,14 @@ class WindowSpec(Settings):
         "POLICY",
         "For a null, NaN or infinite cell: ffill (previous value), drop (its windows), "
         "mean or error.",
+        role="window",
     )
     max_gap: dt.timedelta | None = option(
-        None, time_span, "SPAN", "Leave out windows with a longer pause between bars, such as 5d."
+        None,
+        time_span,
+        "SPAN",
+        "Leave out windows with a longer pause between bars, such as 5d.",
+        role="window",
     )
 
     def __post_init__(self) -> None:
@@ -158,11 +182,11 @@ class WindowSpec(Settings):
 @dataclass(frozen=True, kw_only=True)
 class ReadSpec(Settings):
     start: dt.date | None = option(
-        None, day, "DAY", "First day with decisions. Windows look back before it."
+        None, day, "DAY", "First day with decisions. Windows look back before it.", role="range"
     )
-    end: dt.date | None = option(None, day, "DAY", "Last day that is read.")
+    end: dt.date | None = option(None, day, "DAY", "Last day that is read.", role="range")
     instruments: tuple[str, ...] | None = option(
-        None, parsers.instruments, "A,B|@FILE", "Read only these instruments."
+        None, parsers.instruments, "A,B|@FILE", "Read only these instruments.", role="window"
     )
     duplicates: str = option(
         "error",
@@ -170,6 +194,7 @@ class ReadSpec(Settings):
         "POLICY",
         "For different rows of one instrument and time: error, first or last "
         "(by file name, then row).",
+        role="window",
     )
 
     def __post_init__(self) -> None:
@@ -184,45 +209,63 @@ class MarketSpec(Settings):
         text,
         "ZONE",
         "The exchange's time zone, for timestamps that have one. Default: their own.",
+        role="window",
     )
     day_start: dt.time | None = option(
         None,
         parsers.time_of_day,
         "TIME",
         "When a trading day begins; with 21:00, on the evening before.",
+        role="window",
     )
     night_dates: str | None = option(
         None,
         one_of("clock", "trading"),
         "clock|trading",
         "Whether night bars carry their own date or their trading day's. Default: detected.",
+        role="window",
     )
     calendar: str | None = option(
-        None, text, "NAME", "Keep to this exchange's hours, and notice missing days: XSHG, XNYS."
+        None,
+        text,
+        "NAME",
+        "Keep to this exchange's hours, and notice missing days: XSHG, XNYS.",
+        role="window",
     )
     stamp: str | None = option(
-        None, one_of("start", "end"), "start|end", "What a bar's time is. Starts become ends."
+        None,
+        one_of("start", "end"),
+        "start|end",
+        "What a bar's time is. Starts become ends.",
+        role="window",
     )
     resample: dt.timedelta | None = option(
         None,
         parsers.bar_span,
         "SPAN",
         "Merge bars into longer ones, such as 5m, never across a break.",
+        role="window",
     )
     sessions: tuple[str, ...] | None = option(
         None,
         parsers.sessions,
         "HOURS",
         "For --resample, such as 09:30-11:30,13:00-15:00. Default: the calendar's, or as seen.",
+        role="window",
     )
     adjust: str | None = option(
-        None, text, "COLUMN", "Multiply prices, and so labels, by this cumulative factor."
+        None,
+        text,
+        "COLUMN",
+        "Multiply prices, and so labels, by this cumulative factor.",
+        role="window",
     )
     universe: Path | None = option(
         None,
         parsers.file,
         "FILE",
         "Decide only for members: a table of date and instrument, or instrument, start and end.",
+        role="window",
     )
 
     def __post_init__(self) -> None:
@@ -247,11 +290,21 @@ class MarketSpec(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSpec(Settings):
-    valid_from: dt.date | None = option(None, day, "DAY", "First day of the valid split.")
-    test_from: dt.date | None = option(None, day, "DAY", "First day of the test split.")
-    embargo: int = option(0, integer(0), "DAYS", "More trading days to purge before each boundary.")
+    valid_from: dt.date | None = option(
+        None, day, "DAY", "First day of the valid split.", role="split"
+    )
+    test_from: dt.date | None = option(
+        None, day, "DAY", "First day of the test split.", role="split"
+    )
+    embargo: int = option(
+        0, integer(0), "DAYS", "More trading days to purge before each boundary.", role="split"
+    )
     stats_from: Path | None = option(
-        None, path, "STORE", "Take features and statistics from this store instead of fitting."
+        None,
+        path,
+        "STORE",
+        "Take features and statistics from this store instead of fitting.",
+        role="split",
     )
 
     def __post_init__(self) -> None:
@@ -274,12 +327,22 @@ class SplitSpec(Settings):
 class Resources(Settings):
     """These change how a store is computed, never what it holds."""
 
-    memory: int = option("1GB", byte_count, "SIZE", "Peak memory; torch and a model come on top.")
+    memory: int = option(
+        "1GB", byte_count, "SIZE", "Peak memory; torch and a model come on top.", role="resource"
+    )
     chunk_size: int | None = option(
-        None, integer(1), "N", "Most instruments in a chunk. Default: sized from --memory."
+        None,
+        integer(1),
+        "N",
+        "Most instruments in a chunk. Default: sized from --memory.",
+        role="resource",
     )
     threads: int | None = option(
-        None, integer(1), "N", "Most threads. Default: all cores, as far as --memory allows."
+        None,
+        integer(1),
+        "N",
+        "Most threads. Default: all cores, as far as --memory allows.",
+        role="resource",
     )
 
 
@@ -324,6 +387,7 @@ class ClusterSpec(Settings):
         parsers.scheduler,
         "ADDRESS|local:N",
         "Work on a Dask cluster, or on N new processes. --memory then holds for each worker.",
+        role="resource",
     )
 
 
@@ -331,6 +395,14 @@ APPEND_GROUPS = (FormatSpec, UpdateSpec, Resources)
 REFIT_GROUPS = (RefitSpec, Resources)
 AUDIT_GROUPS = (AuditSpec, *APPEND_GROUPS)
 GROUPS = (WindowSpec, ReadSpec, FormatSpec, MarketSpec, SplitSpec, Resources, ClusterSpec)
+
+
+def options_with_role(*roles: Role) -> tuple[str, ...]:
+    """Return the names of the build options that have one of `roles`, in declaration order."""
+    entries = [entry for group in GROUPS for entry in fields(group)]
+    if missing := [entry.name for entry in entries if entry.metadata["role"] is None]:
+        raise TypeError(f"the build option {missing[0]} has no role; add role= to its option()")
+    return tuple(entry.name for entry in entries if entry.metadata["role"] in roles)
 
 
 @dataclass(frozen=True)

@@ -76,42 +76,74 @@ def _query(value: Any) -> str:
 @dataclass(frozen=True, kw_only=True)
 class FormatSpec(Settings):
     time_column: str | None = option(
-        None, text, "NAME|DATE,TIME", "Default: found by name, such as date, time or timestamp."
+        None,
+        text,
+        "NAME|DATE,TIME",
+        "Default: found by name, such as date, time or timestamp.",
+        role="window",
     )
     instrument_column: str | None = option(
         None,
         text,
         "NAME",
         "Default: the column or key=value folder named like symbol or code, or else the path.",
+        role="window",
     )
     instrument_pattern: str | None = option(
-        None, _pattern, "REGEX", "Take the instrument from each file's path: the pattern's group."
+        None,
+        _pattern,
+        "REGEX",
+        "Take the instrument from each file's path: the pattern's group.",
+        role="window",
     )
     columns: tuple[str, ...] | None = option(
-        None, names, "A,B", "The names of all columns, for text files without a header."
+        None,
+        names,
+        "A,B",
+        "The names of all columns, for text files without a header.",
+        role="window",
     )
     rename: tuple[str, ...] | None = option(
-        None, _renames, "OLD=NEW,...", "Other names for columns, such as last=close."
+        None, _renames, "OLD=NEW,...", "Other names for columns, such as last=close.", role="window"
     )
     time_format: str | None = option(
-        None, _time_format, "FORMAT", "Such as '%d/%m/%Y %H:%M'; or s, ms, us, ns, excel."
+        None,
+        _time_format,
+        "FORMAT",
+        "Such as '%d/%m/%Y %H:%M'; or s, ms, us, ns, excel.",
+        role="window",
     )
     encoding: str | None = option(
-        None, _encoding, "NAME", "Of text files. Default: UTF-8, UTF-16 or GBK, as detected."
+        None,
+        _encoding,
+        "NAME",
+        "Of text files. Default: UTF-8, UTF-16 or GBK, as detected.",
+        role="window",
     )
-    separator: str | None = option(None, _separator, "MARK", "Between cells. Default: detected.")
+    separator: str | None = option(
+        None, _separator, "MARK", "Between cells. Default: detected.", role="window"
+    )
     decimal: str | None = option(
-        None, _decimal, "point|comma", "The decimal mark. Default: detected."
+        None, _decimal, "point|comma", "The decimal mark. Default: detected.", role="window"
     )
     na_values: tuple[str, ...] | None = option(
         None,
         lambda value: names([str(own) for own in items(value)]),
         "A,B",
         "More words or numbers that stand for a missing cell, such as -999.",
+        role="window",
     )
     table: str | None = option(
-        None, text, "NAME", "The table of a DuckDB file. Default: its only one, or bars."
+        None,
+        text,
+        "NAME",
+        "The table of a DuckDB file. Default: its only one, or bars.",
+        role="window",
     )
     sql: str | None = option(
-        None, _query, "QUERY|@FILE", "Read this SELECT's result; the sources are its view `bars`."
+        None,
+        _query,
+        "QUERY|@FILE",
+        "Read this SELECT's result; the sources are its view `bars`.",
+        role="window",
     )
