@@ -1,65 +1,114 @@
-"""Getting a gathered batch through a stock DataLoader without taking it apart.
+"""The `Batch` type, and the way a gathered batch passes through torch's DataLoader.
 
-What `__getitems__` returns must be a list of samples, since a user's `collate_fn` may receive it.
-But making 512 samples and stacking them again takes ten times as long as the gather. So the list
-is lazy, and the default collate, which picks its method by the first sample's type, is taught to
-take the batch whole.
+`Dataset.__getitems__` must return a list of samples, because a user's `collate_fn` may receive it.
+But splitting a batch into 512 samples and stacking them again takes ten times as long as gathering
+it. So the list is filled only on demand. torch's default collate chooses its method by the type of
+the first sample, so that sample gets a special type, whose method returns the gathered batch.
 """
 
 from collections import UserList
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 Fields = dict[str, torch.Tensor]
-Batch = Any
-"""A window or a batch as users get it: `Fields`, or a tuple of x, labels and perhaps the mask."""
+"""Tensors under the keys of `as_dict=True`: x, labels, mask, index, day and instrument."""
+UserBatch = Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
+"""A batch in one of the documented forms: `(x, y)`, `(x, y, mask)` or a dict of `Fields`."""
+
+
+class Batch(NamedTuple):
+    """A batch as the code in train/ passes it around. Users get `for_user()` instead."""
+
+    x: torch.Tensor
+    """The windows: (windows, lookback, features)."""
+    target: torch.Tensor
+    """Each window's label, or the training target that was made from it: (windows,)."""
+    mask: torch.Tensor | None = None
+    """True on bars and false on padding: (windows, lookback). None unless the store is padded."""
+    extras: Fields | None = None
+    """The other keys of a batch that the user gets as a dict. None if the user gets a tuple."""
+
+    @classmethod
+    def from_user(cls, batch: UserBatch) -> "Batch":
+        """Return the Batch that holds the tensors of a documented tuple or dict."""
+        if not isinstance(batch, Mapping):
+            return cls(*batch)  # type: ignore[arg-type]
+        extras = dict(batch)
+        return cls(extras.pop("x"), extras.pop("labels"), extras.pop("mask", None), extras)
+
+    def for_user(self) -> tuple[torch.Tensor, ...] | Fields:
+        """Return the documented form: a dict if there are `extras`, and otherwise a tuple."""
+        if self.extras is not None:
+            return self.fields()
+        return (self.x, self.target) if self.mask is None else (self.x, self.target, self.mask)
+
+    def fields(self) -> Fields:
+        """Return every tensor under its documented key, in the documented order."""
+        mask = {} if self.mask is None else {"mask": self.mask}
+        return {"x": self.x, "labels": self.target, **mask, **(self.extras or {})}
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        """Return a Batch in which `change` has been applied to every tensor."""
+        mask = None if self.mask is None else change(self.mask)
+        extras = self.extras and {name: change(values) for name, values in self.extras.items()}
+        return Batch(change(self.x), change(self.target), mask, extras)
+
+    def to(self, device: torch.device, *, non_blocking: bool = False) -> "Batch":
+        """Return this batch on `device`."""
+        return self.map(lambda values: values.to(device, non_blocking=non_blocking))
 
 
 class _FirstTuple(tuple[torch.Tensor, ...]):
-    pass
+    """The first sample of a `Samples`, as a tuple. Its type selects `_collate`."""
 
 
 class _FirstDict(Fields):
-    pass
+    """The first sample of a `Samples`, as a dict. Its type selects `_collate`."""
 
 
-class Samples(UserList[Batch]):
-    whole: Fields
+class Samples(UserList[UserBatch]):
+    """A list of samples that is split from its batch only when somebody looks into it."""
+
+    fields: Fields
     as_dict: bool
-    first: Batch = None
+    first: UserBatch | None = None
 
     @classmethod
-    def of(cls, whole: Fields, *, as_dict: bool) -> Self:
+    def of(cls, batch: Batch) -> Self:
+        """Return the samples of `batch`. `UserList` needs `__init__` for its slices and sums."""
         samples = cls.__new__(cls)
-        samples.whole, samples.as_dict = whole, as_dict
+        samples.fields, samples.as_dict = batch.fields(), batch.extras is not None
         return samples
 
     @property
     def untouched(self) -> bool:
-        """Only the first sample was asked for, and only once: nobody can have changed the list."""
+        """Whether the list is still unsplit, so that nobody can have changed it.
+
+        The default collate reads the first sample once. Any other access splits the batch.
+        """
         return "data" not in vars(self)
 
     @cached_property
-    def data(self) -> list[Batch]:  # type: ignore[override]
-        rows = zip(*(values.unbind() for values in self.whole.values()), strict=True)
-        data: list[Batch] = [
-            dict(zip(self.whole, row, strict=True)) if self.as_dict else row for row in rows
-        ]
-        return data if self.first is None else [self.first, *data[1:]]
+    def data(self) -> list[UserBatch]:  # type: ignore[override]
+        """The samples as a real list, which every method of `UserList` works on."""
+        rows = zip(*(values.unbind() for values in self.fields.values()), strict=True)
+        data = [dict(zip(self.fields, row, strict=True)) if self.as_dict else row for row in rows]
+        return [*data] if self.first is None else [self.first, *data[1:]]
 
     def __len__(self) -> int:
-        return len(self.whole["x"]) if self.untouched else len(self.data)
+        return len(self.fields["x"]) if self.untouched else len(self.data)
 
     def __iter__(self) -> Any:
         return iter(self.data)
 
-    def __getitem__(self, place: Any) -> Any:
-        if not self.untouched or self.first is not None or place != 0 or not len(self):
-            return self.data[place]
-        fields = {name: values[0] for name, values in self.whole.items()}
+    def __getitem__(self, index: Any) -> Any:
+        if not self.untouched or self.first is not None or index != 0 or not len(self):
+            return self.data[index]
+        fields = {name: values[0] for name, values in self.fields.items()}
         self.first = _FirstDict(fields) if self.as_dict else _FirstTuple(fields.values())
         return self.first
 
@@ -70,9 +119,10 @@ class Samples(UserList[Batch]):
         return list, (self.data,)
 
 
-def _collate(samples: Any, *, collate_fn_map: Any = None) -> Batch:
+def _collate(samples: Any, *, collate_fn_map: Any = None) -> Any:
+    """Return the gathered batch if `samples` is untouched, and otherwise stack them as usual."""
     if isinstance(samples, Samples) and samples.untouched:
-        return samples.whole if samples.as_dict else list(samples.whole.values())
+        return samples.fields if samples.as_dict else list(samples.fields.values())
     first, *rest = samples
     plain = dict(first) if isinstance(first, dict) else tuple(first)
     return collate([plain, *rest], collate_fn_map=collate_fn_map)

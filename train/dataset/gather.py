@@ -14,7 +14,7 @@ from barstore.formatting import size
 from barstore.kernels import kernels
 from barstore.store.reader import Store
 from barstore.train.dataset.buffers import Buffers, aligned
-from barstore.train.dataset.collate import Fields
+from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.renormalise import Rescaler
 
 Columns = Sequence[int] | None
@@ -45,11 +45,11 @@ class WindowGatherer:
         # Item i of this view is the whole window that starts at row i, so it is one memcpy.
         self._by_start = rows.as_strided((count - lookback + 1, lookback, width), (width, width, 1))
 
-    def gather(self, located: Located, buffers: Buffers) -> Fields:
+    def gather(self, located: Located, buffers: Buffers) -> Batch:
         """A batch that shares nothing with the rows."""
         fields = {name: torch.from_numpy(values) for name, values in located.items()}
-        fields["x"] = self._windows(fields["x"], fields.get("mask"), buffers)
-        return fields
+        starts, labels, mask = fields.pop("x"), fields.pop("labels"), fields.pop("mask", None)
+        return Batch(self._windows(starts, mask, buffers), labels, mask, fields or None)
 
     def _windows(
         self, starts: torch.Tensor, mask: torch.Tensor | None, buffers: Buffers

@@ -19,7 +19,7 @@ from barstore.store.format.index import SPLITS, real_bars
 from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.dataset.buffers import Buffers
-from barstore.train.dataset.collate import Batch, Fields, Samples
+from barstore.train.dataset.collate import Batch, Samples
 from barstore.train.dataset.gather import Columns, Located, WindowGatherer, mapped
 from barstore.train.dataset.relative_prices import Relative
 from barstore.train.dataset.renormalise import Refitted, Rescaler
@@ -29,7 +29,7 @@ from barstore.train.dataset.shared_memory import warn_if_workers_lack_room
 _ITEMS_AT_ONCE = 1 << 18
 
 
-class WindowDataset(Dataset[Batch]):
+class WindowDataset(Dataset[Any]):
     """Windows in the store's order, as `(x, y)`, or `(x, y, mask)` from a padded store.
 
     `split` is train, valid, test, purged or all. `start` and `end` are trading days, inclusive.
@@ -127,24 +127,23 @@ class WindowDataset(Dataset[Batch]):
         shape = f"{len(self):,} windows of {self.lookback} bars x {len(self.features)} features"
         return f"<WindowDataset {self.store.path}, {self.split}: {shape}>"
 
-    def __getitem__(self, item: int | ArrayLike | slice) -> Batch:
+    def __getitem__(self, item: int | ArrayLike | slice) -> Any:
         """One window; or a batch, for a list, an array or a slice."""
         items = self._checked(item)
         if items.ndim:
-            return self.shaped(self.gather(items))
+            return self.gather(items).for_user()
         if self.rescaler is not None:
-            return self.shaped(
-                {name: own[0].clone() for name, own in self.gather(items[None]).items()}
-            )
+            return self.gather(items[None]).map(lambda values: values[0].clone()).for_user()
         arrays = {name: values[0, ...] for name, values in self.locate(items[None]).items()}
         window = self.store.rows[arrays["x"] :][: self.lookback]
         arrays["x"] = window.copy() if self.columns is None else window.take(self.columns, 1)
-        return self.shaped({name: torch.from_numpy(values) for name, values in arrays.items()})
+        fields = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        return fields if self.as_dict else tuple(fields.values())
 
-    def __getitems__(self, items: ArrayLike) -> Sequence[Batch]:
+    def __getitems__(self, items: ArrayLike) -> Sequence[Any]:
         if self.has_own_getitem:
             return [self[item] for item in np.asarray(items).tolist()]
-        return Samples.of(self.gather(self._checked(items)), as_dict=self.as_dict)
+        return Samples.of(self.gather(self._checked(items)))
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker would find out too, but only by dying.
@@ -183,13 +182,10 @@ class WindowDataset(Dataset[Batch]):
             located["instrument"] = entries.instrument[numbers].astype(np.int64)
         return located
 
-    def gather(self, items: Numbers) -> Fields:
-        fields = self._rows.gather(self.locate(items), self.buffers)
-        warn_if_workers_lack_room(fields["x"].nbytes)
-        return fields
-
-    def shaped(self, fields: Fields) -> Batch:
-        return fields if self.as_dict else tuple(fields.values())
+    def gather(self, items: Numbers) -> Batch:
+        batch = self._rows.gather(self.locate(items), self.buffers)
+        warn_if_workers_lack_room(batch.x.nbytes)
+        return batch
 
     def pieces(self, column: NDArray[Any]) -> Iterator[NDArray[Any]]:
         """A column of the store's index at every item, a piece at a time."""
@@ -214,7 +210,7 @@ class WindowDataset(Dataset[Batch]):
         return other
 
 
-Windows = WindowDataset | Subset[Batch]
+Windows = WindowDataset | Subset[Any]
 
 
 def as_windows(dataset: Windows) -> WindowDataset:

@@ -1,4 +1,4 @@
-"""Augmenting whole batches on their device, weakly at first."""
+"""Randomly change whole batches on their device, with a strength that grows over the epochs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,16 +9,14 @@ import torch
 
 from barstore.errors import SettingsError
 from barstore.options import Keywords, option, parsed
-from barstore.train.dataset.collate import Batch, Fields
+from barstore.train.dataset.collate import Batch, UserBatch
 from barstore.train.settings.run_options import SEED
 from barstore.train.settings.training_options import AugmentSpec
 
-Custom = Callable[[Batch, float, torch.Generator], Batch]
-
-_STREAM = 1 << 31  # keeps these numbers apart from a sampler's of the same seed and epoch
+_SEED_SALT = 1 << 31  # makes the random numbers differ from a sampler's of the same seed and epoch
 
 
-def _function(value: Any) -> Any:
+def _parse_function(value: Any) -> Any:
     if not callable(value):
         raise ValueError("a function of (batch, strength, generator)")
     return value
@@ -26,80 +24,88 @@ def _function(value: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Augment(AugmentSpec, Keywords):
-    """Each amount is reached at full strength, and 0 leaves that change out."""
+    """Random changes to training batches: mixup, scale, jitter, time_mask and feature_mask.
 
-    custom: Custom | None = option(None, _function, "", "Applied last.")
-    seed: int = option(0, SEED, "N", "Seed of the changes.")
+    Each amount applies at full strength, which is reached after `ramp` epochs. An amount of 0
+    turns that change off.
+    """
+
+    custom: Callable[[Any, float, torch.Generator], Any] | None = option(
+        None, _parse_function, "", "A function of (batch, strength, generator), applied last."
+    )
+    seed: int = option(0, SEED, "N", "Seed of the random changes.")
 
     def strength(self, epoch: int) -> float:
+        """Return the factor, at most 1, by which every amount is multiplied in `epoch`."""
         return min((epoch + 1) / self.ramp, 1.0)
 
-    def __call__(self, batch: Batch, epoch: int, step: int, rank: int = 0) -> Batch:
-        """A changed copy of `batch`: a function of it, the seed and these three numbers alone."""
-        place = {"epoch": epoch, "step": step, "rank": rank}
-        key = [parsed(name, value, SEED) for name, value in place.items()]
-        rng, strength = np.random.default_rng([self.seed, _STREAM, *key]), self.strength(epoch)
-        fields = _fields(batch)
-        generator = torch.Generator(fields["x"].device).manual_seed(int(rng.integers(2**63)))
+    def __call__(self, batch: UserBatch, epoch: int, step: int, rank: int = 0) -> Any:
+        """Return a changed copy of `batch`: a dict for a dict, and otherwise a tuple.
+
+        The result depends only on the batch, the seed, `epoch`, `step` and `rank`.
+        """
+        counters = {"epoch": epoch, "step": step, "rank": rank}
+        key = [parsed(name, value, SEED) for name, value in counters.items()]
+        rng, strength = np.random.default_rng([self.seed, _SEED_SALT, *key]), self.strength(epoch)
+        named = _checked_batch(batch)
+        generator = torch.Generator(named.x.device).manual_seed(int(rng.integers(2**63)))
         if self.mixup:
-            fields |= _mixed(fields, self.mixup * strength, rng)
-        fields["x"] = self._distorted(fields["x"], strength, generator)
-        if "mask" in fields:
-            fields["x"].masked_fill_(~fields["mask"][..., None], 0)
-        batch = fields if isinstance(batch, Mapping) else tuple(fields.values())
+            named = _mixup(named, self.mixup * strength, rng)
+        named = named._replace(x=self._distort(named.x, strength, generator))
+        if named.mask is not None:
+            named.x.masked_fill_(~named.mask[..., None], 0)
+        batch = {**batch, **named.fields()} if isinstance(batch, Mapping) else named.for_user()
         if self.custom is not None and (batch := self.custom(batch, strength, generator)) is None:
             raise SettingsError("the custom augmentation returned None; return the batch")
         return batch
 
-    def _distorted(
+    def _distort(
         self, x: torch.Tensor, strength: float, generator: torch.Generator
     ) -> torch.Tensor:
+        """Return a copy of `x` after scale, jitter, time_mask and feature_mask, in that order."""
         windows, bars, features = x.shape
-        like: dict[str, Any] = {"generator": generator, "device": x.device, "dtype": x.dtype}
+        like_x: dict[str, Any] = {"generator": generator, "device": x.device, "dtype": x.dtype}
         if self.scale:
-            x = x * (self.scale * strength * torch.randn(windows, 1, features, **like)).exp()
+            x = x * (self.scale * strength * torch.randn(windows, 1, features, **like_x)).exp()
         else:
             x = x.clone()
         if self.jitter:
-            x.add_(torch.randn(x.shape, **like), alpha=self.jitter * strength)
+            x.add_(torch.randn(x.shape, **like_x), alpha=self.jitter * strength)
         if self.time_mask:
-            length, start = torch.rand(2, windows, 1, 1, **like)
+            length, start = torch.rand(2, windows, 1, 1, **like_x)
             length = (length * self.time_mask * strength * bars).round()
             start = (start * (bars + 1 - length)).floor()
             bar = torch.arange(bars, device=x.device)[:, None]
             x.masked_fill_((bar >= start) & (bar < start + length), 0)
         if self.feature_mask:
-            x.masked_fill_(
-                torch.rand(windows, 1, features, **like) < self.feature_mask * strength, 0
-            )
+            hidden = torch.rand(windows, 1, features, **like_x) < self.feature_mask * strength
+            x.masked_fill_(hidden, 0)
         return x
 
 
-def _fields(batch: Batch) -> Fields:
-    fields = {}
-    if isinstance(batch, Mapping):
-        fields = dict(batch)
-    elif isinstance(batch, tuple | list) and len(batch) <= 3:
-        fields = dict(zip(("x", "labels", "mask"), batch, strict=False))
-    if "labels" not in fields or getattr(fields.get("x"), "ndim", 0) != 3:
+def _checked_batch(batch: UserBatch) -> Batch:
+    is_dict = isinstance(batch, Mapping) and {"x", "labels"} <= batch.keys()
+    is_tuple = isinstance(batch, tuple | list) and len(batch) in (2, 3)
+    if not (is_dict or is_tuple) or getattr((named := Batch.from_user(batch)).x, "ndim", 0) != 3:
         raise SettingsError(
             "Augment takes a whole batch of a WindowDataset: (x, y), (x, y, mask) or its dict, "
-            "with x of (windows, lookback, features)"
+            "where x has the shape (windows, lookback, features)"
         )
-    return fields
+    return named
 
 
-def _mixed(fields: Fields, alpha: float, rng: np.random.Generator) -> Fields:
-    """Each window keeps the larger share, so that its index, day and instrument still name it."""
-    x, labels = fields["x"], fields["labels"]
-    shares = rng.beta(alpha, alpha, len(x))
-    other = torch.from_numpy(rng.permutation(len(x))).to(x.device, non_blocking=True)
-    other = other.where(~labels[other].isnan(), torch.arange(len(x), device=x.device))
-    weight = torch.from_numpy(np.minimum(shares, 1 - shares)).to(x, non_blocking=True)
-    mixed = {
-        "x": x.lerp(x[other], weight[:, None, None]),
-        "labels": labels.lerp(labels[other], weight.to(labels.dtype)),
-    }
-    if "mask" in fields:
-        mixed["mask"] = fields["mask"] & fields["mask"][other]
-    return mixed
+def _mixup(batch: Batch, alpha: float, rng: np.random.Generator) -> Batch:
+    """Blend each window and its target with another of the batch, unless that one's is NaN.
+
+    The window itself keeps the larger weight, so its index, day and instrument still describe it.
+    """
+    x, target, mask = batch.x, batch.target, batch.mask
+    fractions = rng.beta(alpha, alpha, len(x))
+    partner = torch.from_numpy(rng.permutation(len(x))).to(x.device, non_blocking=True)
+    partner = partner.where(~target[partner].isnan(), torch.arange(len(x), device=x.device))
+    weight = torch.from_numpy(np.minimum(fractions, 1 - fractions)).to(x, non_blocking=True)
+    return batch._replace(
+        x=x.lerp(x[partner], weight[:, None, None]),
+        target=target.lerp(target[partner], weight.to(target.dtype)),
+        mask=None if mask is None else mask & mask[partner],
+    )

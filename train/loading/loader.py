@@ -15,7 +15,7 @@ from barstore.errors import BarstoreWarning, SettingsError
 from barstore.machine import cores
 from barstore.options import gather, parsed, switch
 from barstore.train.dataset.buffers import Buffers
-from barstore.train.dataset.collate import Batch, Fields
+from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.gather import Located, place_rows
 from barstore.train.dataset.window_dataset import WindowDataset, Windows, as_windows
 from barstore.train.loading.augment import Augment
@@ -59,8 +59,12 @@ class Loader:
     def __len__(self) -> int:
         return len(self.sampler)
 
-    def __iter__(self) -> Generator[Batch, None, None]:
+    def __iter__(self) -> Generator[Any, None, None]:
         return self.sampler.follow(self._batches)
+
+    def named_batches(self) -> Generator[Batch, None, None]:
+        """Start the next pass, as `iter(self)` does, but yield each batch as a `Batch`."""
+        return self.sampler.follow(partial(self._batches, named=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loader, (self.dataset, self.sampler, self.device, self._spec, self.augment)
@@ -74,15 +78,19 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.sampler.load_state_dict(state)
 
-    def _batches(self, epoch: int, position: int) -> Generator[Batch, None, None]:
+    def _batches(
+        self, epoch: int, position: int, named: bool = False
+    ) -> Generator[Any, None, None]:
         tasks = self._located(epoch, position)
         with closing(prefetched(self._make, tasks, self.threads, self.prefetch)) as batches:
-            for step, fields in enumerate(batches, position):
-                self._transfer.receive(fields)
-                batch = self.dataset.shaped(fields)
-                if self.augment is not None:
-                    batch = self.augment(batch, epoch, step, self.sampler.spec.rank)
-                yield batch
+            for step, batch in enumerate(batches, position):
+                self._transfer.receive(batch)
+                if self.augment is None:
+                    yield batch if named else batch.for_user()
+                else:
+                    changed = self.augment(batch.for_user(), epoch, step, self.sampler.spec.rank)
+                    yield Batch.from_user(changed) if named else changed
+                    del changed  # free it before the next copy is made
         self.dataset.store.check_not_overwritten()
 
     def _located(self, epoch: int, position: int) -> Generator[Located, None, None]:
@@ -95,7 +103,7 @@ class Loader:
                 for start, stop in pairwise(accumulate(map(len, group), initial=0)):
                     yield {name: values[start:stop] for name, values in located.items()}
 
-    def _make(self, located: Located) -> Fields:
+    def _make(self, located: Located) -> Batch:
         if (now := time.monotonic()) > self._check_due:
             self.dataset.store.check_not_overwritten()
             self._check_due = now + _SECONDS_BETWEEN_CHECKS

@@ -11,14 +11,13 @@ from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 from barstore.errors import BarstoreWarning, SettingsError
 from barstore.options import integer, parsed
-from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.window_dataset import Windows
 from barstore.train.sampling.block_sampler import BlockSampler
 
 _WINDOWS_AT_ONCE = 256
 
 
-class WindowStream(IterableDataset[Batch]):
+class WindowStream(IterableDataset[Any]):
     """A BlockSampler's windows, one by one or, with `batch_size`, as whole batches.
 
     Workers take its batches in turn, so they share one buffer in the page cache, and the order
@@ -47,7 +46,7 @@ class WindowStream(IterableDataset[Batch]):
         self._place[1] = parsed("position", position, integer(0, len(self)))
         self._place[2] = False
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         epoch, position, repeated = self._place.tolist()
         info, dataset = get_worker_info(), self._sampler.dataset
         worker, workers = (info.id, info.num_workers) if info else (0, 1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.collate import Batch, UserBatch
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.loader import loader
 from barstore.train.models.adapter import Network
@@ -30,7 +30,7 @@ class Feed:
     def having(self, **keywords: Any) -> "Feed":
         return replace(self, keywords=self.keywords | keywords)
 
-    def make(self, dataset: WindowDataset, device: torch.device) -> Iterable[Batch]:
+    def make(self, dataset: WindowDataset, device: torch.device) -> Iterable[UserBatch]:
         if not self.stock:
             return loader(dataset, self.batch_size, shuffle=True, device=device, **self.keywords)
         sampler = ShuffledSampler(dataset, self.batch_size)
@@ -53,15 +53,19 @@ class Timing:
 
 
 def time_feed(
-    batches: Iterable[Batch], windows: int, device: torch.device, step: Step | None, seconds: float
+    batches: Iterable[UserBatch],
+    windows: int,
+    device: torch.device,
+    step: Step | None,
+    seconds: float,
 ) -> Timing:
     """An epoch of `windows`, worked out from its start and as much of it as there is time for."""
 
     def arrivals() -> Iterator[tuple[bool, Batch]]:
         while True:
-            for number, batch in enumerate(batches):
-                if batch[0].device != device:
-                    batch = [values.to(device, non_blocking=True) for values in batch]
+            for number, batch in enumerate(map(Batch.from_user, batches)):
+                if batch.x.device != device:
+                    batch = batch.to(device, non_blocking=True)
                 yield number == 0, batch
 
     next(iter(batches))  # a first epoch also starts persistent workers and fills buffers
@@ -72,11 +76,11 @@ def time_feed(
         arrived = time.perf_counter()
         if step is not None:
             step(batch)
-        seen += len(batch[0])
+        seen += len(batch.x)
         if is_first:
             epochs, starting = epochs + 1, starting + arrived - asked
         else:
-            gathered, waiting = gathered + len(batch[0]), waiting + arrived - asked
+            gathered, waiting = gathered + len(batch.x), waiting + arrived - asked
         asked = time.perf_counter()
         stepping += asked - arrived
         if asked - began > seconds and (gathered or seen >= windows):

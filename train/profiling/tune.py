@@ -92,7 +92,7 @@ class Tuner:
         return self._end - time.perf_counter()
 
     def _batch(self, size: int) -> Batch:
-        return self._dataset[np.arange(size)]
+        return self._dataset.gather(np.arange(size))
 
     def _costs(self, default: Feed) -> dict[str, float]:
         """Seconds a batch takes to gather on the host, to copy, and to step on, each alone."""
@@ -102,7 +102,7 @@ class Tuner:
         data = self._size / time_feed(on_host, windows, cpu, None, self._slice).windows_per_second
         transfer = 0.0
         if device.type != "cpu":
-            x = self._batch(self._size)[0]
+            x = self._batch(self._size).x
             x = x.pin_memory() if device.type == "cuda" else x
             transfer = time_calls(lambda: x.to(device), device, self._slice)
         return {"data": data, "transfer": transfer, "compute": self._step_seconds()}
@@ -112,7 +112,7 @@ class Tuner:
             return self._spec.step_ms / 1000
         size = min(_PROBE_WINDOWS, self._size)
         while True:  # grown in stages, since one step of the whole batch may outlast the budget
-            batch = [values.to(self._device) for values in self._batch(size)]
+            batch = self._batch(size).to(self._device)
             try:
                 self._step(batch)
                 seconds = time_calls(lambda: self._step(batch), self._device, self._slice)  # noqa: B023

@@ -20,6 +20,7 @@ from barstore import BarstoreError
 from barstore.store import page_cache
 from barstore.train.dataset import gather as rows
 from barstore.train.dataset.buffers import Buffers
+from barstore.train.dataset.collate import Batch
 from barstore.train.loading.to_device import CudaTransfer
 from markets import assert_is_from, days, flat, numbers, write
 
@@ -186,8 +187,10 @@ def test_a_buffer_stays_on_loan_until_its_copy_has_finished(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, Fake)
     for name in ("device", "stream"):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
-    sent = CudaTransfer(torch.device("meta")).send(lambda: {"x": buffers.empty(2, 3)})
-    assert (sent["x"].is_meta, log, len(buffers._free)) == (True, [0], 1)
+    sent = CudaTransfer(torch.device("meta")).send(
+        lambda: Batch(buffers.empty(2, 3), torch.zeros(2))
+    )
+    assert (sent.x.is_meta, log, len(buffers._free)) == (True, [0], 1)
 
 
 @pytest.fixture
