@@ -1,48 +1,56 @@
+"""Fixtures that all tests share."""
+
 import gc
 import itertools
 import os
 from dataclasses import replace
 
 import pytest
-import torch
 
 import barstore
 from barstore.pipeline.builder import plan
 from barstore.pipeline.execution import memory_budget
-from barstore.pipeline.sources.scan import scanner as scan
+from barstore.pipeline.sources.scan import scanner
 from barstore.pipeline.windows import find_windows
 from markets import keyed, write
 
-gc.set_threshold(100_000)
+gc.set_threshold(100_000)  # each collection is slow once torch and pandas are imported
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _quick_builds():
-    """Syncing and starting DuckDB are a third of a tiny build. Subprocesses still do both."""
-    kept, connect = [], scan.connect
+    """Skip fsync and reuse DuckDB connections, which together take a third of a tiny build.
+
+    Builds in a subprocess still sync their files and open their own connections.
+    """
+    idle_connections, connect = [], scanner.connect
 
     def reuse(memory_bytes):
         try:
-            connection = kept.pop()
+            connection = idle_connections.pop()
         except IndexError:
             return connect(memory_bytes)
         connection.execute(f"SET memory_limit = '{memory_bytes}B'")
         return connection
 
-    def keep(scanner):
-        while not scanner._idle.empty():
-            kept.append(scanner._idle.get())
+    def keep_connections(self):
+        while not self._idle.empty():
+            idle_connections.append(self._idle.get())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "fsync", lambda _: None)  # a kill loses nothing that is in the cache
-        patch.setattr(scan, "connect", reuse)
-        patch.setattr(scan.Scanner, "close", keep)
+        patch.setattr(os, "fsync", lambda _: None)  # the page cache survives a killed process
+        patch.setattr(scanner, "connect", reuse)
+        patch.setattr(scanner.Scanner, "close", keep_connections)
         yield
 
 
 @pytest.fixture
 def build(tmp_path):
-    """Builds a new store from a frame, a table, a list of them (a file each) or a path."""
+    """Return a function that builds a store in a new folder.
+
+    It takes a path, a frame, a table, or a list of frames or tables. Each frame or table is first
+    written to a Parquet file, unless `as_is` is true.
+    """
     numbers = itertools.count()
 
     def build(bars, as_is=False, **settings):
@@ -58,7 +66,7 @@ def build(tmp_path):
 
 @pytest.fixture(scope="session")
 def keyed_store(tmp_path_factory):
-    """Read only. 7 instruments x 60 days at two times a day, some listed late or suspended."""
+    """Return a store of `markets.keyed()` with two decisions a day. Tests must not change it."""
     folder = tmp_path_factory.mktemp("keyed")
     source = write(keyed(), folder / "bars.parquet")
     settings = {"lookback": 6, "at": "10:00,15:00", "valid_from": "2024-05-13"}
@@ -67,6 +75,9 @@ def keyed_store(tmp_path_factory):
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
+    """Run the test on the CPU, and on a GPU if there is one."""
+    import torch  # here, so that tests of the pipeline start without it
+
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return request.param
@@ -74,12 +85,16 @@ def device(request):
 
 @pytest.fixture
 def dataset(keyed_store):
+    """Return the training windows of `keyed_store`, with each item as a dict."""
     return barstore.WindowDataset(keyed_store, as_dict=True)
 
 
 @pytest.fixture
 def train(keyed_store, tmp_path):
-    """Trains a small model into a new folder: on the keyed store, 2 epochs of 13 batches."""
+    """Return a function that trains a small model into a new folder.
+
+    By default it trains on `keyed_store`, for 2 epochs of 13 batches.
+    """
     numbers = itertools.count()
 
     def train(store=keyed_store, out=None, **settings):
@@ -94,22 +109,25 @@ def train(keyed_store, tmp_path):
 
 @pytest.fixture
 def shrink(monkeypatch):
-    """Makes a small market take the paths of a huge one: many runs, and instruments cut by time."""
+    """Return a function that overrides sizes in the memory budget, such as `chunk_rows=16`.
+
+    A small market is then built as a huge one is: from many spill runs, and with each instrument
+    divided among several chunks.
+    """
     monkeypatch.setattr(find_windows, "STAT_BARS", 8)
 
     def shrink(**sizes):
-        monkeypatch.setattr(
-            plan,
-            "plan_budget",
-            lambda *a, **k: replace(memory_budget.plan_budget(*a, **k), **sizes),
-        )
+        def small_budget(*arguments, **keywords):
+            return replace(memory_budget.plan_budget(*arguments, **keywords), **sizes)
+
+        monkeypatch.setattr(plan, "plan_budget", small_budget)
 
     return shrink
 
 
 @pytest.fixture
 def saved(tmp_path):
-    """Writes text or bytes to a file below a new folder, and returns its path."""
+    """Return a function that writes text or bytes to a temporary file and returns its path."""
 
     def saved(content, name="AAPL.csv", encoding="utf-8"):
         path = tmp_path / "saved" / name

@@ -1,4 +1,4 @@
-"""Small markets to build from, and ways to look at the result."""
+"""Small markets to build stores from, and helpers that read and compare the stores."""
 
 import datetime as dt
 import subprocess
@@ -16,39 +16,43 @@ PANELS = ROOT.parent / "shared"
 
 
 def minutes(**closes):
-    """Consecutive minutes of one day, with these closes per instrument."""
+    """Return bars for consecutive minutes of one day, with these closes for each instrument."""
     return _bars(closes, "2024-03-01 09:31", "min")
 
 
 def days(**closes):
-    """One bar a weekday from Monday 4 March 2024. None stands for a day without a bar."""
+    """Return one bar for each weekday from Monday 4 March 2024. None means a day without a bar."""
     bars = _bars(closes, "2024-03-04 15:00", "B")
-    return bars[[close is not None for own in closes.values() for close in own]]
+    return bars[[close is not None for prices in closes.values() for close in prices]]
 
 
 def _bars(closes, first, step):
     frames = [
         pd.DataFrame(
             {
-                "date": pd.date_range(first, periods=len(own), freq=step, unit="us"),
+                "date": pd.date_range(first, periods=len(prices), freq=step, unit="us"),
                 "instrument": name,
-                "close": np.array(own, "float64"),
+                "close": np.array(prices, "float64"),
             }
         )
-        for name, own in closes.items()
+        for name, prices in closes.items()
     ]
     return pd.concat(frames, ignore_index=True)
 
 
 def ragged(rng, *, missing=0.03):
-    """Late listings, suspensions, short days, placeholders, bad prices and missing cells."""
+    """Return a random market with irregular data.
+
+    It has late listings, suspensions, short days, placeholder rows, negative prices, and the
+    fraction `missing` of missing values.
+    """
     calendar = pd.bdate_range("2024-01-01", periods=60, unit="us")[rng.random(60) < 0.6]
     clock = pd.to_timedelta(np.arange(570, 900, 30), "min")
     rows = []
     for name in rng.permutation(["A", "B", "b", "C1", "C10", "C2", "Ä"])[: rng.integers(2, 8)]:
-        own = calendar[rng.integers(15) * rng.integers(2) :]
-        own = own[rng.random(len(own)) < rng.choice([0.3, 0.9, 1])]
-        rows += [(day + time, name) for day in own for time in clock if rng.random() < 0.7]
+        dates = calendar[rng.integers(15) * rng.integers(2) :]
+        dates = dates[rng.random(len(dates)) < rng.choice([0.3, 0.9, 1])]
+        rows += [(day + time, name) for day in dates for time in clock if rng.random() < 0.7]
     bars = pd.DataFrame(rows, columns=["date", "instrument"])
     count = len(bars)
     bars["close"] = rng.lognormal(3, 0.3, count).round(2) * rng.choice([1] * 60 + [0, -1], count)
@@ -61,8 +65,10 @@ def ragged(rng, *, missing=0.03):
 
 
 def random_settings(rng):
-    def maybe(value, chance=0.4):
-        return value if rng.random() < chance else None
+    """Return random build settings for a `ragged` market."""
+
+    def maybe(value, probability=0.4):
+        return value if rng.random() < probability else None
 
     def day(low, high):
         return dt.date(2024, 1, 1) + dt.timedelta(int(rng.integers(low, high)))
@@ -87,7 +93,11 @@ def random_settings(rng):
 
 
 def keyed():
-    """Three features, whose every value is different."""
+    """Return 7 instruments over 60 days, with three bars a day and three features.
+
+    Some instruments are listed late or suspended. No two values are equal, so a value identifies
+    its bar.
+    """
     rng = np.random.default_rng(0)
     calendar = pd.bdate_range("2024-03-04", periods=60, unit="us")
     rows = [
@@ -102,16 +112,17 @@ def keyed():
 
 
 def numbers(batches):
-    """The store's number of each window, per batch of dicts."""
+    """Return the window numbers in each batch. The batches must be dicts."""
     return [batch["index"].tolist() for batch in batches]
 
 
 def flat(batches):
+    """Return the items of all batches in one list."""
     return [item for batch in batches for item in batch]
 
 
 def assert_is_from(store, batch):
-    """A batch of dicts holds what the store has at its indices."""
+    """Assert that a dict batch holds the store's windows, labels and keys at its indices."""
     rows = store.index.iloc[batch["index"].cpu().numpy()]
     assert_array_equal(batch["x"].cpu(), store.windows(rows.index))
     assert_array_equal(batch["labels"].cpu(), rows["label"].astype("float32"))
@@ -120,6 +131,7 @@ def assert_is_from(store, batch):
 
 
 def write(bars, path, **options):
+    """Write a frame or an Arrow table to a Parquet file, and return the path."""
     table = pa.Table.from_pandas(bars, preserve_index=False) if hasattr(bars, "iloc") else bars
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path, **options)
@@ -127,33 +139,36 @@ def write(bars, path, **options):
 
 
 def raw(store, feature=0):
-    """One feature of every window, with the normalisation undone."""
+    """Return one feature of every window, with the normalisation undone."""
     values = store.windows(slice(None))[..., feature].astype("float64")
     return (values * store.stats.std[feature] + store.stats.mean[feature]).round(3).tolist()
 
 
 def contents(store):
+    """Return the fingerprint, and the bytes of the data file and of the index."""
     files = [(store.path / name).read_bytes() for name in ("windows.f32", "index.arrow")]
     return store.fingerprint, *files
 
 
 def assert_same_windows(store, other, tolerance=0):
+    """Assert that two stores have equal indexes, and windows equal within `tolerance`."""
     pd.testing.assert_frame_equal(store.index, other.index, check_exact=True)
     assert_array_equal(store.entries.exit_time, other.entries.exit_time)
     assert_allclose(store.windows(slice(None)), other.windows(slice(None)), tolerance, tolerance)
 
 
 def run_barstore(*words, **options):
+    """Run the command line in a subprocess, and return the completed process."""
     command = [sys.executable, "-m", "barstore", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
 def trading(dates, *sessions, step="1min", names="A"):
-    """Bars that end within these sessions, such as "09:31-11:30", with a slowly rising close."""
+    """Return bars within these sessions, such as "09:31-11:30", with a slowly rising close."""
     times = [
         time
         for date in dates
-        for first, last in (own.split("-") for own in sessions)
+        for first, last in (session.split("-") for session in sessions)
         for time in pd.date_range(f"{date} {first}", f"{date} {last}", freq=step, unit="us")
     ]
     bars = pd.DataFrame(
@@ -163,8 +178,10 @@ def trading(dates, *sessions, step="1min", names="A"):
 
 
 def decided(store, column="time"):
+    """Return the decision time of each window as text, or its trading day for `column="date"`."""
     return store.index[column].dt.strftime("%m-%d" if column == "date" else "%m-%d %H:%M").tolist()
 
 
 def notes(store):
+    """Return the notes of the build report as one string."""
     return "\n".join(store.manifest.report["notes"])

@@ -1,4 +1,4 @@
-"""What docs/concepts.md says, in plain loops. It shares no code with the product."""
+"""The rules of docs/concepts.md in plain loops, as an answer that shares no code with barstore."""
 
 import datetime as dt
 import math
@@ -27,31 +27,33 @@ def naive_windows(
     missing="ffill",
     max_gap=None,
 ):
-    """A dict per window, in order, and the count of those left out by reason."""
-    own_bars = {}
+    """Return a dict for each window, in the store's order, and the dropped windows by reason."""
+    histories = {}
     for bar in bars.drop_duplicates().sort_values("date").to_dict("records"):
         if bar["close"] != 0 and (end is None or bar["date"].date() <= end):
-            own_bars.setdefault(bar["instrument"], []).append(bar)
-    calendar = sorted({bar["date"].date() for own in own_bars.values() for bar in own})
+            histories.setdefault(bar["instrument"], []).append(bar)
+    calendar = sorted({bar["date"].date() for history in histories.values() for bar in history})
     boundaries = [(name, day) for name, day in (("valid", valid_from), ("test", test_from)) if day]
     windows, left_out = [], Counter()
-    for instrument, own in own_bars.items():
-        cells = _cells(own, features, log1p, missing)
-        for last, exit_ in _decisions(own, calendar, lookback, at, every, horizon).items():
-            time, span = own[last]["date"], range(max(last + 1 - lookback, 0), last + 1)
+    for instrument, history in histories.items():
+        values = _feature_values(history, features, log1p, missing)
+        for last, exit_ in _decisions(history, calendar, lookback, at, every, horizon).items():
+            time, span = history[last]["date"], range(max(last + 1 - lookback, 0), last + 1)
             if start and time.date() < start:
                 continue
             if len(span) < (min_lookback or lookback):
                 left_out["short_history"] += 1
-            elif max_gap and any(own[n]["date"] - own[n - 1]["date"] > max_gap for n in span[1:]):
+            elif max_gap and any(
+                history[n]["date"] - history[n - 1]["date"] > max_gap for n in span[1:]
+            ):
                 left_out["long_gap"] += 1
-            elif missing != "mean" and np.isnan(cells[span]).any():
+            elif missing != "mean" and np.isnan(values[span]).any():
                 left_out["missing_cell"] += 1
             else:
-                prices = [own[n]["close"] for n in (last, exit_) if n is not None]
+                prices = [history[n]["close"] for n in (last, exit_) if n is not None]
                 known = len(prices) == 2 and all(0 < price < math.inf for price in prices)
                 padding = np.full((lookback - len(span), len(features)), np.nan)
-                exit_day = own[exit_]["date"].date() if known else None
+                exit_day = history[exit_]["date"].date() if known else None
                 windows.append(
                     {
                         "time": time,
@@ -59,7 +61,7 @@ def naive_windows(
                         "label": prices[1] / prices[0] - 1 if known else math.nan,
                         "split": _split(time.date(), exit_day, boundaries, calendar, embargo),
                         "fitted": not boundaries or time.date() < boundaries[0][1],
-                        "values": np.vstack([padding, cells[span]]),
+                        "values": np.vstack([padding, values[span]]),
                         "bars": {(instrument, last - n) for n in range(lookback)},
                         "length": len(span),
                     }
@@ -67,26 +69,27 @@ def naive_windows(
     return sorted(windows, key=lambda window: (window["time"], window["instrument"])), left_out
 
 
-def _cells(own, features, log1p, missing):
-    cells = np.full((len(own), len(features)), np.nan)
-    for row, bar in enumerate(own):
+def _feature_values(history, features, log1p, missing):
+    """Return one instrument's feature values before normalisation, with NaN where missing."""
+    values = np.full((len(history), len(features)), np.nan)
+    for row, bar in enumerate(history):
         for column, name in enumerate(features):
             if math.isfinite(value := bar[name]):
                 compressed = math.copysign(math.log1p(abs(value)), value)
-                cells[row, column] = compressed if name in log1p else value
+                values[row, column] = compressed if name in log1p else value
             elif missing == "ffill" and row:
-                cells[row, column] = cells[row - 1, column]
-    return cells
+                values[row, column] = values[row - 1, column]
+    return values
 
 
-def _decisions(own, calendar, lookback, at, every, horizon):
-    """Each decision bar's exit bar."""
+def _decisions(history, calendar, lookback, at, every, horizon):
+    """Return a dict from each decision bar to its exit bar, or to None if it has no exit."""
     if every:
-        beat = [n for n in range(len(own)) if (n + 1 - lookback) % every == 0]
-        return {n: n + horizon if n + horizon < len(own) else None for n in beat}
+        decisions = [n for n in range(len(history)) if (n + 1 - lookback) % every == 0]
+        return {n: n + horizon if n + horizon < len(history) else None for n in decisions}
     last = {}
     for slot in at or [dt.time.max]:
-        for n, bar in enumerate(own):
+        for n, bar in enumerate(history):
             if bar["date"].time() <= slot:
                 last[bar["date"].date(), slot] = n
     exits = {}
@@ -97,18 +100,20 @@ def _decisions(own, calendar, lookback, at, every, horizon):
 
 
 def _split(day, exit_day, boundaries, calendar, embargo):
+    """Return the split of a window that is decided on `day`, or "purged"."""
     split = "train"
     for name, first in boundaries:
         if day >= first:
             split = name
             continue
-        embargoed = [own for own in calendar if own < first][::-1][:embargo]
+        embargoed = [earlier for earlier in calendar if earlier < first][::-1][:embargo]
         if exit_day and (exit_day >= first or exit_day in embargoed):
             return "purged"
     return split
 
 
 def assert_equals_naive(store, windows):
+    """Assert that the store holds exactly these windows of `naive_windows`."""
     expected = pd.DataFrame(windows)
     for column in ("time", "instrument", "split"):
         assert store.index[column].tolist() == expected[column].tolist()

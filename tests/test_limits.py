@@ -1,10 +1,10 @@
-"""Whatever a file holds, the outcome is a result or a BarstoreError."""
+"""Whatever a file holds, reading it gives a result or a BarstoreError, and never another error."""
 
 import gzip
 import json
 import shutil
 import struct
-from contextlib import suppress
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +16,24 @@ from barstore.cli.summary import store_facts, store_lines
 from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.store.base.flat_files import checksums
 from barstore.store.format.manifest import STORE, fingerprint
+from grids import seeds
 from markets import days, keyed
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
-ODD = [None, -1, 0, 2**62, 1e308, "", "../x", "@/dev/zero", [], [[]], {}, {"a": 1}, True]
+ODD_VALUES = [None, -1, 0, 2**62, 1e308, "", "../x", "@/dev/zero", [], [[]], {}, {"a": 1}, True]
+USES = {
+    "verify": lambda store: barstore.verify(store),
+    "index": lambda store: barstore.open(store).index,
+    "inspect": lambda store: list(store_lines(store_facts(barstore.open(store)))),
+    "dataset": lambda store: barstore.WindowDataset(store, "all", as_dict=True)[:],
+    "refit": lambda store: barstore.refit(
+        store, store.with_name("refitted"), valid_from="2024-04-01", overwrite=True
+    ),
+}
 
 
 def forge(store, change=lambda body: None):
-    """Edits the manifest as its author could: with the right checksums."""
+    """Change the manifest as a forger would: so that its checksums are still correct."""
     body = STORE.read_manifest(store)
     body["files"] = {name: checksums(store / name) for name in body["files"]}
     body["fingerprint"] = fingerprint(body["settings"], body["stats"], body["files"])
@@ -32,6 +42,7 @@ def forge(store, change=lambda body: None):
 
 
 def mutated(data, rng):
+    """Return `data` with a few bytes inserted, removed or replaced."""
     data = bytearray(data)
     for _ in range(rng.integers(1, 4)):
         at, size = rng.integers(len(data) + 1), rng.integers(3)
@@ -39,52 +50,67 @@ def mutated(data, rng):
     return bytes(data)
 
 
-def use(store, tmp_path):
-    for action in (
-        lambda: barstore.verify(store),
-        lambda: barstore.open(store).index,
-        lambda: list(store_lines(store_facts(barstore.open(store)))),
-        lambda: barstore.WindowDataset(store, "all", as_dict=True)[:],
-        lambda: barstore.refit(store, tmp_path / "out", valid_from="2024-04-01", overwrite=True),
-    ):
-        with suppress(BarstoreError):
-            action()
+def is_accepted(function, *arguments, **keywords):
+    """Return whether the call ends without a BarstoreError. Any other error fails the test."""
+    try:
+        function(*arguments, **keywords)
+    except BarstoreError:
+        return False
+    return True
 
 
-def test_a_forged_manifest(build, tmp_path):
-    store, rng = build(keyed(), lookback=3, min_lookback=2).path, np.random.default_rng(0)
-    text = (store / "manifest.json").read_bytes()
+def accepted_uses(store):
+    """Try every use of the store, and return the names of those that accept it."""
+    return [name for name, use in USES.items() if is_accepted(use, store)]
 
-    def places(node):
+
+@pytest.mark.parametrize("seed", seeds(5, default=1))
+def test_a_forged_manifest(build, seed):
+    store, rng = build(keyed(), lookback=3, min_lookback=2).path, np.random.default_rng(seed)
+    original = (store / "manifest.json").read_bytes()
+    forge(store)
+    assert accepted_uses(store) == list(USES)
+
+    def entries(node):
         for key in node if isinstance(node, dict) else range(len(node)):
             yield node, key
             if isinstance(node[key], dict | list):
-                yield from places(node[key])
+                yield from entries(node[key])
 
-    def change(body):
-        node, key = (found := list(places(body)))[rng.integers(len(found))]
-        node[key] = ODD[rng.integers(len(ODD))]
+    def change_one_entry(body):
+        node, key = (found := list(entries(body)))[rng.integers(len(found))]
+        node[key] = ODD_VALUES[rng.integers(len(ODD_VALUES))]
 
-    for _ in range(200):
-        (store / "manifest.json").write_bytes(text)
-        forge(store, change)
-        use(store, tmp_path)
-        (store / "manifest.json").write_bytes(mutated(text, rng))
-        with suppress(BarstoreError):
-            barstore.open(store)
+    accepted, trials = Counter(), 80
+    for _ in range(trials):
+        (store / "manifest.json").write_bytes(original)
+        forge(store, change_one_entry)
+        accepted.update(accepted_uses(store))
+        (store / "manifest.json").write_bytes(text := mutated(original, rng))
+        if is_accepted(barstore.open, store):
+            assert json.loads(text) == json.loads(original)  # only white space has changed
+    # Some changes are harmless. They show that forged values get past the checksums.
+    assert all(0 < accepted[name] < trials for name in USES), accepted
 
 
-@pytest.mark.parametrize("name", ["index.arrow", "tail.arrow"])
-def test_a_forged_arrow_file(build, tmp_path, name):
-    store, rng = build(days(A=[1, 2, 3]), lookback=2, min_lookback=1).path, np.random.default_rng(0)
-    data = (store / name).read_bytes()
-    for _ in range(100):
-        changed = bytearray(data)
-        changed[rng.integers(len(data))] = rng.choice([0, 1, 127, 255])
-        (store / name).unlink()
+@pytest.mark.parametrize("seed", seeds(5, default=1))
+@pytest.mark.parametrize(("name", "reader"), [("index.arrow", "verify"), ("tail.arrow", "refit")])
+def test_a_forged_arrow_file(build, name, reader, seed):
+    store = build(days(A=[1, 2, 3]), lookback=2, min_lookback=1).path
+    original, rng = (store / name).read_bytes(), np.random.default_rng(seed)
+    forge(store)
+    assert accepted_uses(store) == list(USES)
+    accepted, trials = Counter(), 40
+    for _ in range(trials):
+        changed = bytearray(original)
+        while changed == original:
+            changed[rng.integers(len(original))] = rng.choice([0, 1, 127, 255])
+        (store / name).unlink()  # the old file may still be mapped
         (store / name).write_bytes(changed)
         forge(store)
-        use(store, tmp_path)
+        accepted.update(accepted_uses(store))
+    assert all(accepted[use] > 0 for use in USES), accepted
+    assert accepted[reader] < trials
 
 
 def test_a_manifest_cannot_name_other_files_nor_an_index_be_a_bomb(build, tmp_path):
@@ -105,7 +131,7 @@ def test_a_manifest_cannot_name_other_files_nor_an_index_be_a_bomb(build, tmp_pa
 @pytest.mark.parametrize(
     ("sql", "message"),
     [
-        ("FROM read_csv('{}')", "reads more than the sources"),
+        ("FROM read_csv('{}')", "more than the sources"),
         ("COPY (SELECT 1) TO '{}'", "one SELECT"),
         ("@{}", "names a file"),
     ],
@@ -123,50 +149,56 @@ def test_a_stored_query_sees_only_the_sources(build, tmp_path, sql, message):
 
 def test_each_stated_limit_is_refused(build, saved):
     header, bars = b"date,close\n2024-03-04,1\n", days(A=[1, 2])
+    repeats = gzip.compress(header + b"2024-03-04,1\n" * 3_000_000)
     for source, settings, message in [
-        (bars, {"lookback": 1_000_001}, "at most 1,000,000"),
-        (bars, {"features": [f"f{n}" for n in range(4097)]}, "limit of 4,096"),
-        (saved(header + b"1" * (3 << 20), "long.csv"), {}, "a line of over"),
-        (saved(gzip.compress(header + b"2024-03-04,1\n" * 10**7), "A.csv.gz"), {}, "200 times"),
+        (bars, {"lookback": 1_000_001}, "--lookback .*1,000,000"),
+        (bars, {"features": [f"f{n}" for n in range(4097)]}, "4,096"),
+        (saved(header + b"1" * (3 << 20), "long.csv"), {}, r"long\.csv.* line .*(1,048,576 bytes|1 MiB)"),
+        (saved(repeats, "A.csv.gz"), {}, "200 times"),
     ]:
         with pytest.raises(BarstoreError, match=message):
             build(source, **settings)
     store = build(bars, lookback=1).path
     with (store / "manifest.json").open("r+b") as file:
         file.truncate(100_000_001)
-    with pytest.raises(BarstoreError, match="up to 100 MB"):
+    with pytest.raises(BarstoreError, match="100 MB"):
         barstore.open(store)
 
 
+@pytest.mark.parametrize("seed", seeds(5, default=1))
 @pytest.mark.parametrize("name", ["A.csv", "sh600000.lc1"])
-def test_fuzzed_bars(saved, tmp_path, name):
-    rng = np.random.default_rng(0)
+def test_fuzzed_bars(saved, tmp_path, name, seed):
     data = b'Title\ndate;time;close;"volume"\n' + b"".join(
         b"14/03/2024;09:3%d;10,5;1.200\n" % n for n in range(4)
     )
     if name.endswith("lc1"):
         day = (2024 - 2004) * 2048 + 314
         data = b"".join(struct.pack("<HHfffffII", day, 571 + n, *[9.5] * 5, 7, 0) for n in range(4))
-    outcomes = set()
-    for _ in range(300):
-        try:
-            barstore.build(
-                saved(mutated(data, rng), name), tmp_path / "s", lookback=1, dry_run=True
-            )
-            outcomes.add("read")
-        except BarstoreError:
-            outcomes.add("refused")
-    assert outcomes == {"read", "refused"}
+
+    def is_read(content):
+        source = saved(content, name)
+        return is_accepted(barstore.build, source, tmp_path / "store", lookback=1, dry_run=True)
+
+    rng = np.random.default_rng(seed)
+    assert {is_read(mutated(data, rng)) for _ in range(80)} == {True, False}
 
 
-def test_fuzzed_sizes_and_times():
-    rng, parsed = np.random.default_rng(0), 0
-    good = {"memory": b"1.5GB", "at": b"9:30,14:50", "max_gap": b"12h", "start": b"2024-03-01"}
-    good |= {"resample": b"5m", "day_start": b"21:00", "clip": b"a=5", "time_format": b"%d/%m/%Y"}
-    for name, text in list(good.items()) * 300:
-        with suppress(BarstoreError):
-            json.dumps(
-                BuildSettings.of({name: mutated(text, rng).decode("latin1")}, None).to_json()
-            )
-            parsed += 1
-    assert 100 < parsed < 2000
+@pytest.mark.parametrize(
+    ("name", "valid"),
+    [
+        ("memory", b"1.5GB"),
+        ("at", b"9:30,14:50"),
+        ("max_gap", b"12h"),
+        ("start", b"2024-03-01"),
+        ("resample", b"5m"),
+        ("day_start", b"21:00"),
+        ("clip", b"a=5"),
+        ("time_format", b"%d/%m/%Y"),
+    ],
+)
+def test_fuzzed_sizes_and_times(name, valid):
+    def parse(text):
+        json.dumps(BuildSettings.of({name: text.decode("latin1")}, None).to_json())
+
+    rng = np.random.default_rng(0)
+    assert {is_accepted(parse, mutated(valid, rng)) for _ in range(300)} == {True, False}

@@ -1,8 +1,13 @@
+"""The structure of the source, and the commands, code and links in the manual."""
+
+import ast
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from dataclasses import fields
 
 import numpy as np
@@ -27,8 +32,25 @@ from barstore.train.settings.run_options import (
 )
 from markets import ROOT, days, trading, write
 
+SOURCE_FOLDERS = ("barstore", "store", "pipeline", "train")
+
+
+def source_files():
+    """Return the path of each source module, relative to the project's root."""
+    paths = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    # barstore/ holds links to the other folders, through which a file may be found again.
+    return sorted({path.resolve().relative_to(ROOT.resolve()) for path in paths})
+
+
+def python_blocks(page):
+    """Return the Python code blocks of a page of the manual."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert blocks
+    return blocks
+
 
 def imported_by(program, *words):
+    """Run `program` in a new interpreter, and return the names of the modules that it imported."""
     report = "import atexit, sys; atexit.register(lambda: print('\\n', *sys.modules))\n"
     command = [sys.executable, "-c", report + program, *words]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -36,6 +58,7 @@ def imported_by(program, *words):
 
 
 def import_all(folder):
+    """Return a program that imports every module in a source folder."""
     paths = [path.relative_to(ROOT) for path in (ROOT / folder).rglob("[a-z]*.py")]
     return "\n".join(f"import barstore.{'.'.join(path.with_suffix('').parts)}" for path in paths)
 
@@ -67,17 +90,35 @@ def test_build_imports_neither_torch_nor_pandas_and_help_not_even_numpy(tmp_path
 
 
 def test_every_source_folder_is_in_the_wheel():
-    packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"][
-        "packages"
-    ]
-    folders = {
-        ".".join(path.parent.relative_to(ROOT).parts)
-        for top in ("barstore", "store", "pipeline", "train")
-        for path in (ROOT / top).rglob("*.py")
-    }
-    assert {f"barstore.{own}".replace("barstore.barstore", "barstore") for own in folders} == {
-        *packages
-    }
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    folders = {".".join(path.parent.parts) for path in source_files()}
+    packages = {name if name.startswith("barstore") else f"barstore.{name}" for name in folders}
+    assert packages == set(project["tool"]["setuptools"]["packages"])
+
+
+def test_no_source_folder_holds_more_than_12_modules():
+    modules = Counter(path.parent for path in source_files() if not path.name.startswith("__"))
+    assert len(modules) > 30
+    assert {folder: count for folder, count in modules.items() if count > 12} == {}
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name
+        for path in source_files()
+        for node in ast.walk(ast.parse((ROOT / path).read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert "Store" in names
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_each_package_below_the_top_holds_only_a_docstring():
+    # An import in an __init__.py would load torch or DuckDB for every module of that package.
+    folders = {path.parent.as_posix() for path in source_files()}
+    for folder in folders - {"barstore", "barstore/kernels"}:
+        module = ast.parse((ROOT / folder / "__init__.py").read_text())
+        assert ast.get_docstring(module) and len(module.body) == 1, folder
 
 
 def test_the_reference_lists_the_whole_public_surface():
@@ -94,12 +135,13 @@ def test_the_reference_lists_the_whole_public_surface():
 def test_the_readmes_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_market(tmp_path / "bars", instruments=3, days=140, seed=0)
-    [program] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    [program] = python_blocks("README.md")
     exec(program, names := {})
     assert names["x"].shape[1:] == (64, 6)
 
 
-def run_here(*words):
+def run_in_process(*words):
+    """Run a command of the command line in this process, and assert that it succeeds."""
     done = CliRunner().invoke(_app(words[0]), words, catch_exceptions=False)
     assert done.exit_code == 0, (words, done.output)
 
@@ -112,15 +154,15 @@ def test_the_readmes_commands_run(tmp_path, monkeypatch):
     lines = re.findall(r"^barstore (.*)", commands, re.M)
     assert len(lines) > 10
     for line in lines:
-        brief = ["--seconds", "1"] if line.startswith("tune") else []
-        run_here(*shlex.split(line, comments=True), *brief)
+        quickly = ["--seconds", "1"] if line.startswith("tune") else []
+        run_in_process(*shlex.split(line, comments=True), *quickly)
 
 
 @pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 def test_moving_from_pandas_gives_the_same_windows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_market(tmp_path / "bars", instruments=1, days=20, seed=0)
-    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/moving.md").read_text(), re.S)
+    programs = python_blocks("docs/moving.md")
     names = {"barstore": barstore, "np": np, "pd": pd, "torch": torch, "DataLoader": DataLoader}
     exec("\n".join(programs), names)
     np.testing.assert_allclose(names["store"].windows(slice(None)), names["x"], atol=1e-5)
@@ -130,8 +172,7 @@ def test_the_feeding_pages_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_market(tmp_path / "bars", instruments=3, days=140, seed=0)
     barstore.build("bars", "store")
-    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/feeding.md").read_text(), re.S)
-    programs += re.findall(r"```python\n(.*?)```", (ROOT / "docs/updating.md").read_text(), re.S)
+    programs = python_blocks("docs/feeding.md") + python_blocks("docs/updating.md")
     exec("\n".join(programs), names := {})
     assert names["x"].shape[1:] == (64, 6)
     assert names["recent"][0]["x"].shape == (16, 2)
@@ -151,7 +192,7 @@ def test_every_link_in_the_manual_leads_somewhere():
             if anchor:
                 titles = re.findall(r"^#+ (.*)", (page.parent / (file or page)).read_text(), re.M)
                 assert anchor in [
-                    re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in titles
+                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
                 ]
 
 
@@ -160,20 +201,20 @@ def test_each_commands_help_has_an_example():
         assert f"  barstore {name}" in CliRunner().invoke(_app(name), [name, "--help"]).output
 
 
-def test_the_examples_run(tmp_path):
+def test_the_examples_run(tmp_path, monkeypatch, capsys):
     def example(name, *words):
-        command = [sys.executable, ROOT / "examples" / name, *words]
-        return subprocess.run(
-            command, cwd=tmp_path, capture_output=True, text=True, check=True
-        ).stdout
+        monkeypatch.setattr(sys, "argv", [name, *words])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
 
-    days = write_market(tmp_path / "bars", instruments=40, days=60, seed=0)
-    barstore.build(tmp_path / "bars", tmp_path / "store", lookback=16, valid_from=days[-15])
-    for printed in (example("plain_loop.py", "store"), example("custom_model.py", "store", "own")):
-        assert float(printed.split()[-1]) > 0.3  # the rank IC
+    monkeypatch.chdir(tmp_path)
+    dates = write_market(tmp_path / "bars", instruments=40, days=60, seed=0)
+    barstore.build(tmp_path / "bars", tmp_path / "store", lookback=16, valid_from=dates[-15])
+    for words in (("plain_loop.py", "store"), ("custom_model.py", "store", "custom")):
+        assert float(example(*words).split()[-1]) > 0.3  # the rank IC
     barstore.train_model(tmp_path / "store", tmp_path / "run", model="linear", epochs=1)
-    example("daily_scores.py", "run", "bars", days[-1], "scores")
-    assert len((tmp_path / "scores" / f"{days[-1]}.csv").read_text().splitlines()) == 1 + 40
+    example("daily_scores.py", "run", "bars", dates[-1], "scores")
+    assert len((tmp_path / "scores" / f"{dates[-1]}.csv").read_text().splitlines()) == 1 + 40
     assert len(list((ROOT / "examples").glob("*.py"))) == 3
 
 
@@ -189,4 +230,4 @@ def test_the_recipes_run(tmp_path, monkeypatch):
     recipes = re.findall(r"^barstore (build .*)", (ROOT / "docs/inputs.md").read_text(), re.M)
     assert len(recipes) == 5
     for recipe_line in recipes:
-        run_here(*shlex.split(recipe_line), "--overwrite")
+        run_in_process(*shlex.split(recipe_line), "--overwrite")

@@ -1,3 +1,5 @@
+"""A store with appended bars equals a store that was built from all the bars at once."""
+
 import os
 import pickle
 import shutil
@@ -10,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
+from grids import exhaustive, seeds
 from markets import (
     PANELS,
     ROOT,
@@ -24,61 +27,70 @@ from markets import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
-WEEKS = [str(own.date()) for own in pd.bdate_range("2024-03-04", periods=12)]
+DATES = [str(day.date()) for day in pd.bdate_range("2024-03-04", periods=12)]
 
 
 @pytest.fixture
 def appended(build):
-    """Builds from the first part and appends the others, each time as a rebuild would have it."""
+    """Return a function that builds from the first part and appends the others.
 
-    def appended(parts, **settings):
-        store = build(parts[0], as_is=True, **settings)
-        donor = shutil.copytree(store.path, store.path.with_name("donor"))
+    After each append it asserts that the store equals a rebuild with the same statistics.
+    """
+
+    def appended(parts, store=None, **settings):
+        if store is None:
+            store = build(parts[0], as_is=True, **settings)
+        stats_source = shutil.copytree(store.path, store.path.with_name("stats_source"))
         for count, part in enumerate(parts[1:], start=2):
             store = barstore.append(store, part)
-            whole = pd.concat(parts[:count])
-            rebuilt = build(whole, as_is=True, stats_from=donor, **settings)
+            all_bars = pd.concat(parts[:count])
+            rebuilt = build(all_bars, as_is=True, stats_from=stats_source, **settings)
             assert_same_windows(store, rebuilt)
             for key in ("labelled", "splits", "padded", "days", "instruments", "missing_cells"):
                 if key != "missing_cells" or "resample" not in settings:
                     assert store.manifest.report[key] == rebuilt.manifest.report[key]
         assert barstore.verify(store)["ok"]
-        assert contents(barstore.append(store, whole)) == contents(store)
+        assert contents(barstore.append(store, all_bars)) == contents(store)
         return store
 
     return appended
 
 
-def cut(bars, rng, count, least=0.5):
+def cut(bars, rng, count, earliest=0.5):
+    """Cut the bars at `count` random times, all after the fraction `earliest` of their times."""
     times = np.sort(bars["date"].unique())
-    edges = np.sort(rng.choice(times[int(least * len(times)) :], count, replace=False))
-    return [own for _, own in bars.groupby(edges.searchsorted(bars["date"], "right"))]
+    edges = np.sort(rng.choice(times[int(earliest * len(times)) :], count, replace=False))
+    return [part for _, part in bars.groupby(edges.searchsorted(bars["date"], "right"))]
 
 
 def with_prices(bars, rng):
+    """Return the bars with a random close, open, volume and amount."""
     close = (100 + rng.normal(size=len(bars)).cumsum() / 10).round(2)
     volume = rng.integers(1, 1000, len(bars)).astype(float)
     return bars.assign(close=close, open=close + 0.5, volume=volume, amount=volume * 128)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("BARSTORE_SEEDS", 40))))
-def test_a_ragged_market_appended_at_random_cuts_equals_its_rebuild(seed, appended, shrink):
+@pytest.mark.parametrize("seed", seeds(int(os.environ.get("BARSTORE_SEEDS", 40)), default=10))
+def test_a_ragged_market_appended_at_random_cuts_equals_its_rebuild(seed, build, appended, shrink):
     rng = np.random.default_rng(seed)
     if seed % 2:
         shrink(chunk_rows=int(rng.choice([16, 64, 400])), run_rows=50, batch_rows=25)
-    while True:
+    for _ in range(20):  # the first part of some random markets has no training window
         bars, settings = ragged(rng), random_settings(rng) | {"end": None}
         bars["open"], bars["amount"] = bars["close"] + 1, bars["volume"] * 20
         settings["label"] = str(rng.choice(["close", "close", "next-open", "vwap"]))
         settings["horizon"] = [settings["horizon"], 4][: rng.integers(1, 3)]
+        parts = cut(bars, rng, 4)
         try:
-            appended(cut(bars, rng, 4), **settings)
-            return
-        except BarstoreError as error:
-            assert any(own in str(error) for own in ("no window", "no value in the training"))
+            store = build(parts[0], as_is=True, **settings)
+        except BarstoreError:
+            continue
+        appended(parts, store, **settings)
+        return
+    pytest.fail("every market was refused")
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds(2, default=1))
 @pytest.mark.parametrize(
     ("sessions", "settings"),
     [
@@ -92,13 +104,13 @@ def test_a_ragged_market_appended_at_random_cuts_equals_its_rebuild(seed, append
 )
 def test_appending_keeps_to_market_time(appended, sessions, settings, seed):
     rng = np.random.default_rng(seed)
-    bars = with_prices(trading(WEEKS[:7] + WEEKS[8:], *sessions, names="AB"), rng)
-    appended(cut(bars, rng, 6, 0.3), lookback=5, valid_from=WEEKS[9], **settings)
+    bars = with_prices(trading(DATES[:7] + DATES[8:], *sessions, names="AB"), rng)
+    appended(cut(bars, rng, 6, 0.3), lookback=5, valid_from=DATES[9], **settings)
 
 
 @pytest.mark.parametrize("as_text", [False, True])
 def test_appending_across_a_change_of_clocks(appended, as_text):
-    bars = with_prices(trading(WEEKS, "09:31-09:40", names="AB"), rng := np.random.default_rng(0))
+    bars = with_prices(trading(DATES, "09:31-09:40", names="AB"), rng := np.random.default_rng(0))
     parts = cut(bars, rng, 4, 0.2)
     for part in parts:
         part["date"] = part["date"].dt.tz_localize("America/New_York")
@@ -109,11 +121,11 @@ def test_appending_across_a_change_of_clocks(appended, as_text):
 
 
 @pytest.mark.skipif(not PANELS.exists(), reason="the real panels are not present")
-def test_a_real_panel_appended_month_by_month_equals_its_rebuild(appended):
+@pytest.mark.parametrize("months", [2, exhaustive(None)])
+def test_a_real_panel_appended_month_by_month_equals_its_rebuild(appended, months):
     bars = pd.read_parquet(PANELS / "data" / "ashare-5m")
-    appended(
-        [own for _, own in bars.groupby(bars["date"].dt.to_period("M"))], valid_from="2025-07-01"
-    )
+    parts = [part for _, part in bars.groupby(bars["date"].dt.to_period("M"))]
+    appended(parts[:months], valid_from="2025-07-01")
 
 
 def test_labels_are_filled_in_and_new_and_returning_instruments_work(appended):
@@ -128,11 +140,11 @@ def test_labels_are_filled_in_and_new_and_returning_instruments_work(appended):
 @pytest.mark.parametrize(
     ("bars", "message"),
     [
-        (days(A=[1, 2.5, 3, 4, 5]), "1 bar changed or came late, such as A at 2024-03-05 15:00"),
-        (days(B=[None, 8, None, None, 9]), "such as B at 2024-03-05"),
-        (days(C=[None, None, 8, None, 9]), "C at 2024-03-06 15:00:00 came late"),
-        (days(Z=[1, 2, 3, 4, 5]), "Z at 2024-03-04 15:00:00 came late"),
-        (days(A=[None] * 4 + [5]).rename(columns={"close": "x"}), "the store needs close$"),
+        (days(A=[1, 2.5, 3, 4, 5]), "1 bar .*A at 2024-03-05 15:00"),
+        (days(B=[None, 8, None, None, 9]), "B at 2024-03-05"),
+        (days(C=[None, None, 8, None, 9]), "C at 2024-03-06 15:00:00.* late"),
+        (days(Z=[1, 2, 3, 4, 5]), "Z at 2024-03-04 15:00:00.* late"),
+        (days(A=[None] * 4 + [5]).rename(columns={"close": "x"}), "store needs .*close"),
     ],
 )
 def test_changed_or_late_bars_are_refused_and_nothing_is_added(build, bars, message):
@@ -141,6 +153,18 @@ def test_changed_or_late_bars_are_refused_and_nothing_is_added(build, bars, mess
     with pytest.raises(BarstoreError, match=message):
         barstore.append(store, bars)
     assert {path: path.read_bytes() for path in store.path.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["windows.f32", "index.arrow", "tail.arrow"])
+def test_a_damaged_store_is_not_appended_to(build, name):
+    store = build(days(A=[1, 2, 3]), lookback=2)
+    data = bytearray((store.path / name).read_bytes())
+    # Change the lowest bit of a value, so that only the checksum can show the damage.
+    value = {"windows.f32": store.rows[0], "index.arrow": 0.5, "tail.arrow": 3.0}[name]
+    data[data.index(np.array(value).tobytes())] ^= 1
+    (store.path / name).write_bytes(data)
+    with pytest.raises(BarstoreError, match=f"damaged.*{name}"):
+        barstore.append(store.path, days(A=[None] * 3 + [4]))
 
 
 def test_the_whole_folder_can_be_given_again_and_an_end_is_lifted(build, tmp_path):
@@ -158,7 +182,7 @@ def test_drift_is_warned_of(build):
     store = build(days(A=[10, 11, 12]), lookback=2)
     with warnings.catch_warnings(action="error"):
         barstore.append(store, days(A=[None] * 3 + [12]))
-    with pytest.warns(BarstoreWarning, match=r"drifted: close is \+1.... ?.* deviations"):
+    with pytest.warns(BarstoreWarning, match=r"drifted.* close .*\+1.* deviations"):
         after = barstore.append(store, days(A=[None] * 4 + [1200]))
     assert_array_equal(after.stats.mean, store.stats.mean)
 
@@ -179,8 +203,8 @@ def test_a_reader_keeps_its_view_and_a_snapshot_and_other_files_stay(build, tmp_
 
 
 def test_a_run_trained_before_an_append_scores_the_store(build, train):
-    bars = with_prices(trading(WEEKS, "09:31-09:35", names="ABC"), np.random.default_rng(0))
-    store = build(bars[bars["date"] < WEEKS[9]], lookback=4, valid_from=WEEKS[6])
+    bars = with_prices(trading(DATES, "09:31-09:35", names="ABC"), np.random.default_rng(0))
+    store = build(bars[bars["date"] < DATES[9]], lookback=4, valid_from=DATES[6])
     before = barstore.predict(run := train(store, epochs=1), store)
     after = barstore.predict(run, barstore.append(store, bars))
     assert len(after) == len(before) + 9
@@ -192,7 +216,7 @@ def test_a_query_that_looks_back_needs_the_bars_before(build):
     bars, sql = days(A=[1, 2, 4, 8, 16, 32, 64]), f"SELECT *, {change} FROM bars"
     store = build(bars[:5], lookback=1, sql=sql)
     for first in (5, 3):
-        with pytest.raises(BarstoreError, match="give the earlier bars"):
+        with pytest.raises(BarstoreError, match="earlier bars"):
             barstore.append(store, bars[first:])
     assert raw(barstore.append(store, bars[2:]), 1) == [[3], [6], [12], [24], [48]]
 

@@ -1,14 +1,19 @@
+"""Compare built stores with answers that were computed independently."""
+
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from grids import exhaustive, seeds
 from markets import PANELS, contents, ragged, random_settings
 from naive import assert_equals_naive, naive_windows
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", seeds(80, default=16))
 def test_a_ragged_market_equals_the_naive_answer_however_it_is_cut(seed, build, shrink):
     rng = np.random.default_rng(seed)
     windows = []
@@ -18,7 +23,7 @@ def test_a_ragged_market_equals_the_naive_answer_however_it_is_cut(seed, build, 
 
     store = build(bars, **settings)
     assert_equals_naive(store, windows)
-    assert {k: n for k, n in store.manifest.report["left_out"].items() if n} == left_out
+    assert +Counter(store.manifest.report["left_out"]) == left_out
 
     shrink(chunk_rows=int(rng.choice([8, 64, 400])), run_rows=50, batch_rows=25)
     messy = pd.concat([bars, bars.sample(frac=0.1, random_state=seed)])
@@ -32,7 +37,8 @@ def test_a_ragged_market_equals_the_naive_answer_however_it_is_cut(seed, build, 
 
 @pytest.mark.skipif(not (PANELS / "data").exists(), reason="the real panels are not present")
 @pytest.mark.parametrize(
-    ("panel", "case"), [("ashare-5m", "daily"), ("ashare-1m", "no flags"), ("ashare-1m", "every")]
+    ("panel", "case"),
+    [exhaustive("ashare-5m", "daily"), ("ashare-1m", "no flags"), exhaustive("ashare-1m", "every")],
 )
 def test_a_real_panel_equals_the_independent_reference(panel, case, build, monkeypatch):
     monkeypatch.syspath_prepend(PANELS / "bench")

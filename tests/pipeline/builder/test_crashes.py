@@ -1,9 +1,14 @@
-"""Each writing command, stopped at every step that touches the disk."""
+"""Stop each command that writes a store at the steps that change the disk.
+
+By default the steps are those around a change to the store itself, and a seeded sample of the
+others. The exhaustive cases try every step.
+"""
 
 import errno
 import io
 import itertools
 import os
+import random
 import resource
 import shutil
 import signal
@@ -24,6 +29,7 @@ from barstore.pipeline.execution import checkpoints, workspace
 from barstore.pipeline.execution.scratch_pickle import ScratchPickler
 from barstore.pipeline.sources.scan.scanner import Scanner
 from barstore.store.base.flat_files import ArrayFile, Scratch
+from grids import exhaustive
 from markets import days, keyed, raw, run_barstore
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
@@ -40,38 +46,39 @@ CALLS = {
     "append": lambda: barstore.append("store", "late.feather"),
     "refit": lambda: barstore.refit("store", "store", valid_from="2024-03-18", overwrite=True),
 }
-_EVENTS = {"os.rename", "os.link", "os.truncate", "os.remove", "os.mkdir", "os.rmdir"}
+SAMPLED_STEPS = 4
+_DISK_EVENTS = {"os.rename", "os.link", "os.truncate", "os.remove", "os.mkdir", "os.rmdir"}
 _watchers = []
 
 
-def _audit(event, arguments):
-    if _watchers and (event in _EVENTS or (event == "open" and arguments[2] & os.O_ACCMODE)):
+def _audit_hook(event, arguments):
+    if _watchers and (event in _DISK_EVENTS or (event == "open" and arguments[2] & os.O_ACCMODE)):
         _watchers[0]()
 
 
-sys.addaudithook(_audit)
+sys.addaudithook(_audit_hook)
 
 
 @contextmanager
-def watching(before_step):
-    """Calls it before each write, sync, rename, link, truncation and removal, in any thread."""
-    lock, inside = threading.RLock(), []
+def before_each_step(callback):
+    """Call `callback` before each write, sync, rename, link, truncation or removal of a file."""
+    lock, in_callback = threading.RLock(), []
 
     def step():
         with lock:
-            if not inside:
-                inside.append(True)
+            if not in_callback:
+                in_callback.append(True)
                 try:
-                    before_step()
+                    callback()
                 finally:
-                    inside.clear()
+                    in_callback.clear()
 
-    def announced(function):
+    def watched(function):
         return lambda *arguments: (step(), function(*arguments))[1]
 
     with pytest.MonkeyPatch.context() as patch:
         for owner, name in ((os, "fsync"), (ArrayFile, "write"), (staging, "exchange")):
-            patch.setattr(owner, name, announced(getattr(owner, name)))
+            patch.setattr(owner, name, watched(getattr(owner, name)))
         _watchers.append(step)
         try:
             yield
@@ -79,21 +86,24 @@ def watching(before_step):
             _watchers.clear()
 
 
-class Scene:
-    def __init__(self, folder, name):
-        self.folder, self.call, self.words = folder, CALLS[name], COMMANDS[name].split()
+class Scenario:
+    """One command, in a working directory that holds its sources and an older store."""
+
+    def __init__(self, name):
+        self.call, self.words = CALLS[name], COMMANDS[name].split()
         self.out = Path("new" if name == "build" else "store")
         bars = keyed().query("instrument < '000002' and date < '2024-04-01'")
-        for part, own in bars.groupby(bars["date"] > "2024-03-25 11:00"):
-            own.reset_index(drop=True).to_feather("late.feather" if part else "early.feather")
-        self.old = barstore.build("early.feather", "store", lookback=2).fingerprint
+        for is_late, part in bars.groupby(bars["date"] > "2024-03-25 11:00"):
+            part.reset_index(drop=True).to_feather("late.feather" if is_late else "early.feather")
+        self.old_fingerprint = barstore.build("early.feather", "store", lookback=2).fingerprint
         self.start = self.snapshot()
-        self.new = self.call().fingerprint
-        self.names = set(Path().iterdir())
+        self.new_fingerprint = self.call().fingerprint
+        assert self.new_fingerprint != self.old_fingerprint
+        self.final_names = {Path("early.feather"), Path("late.feather"), Path("store"), self.out}
         self.restore(self.start)
 
     def snapshot(self):
-        """Folders as None, and files by inode, so that hard links stay what they are."""
+        """Return None for each folder, and the inode and bytes of each file but the sources."""
         found = {}
         for path in Path().rglob("*"):
             with suppress(FileNotFoundError):
@@ -102,137 +112,190 @@ class Scene:
         return found
 
     def restore(self, snapshot):
+        """Put the disk back as it was in `snapshot`, with the same hard links."""
         for path in filter(Path.is_dir, Path().iterdir()):
             shutil.rmtree(path)
-        made = {}
+        path_by_inode = {}
         for path, file in sorted(snapshot.items()):
             if file is None:
                 path.mkdir()
-            elif made.setdefault(file[0], path) != path:
-                os.link(made[file[0]], path)
+            elif path_by_inode.setdefault(file[0], path) != path:
+                os.link(path_by_inode[file[0]], path)
             else:
                 path.write_bytes(file[1])
 
+    def record_steps(self):
+        """Run the command, and return a snapshot from before each of its steps."""
+        snapshots = []
+        with before_each_step(lambda: snapshots.append(self.snapshot())):
+            self.call()
+        assert len(snapshots) > 40
+        return snapshots
+
+    def choose_steps(self, snapshots, every_step, seed):
+        """Return the numbers of the steps at which to stop the command."""
+        if every_step:
+            return range(len(snapshots))
+        stores = [
+            {path: file for path, file in snapshot.items() if path.parent == self.out}
+            for snapshot in snapshots
+        ]
+        changes = [step for step in range(1, len(stores)) if stores[step] != stores[step - 1]]
+        assert changes
+        sample = random.Random(f"{self.words} {seed}").sample(range(len(stores)), SAMPLED_STEPS)
+        return sorted({*sample, *changes, *(step - 1 for step in changes)})
+
     def check_and_rerun(self, may_be_absent=False):
+        """Check that the store is the old or the new one, and that a second run finishes it."""
         found = None
         if self.out.exists():
             found = barstore.verify(self.out)["fingerprint"]
-            assert found in (self.old, self.new)
+            assert found in (self.old_fingerprint, self.new_fingerprint)
         else:
             assert may_be_absent or self.out.name == "new"
-            with pytest.raises(BarstoreError, match=r"run the same command again|makes one"):
+            with pytest.raises(BarstoreError, match=r"same command again|barstore build"):
                 barstore.open(self.out)
         try:
             self.call()
-        except BarstoreError as error:  # only its tidying up was cut off
-            assert found == self.new
-            assert "already exists" in str(error)
-        assert barstore.verify(self.out)["fingerprint"] == self.new
-        assert set(Path().iterdir()) == self.names
+        except BarstoreError as error:  # the first run was stopped while it was cleaning up
+            assert found == self.new_fingerprint
+            assert "--overwrite" in str(error)
+        assert barstore.verify(self.out)["fingerprint"] == self.new_fingerprint
+        assert set(Path().iterdir()) == self.final_names
         assert len(list(self.out.iterdir())) == 6
 
 
-@pytest.fixture(params=list(COMMANDS))
-def scene(request, tmp_path, monkeypatch):
+@pytest.fixture
+def scenario(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(workspace, "SECONDS_BETWEEN_SAVES", 0)
-    return Scene(tmp_path, request.param)
+    return Scenario(command)
 
 
+each_command = pytest.mark.parametrize("command", COMMANDS)
+sampled_or_every_step = pytest.mark.parametrize("every_step", [False, exhaustive(True)])
+
+
+@each_command
+@sampled_or_every_step
 @pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_kill_at_any_step_leaves_the_old_or_the_new(scene, can_exchange, monkeypatch):
-    if not can_exchange:
+def test_a_kill_at_any_step_leaves_the_old_or_the_new(
+    scenario, can_exchange, every_step, monkeypatch
+):
+    if not can_exchange:  # as on a filesystem that cannot swap two folders in one step
         monkeypatch.setattr(staging, "exchange", lambda *_: False)
-    left = []
-    with watching(lambda: left.append(scene.snapshot())):
-        scene.call()
-    assert len(left) > 40
-    for snapshot, _ in itertools.groupby(left if can_exchange else left[-45:]):
-        scene.restore(snapshot)
-        scene.check_and_rerun(may_be_absent=not can_exchange)
+    snapshots = [snapshot for snapshot, _ in itertools.groupby(scenario.record_steps())]
+    for step in scenario.choose_steps(snapshots, every_step, seed=can_exchange):
+        scenario.restore(snapshots[step])
+        scenario.check_and_rerun(may_be_absent=not can_exchange)
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
-def test_ctrl_c_or_a_full_disk_at_any_step(scene, error, monkeypatch):
-    for turn in itertools.count(step=1 if isinstance(error, OSError) else 3):
-        monkeypatch.setattr(staging, "WORTH_KEEPING_SECONDS", 10 * (turn % 2))
+@each_command
+@sampled_or_every_step
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")], ids=["ctrl-c", "full"]
+)
+def test_ctrl_c_or_a_full_disk_at_any_step(scenario, error, every_step, monkeypatch):
+    interruptions = 0
+    for failing_step in scenario.choose_steps(scenario.record_steps(), every_step, repr(error)):
+        # The work so far is kept after an even step, and removed after an odd one.
+        monkeypatch.setattr(staging, "WORTH_KEEPING_SECONDS", 1000 * (failing_step % 2))
         steps = itertools.count()
 
-        def fail(steps=steps, turn=turn):
-            if next(steps) == turn:
+        def fail(steps=steps, failing_step=failing_step):
+            if next(steps) == failing_step:
                 raise error
 
-        scene.restore(scene.start)
-        with watching(fail), suppress(KeyboardInterrupt, BarstoreError):
-            scene.call()
-        if next(steps) <= turn:
-            break
-        scene.check_and_rerun()
-    assert turn > 40
+        scenario.restore(scenario.start)
+        try:
+            with before_each_step(fail):
+                scenario.call()
+        except (KeyboardInterrupt, BarstoreError):
+            interruptions += 1
+        scenario.check_and_rerun()
+    assert interruptions >= 2
 
 
-KILLED = """
+KILL_AT_A_RENAME = """
 import os, signal, sys
 from barstore.cli.app import main
-left = [int(sys.argv.pop(1))]
+renames_left = [int(sys.argv.pop(1))]
 def count(event, _):
-    left[0] -= event == "os.rename"
-    if not left[0] and event == "os.rename":
+    renames_left[0] -= event == "os.rename"
+    if not renames_left[0] and event == "os.rename":
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(count)
 main()
 """
 
 
-@pytest.mark.parametrize("renames", [1, 3])
-def test_a_real_kill_leaves_no_lock_that_blocks(scene, renames):
-    done = subprocess.run([sys.executable, "-c", KILLED, str(renames), *scene.words])
-    assert done.returncode == -signal.SIGKILL
-    scene.check_and_rerun()
+@pytest.mark.parametrize(
+    ("command", "renames"),
+    [
+        case if case in [("rebuild", 1), ("append", 3)] else exhaustive(*case)
+        for case in itertools.product(COMMANDS, [1, 3])
+    ],
+)
+def test_a_real_kill_leaves_no_lock_that_blocks(scenario, renames):
+    # -B, because Python also renames each bytecode file that it writes.
+    program = [sys.executable, "-B", "-c", KILL_AT_A_RENAME, str(renames)]
+    assert subprocess.run([*program, *scenario.words]).returncode == -signal.SIGKILL
+    assert any(Path().glob(".*.partial"))
+    scenario.check_and_rerun()
 
 
-def test_a_limit_on_file_size_is_one_clear_error(scene):
+@pytest.mark.parametrize("command", ["build", exhaustive("rebuild"), "append", exhaustive("refit")])
+def test_a_limit_on_file_size_is_one_clear_error(scenario, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # the limit would truncate bytecode files
     limit = (2000, resource.RLIM_INFINITY)
     done = run_barstore(
-        *scene.words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+        *scenario.words, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
     )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "File too large" in done.stderr
-    scene.check_and_rerun()
+    scenario.check_and_rerun()
 
 
-def test_no_moment_of_freeing_scratch_spoils_a_checkpoint(tmp_path):
-    whole = []
+def test_checkpoints_stay_intact_while_a_scratch_file_is_freed(tmp_path):
+    intact = []
 
-    class Watched(io.FileIO):
+    class WatchedFile(io.FileIO):
         def truncate(self, size):
             super().truncate(size)
-            whole.append(checkpoints.checkpoints_are_intact(tmp_path))
+            intact.append(checkpoints.checkpoints_are_intact(tmp_path))
 
     (path := tmp_path / "spill").touch()
-    with Watched(path, "r+") as file:
+    with WatchedFile(path, "r+") as file:
         (scratch := Scratch(ArrayFile(file), np.int64, path.name)).append(np.arange(100_000))
         checkpoints.Checkpoints(ScratchPickler(tmp_path, [], ExitStack())).save("1", scratch)
         scratch.discard()
-    assert set(whole) == {True}
+    assert set(intact) == {True}
     assert (path.stat().st_size, path.stat().st_blocks) == (800_000, 0)
+    path.write_bytes(b"")
+    assert not checkpoints.checkpoints_are_intact(tmp_path)
 
 
-def test_a_second_writer_is_refused(scene):
-    with staging.staging_folder(scene.out), pytest.raises(BarstoreError, match="another process"):
-        scene.call()
-    scene.check_and_rerun()
+@each_command
+def test_a_second_writer_is_refused(scenario):
+    with (
+        staging.staging_folder(scenario.out),
+        pytest.raises(BarstoreError, match="another process"),
+    ):
+        scenario.call()
+    scenario.check_and_rerun()
 
 
-def test_room_is_checked_first(scene, monkeypatch):
+@each_command
+def test_room_is_checked_first(scenario, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: psutil.disk_usage(path)._replace(free=99))
-        with pytest.raises(BarstoreError, match="has 99 B free"):
-            scene.call()
-    assert scene.snapshot().keys() == scene.start.keys()
+        with pytest.raises(BarstoreError, match="99 B free"):
+            scenario.call()
+    assert scenario.snapshot().keys() == scenario.start.keys()
+    assert barstore.verify("store")["fingerprint"] == scenario.old_fingerprint
 
 
-@pytest.mark.parametrize("change", [None, "source", "setting"])
+@pytest.mark.parametrize("change", [None, "source", "setting", "checkpoint"])
 def test_finished_work_is_reused_unless_something_changed(tmp_path, monkeypatch, change):
     monkeypatch.setattr(staging, "WORTH_KEEPING_SECONDS", 0)
     days(A=[1, 2, 3]).to_feather(source := tmp_path / "bars.feather")
@@ -243,25 +306,34 @@ def test_finished_work_is_reused_unless_something_changed(tmp_path, monkeypatch,
         barstore.build(source, tmp_path / "store", lookback=2)
     if change == "source":
         days(A=[1, 2, 4]).to_feather(source)
+    elif change == "checkpoint":
+        with min(tmp_path.rglob("*.checkpoint")).open("ab") as file:
+            file.write(b"damage")
     scans, batches = [], Scanner.batches
-    monkeypatch.setattr(Scanner, "batches", lambda *own: scans.append(1) or batches(*own))
+    monkeypatch.setattr(
+        Scanner, "batches", lambda *arguments: scans.append(1) or batches(*arguments)
+    )
     store = barstore.build(source, tmp_path / "store", lookback=2 + (change == "setting"))
-    assert raw(store)[-1] == {None: [2, 3], "source": [2, 4], "setting": [1, 2, 3]}[change]
+    assert raw(store)[-1] == {"source": [2, 4], "setting": [1, 2, 3]}.get(change, [2, 3])
     assert bool(scans) == bool(change)
 
 
 @pytest.mark.parametrize("changes", [False, True])
-def test_a_source_that_changes_during_a_build_is_noticed(tmp_path, monkeypatch, changes):
+@pytest.mark.parametrize("is_append", [False, True])
+def test_a_source_that_changes_during_a_build_is_noticed(tmp_path, monkeypatch, changes, is_append):
     days(A=[1, 2, 3]).to_csv(source := tmp_path / "bars.csv", index=False)
-    batches = Scanner.batches
+    out, batches = tmp_path / "store", Scanner.batches
+    if is_append:
+        barstore.build(source, out, lookback=2, end="2024-03-05")
 
-    def meanwhile(*arguments):
+    def change_after_reading(*arguments):
         yield from batches(*arguments)
         if changes:
-            time.sleep(0.02)
+            time.sleep(0.02)  # so that the modification time differs
             source.write_text(source.read_text().replace("3.0", "4.0"))
 
-    monkeypatch.setattr(Scanner, "batches", meanwhile)
-    with pytest.raises(BarstoreError, match="changed while") if changes else nullcontext():
-        barstore.build(source, tmp_path / "store", lookback=2)
-    assert (tmp_path / "store").exists() != changes
+    monkeypatch.setattr(Scanner, "batches", change_after_reading)
+    with pytest.raises(BarstoreError, match=r"bars\.csv.* changed") if changes else nullcontext():
+        barstore.append(out, source) if is_append else barstore.build(source, out, lookback=2)
+    windows = len(barstore.open(out)) if out.exists() else 0
+    assert windows == (is_append if changes else 2)

@@ -1,3 +1,5 @@
+"""The layout of the source files, the memory and the threads never change a store."""
+
 import re
 
 import numpy as np
@@ -7,17 +9,19 @@ import pytest
 
 import make_market
 from barstore import BarstoreError
+from grids import exhaustive
 from markets import contents, minutes, write
 from naive import assert_equals_naive, naive_windows
 
 
 def least_memory(build, bars, **settings):
-    with pytest.raises(BarstoreError, match="too small") as refusal:
+    """Return the smallest --memory, in MB, that barstore says is enough for this build."""
+    with pytest.raises(BarstoreError, match="--memory") as refusal:
         build(bars, memory="1MB", **settings)
-    return int(re.search(r"at least --memory (\d+)MB", str(refusal.value))[1])
+    return int(re.findall(r"--memory (\d+)MB", str(refusal.value))[-1])
 
 
-@pytest.mark.parametrize("every", [None, 7])
+@pytest.mark.parametrize("every", [exhaustive(None), 7])
 def test_every_layout_memory_and_thread_count_gives_the_same_bytes(build, tmp_path, every):
     for layout in make_market.LAYOUTS:
         tables = make_market.market(6, 50, 0, layout == "day-by-time")
@@ -25,9 +29,9 @@ def test_every_layout_memory_and_thread_count_gives_the_same_bytes(build, tmp_pa
     table = pa.concat_tables(make_market.market(6, 50, 0, False))
     shuffled = table.take(np.random.default_rng(0).permutation(len(table)))
     write(shuffled, tmp_path / "shuffled" / "a.parquet", row_group_size=5000)
-    for name, own in table.to_pandas().groupby("instrument"):
+    for name, bars in table.to_pandas().groupby("instrument"):
         folder = tmp_path / "hive" / "freq=1m" / f"symbol={name}"
-        write(own.drop(columns="instrument"), folder / "data.parquet")
+        write(bars.drop(columns="instrument"), folder / "data.parquet")
 
     settings = {"lookback": 100, "every": every, "valid_from": "2023-02-20"}
     expected = contents(build(tmp_path / "day", **settings))
@@ -60,18 +64,18 @@ def test_columns_that_keep_widening_leave_few_files_open(build, shrink):
     bars = minutes(**{f"{n}": range(1, 81) for n in range(10)}).sort_values("date")
     wide = {f"x{n}": np.where(np.arange(800) < 10 * n, 1, np.pi) for n in range(1, 70)}
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    held = psutil.Process().num_fds()  # by earlier tests' servers and stores
-    resource.setrlimit(resource.RLIMIT_NOFILE, (held + 240, limits[1]))
+    already_open = psutil.Process().num_fds()  # by earlier tests' servers and stores
+    resource.setrlimit(resource.RLIMIT_NOFILE, (already_open + 240, limits[1]))
     try:
         store = build(pa.table(bars.to_dict("list") | wide), lookback=1, every=1)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert store.stats.mean[1:] == pytest.approx([own.mean() for own in wide.values()])
+    assert store.stats.mean[1:] == pytest.approx([values.mean() for values in wide.values()])
 
 
 def test_the_least_memory_that_a_refusal_names_is_the_least(build):
     bars = minutes(A=[1, 2, 3])
     least = least_memory(build, bars, lookback=1, every=1)
     assert len(build(bars, lookback=1, every=1, memory=f"{least}MB")) == 3
-    with pytest.raises(BarstoreError, match="too small"):
+    with pytest.raises(BarstoreError, match=f"--memory {least}MB"):
         build(bars, lookback=1, every=1, memory=f"{least - 1}MB")

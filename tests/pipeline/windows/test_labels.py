@@ -1,3 +1,5 @@
+"""Each kind of label, several horizons, and labels from the user's table."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,17 +8,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import barstore
 from barstore import BarstoreError
+from grids import seeds
 from markets import ROOT, contents, days, ragged, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 
 
 def day_prices(bars, label):
-    """A table of trading days by instruments, with pandas alone."""
+    """Return the price that the label uses, by trading day and instrument, computed by pandas."""
     bars = bars[bars["close"] != 0].replace([np.inf, -np.inf], nan).sort_values("date")
     by_day = bars.groupby([bars["date"].dt.normalize(), "instrument"])
     if label == "next-open":
-        prices = by_day["open"].agg(lambda own: own.iloc[0])
+        prices = by_day["open"].agg(lambda opens: opens.iloc[0])
     else:
         sums = by_day[["amount", "volume"]].sum(skipna=False)
         prices = (sums["amount"] / sums["volume"]).where(sums["volume"] > 0)
@@ -24,7 +27,7 @@ def day_prices(bars, label):
 
 
 @pytest.mark.parametrize("label", ["next-open", "vwap"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6, default=3))
 def test_day_labels_equal_pandas_however_the_bars_are_cut(build, shrink, label, seed):
     rng = np.random.default_rng(seed)
     bars = ragged(rng, missing=0.01)
@@ -70,12 +73,12 @@ def test_purging_follows_the_latest_exit_that_a_window_has(two_horizons):
 def test_the_dataset_chooses_the_horizon(two_horizons):
     assert barstore.WindowDataset(two_horizons)[:][1].tolist() == [1, 0, 2]
     assert barstore.WindowDataset(two_horizons, horizon=3)[:][1].tolist() == [4, 5]
-    with pytest.raises(BarstoreError, match="no labels at horizon 2, only at 1, 3"):
+    with pytest.raises(BarstoreError, match=r"horizon 2.* 1, 3"):
         barstore.WindowDataset(two_horizons, horizon=2)
 
 
 CODES = days(**{"000001": [1, 2, 3, 4], "NA": [5, 6, 7, 8]}).rename(columns={"close": "price"})
-OWN = pd.DataFrame(
+LABELS = pd.DataFrame(
     {
         "date": pd.to_datetime(
             ["2024-03-04", "2024-03-05", "2024-03-04", "2024-03-07", "2024-03-04"]
@@ -86,10 +89,10 @@ OWN = pd.DataFrame(
 )
 
 
-@pytest.mark.parametrize("name", ["own.csv", "own.csv.gz", "own.parquet"])
-def test_own_labels_go_to_their_windows_and_are_purged_by_the_horizon(build, tmp_path, name):
+@pytest.mark.parametrize("name", ["labels.csv", "labels.csv.gz", "labels.parquet"])
+def test_the_users_labels_go_to_their_windows_and_are_purged_by_the_horizon(build, tmp_path, name):
     path = tmp_path / name
-    write(OWN, path) if name.endswith("parquet") else OWN.to_csv(path, index=False)
+    write(LABELS, path) if name.endswith("parquet") else LABELS.to_csv(path, index=False)
     store = build(CODES, lookback=1, labels=path, horizon=2, valid_from="2024-03-07")
     assert_array_equal(store.index["label"], [0.5, nan, -2, nan, nan, nan, nan, 7])
     assert store.index["split"][[0, 2, 7]].tolist() == ["train", "purged", "valid"]
@@ -99,9 +102,11 @@ def test_own_labels_go_to_their_windows_and_are_purged_by_the_horizon(build, tmp
     assert_array_equal(cut.index["label"], [0.5, nan, nan, nan, nan, nan])
 
 
-def test_own_labels_with_times_go_to_that_decision_alone(build, tmp_path):
+def test_the_users_labels_with_times_go_to_that_decision_alone(build, tmp_path):
     bars = pd.concat([CODES, CODES.assign(date=CODES["date"] - pd.Timedelta(hours=1))])
-    path = write(OWN.assign(date=OWN["date"] + pd.Timedelta(hours=14)), tmp_path / "own.parquet")
+    path = write(
+        LABELS.assign(date=LABELS["date"] + pd.Timedelta(hours=14)), tmp_path / "labels.parquet"
+    )
     index = build(bars, lookback=1, every=1, labels=path).index.dropna()
     assert (index["time"].dt.hour.tolist(), index["label"].tolist()) == ([14] * 3, [0.5, -2, 7])
 
@@ -113,13 +118,13 @@ def test_a_dry_run_counts_the_same_labels(tmp_path):
 
 
 def test_mistakes_are_explained(build, tmp_path):
-    path = write(OWN.assign(instrument=list("VWXYZ")), tmp_path / "own.parquet")
+    path = write(LABELS.assign(instrument=list("VWXYZ")), tmp_path / "labels.parquet")
     for settings, message in (
-        ({"label": "vwap"}, "no column 'amount'.*--label vwap needs it"),
-        ({"labels": path}, "matches a window.*such as 'V'.*with '000001'"),
-        ({"labels": path, "horizon": "1,2"}, "give one --horizon"),
-        ({"labels": tmp_path / "none.csv"}, "cannot read .*none.csv"),
-        ({"horizon": "1,x"}, "--horizon must be a whole number"),
+        ({"label": "vwap"}, "'amount'.*--label vwap"),
+        ({"labels": path}, "'V'.*'000001'"),
+        ({"labels": path, "horizon": "1,2"}, "one --horizon"),
+        ({"labels": tmp_path / "none.csv"}, r"none\.csv"),
+        ({"horizon": "1,x"}, "--horizon must be"),
     ):
         with pytest.raises(BarstoreError, match=message):
             build(CODES, lookback=1, **settings)

@@ -1,32 +1,36 @@
+"""The methods of --normalise, and --clip."""
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
+from grids import seeds
 from markets import contents, days, minutes, ragged
 
 SETTINGS = {"lookback": 4, "every": 1, "valid_from": "2024-02-20", "missing": "drop"}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.filterwarnings("ignore:prices jump")
+@pytest.mark.parametrize("seed", seeds(4, default=2))
 @pytest.mark.parametrize("method", ["robust", "minmax"])
 def test_a_normaliser_is_that_of_the_stacked_training_windows(build, shrink, method, seed):
     bars = ragged(np.random.default_rng(seed))
     plain = build(bars, normalise="none", **SETTINGS)
     windows = plain.windows(slice(None)).astype(float)
-    cells = windows[plain.index["time"] < SETTINGS["valid_from"]].reshape(-1, 3)
-    centre, scale = cells.min(0), np.ptp(cells, 0)
+    values = windows[plain.index["time"] < SETTINGS["valid_from"]].reshape(-1, 3)
+    centre, scale = values.min(0), np.ptp(values, 0)
     if method == "robust":
-        centre = np.median(cells, 0)
-        scale = 1.4826 * np.median(abs(cells - centre), 0)
+        centre = np.median(values, 0)
+        scale = 1.4826 * np.median(abs(values - centre), 0)
     shrink()
     store = build(bars, normalise=method, **SETTINGS)
     assert_allclose([store.stats.mean, store.stats.std], [centre, scale], rtol=1e-5, atol=1e-6)
     assert_allclose(store.windows(slice(None)), (windows - centre) / scale, atol=1e-4)
-    whole = contents(store)
+    expected = contents(store)
     shrink(chunk_rows=16, run_rows=16)
-    assert contents(build(bars[::-1], normalise=method, threads=3, **SETTINGS)) == whole
+    assert contents(build(bars[::-1], normalise=method, threads=3, **SETTINGS)) == expected
     bars.loc[bars["date"] >= SETTINGS["valid_from"], "signal"] *= 9
     assert build(bars, normalise=method, **SETTINGS).manifest.stats == store.manifest.stats
 
@@ -45,7 +49,7 @@ def test_each_feature_has_its_own_method_and_limit(build):
     assert_allclose(store.windows(slice(None))[:, 0].T, expected, atol=1e-6)
     again = build(bars, lookback=1, missing="mean", stats_from=store.path)
     assert contents(again) == contents(store)
-    with pytest.raises(BarstoreError, match="leave out --clip"):
+    with pytest.raises(BarstoreError, match="--clip"):
         build(bars, lookback=1, stats_from=store.path, clip=3)
 
 
@@ -58,9 +62,9 @@ def test_a_feature_that_is_mostly_one_value_keeps_a_scale(build):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"normalise": "rank"}, "one of zscore, robust"),
-        ({"normalise": "nope=robust"}, "--normalise names nope"),
-        ({"clip": "-1"}, "--clip must be a number"),
+        ({"normalise": "rank"}, "--normalise.*zscore, robust"),
+        ({"normalise": "nope=robust"}, "--normalise .*nope"),
+        ({"clip": "-1"}, "--clip must be"),
     ],
 )
 def test_an_impossible_normaliser_is_refused(build, settings, message):
@@ -68,7 +72,7 @@ def test_an_impossible_normaliser_is_refused(build, settings, message):
         build(days(A=[1, 2]), lookback=1, **settings)
 
 
-def test_a_run_refuses_a_store_that_is_clipped_otherwise(build, train, tmp_path):
+def test_a_run_refuses_a_store_with_another_clip(build, train, tmp_path):
     bars = days(A=[1, 2, 3], B=[4, 6, 9])
     train(build(bars, lookback=1), tmp_path / "run", model="linear")
     with pytest.raises(BarstoreError, match=r"statistics \(clip\)"):

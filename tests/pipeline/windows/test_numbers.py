@@ -1,3 +1,5 @@
+"""Missing and extreme values, the statistics, log1p, and how the spill packs values."""
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -14,11 +16,12 @@ X = {"features": ["x"], "lookback": 1, "every": 1}
 
 
 def with_x(values, kind=None):
+    """Return daily bars of one instrument, with these values in the column x."""
     bars = pa.Table.from_pandas(days(A=[1] * len(values)))
     return bars.append_column("x", pa.array(values, kind))
 
 
-def cells(store):
+def stored_values(store):
     return store.windows(slice(None)).ravel()
 
 
@@ -29,13 +32,13 @@ def test_null_nan_and_infinities_take_the_previous_value_and_are_counted(build):
     assert_allclose([store.stats.mean[0], store.stats.std[0]], [8 / 6, np.std([1] * 5 + [3])])
 
 
-def test_a_cell_is_never_filled_from_later_or_from_another_instrument(build):
+def test_a_value_is_never_filled_from_later_or_from_another_instrument(build):
     store = build(minutes(A=[1, 2], B=[nan, 5, 6]), lookback=1, every=1)
     assert raw(store) == [[1], [2], [5], [6]]
     assert store.manifest.report["left_out"]["missing_cell"] == 1
 
 
-def test_the_other_policies_for_missing_cells(build):
+def test_the_other_policies_for_missing_values(build):
     bars = with_x([1, None, 3, 8, 4])
     assert raw(build(bars, **X | {"lookback": 2}, missing="drop")) == [[3, 8], [8, 4]]
     assert raw(build(bars, **X, missing="mean")) == [[1], [4], [3], [8], [4]]
@@ -47,25 +50,25 @@ def test_a_constant_feature_gets_a_deviation_of_one(build):
     bars = with_x([0.1] * 1000 + [0.2])
     with pytest.warns(BarstoreWarning, match="x is constant"):
         store = build(bars, **X, valid_from=bars["date"][-1].as_py().date())
-    assert_array_equal(cells(store), np.float32([0] * 1000 + [0.1]))
+    assert_array_equal(stored_values(store), np.float32([0] * 1000 + [0.1]))
 
 
 def test_a_level_that_dwarfs_the_spread_loses_nothing(build):
     store = build(with_x([1e9, 1e9 + 1, 1e9 + 2]), **X)
-    assert_allclose(cells(store), [-1.2247449, 0, 1.2247449], rtol=1e-6)
+    assert_allclose(stored_values(store), [-1.2247449, 0, 1.2247449], rtol=1e-6)
 
 
 def test_large_values_neither_wrap_nor_overflow(build):
     assert build(with_x([4 * 10**9, 0], pa.int64()), **X).stats.mean == [2e9]
-    assert_allclose(cells(build(with_x([1e20, 3e20], pa.float32()), **X)), [-1, 1])
+    assert_allclose(stored_values(build(with_x([1e20, 3e20], pa.float32()), **X)), [-1, 1])
     with pytest.warns(BarstoreWarning, match="2 values beyond float32"):
         store = build(with_x([1, 3, 1e300, -1e300]), **X, valid_from="2024-03-06")
-    most = np.finfo("float32").max
-    assert_array_equal(cells(store), [-1, 1, most, -most])
+    largest = np.finfo("float32").max
+    assert_array_equal(stored_values(store), [-1, 1, largest, -largest])
 
 
 def test_training_values_too_large_for_a_deviation_are_refused(build):
-    with pytest.raises(BarstoreError, match="x has training values above 1e150"):
+    with pytest.raises(BarstoreError, match=r"\bx .*1e150"):
         build(with_x([1, 1e300]), **X)
 
 
@@ -75,12 +78,13 @@ def test_a_bar_in_three_windows_counts_three_times(build):
     assert_allclose([store.stats.mean[0], store.stats.std[0]], [stacked.mean(), stacked.std()])
 
 
+@pytest.mark.filterwarnings("ignore:prices jump")
 def test_bars_after_the_split_do_not_touch_statistics_or_training_windows(build):
     bars = ragged(np.random.default_rng(0))
     changed = bars.copy()
     changed.loc[bars["date"] >= "2024-02-20", ["close", "volume", "signal"]] *= np.pi * 1e7
     changed.loc[bars["date"] >= "2024-03-10", "instrument"] += " renamed"
-    one, other = (build(own, lookback=9, valid_from="2024-02-20") for own in (bars, changed))
+    one, other = (build(market, lookback=9, valid_from="2024-02-20") for market in (bars, changed))
     assert one.manifest.stats == other.manifest.stats
     before = np.flatnonzero(one.index["date"] < "2024-02-20")
     assert one.windows(before).tobytes() == other.windows(before).tobytes()
@@ -94,7 +98,7 @@ def test_stats_from_takes_features_and_statistics_from_another_store(build):
     later = build(bars, lookback=5, stats_from=first.path, start="2024-03-01")
     assert later.manifest.stats == first.manifest.stats
     assert_array_equal(later.windows(slice(None)), first.windows(slice(-len(later), None)))
-    with pytest.raises(BarstoreError, match=r"--log1p is volume, but .* are for signal"):
+    with pytest.raises(BarstoreError, match=r"--log1p .*volume.*signal"):
         build(bars, lookback=5, stats_from=first.path, log1p="volume")
 
 

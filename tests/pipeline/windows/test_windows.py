@@ -1,3 +1,5 @@
+"""Decisions, windows, splits and duplicates, on bars few enough to check by eye."""
+
 import numpy as np
 import pandas as pd
 import pytest
