@@ -1,7 +1,8 @@
-"""Tables of date, instrument and one number: a user's own labels, or anyone's scores."""
+"""Look up a label or a score by time and instrument."""
 
 import csv
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -17,12 +18,13 @@ from numpy.typing import NDArray
 from barstore.errors import InputError
 from barstore.formatting import listed
 from barstore.store.base.arrow_numpy import is_null, to_numpy
+from barstore.store.base.units import DAY, Floats, Ints
 
-Ints = NDArray[np.int64]
-
-DAY = 86_400_000_000
 FORMULA = r"[=+\-@\t\r]"
-"""How a cell starts that a spreadsheet would run. A CSV has an apostrophe before it."""
+"""Matches the first character of a cell that a spreadsheet would run as a formula.
+
+In a CSV file of scores, such an instrument is written after an apostrophe.
+"""
 
 TIME_NAMES = ("date", "datetime", "time", "timestamp")
 INSTRUMENT_NAMES = ("instrument", "symbol", "code", "ticker")
@@ -31,12 +33,54 @@ _BLANK = r"(?i)^(|na|n/a|#n/a|null|none)$"
 
 @dataclass(frozen=True, eq=False)
 class ValueTable:
-    source: str
-    instruments: dict[str, int]
-    times: Ints  # each once and sorted; local, in microseconds
-    keys: Ints  # sorted: a place in `times` times the instruments, plus the instrument
-    values: NDArray[np.float64]  # NaN where blank or infinite
-    stamps: Ints  # each value's time as it was written
+    """One number for each pair of time and instrument, held in memory.
+
+    `pipeline.sources.side_tables.values` reads one from a file or a frame. All times are local,
+    in microseconds.
+    """
+
+    source: str  # the name of the file or frame, for messages
+    instruments: dict[str, int]  # from name to id
+    times: Ints  # sorted and distinct
+    keys: Ints  # sorted: position in `times` * number of instruments + instrument id
+    values: Floats  # for each key; NaN where the value was blank or infinite
+    stamps: Ints  # for each key, the time as written, before any rounding to the day
+    notes: tuple[str, ...] = ()  # what the reader skipped or assumed, to show to the user
+
+    @classmethod
+    def from_rows(
+        cls,
+        source: str,
+        names: list[str],
+        rows: tuple[Ints, NDArray[np.int32], Floats],
+        *,
+        by_day: bool,
+        value_name: str,
+        place: Callable[[int], str],
+        notes: tuple[str, ...],
+    ) -> Self:
+        """Index rows of time, position in `names` and value. `by_day` ignores the time of day.
+
+        Equal duplicates count once. Conflicting ones raise, and `place` names their rows.
+        """
+        stamps, ids, values = rows
+        moments = stamps // DAY * DAY if by_day else stamps
+        times = np.unique(moments)
+        keys = times.searchsorted(moments) * len(names) + ids
+        order = np.argsort(keys, kind="stable")
+        keys, values = keys[order], values[order]
+        repeats = np.flatnonzero(keys[1:] == keys[:-1])
+        equal = np.isclose(values[repeats], values[repeats + 1], rtol=0, atol=0, equal_nan=True)
+        if not equal.all():
+            first, second = order[repeats[equal.argmin()] :][:2].tolist()
+            places = f"{place(first).replace(' ', 's ')} and {place(second).split()[-1]}"
+            raise InputError(
+                f"{source}, {places}: {names[ids[first]]} has two values of {value_name!r} on "
+                f"{moment_text(moments[first])}; keep one"
+            )
+        keys, values, stamps = (np.delete(each, repeats) for each in (keys, values, stamps[order]))
+        instruments = {name: n for n, name in enumerate(names)}
+        return cls(source, instruments, times, keys, values, stamps, notes)
 
     @classmethod
     def read(cls, path: Path, value_names: tuple[str, ...], *, by_day: bool = False) -> Self:
@@ -80,26 +124,29 @@ class ValueTable:
 
     @property
     def daily(self) -> bool:
+        """Whether every time is a date without a time of day."""
         return not (self.times % DAY).any()
 
     def ids(self, instruments: list[str]) -> Ints:
-        """For `find`."""
+        """Return the id that `find` takes for each instrument, or -1 if the table lacks it."""
         return np.array([self.instruments.get(name, -1) for name in instruments], np.int64)
 
     def find(self, times: Ints, ids: Ints) -> Ints:
-        """The place in `values` of each pair, or -1."""
-        when = np.minimum(self.times.searchsorted(times), len(self.times) - 1)
-        keys = when * len(self.instruments) + ids
-        places = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
-        found = (ids >= 0) & (self.times[when] == times) & (self.keys[places] == keys)
-        return np.where(found, places, -1)
+        """Return the position in `values` of each pair of time and id, or -1 if it is absent."""
+        time_ids = np.minimum(self.times.searchsorted(times), len(self.times) - 1)
+        keys = time_ids * len(self.instruments) + ids
+        positions = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
+        found = (ids >= 0) & (self.times[time_ids] == times) & (self.keys[positions] == keys)
+        return np.where(found, positions, -1)
 
     def describe(self) -> str:
+        """Return the range of times and a few instruments, for a message."""
         span = f"{moment_text(self.times[0])} to {moment_text(self.times[-1])}"
         return f"{span}, with instruments such as {listed(map(repr, self.instruments), 3)}"
 
 
 def moment_text(microseconds: Any) -> str:
+    """Return a local time as text: to the second, or as a date alone at midnight."""
     unit = "s" if microseconds % DAY else "D"
     return str(np.datetime64(int(microseconds), "us").astype(f"M8[{unit}]")).replace("T", " ")
 

@@ -1,4 +1,13 @@
-"""From what a user hands over to tables. A file's kind is told by its first bytes."""
+"""Open the user's sources as tables. A file's first bytes decide its format.
+
+To add a file format:
+
+1. Subclass `Table` in a new module of `formats/`. `formats/tdx.py` is a short example.
+2. Add a branch for its first bytes to `Opener._open_by_format`, below.
+3. Add its suffixes to `find_files.SUFFIXES`, so that its files are found in folders.
+
+A new kind of in-memory source goes in `formats/dataframes.py` instead.
+"""
 
 import os
 import zipfile
@@ -15,6 +24,7 @@ from barstore.errors import InputError
 from barstore.formatting import counted
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources import find_files
+from barstore.pipeline.sources.find_files import PACKED, PARQUET, SUFFIXES, TDX, TEXT, suffix_of
 from barstore.pipeline.sources.formats.arrow_ipc import ArrowTable
 from barstore.pipeline.sources.formats.csv_dialect import Sniffer
 from barstore.pipeline.sources.formats.csv_file import TextTable
@@ -24,34 +34,42 @@ from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.formats.tdx import TdxTable
 from barstore.pipeline.sources.formats.text_decoding import COMPRESSIONS, Archives, Content
 from barstore.pipeline.sources.parsing import column_names
-from barstore.pipeline.sources.table import File, NotBarsError, Remarks, Table
+from barstore.pipeline.sources.table import File, NotBarsError, Remarks, Table, without_advice
 from barstore.store.base import s3
 
 Source = Any
-"""Paths, a frame or a stream; a list of those; or a dict of frames by instrument."""
+"""A path, a frame or a stream; a list of those; or a dict of frames by instrument."""
+
+_MAYBE_NOTES = (".txt", ".dat")  # such files are as likely to hold notes as bars
+_NOT_TEXT = tuple(suffix for suffix in SUFFIXES + PACKED if suffix not in TEXT)
 
 
 @dataclass(frozen=True)
 class Sources:
+    """The opened sources of one build."""
+
     tables: list[Table]
-    databases: list[Path]
-    inputs: list[str]
+    databases: list[Path]  # DuckDB files, whose other tables --sql may read
+    inputs: list[str]  # the paths and patterns that were given, made absolute
 
 
 class Opener:
-    def __init__(self, spec: FormatSpec) -> None:
+    """Opens files as tables, and shares detection work between files that look alike.
+
+    Without `trust_suffix`, a name that ends in `.parquet` or `.lc1` does not decide the format.
+    """
+
+    def __init__(self, spec: FormatSpec, *, trust_suffix: bool = True) -> None:
         self._spec, self._sniffer, self._archives = spec, Sniffer(spec), Archives()
+        self._trust_suffix = trust_suffix
         self._schemas: dict[bytes, pa.Schema] = {}
-        self.databases: list[Path] = []
         self._fetched: dict[File, Table] = {}
+        self.databases: list[Path] = []
 
     def fetch_footers(self, files: list[File]) -> None:
-        """Of Parquet objects, side by side: each takes a round trip or two."""
-        wanted = [
-            own
-            for own in files
-            if own.url and own.size and find_files.suffix_of(own.path.name) in find_files.PARQUET
-        ]
+        """Open the Parquet objects on S3 in parallel, because each takes a round trip or two."""
+        objects = [file for file in files if file.url and file.size]
+        wanted = [file for file in objects if suffix_of(file.path.name) in PARQUET]
         pool = ThreadPoolExecutor(s3.REQUESTS_AT_ONCE)
         try:
             self._fetched = dict(zip(wanted, pool.map(ParquetTable, wanted), strict=True))
@@ -59,28 +77,27 @@ class Opener:
             pool.shutdown(cancel_futures=True)
 
     def tables(self, file: File) -> list[Table]:
-        """Equal schemas become one object, so that they are worked out once."""
-        tables = list(self._open(file))
+        """Return the tables of a file: one, or one for each member of a zip file.
+
+        Equal schemas become one object, so that later steps examine each schema only once.
+        """
+        tables = [self._fetched[file]] if file in self._fetched else [*self._open_by_format(file)]
         for table in tables:
             key = table.schema.serialize().to_pybytes()
             table.schema = self._schemas.setdefault(key, table.schema)
         return tables
 
-    def _open(self, file: File) -> Iterator[Table]:
-        path, suffix = file.name, find_files.suffix_of(file.path.name)
-        head = (
-            b"PAR1"
-            if file.url and file.size and suffix in find_files.PARQUET
-            else find_files.head(file)
-        )
+    def _open_by_format(self, file: File) -> Iterator[Table]:
+        """Choose the reader of a file. Text has no signature, so it comes last."""
+        path, suffix, head = file.name, suffix_of(file.path.name), find_files.head(file)
         if not head:
-            kind = NotBarsError if suffix in _ANY_TEXT else InputError
+            kind = NotBarsError if suffix in _MAYBE_NOTES else InputError
             raise kind(f"{path} is empty (0 bytes); fetch it again, or leave it out")
-        if suffix in find_files.TDX:
+        if suffix in TDX and self._trust_suffix:
             yield TdxTable(file)
         elif head.startswith(b"PAR1"):
-            yield self._fetched.get(file) or ParquetTable(file)
-        elif suffix in find_files.PARQUET:
+            yield ParquetTable(file)
+        elif suffix in PARQUET and self._trust_suffix:
             raise InputError(f"{path} is not a Parquet file; correct its name, or leave it out")
         elif head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
             yield ArrowTable(file, is_stream=not head.startswith(b"ARROW1"))
@@ -90,138 +107,135 @@ class Opener:
             self.databases.append(file.path)
             yield DatabaseTable(file, self._spec.table)
         elif head.startswith(b"PK\x03\x04") and suffix != ".xlsx":
-            yield from self._members(file)
+            yield from self._open_zip(file)
         elif head.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):
             raise NotBarsError(f"{path} is a spreadsheet's workbook; save its sheet as CSV")
         else:
-            packing = [name for mark, name in COMPRESSIONS.items() if head.startswith(mark)]
-            yield self._text(file, Content(file, packing[0] if packing else None))
+            compressions = (name for start, name in COMPRESSIONS.items() if head.startswith(start))
+            yield self._open_text(file, Content(file, next(compressions, None)))
 
-    def _text(self, file: File, content: Content) -> Table:
+    def _open_text(self, file: File, content: Content) -> Table:
         return TextTable(file, content, self._sniffer, self._spec.encoding)
 
-    def _members(self, file: File) -> Iterator[Table]:
+    def _open_zip(self, file: File) -> list[Table]:
         try:
             members = sorted(self._archives[file].namelist())
         except (OSError, zipfile.BadZipFile, ValueError, NotImplementedError) as error:
             raise file.blame(error) from None
-        members = [own for own in members if not Path(own).name.startswith(".")]
-        if packed := [own for own in members if own.lower().endswith(_NOT_PLAIN)]:
-            raise NotBarsError(f"{file.name} holds {packed[0]}, which is not text; unpack it first")
-        tables, refusal = [], NotBarsError(f"{file.name} holds no CSV file; leave it out")
-        for member in (own for own in members if find_files.suffix_of(own) in find_files.TEXT):
+        members = [member for member in members if not Path(member).name.startswith(".")]
+        if binary := [member for member in members if member.lower().endswith(_NOT_TEXT)]:
+            raise NotBarsError(f"{file.name} holds {binary[0]}, which is not text; unpack it first")
+        tables, last_error = [], NotBarsError(f"{file.name} holds no CSV file; leave it out")
+        for member in (member for member in members if suffix_of(member) in TEXT):
             try:
-                tables.append(self._text(file, Content(file, None, (self._archives, member))))
+                tables.append(self._open_text(file, Content(file, None, (self._archives, member))))
             except NotBarsError as error:
-                if find_files.suffix_of(member) != ".txt":  # such as a README
+                if suffix_of(member) != ".txt":  # a .txt member may be a README
                     raise
-                refusal = error
+                last_error = error
         if not tables:
-            raise refusal
-        return iter(tables)
-
-
-_ANY_TEXT = (".txt", ".dat")  # as likely to be notes as bars
-_NOT_PLAIN = tuple(
-    own for own in find_files.SUFFIXES + find_files.PACKED if own not in find_files.TEXT
-)
+            raise last_error
+        return tables
 
 
 def open_sources(
     source: Source, spec: FormatSpec, but: Collection[Path], notes: list[str], warnings: list[str]
 ) -> Sources:
-    """The tables, empty ones too. Files in `but`, such as the labels, are not looked at."""
-    entries, tables = _entries(source)
-    others: list[Path] = []
-    files = find_files.find_files(entries, others)
-    opener, from_files = Opener(spec), []
-    refusals: list[tuple[Path, NotBarsError]] = []
+    """Open every source as tables, empty ones included, and report the files that were skipped.
+
+    Files in `but`, such as the labels, are ignored where they lie in a folder of bars.
+    """
+    paths, memory_tables = _paths_and_tables(source)
+    other_files: list[Path] = []
+    files = find_files.find_files(paths, other_files)
+    opener, file_tables = Opener(spec), []
+    skipped: list[tuple[Path, NotBarsError]] = []
     opener.fetch_footers(files)
     for file in files:
         if file.found and but and file.path.resolve() in but:
             continue
         try:
-            from_files += opener.tables(file)
+            file_tables += opener.tables(file)
         except NotBarsError as error:
             if spec.sql and not spec.table and file.path in opener.databases:
                 continue  # the query names the tables that it wants
             if not file.found:
                 raise
-            refusals.append((file.path, error))
-    tables = [*_with_prices(from_files, spec, refusals), *tables]
+            skipped.append((file.path, error))
+    tables = [*_with_prices(file_tables, spec, skipped), *memory_tables]
     if not tables and not (spec.sql and opener.databases):
-        raise refusals[0][1] if refusals else InputError("the sources hold no bars; check the path")
-    others += [path for path, _ in refusals if find_files.suffix_of(path.name) in _ANY_TEXT]
-    if others:
-        notes.append(f"files of other kinds were passed over, such as {min(others)}")
-    if odd := [
-        error for path, error in refusals if find_files.suffix_of(path.name) not in _ANY_TEXT
-    ]:
-        first = str(odd[0]).rpartition("; ")[0]
-        warnings.append(f"passed over {counted(len(odd), 'file')} without bars: {first}")
-    said = Remarks()
+        raise skipped[0][1] if skipped else InputError("the sources hold no bars; check the path")
+    other_files += [path for path, _ in skipped if suffix_of(path.name) in _MAYBE_NOTES]
+    if other_files:
+        notes.append(f"files of other kinds were passed over, such as {min(other_files)}")
+    if errors := [error for path, error in skipped if suffix_of(path.name) not in _MAYBE_NOTES]:
+        example = without_advice(errors[0])
+        warnings.append(f"passed over {counted(len(errors), 'file')} without bars: {example}")
+    assumptions = Remarks()
     for table in tables:
         for assumption in table.assumptions:
-            said.add(assumption, table.short_name)
-    notes += said.sentences("file")
-    return Sources(tables, opener.databases, [find_files.absolute(own) for own in entries])
+            assumptions.add(assumption, table.short_name)
+    notes += assumptions.sentences("file")
+    return Sources(tables, opener.databases, [find_files.absolute(path) for path in paths])
 
 
 def _with_prices(
-    tables: list[Table], spec: FormatSpec, refusals: list[tuple[Path, NotBarsError]]
+    tables: list[Table], spec: FormatSpec, skipped: list[tuple[Path, NotBarsError]]
 ) -> list[Table]:
-    """Leaves out a list of instruments, or of scores, that lies in a folder of bars."""
-    values = set(chain(*column_names.SPELLINGS.values()))
-    values |= {column_names.spelling(pair.rpartition("=")[0]) for pair in spec.rename or ()}
-    priced = {
-        id(schema): not values.isdisjoint(map(column_names.spelling, schema.names))
-        for schema in {id(own.schema): own.schema for own in tables}.values()
+    """Drop the tables without prices or volumes, such as a list of instruments among the bars.
+
+    Parquet files and files that the user named are always kept. So is everything, if no table
+    has a known name for a price or volume.
+    """
+    names = set(chain(*column_names.SPELLINGS.values()))
+    names |= {column_names.spelling(pair.rpartition("=")[0]) for pair in spec.rename or ()}
+    has_prices = {
+        key: not names.isdisjoint(map(column_names.spelling, schema.names))
+        for key, schema in {id(table.schema): table.schema for table in tables}.items()
     }
-    if not any(priced.values()):
+    if not any(has_prices.values()):
         return tables
     kept = []
     for table in tables:
-        sure = isinstance(table, ParquetTable) or (table.file and not table.file.found)
-        might_be = table.headerless and sum(own == pa.float64() for own in table.schema.types) > 1
-        if sure or might_be or priced[id(table.schema)]:
+        always_kept = isinstance(table, ParquetTable) or (table.file and not table.file.found)
+        may_have_prices = table.headerless and table.schema.types.count(pa.float64()) > 1
+        if always_kept or may_have_prices or has_prices[id(table.schema)]:
             kept.append(table)
         else:
             error = NotBarsError(f"{table.name} has no prices or volumes; leave it out")
-            refusals.append((Path(table.name), error))
+            skipped.append((Path(table.name), error))
     return kept
 
 
-def _entries(source: Source) -> tuple[list[Any], list[Table]]:
-    """The paths, and the tables of everything else."""
+def _paths_and_tables(source: Source) -> tuple[list[Any], list[Table]]:
+    """Return the paths in `source`, and a table for each of its frames and streams."""
     if isinstance(source, str | os.PathLike):
         return [source], []
-    if isinstance(source, Mapping) and source and all(isinstance(key, str) for key in source):
-        tables = [_table(own, f"the bars of {key}") for key, own in source.items()]
+    if isinstance(source, Mapping):
+        if not source or not all(isinstance(key, str) for key in source):
+            raise InputError("a dict of bars needs instruments as its keys, as text; use str(code)")
+        tables = [_memory_table(frame, f"the bars of {key}") for key, frame in source.items()]
         for key, table in zip(source, tables, strict=True):
             table.instrument = key
         return [], tables
-    if isinstance(source, Mapping):
-        raise InputError("a dict of bars needs instruments as its keys, as text; give str(code)")
     if only := table_of(source, f"the {type(source).__name__}"):
         return [], [only]
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise _not_a_source(source)
-    rest = iter(source)
-    first = next(rest, None)
-    if isinstance(first, pa.RecordBatch) or (
-        is_frame(first) and not isinstance(source, list | tuple)
-    ):
-        return [], [StreamTable(chain([first], rest), "the stream")]
-    entries, tables = [], []
-    for number, own in enumerate(chain([first], rest), start=1):
-        if isinstance(own, str | os.PathLike):
-            entries.append(own)
+    first = next(rest := iter(source), None)
+    items, is_list = chain([first], rest), isinstance(source, list | tuple)
+    if isinstance(first, pa.RecordBatch) or (is_frame(first) and not is_list):
+        return [], [StreamTable(items, "the stream")]
+    paths, tables = [], []
+    for number, item in enumerate(items, start=1):
+        if isinstance(item, str | os.PathLike):
+            paths.append(item)
         else:
-            tables.append(_table(own, f"source {number}, a {type(own).__name__}"))
-    return entries, tables
+            tables.append(_memory_table(item, f"source {number}, a {type(item).__name__}"))
+    return paths, tables
 
 
-def _table(value: Any, name: str) -> Table:
+def _memory_table(value: Any, name: str) -> Table:
     if (table := table_of(value, name)) is None:
         raise _not_a_source(value)
     return table

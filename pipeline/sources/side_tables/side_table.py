@@ -1,0 +1,40 @@
+"""Open a table that does not hold bars, and find its columns by name."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from barstore.errors import InputError
+from barstore.pipeline.settings.format_options import FormatSpec
+from barstore.pipeline.sources.find_files import described
+from barstore.pipeline.sources.open_sources import Opener
+from barstore.pipeline.sources.parsing.column_names import spelling
+from barstore.pipeline.sources.parsing.time_columns import TimeFormat
+from barstore.pipeline.sources.table import Table
+from barstore.store.base.units import Ints
+from barstore.store.time.clock import Clock
+
+
+def open_side_table(path: Path, separator: str | None = None) -> Table:
+    """Return the only table in a file. The content decides the format, whatever the file's name.
+
+    The options that describe the bars' files, such as `--encoding`, do not apply to it.
+    """
+    opener = Opener(FormatSpec(separator=separator, decimal="."), trust_suffix=False)
+    table, *others = opener.tables(described(path))
+    if others:
+        raise InputError(f"{path} must hold one table, but has {len(others) + 1}; unpack it first")
+    return table
+
+
+def find_columns(table: Table, names: Sequence[str]) -> list[int]:
+    """Return the positions of the columns spelled like one of `names`, in the order of `names`."""
+    spellings = [spelling(name) for name in table.schema.names]
+    return [n for name in names for n, found in enumerate(spellings) if found == name]
+
+
+def local_times(column: pa.Array, time_format: TimeFormat) -> Ints:
+    """Return a column's times in microseconds, on the clock of its own zone if it has one."""
+    times, offsets = time_format.read([column], Clock(None))
+    return Clock(time_format.zone).local(times) if offsets is None else times + offsets
