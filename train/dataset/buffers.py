@@ -1,4 +1,4 @@
-"""Memory for batches. Fresh pages cost more than the gather that fills them, so it is reused."""
+"""Reusable memory for batches. Getting new pages from the kernel costs more than filling them."""
 
 import math
 import weakref
@@ -10,47 +10,49 @@ from numpy.typing import NDArray
 
 from barstore.store.page_cache import HUGE_PAGE
 
-Floats = NDArray[np.float32]
-
-_ALIGNMENT = 64  # torch's own, so that kernels take the same paths and round the same
+_TORCH_ALIGNMENT = 64  # in bytes; with another, torch's kernels could round differently
 
 
-def aligned(count: int) -> Floats:
-    """From numpy, since it asks the kernel for huge pages and torch does not."""
-    alignment = HUGE_PAGE if 4 * count > HUGE_PAGE // 2 else _ALIGNMENT
+def aligned_array(count: int) -> NDArray[np.float32]:
+    """Return an uninitialised array of `count` floats, aligned to a huge page if it is large.
+
+    numpy allocates it, because numpy asks the kernel for huge pages and torch does not.
+    """
+    alignment = HUGE_PAGE if 4 * count > HUGE_PAGE // 2 else _TORCH_ALIGNMENT
     raw = np.empty(4 * count + 2 * alignment, np.uint8)
     return raw[-raw.ctypes.data % alignment :][: 4 * count].view(np.float32)
 
 
 class Buffers:
-    """A ring of buffers, each lent until no tensor, view or array refers to it any more.
+    """A pool of buffers. Each returns to the pool when no tensor, view or array refers to it.
 
-    A batch that is kept thus keeps its buffer, and the ring makes another. There is no lock for a
-    fork to catch: a deque's ends are atomic.
+    So a batch that the user keeps is never overwritten: the pool allocates another buffer. The pool
+    has no lock, which a fork could copy while it is held. It relies on a deque's atomic operations.
     """
 
     def __init__(self, *, pinned: bool = False) -> None:
-        self.spare = 3  # the most that are kept while not on loan
-        self._free: deque[Floats] = deque()
+        self.max_free = 3  # the number of unused buffers that are kept
+        self._free: deque[NDArray[np.float32]] = deque()
         self._pinned = pinned
 
     def empty(self, *shape: int) -> torch.Tensor:
+        """Return an uninitialised float32 tensor whose memory belongs to the pool."""
         count = math.prod(shape)
         try:
-            buffer = self._free.pop()  # the latest, which is likeliest to be in the cache
+            buffer = self._free.pop()  # the last one used is the likeliest to be in the CPU cache
         except IndexError:
-            buffer = self._new(count)
+            buffer = self._allocate(count)
         if len(buffer) < count:
-            buffer = self._new(count)
-        loan = buffer[:count].reshape(shape)  # held by the tensor's storage, and nothing else
-        weakref.finalize(loan, self._take_back, buffer).atexit = False
-        return torch.from_numpy(loan)
+            buffer = self._allocate(count)
+        view = buffer[:count].reshape(shape)  # only the tensor's storage refers to this view
+        weakref.finalize(view, self._release, buffer).atexit = False
+        return torch.from_numpy(view)
 
-    def _take_back(self, buffer: Floats) -> None:
-        if len(self._free) < self.spare:
+    def _release(self, buffer: NDArray[np.float32]) -> None:
+        if len(self._free) < self.max_free:
             self._free.append(buffer)
 
-    def _new(self, count: int) -> Floats:
+    def _allocate(self, count: int) -> NDArray[np.float32]:
         if self._pinned:
             return torch.empty(count, dtype=torch.float32, device="cpu", pin_memory=True).numpy()
-        return aligned(count)
+        return aligned_array(count)

@@ -1,9 +1,11 @@
-"""Which of a store's windows a Dataset holds."""
+"""Choose which of a store's windows a Dataset holds.
+
+A *window number* is a row of the store's index. An *item* is an index into a Dataset.
+"""
 
 import datetime as dt
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 import xxhash
@@ -13,6 +15,7 @@ from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store
 
 Numbers = NDArray[np.intp]
+"""An array of window numbers or of items."""
 
 _WINDOWS_AT_ONCE = 1 << 20
 
@@ -20,64 +23,67 @@ _WINDOWS_AT_ONCE = 1 << 20
 class WindowSelection:
     """Maps a Dataset's items to the store's window numbers.
 
-    A split is a few long runs of consecutive windows, and is kept as such: a number per window
-    would be 130 MB in every spawned worker of a 16-million-window store.
+    It is made from ranges of consecutive windows, each given by its first number and its size. A
+    split is a few long ranges, so only their bounds are kept: one number per window would take
+    130 MB in every spawned worker of a store of 16 million windows. If the ranges are short, one
+    offset per item is kept instead, which needs no search.
     """
 
     def __init__(self, firsts: Numbers, sizes: Numbers) -> None:
         ends = np.cumsum(sizes)
-        skips = firsts - (ends - sizes)
+        offsets = firsts - (ends - sizes)  # window number minus item, in each range
         self._count = int(sizes.sum())
         self._ends = ends if 8 * len(ends) <= self._count else None
-        if self._ends is None:  # short runs: a skip per item is as small, and needs no search
-            skips = np.repeat(skips, sizes)
-        self._skips = skips
-
-    @classmethod
-    def of(cls, numbers: Numbers) -> Self:
-        return cls(numbers, np.ones_like(numbers))
+        self._offsets = np.repeat(offsets, sizes) if self._ends is None else offsets
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, items: Numbers) -> Numbers:
-        """`items` must lie from 0 to the length."""
-        runs = items if self._ends is None else self._ends.searchsorted(items, "right")
-        return items + self._skips[runs]
+        """Return the window numbers of `items`, which must be from 0 to `len(self) - 1`."""
+        ranges = items if self._ends is None else self._ends.searchsorted(items, "right")
+        return items + self._offsets[ranges]
 
     def numbers(self) -> Numbers:
+        """Return the window number of every item."""
         return self[np.arange(self._count)]
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the selected windows and their order. A sampler's saved state holds it."""
         ends = b"" if self._ends is None else self._ends.data
-        return xxhash.xxh3_64_hexdigest(self._skips.data, xxhash.xxh3_64_intdigest(ends))
+        return xxhash.xxh3_64_hexdigest(self._offsets.data, xxhash.xxh3_64_intdigest(ends))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Filter:
+    """The conditions that a window must meet to be selected. The defaults select every window."""
+
     split: str = "all"
     start: dt.date | None = None
     end: dt.date | None = None
-    instruments: NDArray[np.uint8] | None = None  # a bit for each of the store's
+    instruments: NDArray[np.uint8] | None = None
+    """One bit for each instrument of the store, as `np.packbits` packs them."""
     labelled: bool = False
     horizon: int | None = None
-    exit_before: int | None = None  # a local time
+    exit_before: int | None = None
+    """The label must end before this local time."""
 
     def select(self, store: Store) -> WindowSelection:
+        """Return the windows of `store` that meet every condition, in the store's order."""
         span, entries = store.between(self.start, self.end), store.entries
         edges = [np.empty(0, np.intp)]
         for first in span[::_WINDOWS_AT_ONCE]:
-            piece = slice(first, min(first + _WINDOWS_AT_ONCE, span.stop))
-            chosen = np.ones(piece.stop - first, np.bool_)
+            part = slice(first, min(first + _WINDOWS_AT_ONCE, span.stop))
+            chosen = np.ones(part.stop - first, np.bool_)
             if self.split != "all":
-                chosen &= entries.split[piece] == SPLITS.index(self.split)
+                chosen &= entries.split[part] == SPLITS.index(self.split)
             if self.labelled:
-                chosen &= ~np.isnan(store.labels(self.horizon)[piece])
+                chosen &= ~np.isnan(store.labels(self.horizon)[part])
             if self.instruments is not None:
-                chosen &= np.unpackbits(self.instruments).view(np.bool_)[entries.instrument[piece]]
+                chosen &= np.unpackbits(self.instruments).view(np.bool_)[entries.instrument[part]]
             if self.exit_before is not None:
-                chosen &= entries.exit_time[piece].view(np.int64) < self.exit_before
+                chosen &= entries.exit_time[part].view(np.int64) < self.exit_before
             edges.append(first + np.flatnonzero(np.diff(chosen, prepend=False, append=False)))
         firsts, stops = np.concatenate(edges).reshape(-1, 2).T
         return WindowSelection(firsts, stops - firsts)

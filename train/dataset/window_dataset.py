@@ -1,4 +1,4 @@
-"""A map-style Dataset over some of a store's windows."""
+"""`barstore.WindowDataset`: a map-style torch Dataset over some of a store's windows."""
 
 import datetime as dt
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,16 +13,15 @@ from torch.utils.data import Dataset, Subset
 
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.formatting import listed
-from barstore.options import StrPath, day, integer, names, one_of, parsed, switch
+from barstore.options import Parser, StrPath, day, integer, names, one_of, parsed, switch
 from barstore.store.format.feature_kinds import is_price
 from barstore.store.format.index import SPLITS, real_bars
 from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.dataset.buffers import Buffers
 from barstore.train.dataset.collate import Batch, Samples
-from barstore.train.dataset.gather import Columns, Located, WindowGatherer, mapped
-from barstore.train.dataset.relative_prices import Relative
-from barstore.train.dataset.renormalise import Refitted, Rescaler
+from barstore.train.dataset.gather import Columns, Located, WindowGatherer, mapped_rows
+from barstore.train.dataset.rescalers import OtherStats, RelativePrices, Rescaler
 from barstore.train.dataset.selection import Filter, Numbers, WindowSelection
 from barstore.train.dataset.shared_memory import warn_if_workers_lack_room
 
@@ -30,13 +29,20 @@ _ITEMS_AT_ONCE = 1 << 18
 
 
 class WindowDataset(Dataset[Any]):
-    """Windows in the store's order, as `(x, y)`, or `(x, y, mask)` from a padded store.
+    """A store's windows in the store's order, as `(x, y)`, or `(x, y, mask)` if it is padded.
 
-    `split` is train, valid, test, purged or all. `start` and `end` are trading days, inclusive.
-    `features` are given in the order wanted, and a shorter `lookback` keeps the latest bars.
-    `horizon` is one of the store's. Without `labelled`, windows whose label is NaN are included.
-    With `as_dict`, an item has the keys x, labels, (mask,) index, day and instrument.
-    With `relative`, prices (or the features named) are `price / close(decision) - 1`.
+    Args:
+        store: An open store, or its path.
+        split: train, valid, test, purged or all.
+        start: The first trading day to include.
+        end: The last trading day to include.
+        instruments: The instruments to include. Default: all.
+        features: The features to include, in the order wanted. Default: all.
+        lookback: A window length below the store's. The latest bars are kept.
+        horizon: The horizon of the label, which must be one of the store's. Default: its first.
+        labelled: Leave out the windows whose label is NaN.
+        as_dict: Give dicts with the keys x, labels, mask (if padded), index, day and instrument.
+        relative: Give the prices, or the features named, as `price / close(decision) - 1`.
     """
 
     def __init__(
@@ -58,32 +64,30 @@ class WindowDataset(Dataset[Any]):
         store.check_entries()
         self.split: str = parsed("split", split, one_of(*SPLITS, "all"))
         self.as_dict: bool = parsed("as_dict", as_dict, switch)
-        self.lookback: int = store.lookback
-        if lookback is not None:
-            self.lookback = parsed("lookback", lookback, integer(1, store.lookback))
-        self.horizon = None if horizon is None else parsed("horizon", horizon, integer(1))
+        lookback = optional("lookback", lookback, integer(1, store.lookback))
+        self.lookback: int = lookback or store.lookback
+        self.horizon: int | None = optional("horizon", horizon, integer(1))
         self.label_column: NDArray[np.floating] = store.labels(self.horizon)
-        self.columns: Columns = None
+        columns = list(range(len(store.features)))
         if features is not None:
-            places = _places("feature", features, store.features, store)
-            self.columns = None if places == list(range(len(store.features))) else places
-        self.features = [store.features[n] for n in self.columns or range(len(store.features))]
+            columns = _look_up("feature", features, store.features, store)
+        self.features = [store.features[column] for column in columns]
+        self.columns: Columns = None if self.features == store.features else columns
         self.stats = store.stats
-        self.rescaler: Rescaler | None = None
+        self.rescalers: tuple[Rescaler, ...] = ()
         if relative is not False:
             prices = [*filter(is_price, store.features)] if relative is True else relative
-            self.rescaler = Relative.of(
-                store, _places("feature", prices or "close", store.features, store)
-            )
-        chosen = None
+            price_columns = _look_up("feature", prices or "close", store.features, store)
+            self.rescalers = (RelativePrices.of(store, price_columns),)
+        instrument_bits = None
         if instruments is not None:
-            places = _places("instrument", instruments, store.instruments, store)
-            chosen = np.packbits(np.bincount(places, minlength=len(store.instruments)) > 0)
+            chosen = _look_up("instrument", instruments, store.instruments, store)
+            instrument_bits = np.packbits(np.bincount(chosen, minlength=len(store.instruments)) > 0)
         self._source: Filter | Numbers = Filter(
             split=self.split,
-            start=None if start is None else parsed("start", start, day),
-            end=None if end is None else parsed("end", end, day),
-            instruments=chosen,
+            start=optional("start", start, day),
+            end=optional("end", end, day),
+            instruments=instrument_bits,
             labelled=parsed("labelled", labelled, switch),
             horizon=self.horizon,
         )
@@ -92,33 +96,36 @@ class WindowDataset(Dataset[Any]):
 
     @cached_property
     def selection(self) -> WindowSelection:
-        source = self._source
-        return (
-            source.select(self.store) if isinstance(source, Filter) else WindowSelection.of(source)
-        )
+        """The mapping from items to window numbers. A spawned worker computes it again."""
+        if isinstance(self._source, Filter):
+            return self._source.select(self.store)
+        return WindowSelection(self._source, np.ones_like(self._source))
 
     @cached_property
     def indices(self) -> Numbers:
-        """Each item's number in the store, which is its row in `store.index`."""
+        """Each item's window number, which is its row in `store.index`."""
         return self.selection.numbers()
 
     @property
-    def has_own_getitem(self) -> bool:
+    def overrides_getitem(self) -> bool:
+        """Whether a subclass defines `__getitem__`, which gathering whole batches would bypass."""
         return type(self).__getitem__ is not WindowDataset.__getitem__
 
     @property
     def identity(self) -> dict[str, str]:
-        """Equal where two datasets hold the same windows in the same order."""
+        """Values that are equal for two datasets of the same windows in the same order."""
         windows = f"{len(self)} ({self.selection.digest})"
         return {"store": self.store.fingerprint, "windows": windows}
 
     @cached_property
     def buffers(self) -> Buffers:
+        """The pool of memory for this dataset's batches."""
         return Buffers()
 
     @cached_property
-    def _rows(self) -> WindowGatherer:
-        return WindowGatherer(mapped(self.store), self.lookback, self.columns, self.rescaler)
+    def gatherer(self) -> WindowGatherer:
+        """The gatherer that reads this dataset's windows from the mapped data file."""
+        return WindowGatherer(mapped_rows(self.store), self.lookback, self.columns, self.rescalers)
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -128,11 +135,11 @@ class WindowDataset(Dataset[Any]):
         return f"<WindowDataset {self.store.path}, {self.split}: {shape}>"
 
     def __getitem__(self, item: int | ArrayLike | slice) -> Any:
-        """One window; or a batch, for a list, an array or a slice."""
-        items = self._checked(item)
+        """Return one window for an integer, or a batch for a list, an array or a slice."""
+        items = self._checked_items(item)
         if items.ndim:
             return self.gather(items).for_user()
-        if self.rescaler is not None:
+        if self.rescalers:
             return self.gather(items[None]).map(lambda values: values[0].clone()).for_user()
         arrays = {name: values[0, ...] for name, values in self.locate(items[None]).items()}
         window = self.store.rows[arrays["x"] :][: self.lookback]
@@ -141,12 +148,13 @@ class WindowDataset(Dataset[Any]):
         return fields if self.as_dict else tuple(fields.values())
 
     def __getitems__(self, items: ArrayLike) -> Sequence[Any]:
-        if self.has_own_getitem:
+        """Return the samples of one batch. torch's DataLoader calls this."""
+        if self.overrides_getitem:
             return [self[item] for item in np.asarray(items).tolist()]
-        return Samples.of(self.gather(self._checked(items)))
+        return Samples.of(self.gather(self._checked_items(items)))
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker would find out too, but only by dying.
+        """Raise here if the store has changed. A spawned worker could only report that by dying."""
         self.store.check_not_replaced(or_appended=True)
         return self._state() | {"label_column": None}
 
@@ -154,10 +162,11 @@ class WindowDataset(Dataset[Any]):
         vars(self).update(state, label_column=state["store"].labels(state["horizon"]))
 
     def _state(self) -> dict[str, Any]:
-        derived = ("selection", "indices", "buffers", "_rows")
-        return {name: value for name, value in vars(self).items() if name not in derived}
+        cached = ("selection", "indices", "buffers", "gatherer")
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
-    def _checked(self, items: ArrayLike | slice) -> Numbers:
+    def _checked_items(self, items: ArrayLike | slice) -> Numbers:
+        """Return `items` as an array without negative values. Raise if one is out of range."""
         if type(items) is int and 0 <= items < len(self):
             return np.array(items)
         numbers = window_numbers(items, len(self))
@@ -169,6 +178,7 @@ class WindowDataset(Dataset[Any]):
         return np.asarray(numbers % len(self))
 
     def locate(self, items: Numbers) -> Located:
+        """Look `items` up in the index, and return all that their batch needs but the rows."""
         numbers, entries = self.selection[items], self.store.entries
         starts = self.store.starts(numbers)
         if self.lookback < self.store.lookback:
@@ -183,77 +193,85 @@ class WindowDataset(Dataset[Any]):
         return located
 
     def gather(self, items: Numbers) -> Batch:
-        batch = self._rows.gather(self.locate(items), self.buffers)
+        """Return the batch of `items`, on the CPU."""
+        batch = self.gatherer.gather(self.locate(items), self.buffers)
         warn_if_workers_lack_room(batch.x.nbytes)
         return batch
 
-    def pieces(self, column: NDArray[Any]) -> Iterator[NDArray[Any]]:
-        """A column of the store's index at every item, a piece at a time."""
+    def values_in_parts(self, column: NDArray[Any]) -> Iterator[NDArray[Any]]:
+        """Yield every item's value in a `column` of the store's index, in parts to save memory."""
         for first in range(0, len(self), _ITEMS_AT_ONCE):
             yield column[self.selection[np.arange(first, min(first + _ITEMS_AT_ONCE, len(self)))]]
 
     def subset(self, items: ArrayLike) -> "WindowDataset":
-        return self._over(self.selection[self._checked(items)])
+        """Return a copy of this dataset that holds only `items`, in that order."""
+        return self._with_source(self.selection[self._checked_items(items)])
 
     def narrowed(self, start: dt.date, end: dt.date, exit_before: int | None) -> "WindowDataset":
+        """Return a copy for these days, of the windows whose labels end before `exit_before`."""
         source = cast(Filter, self._source)
-        return self._over(replace(source, start=start, end=end, exit_before=exit_before))
+        return self._with_source(replace(source, start=start, end=end, exit_before=exit_before))
 
     def normalise_by(self, stats: Stats) -> None:
-        """Once, and before anything is read."""
-        relative = cast(Relative | None, self.rescaler)
-        self.stats, self.rescaler = stats, Refitted.of(self.store, stats, relative)
+        """Use `stats` instead of the store's. Call this at most once, before reading a window."""
+        relative = cast(RelativePrices, self.rescalers[0]) if self.rescalers else None
+        self.stats = stats
+        self.rescalers += (OtherStats.of(self.store, stats, relative),)
 
-    def _over(self, source: Filter | Numbers) -> "WindowDataset":
+    def _with_source(self, source: Filter | Numbers) -> "WindowDataset":
         other = object.__new__(type(self))
         vars(other).update(self._state(), _source=source)
         return other
 
 
-Windows = WindowDataset | Subset[Any]
+DatasetOrSubset = WindowDataset | Subset[Any]
 
 
-def as_windows(dataset: Windows) -> WindowDataset:
-    """`dataset`, with any Subset folded into it."""
+def as_window_dataset(dataset: DatasetOrSubset) -> WindowDataset:
+    """Return `dataset`, or for a torch Subset, a WindowDataset of the same windows."""
     if isinstance(dataset, Subset):
         if type(dataset).__getitem__ is not Subset.__getitem__:
             raise SettingsError(
-                f"{type(dataset).__name__} has its own __getitem__, which whole batches would "
-                "bypass; give a plain Subset here"
+                f"{type(dataset).__name__} has its own __getitem__, which barstore would not call "
+                "because it gathers whole batches; give a plain Subset here"
             )
         if not len(dataset):
             raise InputError("this Subset holds no window; give it at least one")
-        return as_windows(dataset.dataset).subset(dataset.indices)  # type: ignore[arg-type]
+        return as_window_dataset(dataset.dataset).subset(dataset.indices)  # type: ignore[arg-type]
     if not isinstance(dataset, WindowDataset):
         raise SettingsError(
-            f"this takes a WindowDataset or a Subset of one, not a {type(dataset).__name__}; "
+            f"dataset must be a WindowDataset or a Subset of one, not a {type(dataset).__name__}; "
             "make one with barstore.WindowDataset(store)"
         )
     return dataset
 
 
-def _places(noun: str, wanted: Iterable[str], known: list[str], store: Store) -> list[int]:
-    places = {name: place for place, name in enumerate(known)}
+def optional(name: str, value: Any, parse: Parser) -> Any:
+    """Return the checked value of the keyword `name`, or None if it was not given."""
+    return None if value is None else parsed(name, value, parse)
+
+
+def _look_up(noun: str, wanted: Iterable[str], known: list[str], store: Store) -> list[int]:
+    """Return the position in `known` of each wanted name. Raise if one is unknown."""
+    positions = {name: position for position, name in enumerate(known)}
     chosen = parsed(f"{noun}s", wanted, names)
-    if unknown := [repr(name) for name in chosen if name not in places]:
+    if unknown := [repr(name) for name in chosen if name not in positions]:
         raise SettingsError(
             f"{store.path} has no {noun} {listed(unknown)}; choose from {listed(known)}"
         )
-    return [places[name] for name in chosen]
+    return [positions[name] for name in chosen]
 
 
 def _why_empty(store: Store, wanted: Filter) -> str:
-    kind = "labelled window" if wanted.labelled else "window"
-    lack = f"{store.path} has no {kind}" + (
-        "" if wanted.split == "all" else f" in its {wanted.split} split"
-    )
+    """Return the error message for a filter that selects nothing, naming the likely cause."""
+    where = "" if wanted.split == "all" else f" in its {wanted.split} split"
+    problem = f"{store.path} has no {'labelled window' if wanted.labelled else 'window'}{where}"
     if wanted.labelled and len(replace(wanted, labelled=False).select(store)):
-        return f"{lack}; check its close column and --horizon, or pass labelled=False"
+        return f"{problem}; check its close column and --horizon, or pass labelled=False"
     if not len(Filter(split=wanted.split).select(store)):
-        hint = "--test-from" if wanted.split == "test" else "--valid-from"
-        return f"{lack}; see `barstore inspect`, and check the build's {hint}"
+        flag = "--test-from" if wanted.split == "test" else "--valid-from"
+        return f"{problem}; see `barstore inspect`, and check the build's {flag}"
     if len(replace(wanted, instruments=None).select(store)):
-        return f"{lack} for these instruments; choose others, or other days"
-    return (
-        f"{lack} from {wanted.start or 'its start'} to {wanted.end or 'its end'}; {store.day_span}"
-    )
+        return f"{problem} for these instruments; choose others, or other days"
+    days = f"from {wanted.start or 'its start'} to {wanted.end or 'its end'}"
+    return f"{problem} {days}; {store.day_span}"

@@ -30,10 +30,10 @@ class Augment(AugmentSpec, Keywords):
     turns that change off.
     """
 
-    custom: Callable[[Any, float, torch.Generator], Any] | None = option(
-        None, _parse_function, "", "A function of (batch, strength, generator), applied last."
-    )
-    seed: int = option(0, SEED, "N", "Seed of the random changes.")
+    custom: Callable[[Any, float, torch.Generator], Any] | None = option(None, _parse_function)
+    """A function of (batch, strength, generator) that returns the batch. It is applied last."""
+    seed: int = option(0, SEED)
+    """Seed of the random changes."""
 
     def strength(self, epoch: int) -> float:
         """Return the factor, at most 1, by which every amount is multiplied in `epoch`."""
@@ -95,7 +95,7 @@ def _checked_batch(batch: UserBatch) -> Batch:
 
 
 def _mixup(batch: Batch, alpha: float, rng: np.random.Generator) -> Batch:
-    """Blend each window and its target with another of the batch, unless that one's is NaN.
+    """Blend each window and its target with another of the batch whose target is not NaN.
 
     The window itself keeps the larger weight, so its index, day and instrument still describe it.
     """

@@ -1,4 +1,4 @@
-"""Batches made by one gather each, ahead of the loop that takes them."""
+"""`barstore.loader`: gather batches on background threads, ahead of the loop that uses them."""
 
 import time
 import warnings
@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import accumulate, islice, pairwise
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -16,25 +16,30 @@ from barstore.machine import cores
 from barstore.options import gather, parsed, switch
 from barstore.train.dataset.buffers import Buffers
 from barstore.train.dataset.collate import Batch
-from barstore.train.dataset.gather import Located, place_rows
-from barstore.train.dataset.window_dataset import WindowDataset, Windows, as_windows
+from barstore.train.dataset.gather import Located, WindowGatherer, cached_rows
+from barstore.train.dataset.window_dataset import DatasetOrSubset, WindowDataset, as_window_dataset
 from barstore.train.loading.augment import Augment
 from barstore.train.loading.to_device import transfer_to
 from barstore.train.runtime.devices import choose_device
 from barstore.train.runtime.prefetch import prefetched
 from barstore.train.sampling.samplers import OrderedSampler, Sampler, ShuffledSampler
+from barstore.train.settings.keywords import LoaderOptions
 from barstore.train.settings.run_options import LoaderSpec
 
 _BARS_AT_ONCE = 1 << 20
-_SECONDS_BETWEEN_CHECKS = 0.1  # a check for every batch would cost 10% at lookback 64
+_SECONDS_BETWEEN_CHECKS = 0.1  # checking the store for every batch would cost 10% at lookback 64
 
 
 def default_threads() -> int:
-    return min(cores(), 4)  # each copies about 4 GB/s, so four come near a GPU's link
+    """Return the default number of threads. Each copies about 4 GB/s, so 4 suffice for a GPU."""
+    return min(cores(), 4)
 
 
 class Loader:
-    """Each pass is an epoch. The sampler keeps the place, counting the batches received."""
+    """An iterable of batches on a device. Each pass over it is one epoch.
+
+    Its sampler keeps the epoch and the number of batches that the loop has received.
+    """
 
     def __init__(
         self,
@@ -47,71 +52,74 @@ class Loader:
         self.dataset, self.sampler, self.device = dataset, sampler, device
         self.threads = default_threads() if spec.threads is None else spec.threads
         self.prefetch = spec.prefetch or self.threads + 2
-        self.rows = place_rows(
-            dataset.store, dataset.lookback, dataset.columns, dataset.rescaler, spec.cache, device
-        )
+        self.gatherer = _gatherer(dataset, spec.cache, device)
         pinned = spec.pin_memory and device.type == "cuda"
         self._buffers = Buffers(pinned=True) if pinned else dataset.buffers
-        self._buffers.spare = max(self._buffers.spare, self.prefetch + self.threads + 3)
+        self._buffers.max_free = max(self._buffers.max_free, self.prefetch + self.threads + 3)
         self._transfer, self.augment = transfer_to(device), augment
-        self._spec, self._check_due = spec, 0.0
+        self._spec, self._next_check = spec, 0.0
 
     def __len__(self) -> int:
         return len(self.sampler)
 
     def __iter__(self) -> Generator[Any, None, None]:
-        return self.sampler.follow(self._batches)
+        """Start the next pass, and yield each batch as the documented tuple or dict."""
+        return self.sampler.next_pass(self._batches)
 
     def named_batches(self) -> Generator[Batch, None, None]:
         """Start the next pass, as `iter(self)` does, but yield each batch as a `Batch`."""
-        return self.sampler.follow(partial(self._batches, named=True))
+        return self.sampler.next_pass(partial(self._batches, named=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loader, (self.dataset, self.sampler, self.device, self._spec, self.augment)
 
     def set_epoch(self, epoch: int, position: int | None = None) -> None:
+        """Make the next pass start at batch `position` of `epoch`. See `Sampler.set_epoch`."""
         self.sampler.set_epoch(epoch, position)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the epoch, the number of its batches received, and what decides their order."""
         return self.sampler.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass continue from a `state_dict()`. Raise if its settings differ."""
         self.sampler.load_state_dict(state)
 
     def _batches(
         self, epoch: int, position: int, named: bool = False
     ) -> Generator[Any, None, None]:
-        tasks = self._located(epoch, position)
-        with closing(prefetched(self._make, tasks, self.threads, self.prefetch)) as batches:
+        tasks = self._locate(epoch, position)
+        with closing(prefetched(self._load, tasks, self.threads, self.prefetch)) as batches:
             for step, batch in enumerate(batches, position):
                 self._transfer.receive(batch)
                 if self.augment is None:
                     yield batch if named else batch.for_user()
-                else:
+                else:  # Augment is public, so it and its `custom` callback use the user's form
                     changed = self.augment(batch.for_user(), epoch, step, self.sampler.spec.rank)
                     yield Batch.from_user(changed) if named else changed
                     del changed  # free it before the next copy is made
         self.dataset.store.check_not_overwritten()
 
-    def _located(self, epoch: int, position: int) -> Generator[Located, None, None]:
-        """Several batches are looked up together: numpy's calls cost more than its work here."""
+    def _locate(self, epoch: int, position: int) -> Generator[Located, None, None]:
+        """Yield each batch's index entries. Looking up several at once saves numpy's overhead."""
         with closing(self.sampler.batches(epoch, position)) as batches:
             for first in batches:
-                more = _BARS_AT_ONCE // (len(first) * self.dataset.lookback)
-                group = [first, *islice(batches, min(more, 32))]
+                extra = _BARS_AT_ONCE // (len(first) * self.dataset.lookback)
+                group = [first, *islice(batches, min(extra, 32))]
                 located = self.dataset.locate(np.concatenate(group))
                 for start, stop in pairwise(accumulate(map(len, group), initial=0)):
                     yield {name: values[start:stop] for name, values in located.items()}
 
-    def _make(self, located: Located) -> Batch:
-        if (now := time.monotonic()) > self._check_due:
+    def _load(self, located: Located) -> Batch:
+        """Gather one batch and move it to the device. This runs on a prefetch thread."""
+        if (now := time.monotonic()) > self._next_check:
             self.dataset.store.check_not_overwritten()
-            self._check_due = now + _SECONDS_BETWEEN_CHECKS
-        return self._transfer.send(partial(self.rows.gather, located, self._buffers))
+            self._next_check = now + _SECONDS_BETWEEN_CHECKS
+        return self._transfer.send(partial(self.gatherer.gather, located, self._buffers))
 
 
 def loader(
-    dataset: Windows,
+    dataset: DatasetOrSubset,
     batch_size: int | None = None,
     *,
     shuffle: bool = False,
@@ -119,57 +127,59 @@ def loader(
     device: str | int | torch.device = "auto",
     sampler: Sampler | None = None,
     augment: Augment | None = None,
-    **settings: Any,
+    **settings: Unpack[LoaderOptions],
 ) -> Loader:
-    """Batches of every window in `dataset`, on `device`: 512 at a time, the last perhaps fewer.
+    """Return an iterable over batches of every window in `dataset`, on `device`.
 
-    A `sampler` takes the place of `batch_size`, `shuffle` and `seed`. The other keywords change
-    only the speed: threads, prefetch, cache and pin_memory.
+    A batch has `batch_size` windows (default 512), and the last may have fewer. A `sampler`
+    replaces `batch_size`, `shuffle` and `seed`. The keywords `threads`, `prefetch`, `cache` and
+    `pin_memory` change only the speed.
     """
-    for name in settings.keys() & {"rank", "world_size", "drop_last"}:
-        raise SettingsError(
-            f"{name} belongs to a sampler; pass sampler=barstore.ShuffledSampler(dataset, 512, "
-            f"{name}={settings[name]!r})"
-        )
+    for name, value in settings.items():
+        if name in ("rank", "world_size", "drop_last"):
+            example = f"sampler=barstore.ShuffledSampler(dataset, 512, {name}={value!r})"
+            raise SettingsError(f"{name} belongs to a sampler; pass {example}")
     shuffle = parsed("shuffle", shuffle or False, switch)
-    windows, spec = as_windows(dataset), LoaderSpec.pick(gather([LoaderSpec], settings, None))
-    if windows.has_own_getitem:
-        warnings.warn(
-            f"barstore.loader gathers whole batches, and never calls {type(windows).__name__}"
-            ".__getitem__; change the batches instead, or use torch's DataLoader",
-            BarstoreWarning,
-            stacklevel=2,
+    dataset = as_window_dataset(dataset)
+    spec = LoaderSpec.pick(gather([LoaderSpec], settings, None))
+    if dataset.overrides_getitem:
+        message = (
+            f"barstore.loader gathers whole batches, and never calls {type(dataset).__name__}"
+            ".__getitem__; change the batches instead, or use torch's DataLoader"
         )
+        warnings.warn(message, BarstoreWarning, stacklevel=2)
     if sampler is None:
         kind = ShuffledSampler if shuffle else OrderedSampler
-        sampler = kind(windows, 512 if batch_size is None else batch_size, seed=seed)
+        sampler = kind(dataset, 512 if batch_size is None else batch_size, seed=seed)
     elif batch_size is not None or shuffle or seed is not None:
-        raise SettingsError("a sampler decides batch_size, shuffle and seed; give them to it alone")
-    else:
-        _check_sampler(sampler, windows)
-    if augment is not None:
-        _check_augment(augment, windows)
-    return Loader(windows, sampler, choose_device(device), spec, augment)
-
-
-def _check_sampler(sampler: Sampler, windows: WindowDataset) -> None:
-    if not isinstance(sampler, Sampler):
+        raise SettingsError("a sampler decides batch_size, shuffle and seed; give them only to it")
+    elif not isinstance(sampler, Sampler):
         raise SettingsError(
             f"sampler must be one of barstore's, such as barstore.ShuffledSampler(dataset, 512), "
             f"not a {type(sampler).__name__}; others work with torch's DataLoader"
         )
-    if sampler.dataset.identity != windows.identity:
+    elif sampler.dataset.identity != dataset.identity:
         raise SettingsError(
-            f"the sampler is for other windows ({sampler.dataset}) than the loader ({windows}); "
+            f"the sampler is for other windows ({sampler.dataset}) than the loader ({dataset}); "
             "make both from one dataset"
         )
-
-
-def _check_augment(augment: Augment, windows: WindowDataset) -> None:
-    if not isinstance(augment, Augment):
+    if not isinstance(augment, Augment | None):
         raise SettingsError("augment must be a barstore.Augment; wrap yours as Augment(custom=...)")
-    if windows.split != "train":
+    if augment is not None and dataset.split != "train":
         raise SettingsError(
-            f"only the train split is augmented, and this dataset's is {windows.split}; "
-            "leave out augment, so that validation and scores see the windows as they are"
+            f"only the train split is augmented, and this dataset's split is {dataset.split}; "
+            "leave out augment, so that validation and scoring see unchanged windows"
         )
+    return Loader(dataset, sampler, choose_device(device), spec, augment)
+
+
+def _gatherer(dataset: WindowDataset, cache: str, device: torch.device) -> WindowGatherer:
+    """Return a gatherer that reads the rows from where `cache` puts them.
+
+    A cache normally holds only the dataset's columns. Rescalers need all of the store's, so then it
+    holds them all, and the dataset's are picked from each batch.
+    """
+    cached, picked = (None, dataset.columns) if dataset.rescalers else (dataset.columns, None)
+    if (rows := cached_rows(dataset.store, cached, cache, device)) is None:
+        return dataset.gatherer
+    return WindowGatherer(rows, dataset.lookback, picked, dataset.rescalers)

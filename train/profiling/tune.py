@@ -1,8 +1,9 @@
-"""barstore tune: the quickest way to feed a store on this machine, and what the limit then is."""
+"""`barstore tune`: find the quickest loader for a store on this machine, and what limits it."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,208 +13,206 @@ from tqdm import tqdm
 from barstore.errors import SettingsError
 from barstore.machine import cores
 from barstore.store.reader import Store
-from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.shared_memory import shared_memory_problem
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.loader import Loader, default_threads
-from barstore.train.profiling.timing import (
-    Feed,
-    sleeping_step,
-    time_calls,
-    time_feed,
-    training_step,
-)
+from barstore.train.profiling.timing import Candidate, Step, time_calls, time_feed, training_step
 from barstore.train.runtime.devices import choose_device
 from barstore.train.settings.run_options import TuneSpec
 
-Row = dict[str, Any]
-
-_CLEAR_GAIN = 1.1  # a smaller one may be noise, and is not worth a setting
-_TRIALS = 60  # the budget is cut into this many slices, of which a trial with a step takes three
+_MIN_SPEEDUP = 1.1  # a smaller gain may be noise, and is not worth changing a setting for
+_TIME_SLICES = 60  # a trial takes one such part of --seconds, or three if it includes the step
 _COPY_BYTES_PER_SECOND = 5e8  # a cautious guess, to tell whether a cache can be filled in time
-_PROBE_WINDOWS = 2
+_FIRST_STEP_WINDOWS = 2
 
 
 class Tuner:
-    """Changes one setting at a time from the best so far: first alone, then under the step."""
+    """Searches for the quickest loader, changing one setting at a time from the best so far.
+
+    Each candidate is timed alone. The best are then timed with a training step. With `--step-ms`
+    the step is a sleep, which leaves the cores free as a step on a GPU does.
+    """
 
     def __init__(self, store: Store, spec: TuneSpec) -> None:
         self._spec, self._device = spec, choose_device(spec.device)
         self._dataset = WindowDataset(store, "all", labelled=False)
-        self._size = min(spec.batch_size, len(self._dataset))
-        if spec.step_ms is None:
-            self._step = training_step(self._dataset, self._device)
+        self._batch_size = min(spec.batch_size, len(self._dataset))
+        if (step_ms := spec.step_ms) is None:
+            self._step: Step = training_step(self._dataset, self._device)
         else:
-            self._step = sleeping_step(spec.step_ms)
-        self._slice, self._end = spec.seconds / _TRIALS, time.perf_counter() + spec.seconds
-        self._rows: dict[str, Row] = {}
-        self._without_copy: set[str] = set()  # the feeds that gather on the device itself
+            self._step = lambda batch: time.sleep(step_ms / 1000)
+        self._slice_seconds = spec.seconds / _TIME_SLICES
+        self._deadline = time.perf_counter() + spec.seconds
+        self._trials: dict[str, dict[str, Any]] = {}  # by the candidate's code
+        self._gathers_on_device: set[str] = set()  # the candidates that need no transfer
         self._notes: list[str] = []
         self._progress = tqdm(desc="tune", unit=" trials", disable=None, leave=False)
 
     def run(self) -> dict[str, Any]:
+        """Run the trials, and return the keys of `barstore tune --json`.
+
+        Up to half of the time is reserved for the trials with a step. The default loader is kept
+        if loading takes so little of the time that any gain would be the step's noise.
+        """
         with self._progress:
-            default = Feed(batch_size=self._size)
-            # Held, so that the trials share its device cache instead of each filling one.
-            self._held = default.make(self._dataset, self._device)
-            costs = self._costs(default)
+            default = Candidate(batch_size=self._batch_size)
+            # This loader keeps its device cache alive, so that the trials need not fill one each.
+            self._cache_holder = default.make(self._dataset, self._device)
+            costs = self._stage_seconds(default)
             step_seconds = costs["compute"]
-            # What the trials with a step need is set aside, though never more than half.
-            reserved = min(3 * (3 * self._slice + 3 * step_seconds), self._left / 2)
-            self._end -= reserved
-            ours = self._sweep_loader(default)
-            stock = self._sweep_stock()
-            self._end += reserved
-            best = self._best_with_step([default, ours, stock], step_seconds)
-            feeding = max(
-                self._row(default)["wait_share"] or 0, costs["data"] / (step_seconds or 1e-9)
-            )
-            if feeding < _CLEAR_GAIN - 1:
-                best = default  # no feed can gain more than that, so the rest is the step's noise
-            resized = [replace(best, batch_size=size) for size in self._other_sizes()]
-            self._best(resized or [best])
+            reserved = min(3 * (3 * self._slice_seconds + 3 * step_seconds), self._seconds_left / 2)
+            self._deadline -= reserved
+            best_loader, best_stock = self._search_loader(default), self._search_stock()
+            self._deadline += reserved
+            best = self._best_with_step([default, best_loader, best_stock], step_seconds)
+            wait_share = self._trial(default)["wait_share"] or 0
+            if max(wait_share, costs["data"] / (step_seconds or 1e-9)) < _MIN_SPEEDUP - 1:
+                best = default
+            sizes = (self._batch_size // 2, self._batch_size * 2)
+            resized = [replace(best, batch_size=n) for n in sizes if 0 < n <= len(self._dataset)]
+            self._best_alone(resized or [best])
             if self._spec.step_ms is None:  # a fixed step would always favour the largest batch
                 best = self._best_with_step([best, *resized], step_seconds)
-        if ours.line("auto") in self._without_copy:
-            costs |= {"data": self._size / self._row(ours)["alone"], "transfer": 0.0}
+        if best_loader.code() in self._gathers_on_device:
+            costs |= {"data": self._batch_size / self._trial(best_loader)["alone"], "transfer": 0.0}
+        if any(trial["skipped"] == "no time left" for trial in self._trials.values()):
+            self._notes.append("some trials did not fit in the time; raise --seconds")
+        if best.batch_size != self._batch_size:
+            self._notes.append("another batch size also changes what the model learns")
         return {
             "store": str(self._dataset.store.path),
             "device": str(self._device),
-            "batch_size": self._size,
-            "trials": list(self._rows.values()),
+            "batch_size": self._batch_size,
+            "trials": list(self._trials.values()),
             "batch_ms": {name: 1000 * seconds for name, seconds in costs.items()},
             "limit": max(costs, key=lambda name: costs[name]),
-            "best": best.line(self._spec.device),
-            "notes": self._notes + self._remarks(best),
+            "best": best.code(self._spec.device),
+            "notes": self._notes,
         }
 
     @property
-    def _left(self) -> float:
-        return self._end - time.perf_counter()
+    def _seconds_left(self) -> float:
+        return self._deadline - time.perf_counter()
 
-    def _batch(self, size: int) -> Batch:
-        return self._dataset.gather(np.arange(size))
-
-    def _costs(self, default: Feed) -> dict[str, float]:
-        """Seconds a batch takes to gather on the host, to copy, and to step on, each alone."""
-        cpu, device, windows = torch.device("cpu"), self._device, len(self._dataset)
-        on_host = default.make(self._dataset, cpu)
-        time_feed(on_host, windows, cpu, None, self._slice)  # maps the pages, for all the trials
-        data = self._size / time_feed(on_host, windows, cpu, None, self._slice).windows_per_second
-        transfer = 0.0
+    def _stage_seconds(self, default: Candidate) -> dict[str, float]:
+        """Return the seconds to gather one batch on the CPU, to transfer it, and to train on it."""
+        cpu, device = torch.device("cpu"), self._device
+        on_cpu = default.make(self._dataset, cpu)
+        for _ in range(2):  # the first run maps the pages, for all the trials
+            timing = time_feed(on_cpu, len(self._dataset), cpu, None, self._slice_seconds)
+        data, transfer = self._batch_size / timing.windows_per_second, 0.0
         if device.type != "cpu":
-            x = self._batch(self._size).x
+            x = self._dataset.gather(np.arange(self._batch_size)).x
             x = x.pin_memory() if device.type == "cuda" else x
-            transfer = time_calls(lambda: x.to(device), device, self._slice)
+            transfer = time_calls(lambda: x.to(device), device, self._slice_seconds)
         return {"data": data, "transfer": transfer, "compute": self._step_seconds()}
 
     def _step_seconds(self) -> float:
+        """Return the seconds that a training step on one batch takes.
+
+        One full step could take longer than all the time there is. So the batch starts small and
+        grows while time allows, and the last measurement is scaled up.
+        """
         if self._spec.step_ms is not None:
             return self._spec.step_ms / 1000
-        size = min(_PROBE_WINDOWS, self._size)
-        while True:  # grown in stages, since one step of the whole batch may outlast the budget
-            batch = self._batch(size).to(self._device)
+        size = min(_FIRST_STEP_WINDOWS, self._batch_size)
+        while True:
+            step = partial(self._step, self._dataset.gather(np.arange(size)).to(self._device))
             try:
-                self._step(batch)
-                seconds = time_calls(lambda: self._step(batch), self._device, self._slice)  # noqa: B023
+                step()
+                seconds = time_calls(step, self._device, self._slice_seconds)
             except torch.OutOfMemoryError:
                 raise SettingsError(
                     f"a step on {size:,} windows does not fit on {self._device}; lower --batch-size"
                 ) from None
-            larger = min(8 * size, self._size)
-            if size == self._size or 2 * seconds * larger / size > self._left / 4:
+            larger = min(8 * size, self._batch_size)
+            if size == self._batch_size or 2 * seconds * larger / size > self._seconds_left / 4:
                 break
             size = larger
-        if size < self._size:
+        if size < self._batch_size:
             self._notes.append(f"the step's time is scaled up from a batch of {size:,} windows")
-        return seconds * self._size / size
+        return seconds * self._batch_size / size
 
-    def _sweep_loader(self, best: Feed) -> Feed:
-        self._alone(best, needs=-np.inf)
+    def _search_loader(self, best: Candidate) -> Candidate:
+        """Return the quickest `barstore.loader`. The default is timed even if no time is left."""
+        self._run_trial(best, "alone", seconds_needed=-np.inf)
         counts = [n for n in (0, 1, 2, 4, 8, 16) if n <= cores() and n != default_threads()]
-        best = self._best([best, *(best.having(threads=n) for n in counts)])
+        best = self._best_alone([best, *(best.having(threads=n) for n in counts)])
         if threads := best.keywords.get("threads", default_threads()):
-            best = self._best([best, *(best.having(prefetch=n * threads) for n in (1, 8))])
+            best = self._best_alone([best, *(best.having(prefetch=n * threads) for n in (1, 8))])
         on_cuda = self._device.type == "cuda"
         caches = ("none", "ram", "device") if on_cuda else ("ram",)
         unpinned = [best.having(cache="none", pin_memory=False)] if on_cuda else []
-        return self._best([best, *(best.having(cache=cache) for cache in caches), *unpinned])
+        return self._best_alone([best, *(best.having(cache=cache) for cache in caches), *unpinned])
 
-    def _sweep_stock(self) -> Feed:
-        plain = Feed(batch_size=self._size, stock=True)
-        if self._device.type == "cuda":
-            plain = self._best([plain, plain.having(pin_memory=True)])
+    def _search_stock(self) -> Candidate:
+        """Return the quickest of torch's DataLoaders."""
+        plain = Candidate(batch_size=self._batch_size, stock=True)
+        pinned = [plain.having(pin_memory=True)] if self._device.type == "cuda" else []
+        plain = self._best_alone([plain, *pinned])
         counts = [n for n in (2, 4, 8) if n <= max(cores(), 2)]
-        self._alone(plain)
-        busy = self._best(plain.having(num_workers=n, persistent_workers=True) for n in counts)
-        busy = self._best([busy, busy.having(persistent_workers=False)])
-        return self._best([plain, self._best([busy, busy.having(prefetch_factor=4)])])
+        best = self._best_alone(
+            plain.having(num_workers=n, persistent_workers=True) for n in counts
+        )
+        best = self._best_alone([best, best.having(persistent_workers=False)])
+        return self._best_alone([plain, self._best_alone([best, best.having(prefetch_factor=4)])])
 
-    def _other_sizes(self) -> Iterator[int]:
-        for size in (self._size // 2, self._size * 2):
-            if 0 < size <= len(self._dataset):
-                yield size
+    def _best_alone(self, candidates: Iterable[Candidate]) -> Candidate:
+        """Return the first candidate, unless another is clearly quicker without a step."""
+        speeds = []
+        for candidate in candidates:
+            if not (trial := self._trial(candidate))["alone"] and not trial["skipped"]:
+                self._run_trial(candidate, "alone", self._slice_seconds)
+            speeds.append((candidate, trial["alone"] or 0.0))
+        return _clear_winner(speeds)
 
-    def _best(self, feeds: Iterable[Feed]) -> Feed:
-        """The first, unless another is clearly quicker alone."""
-        rates = [(feed, self._alone(feed)) for feed in feeds]
-        return _clear_winner(rates)
+    def _best_with_step(self, candidates: list[Candidate], step_seconds: float) -> Candidate:
+        """Return the first candidate, unless it was timed with a step and another is quicker."""
+        speeds = []
+        for candidate in candidates:
+            if (trial := self._trial(candidate))["alone"] and not trial["with_step"]:
+                two_steps = 2 * step_seconds * candidate.batch_size / self._batch_size
+                self._run_trial(candidate, "with_step", 3 * self._slice_seconds + two_steps)
+            speeds.append((candidate, trial["with_step"] or 0.0))
+        return _clear_winner(speeds) if speeds[0][1] else candidates[0]
 
-    def _best_with_step(self, feeds: list[Feed], step_seconds: float) -> Feed:
-        for feed in feeds:
-            if self._row(feed)["alone"] and not self._row(feed)["with_step"]:
-                steps = 2 * step_seconds * feed.batch_size / self._size
-                self._try(feed, "with_step", 3 * self._slice + steps)
-        rates = [(feed, self._row(feed)["with_step"] or 0.0) for feed in feeds]
-        return _clear_winner(rates) if rates[0][1] else feeds[0]
-
-    def _row(self, feed: Feed) -> Row:
-        blank = {
-            "loader": "DataLoader" if feed.stock else "barstore.loader",
-            "settings": {"batch_size": feed.batch_size, **feed.keywords},
+    def _trial(self, candidate: Candidate) -> dict[str, Any]:
+        """Return the candidate's entry in the JSON key `trials`, adding an empty one if needed."""
+        empty = {
+            "loader": "DataLoader" if candidate.stock else "barstore.loader",
+            "settings": {"batch_size": candidate.batch_size, **candidate.keywords},
             **dict.fromkeys(("alone", "with_step", "wait_share", "skipped")),
         }
-        return self._rows.setdefault(feed.line("auto"), blank)
+        return self._trials.setdefault(candidate.code(), empty)
 
-    def _alone(self, feed: Feed, needs: float = 0) -> float:
-        row = self._row(feed)
-        if not row["alone"] and not row["skipped"]:
-            self._try(feed, "alone", needs + self._slice)
-        return float(row["alone"] or 0)
-
-    def _try(self, feed: Feed, column: str, needs: float) -> None:
-        row, dataset, stepped = self._row(feed), self._dataset, column == "with_step"
-        if feed.keywords.get("cache") in ("ram", "device"):
-            needs += dataset.store.rows.nbytes / _COPY_BYTES_PER_SECOND
-        batch_bytes = feed.batch_size * dataset[0][0].nbytes
-        depth = feed.keywords.get("num_workers", 0) * feed.keywords.get("prefetch_factor", 2)
-        row["skipped"] = shared_memory_problem(batch_bytes, depth) if depth else None
-        if needs > self._left:
-            row["skipped"] = "no time left"
-        if row["skipped"]:
+    def _run_trial(self, candidate: Candidate, key: str, seconds_needed: float) -> None:
+        """Record a candidate's speed under `key` ("alone" or "with_step"), or why it is skipped."""
+        trial, dataset, keywords = self._trial(candidate), self._dataset, candidate.keywords
+        if keywords.get("cache") in ("ram", "device"):
+            seconds_needed += dataset.store.rows.nbytes / _COPY_BYTES_PER_SECOND
+        batch_bytes = candidate.batch_size * dataset.store.rows[: dataset.lookback].nbytes
+        in_flight = keywords.get("num_workers", 0) * keywords.get("prefetch_factor", 2)
+        trial["skipped"] = shared_memory_problem(batch_bytes, in_flight) if in_flight else None
+        if seconds_needed > self._seconds_left:
+            trial["skipped"] = "no time left"
+        if trial["skipped"]:
             return
+        step = self._step if key == "with_step" else None
+        seconds = self._slice_seconds * (1 if step is None else 3)
         try:
-            batches = feed.make(dataset, self._device)
-            step, seconds = (self._step, 3 * self._slice) if stepped else (None, self._slice)
+            batches = candidate.make(dataset, self._device)
             timing = time_feed(batches, len(dataset), self._device, step, seconds)
         except (SettingsError, torch.OutOfMemoryError):
-            row["skipped"] = "does not fit in memory"
+            trial["skipped"] = "does not fit in memory"
             return
-        if isinstance(batches, Loader) and batches.rows.device == self._device:
-            self._without_copy.add(feed.line("auto"))
-        row[column] = timing.windows_per_second
-        row["wait_share"] = timing.wait_share if stepped else None
+        if isinstance(batches, Loader) and batches.gatherer.device == self._device:
+            self._gathers_on_device.add(candidate.code())
+        trial[key] = timing.windows_per_second
+        trial["wait_share"] = None if step is None else timing.wait_share
         self._progress.update()
 
-    def _remarks(self, best: Feed) -> list[str]:
-        remarks = []
-        if any(row["skipped"] == "no time left" for row in self._rows.values()):
-            remarks.append("some trials did not fit in the time; raise --seconds")
-        if best.batch_size != self._size:
-            remarks.append("another batch size also changes what the model learns")
-        return remarks
 
-
-def _clear_winner(rates: list[tuple[Feed, float]]) -> Feed:
-    feed, rate = max(rates, key=lambda pair: pair[1])
-    return feed if rate > _CLEAR_GAIN * rates[0][1] else rates[0][0]
+def _clear_winner(speeds: list[tuple[Candidate, float]]) -> Candidate:
+    """Return the quickest candidate if it clearly beats the first, and otherwise the first."""
+    quickest, speed = max(speeds, key=lambda pair: pair[1])
+    return quickest if speed > _MIN_SPEEDUP * speeds[0][1] else speeds[0][0]

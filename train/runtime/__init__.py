@@ -1,1 +1,1 @@
-"""Devices, torchrun, signals and background threads."""
+"""Choose devices, join torchrun's ranks, defer signals and run background threads."""

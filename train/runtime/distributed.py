@@ -1,4 +1,7 @@
-"""The processes that torchrun has started for one job. Without it there is one, and no traffic."""
+"""Communicate between the ranks: the processes that torchrun starts for one job.
+
+Without torchrun there is one rank, and nothing is sent.
+"""
 
 import datetime as dt
 import os
@@ -16,12 +19,16 @@ from barstore.train.runtime.devices import choose_device
 
 T = TypeVar("T")
 
-_PATIENCE = dt.timedelta(days=1)  # the others wait while rank 0 reads bars
+_TIMEOUT = dt.timedelta(days=1)  # the other ranks wait while rank 0 reads bars
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """All must make the same calls in the same order. They talk over gloo, so no GPU stalls."""
+    """This process's rank, the number of ranks, and the operations that involve them all.
+
+    Every rank must make the same calls in the same order. They use torch's gloo backend, which
+    runs on the CPU, so no GPU has to wait.
+    """
 
     rank: int = 0
     size: int = 1
@@ -29,10 +36,12 @@ class Ranks:
 
     @property
     def is_rank_zero(self) -> bool:
+        """Whether this is the rank that writes files and prints."""
         return self.rank == 0
 
     def device(self, name: str) -> torch.device:
-        if self.size == 1 or name == "cpu" or not (name != "auto" or torch.cuda.is_available()):
+        """Return this rank's device. With several ranks on CUDA, each takes its own GPU."""
+        if self.size == 1 or name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
             return choose_device(name)
         if name not in ("auto", "cuda"):
             raise SettingsError(f"each rank takes its own GPU, not {name}; use --device cuda")
@@ -40,24 +49,26 @@ class Ranks:
         return device
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """Return the element-wise sum of every rank's `values`."""
         if self.size == 1:
             return list(values)
         distributed.all_reduce(total := torch.tensor(values, dtype=torch.float64), group=self.group)
         return total.tolist()
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, self.group)
         return values
 
     def scatter(self, values: list[T] | None) -> T:
-        """The leader's list has one for each rank."""
-        distributed.scatter_object_list(own := [None], values, 0, self.group)
-        return cast(T, own[0])
+        """Return this rank's element of rank 0's `values`. The other ranks pass None."""
+        distributed.scatter_object_list(received := [None], values, 0, self.group)
+        return cast(T, received[0])
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Its result, or its error, on every rank."""
+        """Call `work` on rank 0. Return its result, or raise its BarstoreError, on every rank."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
@@ -76,19 +87,23 @@ ALONE = Ranks()
 
 @contextmanager
 def joined(wanted: bool) -> Iterator[Ranks]:
+    """Yield the ranks of this job, or a single rank if not `wanted` or not under torchrun.
+
+    A process group that the caller has already started is used, and is left running.
+    """
     if not wanted or not (distributed.is_initialized() or launched_rank()[1] > 1):
         yield ALONE
         return
-    if is_ours := not distributed.is_initialized():
+    if started_here := not distributed.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        distributed.init_process_group(backend, timeout=_PATIENCE)
+        distributed.init_process_group(backend, timeout=_TIMEOUT)
     try:
-        group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
         yield Ranks(distributed.get_rank(), distributed.get_world_size(), group)
     except RuntimeError as error:
         if "gloo" not in str(error).lower():
             raise
         raise RemoteError("another rank has stopped; see its message") from None
     finally:
-        if is_ours:
+        if started_here:
             distributed.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Running a function ahead of its caller, on threads that last no longer than the loop."""
+"""Run a function ahead of its caller, on threads that end when the caller's loop ends."""
 
 import atexit
 import ctypes
@@ -18,13 +18,16 @@ Result = TypeVar("Result")
 def prefetched(
     work: Callable[[Task], Result], tasks: Generator[Task, None, None], threads: int, depth: int
 ) -> Generator[Result, None, None]:
-    """`map(work, tasks)`, `depth` ahead. An exception arrives in its result's turn."""
+    """Yield `work(task)` for each task in order, computing up to `depth` results ahead.
+
+    An exception is raised when its result is due. With 0 `threads`, the caller does the work.
+    """
     if not threads:
         with closing(tasks):
             yield from map(work, tasks)
         return
-    with closing(_Crew(work, tasks, threads)) as crew:
-        pending = deque([crew.order()])  # alone, since the caller is waiting for it
+    with closing(_PrefetchThreads(work, tasks, threads)) as pool:
+        pending = deque([pool.request()])  # only one at first, because the caller waits for it
         while True:
             result = pending.popleft().get()
             if isinstance(result, StopIteration):
@@ -32,70 +35,80 @@ def prefetched(
             if isinstance(result, BaseException):
                 raise result
             while len(pending) < depth:
-                pending.append(crew.order())
+                pending.append(pool.request())
             yield result
 
 
-class _Crew(Generic[Task, Result]):
-    """Unlike an executor's, these threads also draw the tasks, so the caller never shuffles or
-    waits for the index. Plain queues in place of futures give 13% more batches at lookback 64.
+class _PrefetchThreads(Generic[Task, Result]):
+    """Threads that take the next task from a generator and compute its result.
+
+    With a ThreadPoolExecutor the caller would run the generator, and so would shuffle and wait for
+    the index. Plain queues also give 13% more batches than futures do, at lookback 64.
     """
 
     def __init__(
         self, work: Callable[[Task], Result], tasks: Generator[Task, None, None], threads: int
     ) -> None:
         self._work, self._tasks = work, tasks
-        self._tickets: SimpleQueue[None] = SimpleQueue()
-        self._slots: deque[SimpleQueue[Result | BaseException]] = deque()
-        self._turn, self._closed = threading.Lock(), False
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
+        self._replies: deque[SimpleQueue[Result | BaseException]] = deque()
+        self._tasks_lock, self._closed = threading.Lock(), False
         self._threads = [
             threading.Thread(target=self._serve, name="barstore-gather", daemon=True)
             for _ in range(threads)
         ]
         for thread in self._threads:
             thread.start()
-        atexit.register(self.close)  # a thread caught inside torch would abort the exit
+        atexit.register(self.close)  # Python would abort at exit if a thread were inside torch
 
-    def order(self) -> SimpleQueue[Result | BaseException]:
-        """Ask for the next result, which will arrive in the queue returned."""
-        slot: SimpleQueue[Result | BaseException] = SimpleQueue()
-        self._slots.append(slot)
-        self._tickets.put(None)
-        return slot
+    def request(self) -> SimpleQueue[Result | BaseException]:
+        """Ask for the next result, and return the queue in which it will arrive."""
+        reply: SimpleQueue[Result | BaseException] = SimpleQueue()
+        self._replies.append(reply)
+        self._wake_ups.put(None)
+        return reply
 
     def close(self) -> None:
+        """Stop the threads, and wait for them where that cannot deadlock."""
         atexit.unregister(self.close)
         self._closed = True
         for _ in self._threads:
-            self._tickets.put(None)
-        if may_join():
+            self._wake_ups.put(None)
+        if can_join_threads():
             for thread in self._threads:
                 thread.join()
             self._tasks.close()
 
     def _serve(self) -> None:
+        """Answer requests until closed.
+
+        The end of the tasks is reported with a new StopIteration. One that was raised has a
+        traceback, which would keep the loader's cache alive.
+        """
         _use_one_core()
-        while self._tickets.get() is None and not self._closed:
+        while self._wake_ups.get() is None and not self._closed:
             try:
-                with self._turn:
-                    slot = self._slots.popleft()
+                with self._tasks_lock:
+                    reply = self._replies.popleft()
                     task = next(self._tasks, None)
-                # A new one: a raised one's traceback would keep the loader's cache alive.
-                slot.put(StopIteration() if task is None else self._work(task))
+                reply.put(StopIteration() if task is None else self._work(task))
             except BaseException as error:
-                slot.put(error)
+                reply.put(error)
 
 
-def may_join() -> bool:
-    """The collector can close a loop on any thread, also one that the others are waiting for."""
+def can_join_threads() -> bool:
+    """Return whether the current thread can wait for barstore's threads without a deadlock.
+
+    The garbage collector can close a loop on any thread, also on one that the others wait for.
+    """
     return not threading.current_thread().name.startswith("barstore-")
 
 
 def _use_one_core() -> None:
-    """Or each thread would start an OpenMP team of its own, and spin on the model's cores.
+    """Keep torch from starting OpenMP threads for this thread, which would slow the model down.
 
-    OpenMP's setting is per thread. `torch.set_num_threads` would reach the user's later ones too.
+    OpenMP's setting is per thread. `torch.set_num_threads` would also affect the user's threads.
     """
-    torch.get_num_threads()  # torch sets its own number on a thread's first call
+    torch.get_num_threads()  # torch applies its own setting at a thread's first call
     with suppress(OSError, AttributeError):
         ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)

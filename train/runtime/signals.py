@@ -1,4 +1,4 @@
-"""Letting Ctrl-C wait for the end of a step, where the weights and the optimiser agree."""
+"""Delay Ctrl-C until a step has ended, when the weights and the optimiser are consistent."""
 
 import signal
 import threading
@@ -9,7 +9,10 @@ from typing import Any
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """SIGINT and SIGTERM go to the list, and take effect after the block. A second acts at once."""
+    """Delay SIGINT and SIGTERM until the block ends, and yield the list of signals caught.
+
+    A second signal takes effect at once. Outside the main thread, nothing is delayed.
+    """
     caught: list[int] = []
     handlers: dict[int, Any] = {}
 

@@ -1,1 +1,1 @@
-"""Choose the order of the windows."""
+"""Choose the order of the windows. samplers.py explains how to add a sampler."""

@@ -7,44 +7,42 @@ from numpy.typing import ArrayLike, NDArray
 
 from barstore.errors import SettingsError
 from barstore.options import number, parsed
-from barstore.train.dataset.window_dataset import Windows, as_windows
-
-Weights = NDArray[np.float64]
+from barstore.train.dataset.window_dataset import DatasetOrSubset, as_window_dataset
 
 
-def recency_weights(dataset: Windows, half_life: float) -> Weights:
-    """1 on the dataset's last day, and half as much for every `half_life` trading days before."""
-    half_life = parsed("half_life", half_life, number(0.01, 1e6))
-    windows = as_windows(dataset)
-    dates = windows.store.entries.date
-    # The store's days, not the dataset's: a thin subset does not make the past more recent.
-    every_day = np.arange(dates[0], dates[-1] + 2, dtype=dates.dtype)
-    traded = np.cumsum(np.diff(dates.searchsorted(every_day)) > 0, dtype=np.int32)
-    days = np.concatenate([traded[own - dates[0]] for own in windows.pieces(dates)])
-    weights: Weights = np.exp2(np.arange(-days.max(), 1) / half_life)[days]
-    return weights
+def recency_weights(dataset: DatasetOrSubset, half_life: float) -> NDArray[np.float64]:
+    """Return weights that are 1 on the dataset's last day and halve every `half_life` days before.
 
-
-def balanced_weights(dataset: Windows, edges: Sequence[float] = (0.0,)) -> Weights:
-    """Makes each class of labels equally likely. A label on an edge is in the class below it.
-
-    The default has two classes: up, and flat or down. A window without a label weighs nothing.
+    The days counted are the store's trading days, also where the dataset has no window.
     """
-    bounds = parsed("edges", edges, _rising)
-    windows = as_windows(dataset)
-    classes = np.concatenate(
-        [
-            np.where(np.isnan(labels), 0, 1 + bounds.searchsorted(labels))
-            for labels in windows.pieces(windows.label_column)
-        ]
-    )
-    by_class = 1 / np.maximum(np.bincount(classes), 1)
+    half_life = parsed("half_life", half_life, number(0.01, 1e6))
+    dataset = as_window_dataset(dataset)
+    dates = dataset.store.entries.date
+    calendar_days = np.arange(dates[0], dates[-1] + 2, dtype=dates.dtype)
+    trading_day = np.cumsum(np.diff(dates.searchsorted(calendar_days)) > 0, dtype=np.int32)
+    days = np.concatenate([trading_day[part - dates[0]] for part in dataset.values_in_parts(dates)])
+    by_day: NDArray[np.float64] = np.exp2(np.arange(-days.max(), 1) / half_life)
+    return by_day[days]
+
+
+def balanced_weights(
+    dataset: DatasetOrSubset, edges: Sequence[float] = (0.0,)
+) -> NDArray[np.float64]:
+    """Return weights that make each class of labels equally likely.
+
+    `edges` separate the classes, and a label on an edge is in the lower class. The default gives
+    two classes: up, and flat or down. A window without a label gets the weight 0.
+    """
+    bounds = parsed("edges", edges, _parse_edges)
+    dataset = as_window_dataset(dataset)
+    parts = dataset.values_in_parts(dataset.label_column)
+    classes = np.concatenate([np.where(np.isnan(y), 0, 1 + bounds.searchsorted(y)) for y in parts])
+    by_class: NDArray[np.float64] = 1 / np.maximum(np.bincount(classes), 1)
     by_class[0] = 0
-    weights: Weights = by_class[classes]
-    return weights
+    return by_class[classes]
 
 
-def _rising(value: ArrayLike) -> Weights:
+def _parse_edges(value: ArrayLike) -> NDArray[np.float64]:
     try:
         edges = np.array(value, np.float64, ndmin=1)
     except (TypeError, ValueError):
@@ -54,22 +52,25 @@ def _rising(value: ArrayLike) -> Weights:
     return edges
 
 
-def running_shares(weights: ArrayLike, count: int) -> Weights:
-    """In float64, which still tells neighbours apart where float32 stops, at 2**24 items."""
+def cumulative_probabilities(weights: ArrayLike, count: int) -> NDArray[np.float64]:
+    """Check the weights of `count` items, and return their running sums, scaled to end in 1.
+
+    The sums are float64, because float32 cannot tell neighbours apart beyond 2**24 items.
+    """
     try:
-        totals = np.asarray(weights).astype(np.float64, casting="same_kind")
+        sums = np.asarray(weights).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError) as error:
         raise SettingsError(f"weights must be numbers, one for each window ({error})") from None
-    if totals.shape != (count,):
+    if sums.shape != (count,):
         raise SettingsError(
-            f"weights have the shape {totals.shape}, and the dataset has {count:,} windows; give "
-            "one for each. Those for all of `store.index` are cut with weights[dataset.indices]"
+            f"weights have the shape {sums.shape}, and the dataset has {count:,} windows; give one "
+            "for each. If you have one for each row of store.index, pass weights[dataset.indices]"
         )
-    if len(bad := np.flatnonzero(~((totals >= 0) & (totals < np.inf)))):
-        raise SettingsError(f"weight {bad[0]} is {totals[bad[0]]}; make each finite and at least 0")
-    if not (largest := totals.max()):
+    if len(bad := np.flatnonzero(~((sums >= 0) & (sums < np.inf)))):
+        raise SettingsError(f"weight {bad[0]} is {sums[bad[0]]}; make each finite and at least 0")
+    if not (largest := sums.max()):
         raise SettingsError("every weight is 0; make at least one positive")
-    totals /= largest
-    np.cumsum(totals, out=totals)
-    totals /= totals[-1]
-    return totals
+    sums /= largest  # so that the sum cannot overflow
+    np.cumsum(sums, out=sums)
+    sums /= sums[-1]
+    return sums

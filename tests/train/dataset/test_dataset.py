@@ -17,14 +17,14 @@ from markets import assert_is_from, flat, minutes, numbers
 def test_a_dataset_holds_its_splits_labelled_windows(keyed_store):
     store = keyed_store
     for split in ("train", "valid"):
-        own = WindowDataset(store.path, split)
+        dataset = WindowDataset(store.path, split)
         expected = store.index[store.index["split"] == split].dropna()
-        assert own.indices.tolist() == expected.index.tolist()
-        x, y = own[len(own) - 1]
+        assert dataset.indices.tolist() == expected.index.tolist()
+        x, y = dataset[len(dataset) - 1]
         assert (x.shape, y.shape, x.dtype, y.dtype) == ((6, 3), (), torch.float32, torch.float32)
         assert_array_equal(x, store.windows(expected.index[-1:])[0])
         assert y == np.float32(expected["label"].iloc[-1])
-        assert torch.equal(own[-1][0], x)
+        assert torch.equal(dataset[-1][0], x)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def changing_the_first(samples):
         (lambda samples: default_collate([samples[0]]), [0]),
         (lambda samples: default_collate(samples + samples), [0, 1, 2] * 2),
         (lambda samples: default_collate(copy.copy(samples)), [0, 1, 2]),
-        (lambda samples: default_collate([own for own in samples if own["index"]]), [1, 2]),
+        (lambda samples: default_collate([one for one in samples if one["index"]]), [1, 2]),
     ],
 )
 def test_a_users_collate_gets_a_list_of_samples(keyed_store, collate_fn, expected):
@@ -123,7 +123,7 @@ def test_a_users_collate_gets_a_list_of_samples(keyed_store, collate_fn, expecte
 
 def test_samples_can_be_unzipped_and_sent_from_a_worker(keyed_store):
     dataset = WindowDataset(keyed_store)
-    samples = next(iter(DataLoader(dataset, 4, collate_fn=lambda own: own, num_workers=1)))
+    samples = next(iter(DataLoader(dataset, 4, collate_fn=lambda samples: samples, num_workers=1)))
     xs, ys = zip(*samples, strict=True)
     assert type(samples) is list
     torch.testing.assert_close((torch.stack(xs), torch.stack(ys)), dataset[:4], rtol=0, atol=0)
@@ -153,10 +153,13 @@ def test_subsets_work_with_either_loader(dataset):
     assert flat(numbers(both)) == dataset.indices.tolist() * 2
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_give_the_same_batches(dataset, method):
+@pytest.mark.parametrize(
+    ("method", "workers"),
+    [("fork", 2), ("spawn", 1), pytest.param("forkserver", 2, marks=pytest.mark.exhaustive)],
+)
+def test_workers_give_the_same_batches(dataset, method, workers):
     dataset[:10]  # its maps and buffers now exist
-    batches = list(DataLoader(dataset, 32, num_workers=2, multiprocessing_context=method))
+    batches = list(DataLoader(dataset, 32, num_workers=workers, multiprocessing_context=method))
     assert flat(numbers(batches)) == dataset.indices.tolist()
     for batch in batches:
         assert_is_from(dataset.store, batch)

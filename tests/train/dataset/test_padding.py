@@ -20,23 +20,23 @@ def store(request, build):
 
 
 def test_short_windows_are_padded_on_the_left_and_padding_is_no_statistic(store, device):
-    cells = np.array([1, 2, 1, 2, 4, 2, 4, 5, 10, 15])
-    assert_allclose([store.stats.mean[0], store.stats.std[0]], [cells.mean(), cells.std()])
+    values = np.array([1, 2, 1, 2, 4, 2, 4, 5, 10, 15])
+    assert_allclose([store.stats.mean[0], store.stats.std[0]], [values.mean(), values.std()])
     assert store.index["bars"].tolist() == [2, 3, 3, 2]
     dataset = barstore.WindowDataset(store, labelled=False)
     for [(x, _, mask)] in (barstore.loader(dataset, device=device), DataLoader(dataset, 4)):
         assert mask.int().tolist() == [[0, 1, 1], [1, 1, 1], [1, 1, 1], [0, 1, 1]]
         assert not x[~mask].any()
-        assert_allclose(x[mask][:, 0].cpu(), (cells - cells.mean()) / cells.std(), rtol=1e-6)
+        assert_allclose(x[mask][:, 0].cpu(), (values - values.mean()) / values.std(), rtol=1e-6)
 
 
 def test_the_mask_follows_a_shorter_lookback(build):
     store = build(BARS, lookback=4, min_lookback=1)
     dataset = barstore.WindowDataset(store, lookback=2, as_dict=True)
-    assert [own["mask"].tolist() for own in dataset] == [[0, 1], [1, 1], [1, 1], [0, 1]]
+    assert [item["mask"].tolist() for item in dataset] == [[0, 1], [1, 1], [1, 1], [0, 1]]
 
 
-def test_a_least_lookback_that_pads_nothing_changes_nothing(build):
+def test_a_min_lookback_that_pads_nothing_changes_nothing(build):
     plain, same = build(BARS, lookback=3), build(BARS, lookback=3, min_lookback=3)
     assert same.fingerprint == plain.fingerprint
     assert build(BARS, lookback=3, min_lookback=2).fingerprint != plain.fingerprint

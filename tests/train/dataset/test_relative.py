@@ -10,7 +10,7 @@ from barstore import BarstoreError
 from markets import days
 
 BARS = days(A=[10, 11, 12, 15], B=[200, 100, 400]).assign(
-    open=lambda own: own["close"] - 1, volume=range(7)
+    open=lambda bars: bars["close"] - 1, volume=range(7)
 )
 
 
@@ -31,14 +31,19 @@ def test_prices_are_relative_to_the_decision_close(build, device, cache):
 
 def test_only_the_named_features_change(build):
     store = build(BARS, lookback=2)
-    x, plain = (barstore.WindowDataset(store, relative=own)[0][0] for own in (["close"], False))
+    x, _ = barstore.WindowDataset(store, relative=["close"])[0]
+    plain, _ = barstore.WindowDataset(store)[0]
     assert_allclose(x[:, 0], [10 / 11 - 1, 0], atol=1e-5)
     assert torch.equal(x[:, 1:], plain[:, 1:])
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"clip": 3}, "--clip on close, open"), ({"features": "open"}, "needs close")],
+    [
+        ({"clip": 3}, "--clip on close, open"),
+        ({"log1p": "open,volume"}, "--clip on open;"),
+        ({"features": "open"}, "needs close"),
+    ],
 )
 def test_prices_that_cannot_be_recovered_are_refused(build, settings, message):
     with pytest.raises(BarstoreError, match=message):

@@ -37,13 +37,13 @@ def test_each_change_grows_to_its_amount(ones, epoch, strength):
     assert (ones[0] == 1).all()
 
 
-def test_mixup_blends_windows_and_labels_by_one_share(device):
+def test_mixup_blends_windows_and_labels_by_the_same_weight(device):
     x, labels = torch.eye(200, device=device)[..., None], torch.randn(200, device=device)
     mixed, mixed_labels = Augment(mixup=1, ramp=1)((x, labels), 0, 0)
-    shares = mixed[..., 0]
-    torch.testing.assert_close((shares * labels).sum(1), mixed_labels)
-    assert (shares.diagonal() >= 0.5).all()
-    assert shares.diagonal().mean().item() == pytest.approx(0.75, abs=0.04)
+    weights = mixed[..., 0]
+    torch.testing.assert_close((weights * labels).sum(1), mixed_labels)
+    assert (weights.diagonal() >= 0.5).all()
+    assert weights.diagonal().mean().item() == pytest.approx(0.75, abs=0.04)
     weak, _ = Augment(mixup=1, ramp=10)((x, labels), 0, 0)
     assert weak[..., 0].diagonal().mean() > 0.88
 
@@ -62,8 +62,8 @@ def test_padding_stays_zero_and_masked(ones):
 
 
 def test_it_is_a_function_of_seed_epoch_step_and_rank(ones):
-    def changed(seed, *place):
-        return Augment(seed=seed, ramp=1, jitter=1)(ones, *place)[0]
+    def changed(seed, *counters):
+        return Augment(seed=seed, ramp=1, jitter=1)(ones, *counters)[0]
 
     assert torch.equal(changed(0, 0, 0, 0), changed(0, 0, 0, 0))
     for other in torch.eye(4, dtype=torch.int64).tolist():
@@ -74,13 +74,13 @@ def test_persistent_workers_a_resumed_loader_and_a_whole_one_agree(dataset):
     augment, before = Augment(**EVERYTHING), contents(dataset.store)
     sampler = barstore.ShuffledSampler(dataset, 64)
     stock = DataLoader(dataset, batch_sampler=sampler, num_workers=2, persistent_workers=True)
-    whole, resumed = (
+    straight, resumed = (
         barstore.loader(dataset, 64, shuffle=True, augment=augment, device="cpu", cache="ram")
         for _ in range(2)
     )
     for epoch in range(3):
         expected = [augment(batch, epoch, step) for step, batch in enumerate(stock)]
-        torch.testing.assert_close(list(whole), expected, rtol=0, atol=0)
+        torch.testing.assert_close(list(straight), expected, rtol=0, atol=0)
         resumed.set_epoch(epoch, 3)
         torch.testing.assert_close(list(resumed), expected[3:], rtol=0, atol=0)
     assert not torch.equal(
@@ -109,10 +109,18 @@ def test_validation_is_never_augmented(keyed_store, split):
         barstore.loader(barstore.WindowDataset(keyed_store, split), augment=Augment(jitter=1))
 
 
+def test_a_dict_keeps_its_other_keys_and_their_order(ones):
+    changed = Augment(jitter=1)({"name": "A", "labels": ones[1], "x": ones[0]}, 0, 0)
+    assert (list(changed), changed["name"]) == (["name", "labels", "x"], "A")
+    assert not torch.equal(changed["x"], ones[0])
+
+
 def test_mistakes_are_explained(dataset):
     with pytest.raises(BarstoreError, match="time_mask must be a number from 0 to 1"):
         Augment(time_mask=2)
-    with pytest.raises(BarstoreError, match="takes a whole batch"):
-        Augment()(dataset[0], 0, 0)
+    x = dataset[:2]["x"]
+    for not_a_batch in (dataset[0], x, (x,), (x,) * 4, {"x": x}):
+        with pytest.raises(BarstoreError, match="takes a whole batch"):
+            Augment()(not_a_batch, 0, 0)
     with pytest.raises(BarstoreError, match="returned None"):
         Augment(custom=lambda *_: None)(dataset[:2], 0, 0)

@@ -1,4 +1,4 @@
-"""On a clock that only the tests advance."""
+"""Test `barstore.watch` with a fake clock, which only the tests advance."""
 
 import importlib
 import time
@@ -25,7 +25,7 @@ def clock(monkeypatch):
     return clock
 
 
-def run(clock, waits, step, **options):
+def watch_loop(clock, waits, step, **options):
     def batches():
         for number, wait in enumerate(waits):
             clock.ms += wait
@@ -39,7 +39,7 @@ def run(clock, waits, step, **options):
 
 
 def test_waits_and_steps_are_told_apart(clock, capsys):
-    watched = run(clock, [500, 1, 3], step=98)
+    watched = watch_loop(clock, [500, 1, 3], step=98)
     assert list(watched.wait_ms) == pytest.approx([500, 1, 3])
     report = watched.report()
     assert report.pop("advice") == []
@@ -55,12 +55,12 @@ def test_waits_and_steps_are_told_apart(clock, capsys):
             "gpu_memory_bytes": None,
         }
     )
-    assert "each waited 2.00 ms (2.0% of the time) and stepped 98.00 ms" in capsys.readouterr().err
+    assert "wait for data 2.00 ms (2.0% of the time), mean step 98.00 ms" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("wait", "step", "advised"), [(9, 999, 0), (11, 999, 1), (2, 2, 1)])
 def test_a_long_wait_gets_advice(clock, wait, step, advised, capsys):
-    run(clock, [wait] * 4, step)
+    watch_loop(clock, [wait] * 4, step)
     assert capsys.readouterr().err.count("barstore.loader(dataset)") == advised
 
 
@@ -88,7 +88,7 @@ def test_an_idle_gpu_gets_advice(clock, busy, advised, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "utilization", lambda _: busy)
     monkeypatch.setattr(torch.cuda, "device_memory_used", lambda _: 2 * 10**9)
-    run(clock, [0] * 9, step=100)
+    watch_loop(clock, [0] * 9, step=100)
     printed = capsys.readouterr().err
     assert f"GPU {busy}% busy, 2.0 GB in use" in printed
     assert ("the GPU idles" in printed) == advised
@@ -97,7 +97,7 @@ def test_an_idle_gpu_gets_advice(clock, busy, advised, monkeypatch, capsys):
 def test_a_gpu_that_cannot_be_read_does_not_end_the_loop(clock, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_memory_used", lambda _: __import__("no_such_nvml"))
-    assert "gpu extra" in run(clock, [0] * 9, step=100).report()["advice"][0]
+    assert "gpu extra" in watch_loop(clock, [0] * 9, step=100).report()["advice"][0]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -110,14 +110,14 @@ def test_a_real_gpu_is_read(dataset):
 
 
 def test_it_reports_every_so_often_and_when_left_early(clock, capsys):
-    run(clock, [0] * 5, step=1, every=2)
+    watch_loop(clock, [0] * 5, step=1, every=2)
     assert [line.split()[1] for line in capsys.readouterr().err.splitlines()] == ["2", "4", "5"]
     for _ in barstore.watch(range(9)):
         break
     assert "1 batch," in capsys.readouterr().err
 
 
-def test_it_stands_in_for_its_loader(dataset):
+def test_it_has_the_length_and_the_attributes_of_its_loader(dataset):
     watched = barstore.watch(loader := barstore.loader(dataset, 64), quiet=True)
     with pytest.raises(barstore.BarstoreError, match="no batch has been watched"):
         watched.report()

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 SEVERAL = """
 import json, sys
 from barstore import train_model
-from barstore.cli.predict import score_to_file
-from barstore.train.ranks import joined
+from barstore.cli.model_commands.predict import score_to_file
+from barstore.train.runtime.distributed import joined
 from pathlib import Path
 with joined(True):
     for job in json.loads(sys.argv[1]):

@@ -2,7 +2,7 @@ import json
 import mmap
 import threading
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pytest
@@ -33,22 +33,28 @@ UNWEIGHTED = {name: partial(kind, batch_size=16) for name, kind in SIZED.items()
     "days": DaySampler,
     "times": partial(DaySampler, by_time=True),
 }
-ALL = UNWEIGHTED | {
-    "weighted": lambda dataset, **more: WeightedSampler(
-        dataset, 16, weights=np.arange(len(dataset)), **more
+SAMPLERS = UNWEIGHTED | {
+    "weighted": lambda dataset, **settings: WeightedSampler(
+        dataset, 16, weights=np.arange(len(dataset)), **settings
     )
 }
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
+def small_parts(monkeypatch):
     monkeypatch.setattr(dataset_module, "_ITEMS_AT_ONCE", 100)
 
 
 @pytest.mark.parametrize("kind", UNWEIGHTED)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("workers", [None, 0, 1, 3])
+@pytest.mark.parametrize(
+    ("ranks", "workers"),
+    [
+        *[(1, None), (2, None), (3, None), (1, 0), (2, 0), (3, 0), (1, 2)],
+        *(pytest.param(*pair, marks=pytest.mark.exhaustive) for pair in product([1, 2, 3], [1, 3])),
+    ],
+)
 def test_each_window_comes_once_an_epoch(dataset, kind, ranks, workers):
+    """`workers` is None for barstore's loader, and otherwise is given to torch's."""
     seen = []
     for rank in range(ranks):
         sampler = UNWEIGHTED[kind](dataset, rank=rank, world_size=ranks)
@@ -56,9 +62,9 @@ def test_each_window_comes_once_an_epoch(dataset, kind, ranks, workers):
             batches = barstore.loader(dataset, sampler=sampler)
         else:
             batches = DataLoader(dataset, batch_sampler=sampler, num_workers=workers)
-        own = numbers(batches)
-        assert len(own) == len(batches)
-        seen += flat(own)
+        windows = numbers(batches)
+        assert len(windows) == len(batches)
+        seen += flat(windows)
     assert sorted(seen) == dataset.indices.tolist()
 
 
@@ -67,46 +73,49 @@ def test_each_window_comes_once_an_epoch(dataset, kind, ranks, workers):
 def test_ranks_take_equally_many_steps_without_repeating_a_window(dataset, kind, ranks):
     for count in range(1, 40):
         subset = Subset(dataset, range(count))
-        own = [list(SIZED[kind](subset, 3, rank=n, world_size=ranks)) for n in range(ranks)]
-        assert sorted(flat(flat(own))) == list(range(count))
-        assert {len(batch) for batch in flat(own)} <= {1, 2, 3}
-        assert len(set(map(len, own))) == (1 if count >= ranks else 2)
+        by_rank = [list(SIZED[kind](subset, 3, rank=n, world_size=ranks)) for n in range(ranks)]
+        assert sorted(flat(flat(by_rank))) == list(range(count))
+        assert {len(batch) for batch in flat(by_rank)} <= {1, 2, 3}
+        assert len(set(map(len, by_rank))) == (1 if count >= ranks else 2)
 
 
-@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("kind", SAMPLERS)
 def test_drop_last_leaves_every_rank_the_same_steps(dataset, kind):
-    own = [list(ALL[kind](dataset, rank=n, world_size=5, drop_last=True)) for n in range(5)]
-    assert len(set(map(len, own))) == 1
-    assert len(own[0]) == len(ALL[kind](dataset, world_size=5)) - 1
-    assert kind in ("days", "times") or {len(batch) for batch in flat(own)} == {16}
+    by_rank = [
+        list(SAMPLERS[kind](dataset, rank=n, world_size=5, drop_last=True)) for n in range(5)
+    ]
+    assert len(set(map(len, by_rank))) == 1
+    assert len(by_rank[0]) == len(SAMPLERS[kind](dataset, world_size=5)) - 1
+    assert kind in ("days", "times") or {len(batch) for batch in flat(by_rank)} == {16}
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "weighted"])
 def test_two_ranks_see_what_one_would_at_twice_the_batch(dataset, kind):
-    whole = ALL[kind](dataset)
-    halves = [flat(ALL[kind](dataset, rank=rank, world_size=2)) for rank in (0, 1)]
-    order = flat(whole)
+    halves = [flat(SAMPLERS[kind](dataset, rank=rank, world_size=2)) for rank in (0, 1)]
+    order = flat(SAMPLERS[kind](dataset))
     assert halves == [order[::2], order[1::2]]
 
 
-@pytest.mark.parametrize("kind", sorted(ALL.keys() - {"ordered"}))
+@pytest.mark.parametrize("kind", sorted(SAMPLERS.keys() - {"ordered"}))
 def test_the_order_is_a_function_of_seed_and_epoch(dataset, kind):
-    one, same, other = (ALL[kind](dataset, seed=seed) for seed in (0, 0, 1))
+    one, same, other = (SAMPLERS[kind](dataset, seed=seed) for seed in (0, 0, 1))
     first, second = list(one), list(one)
     same.set_epoch(1)
     assert list(same) == second != first != list(other)
 
 
-@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("kind", SAMPLERS)
 @pytest.mark.parametrize("done", [0, 1, 7, "all", "all and the loop's end"])
 def test_a_resumed_run_equals_an_uninterrupted_one(dataset, kind, done):
-    def fresh():
-        return barstore.loader(dataset, sampler=ALL[kind](dataset, rank=1, world_size=2, seed=3))
+    def new_loader():
+        return barstore.loader(
+            dataset, sampler=SAMPLERS[kind](dataset, rank=1, world_size=2, seed=3)
+        )
 
-    whole, interrupted, resumed = fresh(), fresh(), fresh()
-    expected = [numbers(whole) for _ in range(3)]
+    straight, interrupted, resumed = new_loader(), new_loader(), new_loader()
+    expected = [numbers(straight) for _ in range(3)]
     seen = [numbers(interrupted)]
-    count = {"all": len(whole), "all and the loop's end": None}.get(done, done)
+    count = {"all": len(straight), "all and the loop's end": None}.get(done, done)
     seen.append(numbers(islice(interrupted, count)))
     state = json.loads(json.dumps(interrupted.state_dict()))
     resumed.load_state_dict(state)
@@ -140,8 +149,8 @@ def test_a_state_of_other_settings_is_refused_with_both_sides(dataset):
 
 
 @pytest.mark.parametrize("count", [2, 3, 16, 17, 1000, 99_991])
-def test_the_computed_shuffle_is_a_permutation_whose_stretches_agree(count, monkeypatch):
-    monkeypatch.setattr(permutations, "LISTED_UP_TO", 0)
+def test_the_computed_shuffle_is_a_permutation_whose_parts_agree(count, monkeypatch):
+    monkeypatch.setattr(permutations, "MAX_LISTED_ITEMS", 0)
     order = permutations.shuffled(count, 0, 0)
     items = order(range(count))
     assert sorted(items) == list(range(count))
@@ -149,20 +158,20 @@ def test_the_computed_shuffle_is_a_permutation_whose_stretches_agree(count, monk
 
 
 def test_the_computed_shuffle_is_well_mixed():
-    count = 2 * permutations.LISTED_UP_TO + 1
+    count = 2 * permutations.MAX_LISTED_ITEMS + 1
     items, later = (permutations.shuffled(count, 0, epoch)(range(count)) for epoch in (0, 1))
     for other in (np.arange(count), np.roll(items, 1), np.roll(items, 1449), later):
-        cells = np.bincount(items * 32 // count * 32 + other * 32 // count, minlength=1024)
-        assert ((cells - count / 1024) ** 2).sum() / (count / 1024) < 1150  # chi-squared, 961 df
+        counts = np.bincount(items * 32 // count * 32 + other * 32 // count, minlength=1024)
+        assert ((counts - count / 1024) ** 2).sum() / (count / 1024) < 1150  # chi-squared, 961 df
 
 
 @pytest.mark.parametrize(("by_time", "column"), [(False, "date"), (True, "time")])
 def test_a_day_batch_is_one_whole_day(dataset, by_time, column):
     mixed = Subset(dataset, np.random.default_rng(0).permutation(len(dataset)))
     groups = dataset.store.index.iloc[dataset.indices].groupby(column).groups.values()
-    for own in (dataset, mixed):
-        sampler = DaySampler(own, shuffle=False, by_time=by_time)
-        batches = numbers(DataLoader(own, batch_sampler=sampler))
+    for windows in (dataset, mixed):
+        sampler = DaySampler(windows, shuffle=False, by_time=by_time)
+        batches = numbers(DataLoader(windows, batch_sampler=sampler))
         assert [sorted(batch) for batch in batches] == [list(group) for group in groups]
 
 
@@ -178,7 +187,7 @@ def test_weights_work_beyond_two_to_the_24_windows():
     count = 2**24 + 1000
     given = np.ones(count, np.float32)
     given[-1] = count - 1
-    drawn = permutations.drawn(weights.running_shares(given, count), 0, 0)(range(400_000))
+    drawn = permutations.drawn(weights.cumulative_probabilities(given, count), 0, 0)(range(400_000))
     assert np.mean(drawn == count - 1) == pytest.approx(0.5, abs=0.005)
     assert 3 < np.count_nonzero((drawn >= 2**24) & (drawn < count - 1)) < 25  # 12 on average
 
@@ -194,7 +203,7 @@ def test_balance_gives_each_class_the_same_weight(keyed_store):
     labels = keyed_store.index["label"].to_numpy()[dataset.indices]
     given = barstore.balanced_weights(dataset, [-0.5, 3])
     classes = [labels <= -0.5, (labels > -0.5) & (labels <= 3), labels > 3, np.isnan(labels)]
-    assert_allclose([given[own].sum() for own in classes], [1, 1, 1, 0])
+    assert_allclose([given[members].sum() for members in classes], [1, 1, 1, 0])
 
 
 def test_blocks_are_read_a_buffer_at_a_time_and_hinted_first(dataset, monkeypatch):
@@ -229,15 +238,15 @@ def test_the_kernel_accepts_the_hints_and_the_data_stays(dataset, monkeypatch):
 
     monkeypatch.setattr(page_cache, "_libc", Spy)
     before = dataset[:]["x"].clone()
-    list(ALL["blocks"](dataset))
+    list(SAMPLERS["blocks"](dataset))
     for advice in (mmap.MADV_WILLNEED, mmap.MADV_DONTNEED):
-        assert {result for own, result in calls if own == advice} == {0}
+        assert {result for given, result in calls if given == advice} == {0}
     assert torch.equal(dataset[:]["x"], before)
 
 
 def test_leaving_a_block_sampler_early_leaks_no_thread(dataset):
     before = threading.enumerate()
-    for _ in ALL["blocks"](dataset):
+    for _ in SAMPLERS["blocks"](dataset):
         assert threading.enumerate() != before
         break
     assert threading.enumerate() == before
