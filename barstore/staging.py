@@ -1,4 +1,8 @@
-"""The hidden folder in which a store is written: its lock, its leftovers, and its publication."""
+"""Write a folder so that it is either complete or absent, and keep the work of a killed command.
+
+A command locks a hidden staging folder beside its destination and writes the result there. The
+result is synced and then renamed to the destination. docs/format.md describes the steps.
+"""
 
 import ctypes
 import os
@@ -10,16 +14,22 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from barstore.atomic_write import MANIFEST, staging_path, sync, writing
+from filelock import lock_descriptor
+
+from barstore.atomic_write import MANIFEST, parent_folders, staging_path, sync, writing
 from barstore.errors import BarstoreError, BarstoreWarning, OutputError, RemoteError
 from barstore.formatting import size
 
 WORTH_KEEPING_SECONDS = 10
-"""Work that took less is removed after an interruption, and simply done again."""
+"""Work that took less time than this is deleted after an interruption, and simply done again."""
 
 
 class StagingFolder:
-    """`result` becomes the store. `work` holds scratch files, and `key` says what they are for."""
+    """The hidden folder in which `target` is written.
+
+    Its subfolder `result` becomes the target, and `work` holds scratch files and checkpoints.
+    `resumed` says whether they were kept from an earlier attempt.
+    """
 
     def __init__(self, target: Path) -> None:
         self.target, self.folder = target, staging_path(target)
@@ -30,7 +40,10 @@ class StagingFolder:
         self.resumed = False
 
     def start(self, key: str | None) -> None:
-        """Keeps the work of an earlier attempt only if it has this key."""
+        """Begin an attempt. Keep an earlier attempt's work only if it had the same `key`.
+
+        The key identifies the inputs and the settings. With None, work is never reused.
+        """
         self.resumed = key is not None and self._key.exists() and self._key.read_text() == key
         if not self.resumed:
             self.clear()
@@ -41,20 +54,22 @@ class StagingFolder:
         self.work.mkdir(exist_ok=True)
 
     def clear(self) -> None:
-        self._key.unlink(missing_ok=True)  # first, so that half-removed work is never trusted
+        """Delete the work of any earlier attempt."""
+        self._key.unlink(missing_ok=True)  # first, so that half-deleted work is never reused
         for folder in (self.result, self.work, self._old):
             if folder.exists():
                 shutil.rmtree(folder)
 
     def just_published(self, fingerprint: str) -> bool:
-        """Whether an attempt was cut off after it had put this store in place."""
+        """Return whether an attempt published this store and was killed before it cleaned up."""
         return self._published.exists() and self._published.read_text() == fingerprint
 
     def publish(self, fingerprint: str, files: Iterable[str]) -> None:
+        """Sync the manifest and `files` in `result`, and put that folder in the target's place."""
         for path in (*(self.result / name for name in (*files, MANIFEST)), self.result):
             sync(path)
         self._published.write_text(fingerprint)
-        self._key.unlink(missing_ok=True)  # `result` is about to hold the previous store
+        self._key.unlink(missing_ok=True)  # after an exchange, `result` holds the previous store
         if not self.target.exists():
             self.result.rename(self.target)
         elif not exchange(self.result, self.target):
@@ -66,22 +81,24 @@ class StagingFolder:
         sync(self.target.parent)
 
     def restore(self) -> None:
-        """Undoes the first of two renames, if the second never came."""
+        """Put the previous store back if `publish` was interrupted between its two renames."""
         if self._old.exists() and not self.target.exists():
             self._old.rename(self.target)
 
     def is_worth_keeping(self, error: BaseException) -> bool:
-        if self._started is None:  # any work here is an earlier attempt's
+        """Return whether to keep the work for another attempt after `error`, and tell the user."""
+        if self._started is None:  # any work here belongs to an earlier attempt
             return self._key.exists() or self._published.exists()
-        long = self.resumed or time.monotonic() - self._started >= WORTH_KEEPING_SECONDS
-        passing = isinstance(error, OutputError | RemoteError)
-        bad_input = isinstance(error, BarstoreError) and not passing
-        if keep := long and not bad_input and self._key.exists():
+        took_long = self.resumed or time.monotonic() - self._started >= WORTH_KEEPING_SECONDS
+        is_temporary = isinstance(error, OutputError | RemoteError)
+        would_fail_again = isinstance(error, BarstoreError) and not is_temporary
+        if keep := took_long and not would_fail_again and self._key.exists():
             message = f"the work so far is in {self.folder}; run the same command again to use it"
             warnings.warn(message, BarstoreWarning, stacklevel=1)
         return keep
 
     def remove(self) -> None:
+        """Delete the staging folder, after restoring the previous store if that is needed."""
         self.restore()
         self.clear()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -89,36 +106,36 @@ class StagingFolder:
 
 @contextmanager
 def staging_folder(out: Path) -> Iterator[StagingFolder]:
-    """The sole right to write `out`. Nothing stays of a draft that ends well."""
-    draft = StagingFolder(Path(os.path.realpath(out)))
-    with writing(out):
-        created = [folder for folder in draft.target.parents if not folder.exists()]
+    """Lock and yield the staging folder of `out`. Raise OutputError if another writer has it.
+
+    The folder is deleted at the end, unless the block raises and the work can be resumed.
+    """
+    staging = StagingFolder(Path(os.path.realpath(out)))
+    with writing(out), parent_folders(staging.target), _locked(staging.folder, out):
         try:
-            with _locked(draft.folder, out):
-                try:
-                    draft.restore()
-                    for litter in draft.folder.glob(".sql.*"):
-                        shutil.rmtree(litter)
-                    yield draft
-                except BaseException as error:
-                    with suppress(OSError):
-                        if not draft.is_worth_keeping(error):
-                            draft.remove()
-                    raise
-                draft.remove()
-        finally:
+            staging.restore()
+            for leftover in staging.folder.glob(".sql.*"):  # scratch files of a killed --sql
+                shutil.rmtree(leftover)
+            yield staging
+        except BaseException as error:
             with suppress(OSError):
-                for folder in created:
-                    folder.rmdir()
+                if not staging.is_worth_keeping(error):
+                    staging.remove()
+            raise
+        staging.remove()
 
 
 @contextmanager
 def _locked(folder: Path, out: Path) -> Iterator[None]:
-    """By the operating system, so that the lock of a dead process is gone with it."""
+    """Create `folder` and lock it. The operating system frees the lock if the process dies.
+
+    A writer that finishes deletes the folder with its lock file, and may do so between any two
+    steps here. So opening is retried, and a lock on a deleted file does not count.
+    """
     while True:
         folder.parent.mkdir(parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
-        # Checkpoints are pickles, so nobody else may have put them there.
+        # Checkpoints are pickles, which can run code, so nobody else may have put them there.
         if folder.is_symlink() or (os.name == "posix" and folder.stat().st_uid != os.geteuid()):
             raise OutputError(
                 f"{folder} is another user's; have it removed, or choose another path"
@@ -135,34 +152,27 @@ def _locked(folder: Path, out: Path) -> Iterator[None]:
 
 
 def _try_lock(descriptor: int) -> bool:
+    """Return False if another writer holds the lock. Warn if the filesystem cannot lock."""
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
+        return lock_descriptor(descriptor, blocking=False)
     except OSError:
-        message = "this filesystem has no locks, so see that nothing else writes the store"
+        message = "this filesystem has no locks, so make sure that nothing else writes the store"
         warnings.warn(message, BarstoreWarning, stacklevel=1)
-    return True
+        return True
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """Swaps two folders in one step, where the system and the filesystem can."""
+    """Swap two folders in one atomic step. Return False if the system or filesystem cannot."""
     if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "renameat2"):
         return False
-    here, swap = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
-    return bool(libc.renameat2(here, bytes(first), here, bytes(second), swap) == 0)
+    at_cwd, swap = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    return bool(libc.renameat2(at_cwd, bytes(first), at_cwd, bytes(second), swap) == 0)
 
 
-def check_free_space(folder: Path, count: int, purpose: str) -> None:
-    if count > (free := shutil.disk_usage(folder).free):
+def check_free_space(folder: Path, needed_bytes: int, purpose: str) -> None:
+    """Raise OutputError if the disk of `folder` has too little room. `purpose` names the work."""
+    if needed_bytes > (free := shutil.disk_usage(folder).free):
         raise OutputError(
-            f"{purpose} needs {size(count)} more, and the disk of {folder} has {size(free)} free; "
-            "make room, or write to another disk"
+            f"{purpose} needs {size(needed_bytes)} more, and the disk of {folder} has "
+            f"{size(free)} free; make room, or write to another disk"
         )
