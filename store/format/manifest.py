@@ -1,4 +1,7 @@
-"""manifest.json: what a store holds and what made it. docs/format.md lists every key."""
+"""Read and write manifest.json, which says what a store holds and how it was built.
+
+docs/format.md lists every key, and `schema.py` gives their types.
+"""
 
 import json
 import math
@@ -8,23 +11,19 @@ from typing import Any, Self
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from barstore.atomic_write import MANIFEST, Artifact
-from barstore.store.format.index_layout import (
-    MAX_FEATURES,
-    MAX_LOOKBACK,
-    NEWEST_VERSION,
-    IndexLayout,
-)
-from barstore.store.format.schema import SHAPE, StoredSettings, misfit
+from barstore.store.base.units import Floats
+from barstore.store.format.index_layout import NEWEST_VERSION, IndexLayout
+from barstore.store.format.schema import ManifestSchema, StoredSettings, check_file_entries, convert
 
 DATA = "windows.f32"
 INDEX = "index.arrow"
 TAIL, HASHES, HASH_DAYS = "tail.arrow", "marks.u32", "marks.days"
 APPENDING = "appending"
-"""While this file is in a store, those that an append extends may be longer than they should."""
+"""While a store has this file, its GROWING files may be longer than its manifest says."""
 GROWING = (DATA, HASHES, HASH_DAYS)
+"""The files that an append extends. It replaces the others."""
 STORE = Artifact(
     noun="store",
     version=NEWEST_VERSION,
@@ -35,46 +34,57 @@ STORE = Artifact(
 ROW_TYPE = np.dtype("<f4")
 
 WINDOW_SETTINGS = ("features", "log1p", "lookback")
-"""The settings that, with the statistics, give the numbers in a window their meaning."""
+"""Together with the statistics, these settings define what the numbers in a window mean."""
 
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """What each feature was normalised with, after log1p: the centre and the scale."""
+    """The normalisation statistics, with one value per feature in each array.
 
-    mean: NDArray[np.float64]
-    std: NDArray[np.float64]
-    fill: NDArray[np.float64] | None = None  # the means, where the centres are something else
-    spread: NDArray[np.float64] | None = None  # and the deviations
-    clip: NDArray[np.float64] | None = None  # infinite for a feature without a limit
+    A stored value is `(x - mean) / std`, where `x` is taken after log1p.
+    """
+
+    mean: Floats
+    """The centre. It is the mean only for a z-score."""
+    std: Floats
+    """The scale. It is the standard deviation only for a z-score."""
+    fill: Floats | None = None
+    """The true means, if any feature is not a z-score. `--missing mean` fills with them."""
+    spread: Floats | None = None
+    """The true standard deviations, if any feature is not a z-score."""
+    clip: Floats | None = None
+    """The limits of `--clip`, infinite for a feature that has none."""
 
     @classmethod
     def of(cls, saved: dict[str, list[float]]) -> Self:
-        fill, spread, clip = (
-            np.array(saved[key], float) if key in saved else None
-            for key in ("fill", "spread", "clip")
-        )
-        clip = clip if clip is None else np.where(np.isnan(clip), np.inf, clip)
-        return cls(
-            np.array(saved["mean"], float), np.array(saved["std"], float), fill, spread, clip
-        )
+        """Return the statistics in a manifest's `stats`."""
+        names = [entry.name for entry in fields(cls) if entry.name in saved]
+        arrays = {name: np.array(saved[name], float) for name in names}
+        if "clip" in arrays:
+            arrays["clip"][np.isnan(arrays["clip"])] = np.inf
+        return cls(**arrays)
 
     @property
-    def moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The training cells' mean and deviation, whatever they were normalised with."""
-        return (
-            (self.mean, self.std)
-            if self.fill is None or self.spread is None
-            else (self.fill, self.spread)
-        )
+    def moments(self) -> tuple[Floats, Floats]:
+        """The true mean and standard deviation of the training values, for any normaliser."""
+        if self.fill is None or self.spread is None:
+            return self.mean, self.std
+        return self.fill, self.spread
 
     def to_json(self) -> dict[str, list[Any]]:
-        given = {key: own.tolist() for key, own in vars(self).items() if own is not None}
-        return {key: [x if math.isfinite(x) else None for x in own] for key, own in given.items()}
+        """Return the statistics as a manifest stores them, with null for an infinite limit."""
+        lists = {key: array.tolist() for key, array in vars(self).items() if array is not None}
+        return {key: [x if math.isfinite(x) else None for x in lists[key]] for key in lists}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """The content of a store's manifest.json.
+
+    The dicts are kept exactly as they were read, with any unknown keys, because the checksum and
+    the fingerprint are computed from them. Use `Store.settings` to look up a setting.
+    """
+
     format_version: int
     barstore_version: str
     fingerprint: str
@@ -88,60 +98,48 @@ class Manifest:
 
     @property
     def layout(self) -> IndexLayout:
-        return IndexLayout.of(self.settings)
+        """The optional columns of the store's index."""
+        return StoredSettings.from_json(self.settings).layout
 
     def write(self, folder: Path) -> None:
+        """Write manifest.json into `folder`."""
         STORE.write_manifest(folder / MANIFEST, vars(self))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read and check the manifest of the store in `folder`. Raise DamageError if invalid."""
         body = STORE.read_manifest(folder)
         try:
-            manifest = cls(**{entry.name: body[entry.name] for entry in fields(cls)})
-            problem = manifest._problem()
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            problem = f"lacks a key or has a wrong one ({error})"
-        if problem:
-            raise STORE.damaged(folder, f"{MANIFEST} {problem}")
-        return manifest
+            _check(body)
+        except ValueError as error:
+            raise STORE.damaged(folder, f"{MANIFEST} {error}") from None
+        return cls(**{entry.name: body[entry.name] for entry in fields(cls)})
 
-    def _problem(self) -> str | None:
-        if wrong := misfit(vars(self), SHAPE):
-            return f"lacks {wrong.lstrip('.')!r}, or has the wrong kind of value there"
-        if problem := _settings_problem(self.settings) or self._files_problem():
-            return problem
-        if self.windows < 1:
-            return "has no windows"
-        Stats.of(self.stats)
-        StoredSettings.from_json(self.settings)
-        width, lookback = len(self.settings["features"]), self.settings["lookback"]
-        mean, std = self.stats["mean"], self.stats["std"]
-        if not width or any(len(own) != width for own in self.stats.values()):
-            return "does not have one mean and one deviation per feature"
-        if not all(map(math.isfinite, mean + std)) or min(std) <= 0:
-            return "has statistics that cannot normalise"
-        if lookback > self.rows:
-            return f"has a lookback of {lookback!r} for {self.rows} rows"
-        if self.format_version != (3 if TAIL in self.files else self.layout.version_without_tail):
-            return f"has settings that are not those of format version {self.format_version}"
-        if self.files[DATA]["bytes"] != self.rows * width * ROW_TYPE.itemsize:
-            return f"gives {DATA} a size that is not its rows times its features"
-        return None
 
-    def _files_problem(self) -> str | None:
-        """Only these names are ever opened, so a manifest cannot point outside its folder."""
-        if set(self.files) not in ({DATA, INDEX}, {DATA, INDEX, TAIL, HASHES, HASH_DAYS}):
-            return "lists other files than a store's"
-        for name, entry in self.files.items():
-            size, block = entry["bytes"], entry["block_bytes"]
-            if size < 0 or not 1 <= block < 2**31:
-                return f"gives {name} an impossible size"
-            if len(entry["xxh3_64"]) != -(-size // block):
-                return f"does not have one checksum for each block of {name}"
-        return None
+def _check(body: dict[str, Any]) -> None:
+    """Raise ValueError if a key of a manifest is missing, invalid, or contradicts another."""
+    manifest = convert(body, ManifestSchema)
+    settings, files, rows = manifest.settings, manifest.files, manifest.rows
+    # Only these names are ever opened, so a manifest cannot point outside its folder.
+    if files.keys() not in ({DATA, INDEX}, {DATA, INDEX, TAIL, HASHES, HASH_DAYS}):
+        raise ValueError("lists other files than a store's")
+    check_file_entries(files)
+    if absent := {"total", "bars"} - manifest.report.source_rows.keys():
+        raise ValueError(f"lacks the key `report.source_rows.{min(absent)}`")
+    for key, values in convert(body["stats"], dict[str, list[float | None]], "stats").items():
+        if len(values) != len(settings.features):
+            raise ValueError(f"has {len(values)} values in `stats.{key}`, not one per feature")
+    if settings.lookback > rows:
+        raise ValueError(f"has a lookback of {settings.lookback} for {rows} rows")
+    version = body["format_version"]
+    if version != (3 if TAIL in files else settings.layout.version_without_tail):
+        raise ValueError(f"has settings that are not those of format version {version}")
+    if files[DATA]["bytes"] != rows * len(settings.features) * ROW_TYPE.itemsize:
+        raise ValueError(f"gives {DATA} a size that is not its rows times its features")
 
 
 def size_problem(folder: Path, manifest: Manifest, name: str) -> str | None:
+    """Return what is wrong if a store's file is missing or has the wrong size, or else None."""
     if not (folder / name).is_file():
         return f"{name} is missing"
     found, wanted = (folder / name).stat().st_size, manifest.files[name]["bytes"]
@@ -150,22 +148,13 @@ def size_problem(folder: Path, manifest: Manifest, name: str) -> str | None:
     return f"{name} has {found:,} bytes instead of {wanted:,}"
 
 
-def _settings_problem(settings: dict[str, Any]) -> str | None:
-    if len(settings["features"]) > MAX_FEATURES:
-        return f"has more than {MAX_FEATURES:,} features"
-    horizons = IndexLayout.of(settings).horizons
-    numbers = [*horizons, settings["every"] or 1, settings["lookback"]]
-    if not 1 <= len(horizons) <= 16 or min(numbers) < 1 or max(numbers) >= 2**31:
-        return "has an impossible lookback, horizon or beat"
-    if settings["lookback"] > MAX_LOOKBACK:
-        return f"has a lookback above {MAX_LOOKBACK:,}"
-    return None
-
-
 def fingerprint(
     settings: dict[str, Any], stats: dict[str, list[float]], files: dict[str, dict[str, Any]]
 ) -> str:
-    """Names the content, and nothing of where it came from or how it was computed."""
+    """Return a hash of a store's windows, index and statistics.
+
+    It does not depend on the paths of the sources or on how the work was divided.
+    """
     content = [
         [settings[name] for name in WINDOW_SETTINGS],
         [stats["mean"], stats["std"]],

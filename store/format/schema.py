@@ -6,6 +6,7 @@ because older releases did not write it. Unknown keys are ignored.
 
 import re
 import reprlib
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -18,6 +19,8 @@ from barstore.store.format.label_kinds import LABEL_KINDS, LabelKind
 
 _T = TypeVar("_T")
 _Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_Counts = dict[str, int]
+_LARGEST = sys.float_info.max
 
 
 class StoredSettings(Struct, frozen=True, kw_only=True):
@@ -107,6 +110,78 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
         return f"the return over {span}{self.label_kind.entry_text}"
 
 
+class FileEntry(Struct):
+    """A file's size, and the checksum of each of its blocks."""
+
+    bytes: Annotated[int, Meta(ge=0)]
+    block_bytes: _Positive
+    xxh3_64: list[str]
+
+
+class _StatsSchema(Struct):
+    mean: list[Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]]
+    std: list[Annotated[float, Meta(gt=0, le=_LARGEST)]]
+
+
+class _QualitySchema(Struct):
+    count: int
+    example: str | None = None
+
+
+class _ReportSchema(Struct):
+    files: int
+    time_column: str
+    instrument_column: str
+    instruments: int
+    days: int
+    first_day: str
+    last_day: str
+    source_rows: _Counts
+    decisions: int
+    left_out: _Counts
+    labelled: int
+    splits: _Counts
+    missing_cells: _Counts
+    clipped_cells: int
+    notes: list[str]
+    warnings: list[str]
+    bar_seconds: float | None = None
+    padded: int | None = None
+    quality: dict[str, _QualitySchema] | None = None
+    inputs: list[str] | None = None
+    fitted_until: str | None = None
+    appended_to: list[str] | None = None
+
+
+class _SourceSchema(Struct):
+    path: str
+    bytes: int | None = None
+    modified_ns: int | None = None
+
+
+class ManifestSchema(Struct):
+    """The keys of a store's manifest. `check_file_entries` checks the values of `files`."""
+
+    barstore_version: str
+    fingerprint: str
+    windows: Annotated[int, Meta(ge=1)]
+    rows: int
+    settings: StoredSettings
+    stats: _StatsSchema
+    report: _ReportSchema
+    files: dict[str, Any]
+    sources: list[_SourceSchema]
+
+
+def check_file_entries(files: Mapping[str, Any]) -> list[FileEntry]:
+    """Return the entries of a manifest's `files`. Raise ValueError if one is invalid."""
+    entries = [convert(entry, FileEntry, f"files.{name}") for name, entry in files.items()]
+    for name, entry in zip(files, entries, strict=True):
+        if len(entry.xxh3_64) != -(-entry.bytes // entry.block_bytes):
+            raise ValueError(f"does not have one checksum for each block of {name}")
+    return entries
+
+
 def convert(raw: Any, schema: type[_T], name: str = "") -> _T:
     """Return parsed JSON as a `schema`. `name` is the key that holds `raw` in the manifest.
 
@@ -125,57 +200,3 @@ def convert(raw: Any, schema: type[_T], name: str = "") -> _T:
         raw = raw[int(step) if step.isdigit() else step]
     key = f"{name}{path}".lstrip(".")
     raise ValueError(f"has an invalid `{key}`: {reprlib.repr(raw)} ({reason})")
-
-
-_TEXT, _TEXTS, _NUMBER, _COUNTS = (str, None), ([str], None), (int, float), {...: int}
-_SETTINGS: dict[Any, Any] = {
-    "features": [str],
-    "log1p": [str],
-    **dict.fromkeys(("lookback", "embargo"), int),
-    **dict.fromkeys(("every", "min_lookback"), (int, None)),
-    **dict.fromkeys(("at", "normalise", "clip"), _TEXTS),
-    **dict.fromkeys(("valid_from", "test_from", "end", "stats_from", "sql"), _TEXT),
-    "horizon": (int, [int]),
-    "missing": ("ffill", "drop", "mean", "error"),
-    "label": ("close", "next-open", "vwap", None),
-}
-_REPORT: dict[Any, Any] = {
-    **dict.fromkeys(("files", "instruments", "days", "decisions"), int),
-    **dict.fromkeys(("labelled", "clipped_cells"), int),
-    **dict.fromkeys(("time_column", "instrument_column", "first_day", "last_day"), str),
-    **dict.fromkeys(("left_out", "splits", "missing_cells"), _COUNTS),
-    "notes": [str],
-    "warnings": [str],
-    **dict.fromkeys(("inputs", "appended_to"), _TEXTS),
-    "source_rows": {"total": int, "bars": int, ...: int},
-    "bar_seconds": (*_NUMBER, None),
-    "padded": (int, None),
-    "fitted_until": _TEXT,
-    "quality": ({...: {"count": int, "example": _TEXT}}, None),
-}
-SHAPE = {
-    **dict.fromkeys(("barstore_version", "fingerprint"), str),
-    **dict.fromkeys(("windows", "rows"), int),
-    "settings": _SETTINGS,
-    "stats": {"mean": [_NUMBER], "std": [_NUMBER], ...: [(*_NUMBER, None)]},
-    "report": _REPORT,
-    "files": {...: {"bytes": int, "block_bytes": int, "xxh3_64": [str]}},
-    "sources": [{"path": str, "bytes": (int, None), "modified_ns": (int, None)}],
-}
-
-
-def misfit(value: Any, shape: Any) -> str | None:
-    """The path of the first value that does not fit, such as ".report.days"."""
-    if isinstance(shape, tuple):
-        return None if any(misfit(value, own) is None for own in shape) else ""
-    if isinstance(shape, type):
-        return None if type(value) is shape else ""
-    if isinstance(shape, list) and isinstance(value, list):
-        parts = [(place, own, shape[0]) for place, own in enumerate(value)]
-    elif isinstance(shape, dict) and isinstance(value, dict):
-        keys = [own for own in (shape | value if ... in shape else shape) if own is not ...]
-        parts = [(key, value.get(key), shape.get(key, shape.get(...))) for key in keys]
-    else:
-        return None if value == shape else ""
-    paths = ((key, misfit(own, wanted)) for key, own, wanted in parts)
-    return next((f".{key}{path}" for key, path in paths if path is not None), None)
