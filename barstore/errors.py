@@ -1,22 +1,27 @@
-"""Every error that input can cause. A message says what is wrong, where, and what to do."""
+"""The errors and the warning that barstore raises for the user.
+
+Each message says what is wrong, where, and what to do.
+"""
 
 from typing import Any
 
 
 class BarstoreError(Exception):
+    """The base of all errors that input can cause. The command line exits with `exit_code`."""
+
     exit_code = 2
 
 
 class SettingsError(BarstoreError):
-    """A setting is malformed, or cannot work with the others."""
+    """A setting is malformed, or conflicts with another."""
 
 
 class InputError(BarstoreError):
-    """A file is absent, or does not hold what it should."""
+    """An input file is missing, or does not hold what it should."""
 
 
 class NoWindowError(InputError):
-    """The bars and the settings make no window."""
+    """The bars and the settings produce no window."""
 
     def __str__(self) -> str:
         return f"no window: {super().__str__()}"
@@ -27,7 +32,7 @@ class OutputError(BarstoreError):
 
 
 class RemoteError(BarstoreError):
-    """A cluster, an object store or another rank cannot be reached, or refuses."""
+    """A cluster, an object store or another rank cannot be reached, or rejects a request."""
 
 
 class WindowIndexError(BarstoreError, IndexError):
@@ -35,13 +40,13 @@ class WindowIndexError(BarstoreError, IndexError):
 
 
 class DamageError(BarstoreError):
-    """A store or a run is no longer what was written."""
+    """A store or a run has changed since it was written."""
 
     exit_code = 1
 
 
 class CheckError(DamageError):
-    """`verify` or `audit` found something. `facts` is what it would have returned."""
+    """`verify` or `audit` found a problem. `facts` is the result that it would have returned."""
 
     def __init__(self, message: str, facts: dict[str, Any] | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""A report as one HTML page that needs no other file, no script and no network."""
+"""Write a report as one HTML page that needs no other file, no script and no network."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ from barstore.errors import OutputError
 
 BLUE, ORANGE, GREEN, GREY = "#1f5fa8", "#c8601a", "#2e8b57", "#8a8f98"
 
-_MARK = '<meta name="generator" content="barstore">'
+_GENERATOR_TAG = '<meta name="generator" content="barstore">'
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2026; background: #fff;
        max-width: 1080px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -33,35 +33,40 @@ img { width: 100% } main > h1 { grid-column: 1 / -1; font-size: 1.25rem; margin:
 def write_page(
     out: Path,
     title: str,
-    doubts: Iterable[str],
+    warning_texts: Iterable[str],
     rows: Iterable[tuple[str, str]],
     charts: Iterable[str],
 ) -> None:
-    """`charts` are HTML, and all else is text."""
+    """Write a page with a title, warnings, a table of names and values, and charts.
+
+    `charts` are HTML, as `chart` returns it. Everything else is plain text and is escaped. An
+    existing file is replaced only if it is a barstore report.
+    """
     if out.suffix.lower() not in (".html", ".htm"):
         raise OutputError(f"--report {out} must end in .html")
     title = escape(title)
     page = [
-        f'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n{_MARK}',
+        f'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n{_GENERATOR_TAG}',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>",
-        *(f'<p class="warning">Warning: {escape(own)}.</p>' for own in doubts),
+        *(f'<p class="warning">Warning: {escape(text)}.</p>' for text in warning_texts),
         "<table>",
         *(f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in rows),
         "</table>\n<main>",
         *charts,
         "</main>\n</html>\n",
     ]
-    with staged_file(out) as draft:
-        if out.exists() and _MARK.encode() not in out.read_bytes()[:200]:
+    with staged_file(out) as partial:
+        if out.exists() and _GENERATOR_TAG.encode() not in out.read_bytes()[:200]:
             raise OutputError(f"{out} exists and is not a report; choose another --report")
-        draft.write_text("\n".join(page), "utf-8", "replace")
+        partial.write_text("\n".join(page), "utf-8", "replace")
 
 
 def chart(title: str, draw: Callable[[Axes], None]) -> str:
-    look: Any = {"date.converter": "concise", "svg.hashsalt": "barstore", "font.size": 9}
-    with matplotlib.rc_context(look | {"text.parse_math": False}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # titles are in the page, which has every font
+    """Return an HTML section with a title and the chart that `draw` plots, embedded as SVG."""
+    style: Any = {"date.converter": "concise", "svg.hashsalt": "barstore", "font.size": 9}
+    with matplotlib.rc_context(style | {"text.parse_math": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a character that the font lacks
         figure = Figure((5.4, 3.1), layout="constrained")
         axes = figure.subplots()
         axes.spines[["top", "right"]].set_visible(False)

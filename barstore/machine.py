@@ -1,4 +1,4 @@
-"""What this process may use of the machine."""
+"""Ask the operating system about this process: its cores, its memory and its rank."""
 
 import ctypes
 import os
@@ -7,18 +7,22 @@ from contextlib import suppress
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def release_free_memory() -> None:
-    """glibc keeps what other threads have freed, where this one cannot use it."""
+    """Return freed memory to the operating system.
+
+    glibc otherwise keeps the memory that one thread has freed, and other threads cannot use it.
+    """
     if sys.platform == "linux":
         with suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
 
 
 def pages_read_from_disk() -> int:
-    """Major page faults so far, or 0 where they are not counted."""
+    """Return this process's major page faults so far, or 0 where they are not counted."""
     if sys.platform == "win32":
         return 0
     import resource
@@ -27,7 +31,7 @@ def pages_read_from_disk() -> int:
 
 
 def launched_rank() -> tuple[int, int]:
-    """This process's rank and the number of ranks, as torchrun tells them."""
+    """Return this process's rank and the number of ranks under torchrun, or (0, 1) without it."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "TORCHELASTIC_RUN_ID"} <= os.environ.keys():
         return 0, 1
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

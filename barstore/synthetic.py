@@ -1,4 +1,4 @@
-"""A small made-up market in which one column foretells the next day's return."""
+"""Generate a small synthetic market in which one column predicts the next day's return."""
 
 from pathlib import Path
 
@@ -11,10 +11,10 @@ _MINUTES = np.r_[585:691:15, 795:901:15].astype("m8[m]")  # 09:45 to 11:30, 13:1
 
 
 def write_market(folder: Path, *, instruments: int, days: int, seed: int) -> list[str]:
-    """Write a file a day, and return the days.
+    """Create `folder`, write one Parquet file of bars per trading day, and return the dates.
 
-    Each instrument has a hidden buying pressure each day. Every bar's `imbalance` shows it
-    through heavy noise, and it moves the price on the day after.
+    Each instrument has a hidden buying pressure each day, which moves its price on the next day.
+    The `imbalance` of each bar is that pressure plus strong noise.
     """
     folder.mkdir()
     rng = np.random.default_rng(seed)

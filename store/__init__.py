@@ -1,1 +1,1 @@
-"""The store format. Needs numpy and pyarrow; never DuckDB or torch."""
+"""The store format on disk, and how to read it. Nothing here imports DuckDB or torch."""

@@ -1,4 +1,8 @@
-"""An opened store. Opening maps the files and checks their shape, without reading them."""
+"""Open a store and read its windows.
+
+Opening maps the files and checks their sizes and columns. It does not read their content, so it is
+quick for a store of any size.
+"""
 
 import datetime as dt
 import os
@@ -19,7 +23,6 @@ from barstore.formatting import listed
 from barstore.options import StrPath
 from barstore.store.base.flat_files import block_digest
 from barstore.store.format.index import Entries, map_index
-from barstore.store.format.index_layout import is_daily
 from barstore.store.format.manifest import (
     DATA,
     INDEX,
@@ -36,11 +39,16 @@ if TYPE_CHECKING:
 
 
 class Store:
-    """Normalised windows with their index. It pickles as its path, and maps again."""
+    """An open store: normalised windows, and an index with one entry per window.
+
+    `rows` is the mapped data file, of shape (rows, features). `table` is the mapped index as an
+    Arrow record batch, and `entries` the same as numpy arrays. `settings` has the build's options.
+    A Store is pickled as its path and fingerprint, and unpickling maps the files again.
+    """
 
     def __init__(self, path: StrPath) -> None:
         self.path: Path = path_of(path)
-        for tries_left in (2, 1, 0):  # an append or a rebuild may land while it is opened
+        for tries_left in (2, 1, 0):  # an append or a rebuild may replace it during this
             try:
                 self._open()
                 return
@@ -52,17 +60,17 @@ class Store:
         self.manifest = manifest = Manifest.read(self.path)
         self.settings = StoredSettings.from_json(manifest.settings)
         self.fingerprint: str = manifest.fingerprint
-        self.features: list[str] = list(manifest.settings["features"])
-        self.lookback: int = manifest.settings["lookback"]
-        self.horizons: list[int] = list(manifest.layout.horizons)
+        self.features: list[str] = list(self.settings.features)
+        self.lookback: int = self.settings.lookback
+        self.horizons: list[int] = list(self.settings.layout.horizons)
         self.stats = Stats.of(manifest.stats)
         self._files = {name: str(self.path / name) for name in STORE.files}
         try:
             self.rows, self.table = self._map()
-            self._stamps = {name: _stamp(file) for name, file in self._files.items()}
+            self._file_states = {name: _file_state(file) for name, file in self._files.items()}
         finally:
-            # A rebuild that lands between the steps above would pair its files with this manifest.
-            _expect(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
+            # A rebuild between the steps above would pair its files with the old manifest.
+            _check_fingerprint(self.path, Manifest.read(self.path).fingerprint, self.fingerprint)
         self.entries = Entries.of(self.table)
         self._by_start = windows_by_start(self.rows, self.lookback)
 
@@ -72,7 +80,7 @@ class Store:
                 raise STORE.damaged(self.path, problem)
         name = INDEX
         try:
-            table, _ = map_index(self.path / name, self.manifest.layout)
+            table, _ = map_index(self.path / name, self.settings.layout)
             name = DATA
             shape = (self.manifest.rows, len(self.features))
             rows = np.memmap(self.path / name, ROW_TYPE, "r", shape=shape)
@@ -93,46 +101,58 @@ class Store:
         return _reopen, (self.path, self.fingerprint)
 
     def check_not_replaced(self, *, or_appended: bool = False) -> None:
-        """Raise if the path now holds another store. The maps would still show this one."""
+        """Raise InputError if the path now holds another store. This object still reads the old.
+
+        The same store after an append counts as another only with `or_appended`.
+        """
         self.check_not_overwritten()
-        moved = any(_stamp(self._files[name]) != old for name, old in self._stamps.items())
-        if moved and (self.path / MANIFEST).exists():
+        changed = any(
+            _file_state(self._files[name]) != old for name, old in self._file_states.items()
+        )
+        if changed and (self.path / MANIFEST).exists():
             now = Manifest.read(self.path)
             if or_appended or self.fingerprint not in now.report.get("appended_to", ()):
-                _expect(self.path, now.fingerprint, self.fingerprint)
+                _check_fingerprint(self.path, now.fingerprint, self.fingerprint)
 
     def check_not_overwritten(self) -> None:
-        """Raise if the mapped files were written to, as by copying another store over them."""
-        for name, old in self._stamps.items():
-            new = _stamp(self._files[name])
+        """Raise InputError if a mapped file was changed in place, as by copying over it.
+
+        A new modification time is not enough, because users touch files to keep them on a scratch
+        disk. So the checksums decide. An append extends the data file over a long time, so only the
+        first and last block of a grown file are compared.
+        """
+        for name, old in self._file_states.items():
+            new = _file_state(self._files[name])
             if new != old and new.inode == old.inode:
-                # It may only have been touched, to keep a scratch disk from purging it. One that
-                # an append extends is written to for long, so only its two ends are compared.
                 entry = self.manifest.files[name]
                 blocks = range(len(entry["xxh3_64"]))
                 grown = name == DATA and new.size > entry["bytes"]
-                if (new.size != entry["bytes"] and not grown) or self.bad_blocks(
-                    name, {0, blocks[-1]} if grown else blocks
-                ):
+                resized = new.size != entry["bytes"] and not grown
+                if resized or self.bad_blocks(name, {0, blocks[-1]} if grown else blocks):
                     raise InputError(
                         f"{name} of the store {self.path} was overwritten while in use; open it "
                         "again, and replace stores by renaming, as `build --overwrite` does"
                     )
-                self._stamps[name] = new
+                self._file_states[name] = new
 
     def bad_blocks(self, name: str, blocks: Iterable[int]) -> list[int]:
-        entry = self.manifest.files[name]
-        return [
-            n for n in blocks if block_digest(self.path / name, n, entry) != entry["xxh3_64"][n]
-        ]
+        """Return the numbers among `blocks` at which the file `name` differs from its checksum."""
+        file, entry = self.path / name, self.manifest.files[name]
+        return [n for n in blocks if block_digest(file, n, entry) != entry["xxh3_64"][n]]
 
     def check_whole(self, name: str, first_block: int = 0) -> None:
-        """Before a file is made into another, whose fresh checksums would hide its damage."""
+        """Raise DamageError unless a file matches its checksums, from `first_block` on.
+
+        Call this before deriving a new file from it, whose new checksums would hide the damage.
+        """
         if self.bad_blocks(name, range(len(self.manifest.files[name]["xxh3_64"]))[first_block:]):
             raise STORE.damaged(self.path, f"{name} does not match its checksums")
 
     def check_entries(self) -> None:
-        """That the index's numbers are in range. That reads it, so opening does not."""
+        """Raise DamageError if a value in the index is out of range.
+
+        This reads the index, so opening a store does not do it.
+        """
         if self._entries_problem:
             raise STORE.damaged(self.path, f"{INDEX} {self._entries_problem}")
 
@@ -142,13 +162,16 @@ class Store:
 
     @cached_property
     def instruments(self) -> list[str]:
-        """Those with a window, sorted. An instrument's id is its place here."""
+        """The sorted names of the instruments that have a window. Ids are indices into this."""
         names: list[str] = self.table["instrument"].dictionary.to_pylist()
         return names
 
     @cached_property
     def index(self) -> "pd.DataFrame":
-        """One row per window: date, time, instrument, label, split; and what its settings add."""
+        """A DataFrame with one row per window: date, time, instrument, label and split.
+
+        A store with several horizons adds `label_N` for each, and a padded store adds `bars`.
+        """
         self.check_entries()
         columns = {
             "date": self.table["date"].cast(pa.timestamp("us")),
@@ -160,18 +183,18 @@ class Store:
         if len(self.horizons) > 1:
             for horizon, name in zip(self.horizons, self.entries.labels, strict=True):
                 columns[f"label_{horizon}"] = self.table[name]
-        if self.manifest.layout.padded:
+        if self.settings.layout.padded:
             columns["bars"] = self.table["bars"]
         frame: pd.DataFrame = pa.table(columns).to_pandas()
         return frame
 
     def windows(self, indices: ArrayLike | slice) -> NDArray[np.float32]:
-        """A fresh array of these windows, (n, lookback, features), made by one gather."""
+        """Return a copy of the windows at `indices`, of shape (n, lookback, features)."""
         starts = self.starts(window_numbers(indices, len(self)))
         return np.ascontiguousarray(self._by_start[starts])
 
     def starts(self, numbers: NDArray[np.intp]) -> NDArray[np.int64]:
-        """The first row of each of these windows, once it is safe to read them."""
+        """Return the first row of each of these windows, and check that they can be read."""
         self.check_not_overwritten()
         starts = np.asarray(self.entries.start[numbers])
         if starts.view(np.uint64).max(initial=0) >= len(self._by_start):
@@ -179,7 +202,7 @@ class Store:
         return starts
 
     def labels(self, horizon: int | None = None) -> NDArray[np.float64]:
-        """Every window's label at this horizon, or at the first. Mapped, and read only."""
+        """Return a read-only array of every window's label at `horizon`, by default the first."""
         if horizon is not None and horizon not in self.horizons:
             raise SettingsError(
                 f"{self.path} has no labels at horizon {horizon!r}, only at "
@@ -188,22 +211,24 @@ class Store:
         return list(self.entries.labels.values())[self.horizons.index(horizon) if horizon else 0]
 
     def between(self, start: dt.date | None, end: dt.date | None) -> range:
-        """The windows of these trading days, both included."""
+        """Return the window numbers of the trading days from `start` to `end`, both included."""
         days = self.entries.date
         bounds = np.array([start or dt.date.min, end or dt.date.max], "M8[D]").astype(days.dtype)
         return range(np.searchsorted(days, bounds[0]), np.searchsorted(days, bounds[1], "right"))
 
     @property
     def day_span(self) -> str:
+        """A phrase for error messages that gives the first and last trading day."""
         first, last = self.entries.date[[0, -1]].astype("M8[D]")
         return f"its days run from {first} to {last}"
 
     @property
     def daily(self) -> bool:
-        return is_daily(self.manifest.settings)
+        """Whether an instrument has at most one decision per trading day."""
+        return self.settings.is_daily
 
     def score_dates(self, numbers: NDArray[np.intp]) -> NDArray[np.datetime64]:
-        """The `date` of these windows' scores: the trading day if daily, else the decision time."""
+        """Return the `date` of these windows' scores: the day if daily, else the decision time."""
         if self.daily:
             return self.entries.date[numbers].astype("M8[D]").astype("M8[us]")
         return self.entries.time[numbers]
@@ -215,10 +240,12 @@ def open(path: StrPath) -> Store:
 
 
 def as_store(store: Store | StrPath) -> Store:
+    """Return `store` itself if it is open, and otherwise open that path."""
     return store if isinstance(store, Store) else Store(store)
 
 
 def path_of(store: Store | StrPath) -> Path:
+    """Return the absolute path of an open store, or of a path as the user gave it."""
     if isinstance(store, Store):
         return store.path
     path: Path = options.parsed("a store", store, options.path)
@@ -226,53 +253,59 @@ def path_of(store: Store | StrPath) -> Path:
 
 
 def windows_by_start(rows: NDArray[np.float32], lookback: int) -> NDArray[np.float32]:
-    """A view whose item i is the window that starts at row i."""
+    """Return a view of `rows` in which item i is the window that starts at row i."""
     return sliding_window_view(rows, lookback, axis=0).swapaxes(1, 2)
 
 
 def is_store(path: object) -> bool:
-    """Whether it is meant as one, whole or not."""
+    """Return whether `path` is a folder with a store's files, even if it is damaged."""
     if not isinstance(path, str | os.PathLike):
         return False
     return any(os.path.lexists(Path(path, name).expanduser()) for name in STORE.files)
 
 
 def window_numbers(indices: ArrayLike | slice, count: int) -> NDArray[np.intp]:
-    """Checked places among `count` windows. Negative ones count from the end."""
+    """Return integers, a slice or a boolean mask as an array of window numbers.
+
+    Negative numbers count from the end. Raise WindowIndexError for any outside `count` windows.
+    """
     if isinstance(indices, slice):
         return np.arange(*indices.indices(count))
     numbers = np.asarray(indices)
     if numbers.dtype == np.bool_ and numbers.shape == (count,):
         return np.flatnonzero(numbers)
     if numbers.size and numbers.dtype.kind not in "iu":
-        raise WindowIndexError(f"windows are chosen by whole numbers, not by {numbers.dtype}")
+        raise WindowIndexError(f"windows are chosen by integers, not by {numbers.dtype}")
     for number in (int(numbers.min()), int(numbers.max())) if numbers.size else ():
         if not -count <= number < count:
             raise WindowIndexError(f"there is no window {number}; they run from 0 to {count - 1}")
     return numbers.astype(np.intp, copy=False)
 
 
-class _Stamp(NamedTuple):
+class _FileState(NamedTuple):
+    """What `stat` says about a file. The defaults stand for a missing file."""
+
     inode: int | None = None
     size: int = 0
     modified_ns: int = 0
 
 
-def _stamp(file: str) -> _Stamp:
+def _file_state(file: str) -> _FileState:
     try:
-        status = os.stat(file)  # noqa: PTH116 (for every batch, and Path's takes twice as long)
+        status = os.stat(file)  # noqa: PTH116 (runs per batch; Path.stat is twice as slow)
     except OSError:
-        return _Stamp()
-    return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns)
+        return _FileState()
+    return _FileState(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def _reopen(path: Path, fingerprint: str) -> Store:
+    """Unpickle a Store. Existing pickles refer to this function by its name."""
     store = Store(path)
-    _expect(path, store.fingerprint, fingerprint)
+    _check_fingerprint(path, store.fingerprint, fingerprint)
     return store
 
 
-def _expect(path: Path, found: str, wanted: str) -> None:
+def _check_fingerprint(path: Path, found: str, wanted: str) -> None:
     if found != wanted:
         raise InputError(
             f"the store {path} was replaced while in use (its fingerprint was {wanted} and is "

@@ -1,4 +1,4 @@
-"""Which split a window is in."""
+"""Assign windows to train, valid or test, and purge those whose labels cross a boundary."""
 
 import datetime as dt
 from collections.abc import Mapping
@@ -16,12 +16,18 @@ from barstore.store.time.trading_days import TradingDays
 
 @dataclass(frozen=True)
 class Splitter:
-    splits: NDArray[np.int8]  # train, and those that follow it
-    starts: Ints  # the first time of each after train
-    purge_from: Ints  # for each split, the first exit time that purges one of its windows
+    """The split boundaries as times."""
+
+    splits: NDArray[np.int8]  # the splits in use, from train on, as indices into SPLITS
+    starts: Ints  # the first time of each split after train
+    purge_from: Ints  # for each split, the earliest exit time at which a window is purged
 
     @classmethod
     def of(cls, boundaries: Mapping[str, dt.date], embargo: int, days: TradingDays) -> Self:
+        """Return the splitter for the first day of each split after train.
+
+        `embargo` is the number of extra trading days to purge before each boundary.
+        """
         starts, purge_from = [], []
         for first in map(day_number, boundaries.values()):
             starts.append(days.begins(first))
@@ -32,11 +38,12 @@ class Splitter:
         return cls(splits, np.array(starts, np.int64), np.array([*purge_from, never]))
 
     def fitted(self, times: Ints) -> NDArray[np.bool_]:
-        """Which decisions lie before the first boundary."""
+        """Return a mask of the decisions before the first boundary, which the statistics use."""
         return times < int(self.starts.min(initial=np.iinfo(np.int64).max))
 
     def split(self, times: Ints, exit_times: Ints) -> NDArray[np.int8]:
+        """Return each window's split as an index into SPLITS, from its decision and exit times."""
         period = np.zeros(len(times), np.intp)
-        for start in self.starts:  # at most two, and quicker than a search
+        for start in self.starts:  # there are at most two, so this is faster than a binary search
             period += times >= start
         return np.where(exit_times >= self.purge_from[period], np.int8(PURGED), self.splits[period])

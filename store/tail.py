@@ -1,4 +1,7 @@
-"""tail.arrow: the last bars of each instrument, and all else that an append must remember."""
+"""Read and write tail.arrow: each instrument's last bars, and the state that an append needs.
+
+Times are in microseconds, as `store/time/clock.py` describes, and days are counted from 1970.
+"""
 
 import json
 from collections.abc import Iterator
@@ -20,107 +23,127 @@ from barstore.store.time.clock import Clock
 from barstore.store.time.trading_days import DayRule, TradingDays
 
 _KEYS = ("instrument", "time", "start", "bars")
+_READ_ERRORS = (ValueError, TypeError, KeyError, RecursionError, OSError, pa.ArrowException)
 
 
 class BarInterval(NamedTuple):
-    """Of the bars as the sources have them. A few new ones may not show it."""
+    """The length of the source's bars. It is stored because a few new bars may not reveal it."""
 
-    step: int
-    closed: bool  # one at the day's very start ends the day before
+    step: int  # in microseconds; 0 if unknown
+    closed: bool  # whether a bar stamped exactly at the start of a day belongs to the day before
 
 
 class TailRows(NamedTuple):
-    instrument: Ints  # a place in Memory.instruments
+    """A batch of the tail's bars, with one item per bar in each array."""
+
+    instrument: Ints  # an index into AppendState.instruments
     time: Ints
-    start: Ints  # of the bar's window, if that may yet change its label; or else -1
-    bars: Ints
-    values: list[Floats]
+    start: Ints  # the first row of the bar's window if its label may still change, or else -1
+    bars: Ints  # the rows of that window that are not padding, or -1
+    values: list[Floats]  # one array for each name in AppendState.values
 
 
 @dataclass(frozen=True, kw_only=True)
 class AppendState:
-    """Lists of numbers have one for each instrument."""
+    """What an append must know about the earlier bars, besides those in the tail.
 
-    instruments: list[str]  # in the order in which they first came
-    last_read: list[int]  # the time of its last bar as the sources have it
-    totals: list[int]  # its bars in market time, in the tail or not
+    It is stored as JSON in the tail's metadata. The field names are its keys, so they cannot
+    change.
+    """
+
+    instruments: list[str]
+    """All instruments that were read, in the order in which they first appeared."""
+    last_read: list[int]
+    """For each instrument, the time of its last bar as the sources gave it."""
+    totals: list[int]
+    """For each instrument, the number of all its bars after conversion to market time."""
     values: list[str]
+    """The names of the tail's value columns."""
     step: int
+    """The length of the source's bars: `BarInterval.step`."""
     closed: bool
+    """Whether a source bar exactly at the start of a day belongs to the day before."""
     zone: str | None
-    offsets: list[list[int]]  # the day, the offset, and the first and last time with it
+    """The time zone of the bars, or None if their timestamps are local."""
+    offsets: list[list[int]]
+    """The UTC offsets seen in timestamps, each as [UTC day, offset, first time, last time]."""
     day_start: int
+    """The time of day at which a trading day starts: `DayRule.start`."""
     day_closed: bool
+    """Whether a stored bar exactly at `day_start` belongs to the day before: `DayRule.closed`."""
     day_marks: list[int]
+    """The days and nights that have bars, as `DayRule.day_codes` encodes them."""
     known_days: list[int] | None
+    """The trading days, if there are night sessions and they are known: `DayRule.known`."""
     read_from: int | None
-    open_from: int  # when the last trading day began
-    settled: int  # windows before that
+    """With `--start`, a calendar day before which most instruments' bars were not read."""
+    open_from: int
+    """The time at which the last trading day began. More bars of that day may still arrive."""
+    settled: int
+    """The number of windows decided before `open_from`. An append can only relabel these."""
 
     def rule(self) -> DayRule:
+        """Return the rule by which the store's bars were assigned to trading days."""
         known = None if self.known_days is None else np.array(self.known_days, np.int64)
         return DayRule(self.day_start, self.day_closed, known)
 
 
 @dataclass(frozen=True)
 class Tail:
+    """A store's mapped tail, with its append state."""
+
     memory: AppendState
     _reader: Any
 
     @classmethod
     def read(cls, store: Store) -> Self:
+        """Map and check a store's tail. Raise InputError if its format version has none."""
         if TAIL not in store.manifest.files:
             raise InputError(
-                f"{store.path} has format version {store.manifest.format_version}, which keeps no "
-                f"tail of bars; build it again once, with --stats-from {store.path} for the same "
+                f"{store.path} has format version {store.manifest.format_version}, which cannot "
+                f"be appended to; build it again once, with --stats-from {store.path} to keep its "
                 "statistics"
             )
         store.check_whole(TAIL)
         try:
             reader, _ = map_ipc(store.path / TAIL)
-            memory = AppendState(**json.loads(reader.schema.metadata[b"barstore"]))
-            sizes = {len(own) for own in (memory.instruments, memory.last_read, memory.totals)}
-            if reader.schema != _schema(len(memory.values)) or len(sizes) > 1:
-                raise ValueError("it has other columns than a tail")
-            if not 0 <= memory.settled <= len(store) or max(map(abs, memory.day_marks)) > 1 << 23:
+            state = AppendState(**json.loads(reader.schema.metadata[b"barstore"]))
+            lengths = set(map(len, (state.instruments, state.last_read, state.totals)))
+            if reader.schema != _schema(len(state.values)) or len(lengths) > 1:
+                raise ValueError("it does not have the columns of a tail")
+            if not 0 <= state.settled <= len(store) or max(map(abs, state.day_marks)) > 1 << 23:
                 raise ValueError("its numbers are out of range")
-            tail = cls(memory, reader)
+            tail = cls(state, reader)
             for rows in tail.rows():
-                if rows.instrument.view(np.uint64).max() >= len(memory.instruments):
+                if rows.instrument.view(np.uint64).max() >= len(state.instruments):
                     raise ValueError("it has bars of an unknown instrument")
-        except (
-            ValueError,
-            TypeError,
-            KeyError,
-            RecursionError,
-            OSError,
-            pa.ArrowException,
-        ) as error:
+        except _READ_ERRORS as error:
             raise STORE.damaged(store.path, f"{TAIL} is unreadable ({error})") from None
         return tail
 
     def rows(self) -> Iterator[TailRows]:
-        """By instrument and time within each batch."""
+        """Yield the bars in batches, each sorted by instrument and time."""
         for number in range(self._reader.num_record_batches):
             (batch := self._reader.get_batch(number)).validate()
-            keys = [to_numpy(own, np.int64) for own in batch.columns[: len(_KEYS)]]
-            values = [to_numpy(own, np.float64) for own in batch.columns[len(_KEYS) :]]
+            keys = [to_numpy(column, np.int64) for column in batch.columns[: len(_KEYS)]]
+            values = [to_numpy(column, np.float64) for column in batch.columns[len(_KEYS) :]]
             yield TailRows(keys[0], keys[1], keys[2], keys[3], values)
 
     def last_bars(self) -> tuple[Ints, dict[str, Floats]]:
-        """The time and the values of each instrument's last."""
+        """Return the time of each instrument's last bar, and its values by column name."""
         times = np.full(len(self.memory.instruments), NOT_A_TIME)
         values = {name: np.full(len(times), np.nan) for name in self.memory.values}
         for rows in self.rows():
             last = np.flatnonzero(np.diff(rows.instrument, append=-1))
             times[rows.instrument[last]] = rows.time[last]
-            for own, column in zip(values.values(), rows.values, strict=True):
-                own[rows.instrument[last]] = column[last]
+            for latest, column in zip(values.values(), rows.values, strict=True):
+                latest[rows.instrument[last]] = column[last]
         return times, values
 
 
-def write_tail(path: Path, memory: AppendState, batches: Iterator[TailRows]) -> None:
-    schema = _schema(len(memory.values)).with_metadata({"barstore": json.dumps(vars(memory))})
+def write_tail(path: Path, state: AppendState, batches: Iterator[TailRows]) -> None:
+    """Write a tail file from the append state and batches of bars."""
+    schema = _schema(len(state.values)).with_metadata({"barstore": json.dumps(vars(state))})
     with path.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
         for *keys, values in batches:
             columns = map(from_numpy, [*keys, *values], schema.types)
@@ -133,10 +156,13 @@ def _schema(values: int) -> pa.Schema:
 
 
 def local_days(store: Store) -> TradingDays:
-    """A store's trading days, for its local times. Without a tail, those that its index shows."""
+    """Return a store's trading days, in local time.
+
+    A store without a tail gives only the days on which its index has a decision or an exit.
+    """
     if TAIL in store.manifest.files:
-        memory = Tail.read(store).memory
-        return memory.rule().trading_days(set(memory.day_marks), Clock(None))
+        state = Tail.read(store).memory
+        return state.rule().trading_days(set(state.day_marks), Clock(None))
     store.check_entries()
     days: set[int] = set()
     for first in range(0, len(store), 1 << 20):

@@ -1,4 +1,4 @@
-"""barstore.verify: every byte of a store against its checksums."""
+"""Check every byte of a store against its checksums: `barstore.verify`."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,30 +27,35 @@ from barstore.store.format.manifest import (
     fingerprint,
     size_problem,
 )
+from barstore.store.format.schema import StoredSettings
 from barstore.store.reader import Store, is_store, path_of
 from barstore.store.time.clock import day_text
 
 Finding = dict[str, Any]
 
 _WINDOWS_AT_ONCE = 1 << 20
-_MOST_LOCATED = 20
+_MAX_LOCATED = 20
+"""Only the first findings name their windows, because each reads the complete index."""
 
 
 def verify(store: Store | StrPath) -> dict[str, Any]:
-    """Read the whole store, and return what was checked. Damage raises a `BarstoreError`."""
+    """Read all of a store, and return its fingerprint and the counts of what was checked.
+
+    If it is damaged, raise a `BarstoreError` whose `facts["damage"]` lists each problem.
+    """
     path = path_of(store)
     while True:
-        before = _identity(path)
+        before = _manifest_inode(path)
         facts = _check(path)
         if facts["ok"]:
             return facts
-        if _identity(path) == before:  # or else an append or a rebuild has landed meanwhile
+        if _manifest_inode(path) == before:  # otherwise it was replaced during the check
             break
-    said = listed((own["problem"] for own in facts["damage"]), 3)
-    raise CheckError(str(STORE.damaged(path, said)), facts)
+    problems = listed((finding["problem"] for finding in facts["damage"]), 3)
+    raise CheckError(str(STORE.damaged(path, problems)), facts)
 
 
-def _identity(path: Path) -> int | None:
+def _manifest_inode(path: Path) -> int | None:
     return (path / MANIFEST).stat().st_ino if (path / MANIFEST).exists() else None
 
 
@@ -77,20 +82,21 @@ def _check(path: Path) -> dict[str, Any]:
         "ok": not damage,
         "fingerprint": manifest.fingerprint,
         "files": len(manifest.files) + 1,
-        "blocks": sum(len(own["xxh3_64"]) for own in manifest.files.values()),
-        "bytes": sum(own["bytes"] for own in manifest.files.values()),
+        "blocks": sum(len(entry["xxh3_64"]) for entry in manifest.files.values()),
+        "bytes": sum(entry["bytes"] for entry in manifest.files.values()),
         "damage": damage,
     }
 
 
 def _bad_files(path: Path, manifest: Manifest) -> Iterator[Finding]:
-    def is_whole(block: tuple[str, int]) -> bool:
+    """Yield a finding for each file of the wrong size, and for each range of damaged blocks."""
+
+    def is_intact(block: tuple[str, int]) -> bool:
         name, number = block
         entry = manifest.files[name]
-        try:
+        with suppress(OSError):
             return bool(block_digest(path / name, number, entry) == entry["xxh3_64"][number])
-        except OSError:
-            return False
+        return False
 
     for name in manifest.files:
         if problem := size_problem(path, manifest, name):
@@ -102,48 +108,50 @@ def _bad_files(path: Path, manifest: Manifest) -> Iterator[Finding]:
         for number in range(len(entry["xxh3_64"]))
     ]
     with ThreadPoolExecutor(min(2 * cores(), 16)) as pool:
-        results = pool.map(is_whole, blocks)
-        shown = tqdm(results, "verify", len(blocks), leave=False, disable=None, unit=" blocks")
-        bad = [block for whole, block in zip(shown, blocks, strict=True) if not whole]
-    runs = groupby(enumerate(bad), lambda own: (own[1][0], own[1][1] - own[0]))
-    for count, ((name, _), run) in enumerate(runs):
-        numbers, entry = [number for _, (_, number) in run], manifest.files[name]
+        results = pool.map(is_intact, blocks)
+        progress = tqdm(results, "verify", len(blocks), leave=False, disable=None, unit=" blocks")
+        bad = [block for intact, block in zip(progress, blocks, strict=True) if not intact]
+    # Consecutive blocks of a file have the same difference between their number and their position.
+    ranges = groupby(enumerate(bad), lambda item: (item[1][0], item[1][1] - item[0]))
+    for count, ((name, _), group) in enumerate(ranges):
+        numbers, entry = [number for _, (_, number) in group], manifest.files[name]
         first = numbers[0] * entry["block_bytes"]
         stop = min((numbers[-1] + 1) * entry["block_bytes"], entry["bytes"])
         which = f"blocks {numbers[0]} to {numbers[-1]}" if numbers[1:] else f"block {numbers[0]}"
         finding: Finding = {"file": name, "blocks": numbers, "bytes": [first, stop]}
         problem = f"{name} differs from its checksum in {which}"
-        if count < _MOST_LOCATED and (held := _held(path, manifest, name, first, stop)):
-            finding |= held
+        if count < _MAX_LOCATED and (found := _locate(path, manifest, name, first, stop)):
+            finding |= found
             problem += (
-                f" ({counted(held['windows'], 'window')} of {listed(held['instruments'], 8)}, "
-                f"from {held['first_day']} to {held['last_day']})"
+                f" ({counted(found['windows'], 'window')} of {listed(found['instruments'], 8)}, "
+                f"from {found['first_day']} to {found['last_day']})"
             )
         yield finding | {"problem": problem}
 
 
-def _held(path: Path, manifest: Manifest, name: str, first: int, stop: int) -> Finding | None:
-    """The windows that depend on these bytes, as far as the index can still say."""
+def _locate(path: Path, manifest: Manifest, name: str, first: int, stop: int) -> Finding | None:
+    """Describe the windows that depend on a range of a file's bytes, if the index can be read."""
     with suppress(OSError, ValueError, pa.ArrowException):
-        batch, mapping = map_index(path / INDEX, manifest.layout)
+        settings = StoredSettings.from_json(manifest.settings)
+        batch, mapping = map_index(path / INDEX, settings.layout)
         names, entries = batch["instrument"].dictionary.to_pylist(), Entries.of(batch)
-        row_bytes = len(manifest.settings["features"]) * ROW_TYPE.itemsize
+        row_bytes = len(settings.features) * ROW_TYPE.itemsize
         seen, days, count = np.zeros(len(names), np.bool_), [], 0
         for low in range(0, len(batch) if name in STORE.files else 0, _WINDOWS_AT_ONCE):
-            some = entries[low : low + _WINDOWS_AT_ONCE]
+            part = entries[low : low + _WINDOWS_AT_ONCE]
             if name == DATA:
-                hit = some.start > first // row_bytes - manifest.settings["lookback"]
-                hit &= some.start <= (stop - 1) // row_bytes
+                hit = part.start > first // row_bytes - settings.lookback
+                hit &= part.start <= (stop - 1) // row_bytes
             else:
-                numbers, hit = low + np.arange(len(some.start)), np.zeros(len(some.start), np.bool_)
+                numbers, hit = low + np.arange(len(part.start)), np.zeros(len(part.start), np.bool_)
                 for column in batch.columns:
                     width = getattr(column.type, "index_type", column.type).byte_width
                     at = column.buffers()[1].address - mapping.address + numbers * width
                     hit |= (at + width > first) & (at < stop)
-            hit &= (some.instrument >= 0) & (some.instrument < len(names))
+            hit &= (part.instrument >= 0) & (part.instrument < len(names))
             if hit.any():
-                seen[some.instrument[hit]], count = True, count + int(hit.sum())
-                days += [some.date[hit].min(), some.date[hit].max()]
+                seen[part.instrument[hit]], count = True, count + int(hit.sum())
+                days += [part.date[hit].min(), part.date[hit].max()]
         if count:
             return {
                 "windows": count,

@@ -1,6 +1,6 @@
-"""The loops over every cell: compiled if the install found a C compiler, and else in numpy.
+"""The inner loops of a build: in C if the install found a compiler, and otherwise in numpy.
 
-`portable.py` says what each does, and `compiled.c` gives the same bits.
+`portable.py` documents each kernel. `compiled.c` gives the same results, bit for bit.
 """
 
 from typing import TYPE_CHECKING

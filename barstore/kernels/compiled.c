@@ -1,5 +1,6 @@
-/* The kernels of portable.py, bit for bit. Each works in blocks that stay in the first-level cache,
- * without the GIL. Build with -ffp-contract=off: a fused multiply-add rounds differently. */
+/* The kernels of portable.py in C. That file documents each one, and the results are the same, bit
+ * for bit. Each kernel releases the GIL and works in blocks that fit in the first-level cache.
+ * Compile with -ffp-contract=off, because a fused multiply-add rounds differently. */
 
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -13,10 +14,11 @@
 #error "the kernels need strict IEEE arithmetic"
 #endif
 
+/* Compile a function once per vector width. The version for this CPU is chosen at load time. */
 #if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
-#define WIDE __attribute__((target_clones("avx512f", "avx2", "default")))
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
-#define WIDE
+#define VECTORISED
 #endif
 
 #ifdef __GNUC__
@@ -25,34 +27,39 @@
 #define PREFETCH(address) (void)(address)
 #endif
 
-#define BLOCK 256
-#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define BLOCK 256 /* values per block */
+#define SMALLER(a, b) ((a) < (b) ? (a) : (b))
 #define EACH(i, n) for (Py_ssize_t i = 0; i < (n); i++)
-#define ROUNDER 6755399441055744.0 /* 1.5 * 2^52: adding it rounds to a whole number */
+#define ROUNDER 6755399441055744.0 /* 1.5 * 2^52: adding it rounds to an integer */
 
+/* A field of a record, as portable.py describes it. */
 typedef struct { int64_t offset, type, scale; } Field;
+/* A contiguous array of `count` items of `size` bytes each. */
 typedef struct { char *data; Py_ssize_t count, size; } Array;
 
-/* Arguments. A call holds their buffers until `finish`, which reports the first problem. */
+/* Checking arguments. A Call holds the buffers of its arguments from `begin` until `finish`.
+ * After the first error the later checks do nothing, and `finish` raises that error. */
 
 typedef struct { Py_buffer *views; Array *arrays; Py_ssize_t held; } Call;
 
+/* Set a ValueError unless `condition` holds. Return whether no error is set. */
 static int require(int condition) {
     if (!condition && !PyErr_Occurred())
         PyErr_SetString(PyExc_ValueError, "a kernel was given arrays that do not match");
     return !PyErr_Occurred();
 }
 
+/* Make room for the buffers of up to 8 arguments and of the items of `list`, which may be NULL. */
 static int begin(Call *call, PyObject *list) {
-    Py_ssize_t most = 8 + (list ? PySequence_Size(list) : 0);
-    call->views = PyMem_Calloc(most, sizeof(Py_buffer));
-    call->arrays = PyMem_Calloc(most, sizeof(Array));
+    Py_ssize_t capacity = 8 + (list ? PySequence_Size(list) : 0);
+    call->views = PyMem_Calloc(capacity, sizeof(Py_buffer));
+    call->arrays = PyMem_Calloc(capacity, sizeof(Array));
     call->held = 0;
     if (!call->views || !call->arrays) PyErr_NoMemory();
     return !PyErr_Occurred();
 }
 
-/* Of items of `size` bytes, or of any size if that is 0. */
+/* Return `object` as an Array. Its items must have `size` bytes, unless `size` is 0. */
 static Array hold(Call *call, PyObject *object, Py_ssize_t size, int flags) {
     Array array = {NULL, 0, 0};
     Py_buffer *view = call->views + call->held;
@@ -62,6 +69,7 @@ static Array hold(Call *call, PyObject *object, Py_ssize_t size, int flags) {
     return call->arrays[call->held++] = array;
 }
 
+/* Return the items of `list` as Arrays, and set `count` to their number. */
 static Array *hold_each(Call *call, PyObject *list, Py_ssize_t size, Py_ssize_t *count) {
     Array *first = call->arrays + call->held;
     *count = PySequence_Size(list);
@@ -73,12 +81,14 @@ static Array *hold_each(Call *call, PyObject *list, Py_ssize_t size, Py_ssize_t 
     return first;
 }
 
+/* Check that each array has `items` items. */
 static int all_have(const Array *arrays, Py_ssize_t count, Py_ssize_t items) {
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) require(arrays[i].count == items);
     return !PyErr_Occurred();
 }
 
-static int lie_within(const Field *fields, Py_ssize_t count, Py_ssize_t size, const char *types) {
+/* Check that each field has one of `types` and fits in a record of `size` bytes. */
+static int fields_fit(const Field *fields, Py_ssize_t count, Py_ssize_t size, const char *types) {
     EACH(i, count) {
         int type = (int)fields[i].type, width = type == 'H' ? 2 : type == 'd' || type == 'q' ? 8 : 4;
         require(type && strchr(types, type) && 0 <= fields[i].offset && fields[i].offset <= size - width);
@@ -86,6 +96,7 @@ static int lie_within(const Field *fields, Py_ssize_t count, Py_ssize_t size, co
     return !PyErr_Occurred();
 }
 
+/* Release the buffers. Return `result` (None for NULL), or NULL if an error is set. */
 static PyObject *finish(Call *call, PyObject *result) {
     EACH(i, call->held) PyBuffer_Release(call->views + i);
     PyMem_Free(call->views);
@@ -95,35 +106,36 @@ static PyObject *finish(Call *call, PyObject *result) {
     return NULL;
 }
 
-/* Packing. */
+/* Packing values into records. */
 
-#define STORE(type, from) EACH(i, n) { type own = (type)from[i]; memcpy(to + i * size, &own, sizeof own); }
+#define STORE(type, from) EACH(i, n) { type item = (type)from[i]; memcpy(to + i * size, &item, sizeof item); }
 
-WIDE static int64_t pack_block(const double *values, Py_ssize_t n, Field field, char *to, Py_ssize_t size) {
-    int64_t wrong = 0, missing = 0;
+/* Return the number of missing values, or -1 if the field cannot hold every value exactly. */
+VECTORISED static int64_t pack_block(const double *values, Py_ssize_t n, Field field, char *to, Py_ssize_t size) {
+    int64_t inexact = 0, missing = 0;
     if (field.type == 'H' || field.type == 'i') {
-        int32_t whole[BLOCK];
+        int32_t integers[BLOCK];
         double scale = (double)field.scale;
-        double least = field.type == 'H' ? 0 : INT32_MIN, most = field.type == 'H' ? 65535 : INT32_MAX;
+        double low = field.type == 'H' ? 0 : INT32_MIN, high = field.type == 'H' ? 65535 : INT32_MAX;
         EACH(i, n) {
             double shifted = values[i] * scale + ROUNDER, rounded = shifted - ROUNDER;
             uint64_t bits;
             memcpy(&bits, &shifted, sizeof bits);
-            whole[i] = (int32_t)(uint32_t)bits;
-            wrong |= (rounded / scale != values[i]) | (rounded < least) | (rounded > most);
+            integers[i] = (int32_t)(uint32_t)bits;
+            inexact |= (rounded / scale != values[i]) | (rounded < low) | (rounded > high);
         }
-        if (field.type == 'H') STORE(uint16_t, whole) else STORE(int32_t, whole)
+        if (field.type == 'H') STORE(uint16_t, integers) else STORE(int32_t, integers)
     } else {
         double clean[BLOCK];
         EACH(i, n) {
             int64_t finite = fabs(values[i]) <= DBL_MAX;
             clean[i] = finite ? values[i] + 0.0 : (double)NAN;
             missing += !finite;
-            wrong |= finite & ((double)(float)values[i] != values[i]);
+            inexact |= finite & ((double)(float)values[i] != values[i]);
         }
-        if (field.type == 'f') STORE(float, clean) else { STORE(double, clean) wrong = 0; }
+        if (field.type == 'f') STORE(float, clean) else { STORE(double, clean) inexact = 0; }
     }
-    return wrong ? -1 : missing;
+    return inexact ? -1 : missing;
 }
 
 static PyObject *pack(PyObject *module, PyObject *args) {
@@ -137,13 +149,13 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     const Field *fields = (Field *)table.data;
     int64_t *missing = (int64_t *)counts.data;
     if (require(table.count == 3 * width && counts.count == width) &&
-        all_have(columns, width, records.count) && lie_within(fields, width, records.size, "Hifd")) {
+        all_have(columns, width, records.count) && fields_fit(fields, width, records.size, "Hifd")) {
         Py_BEGIN_ALLOW_THREADS
         EACH(k, width) missing[k] = 0;
         for (Py_ssize_t first = 0; first < records.count; first += BLOCK) EACH(k, width) {
             if (missing[k] < 0) continue;
             int64_t found = pack_block(
-                (double *)columns[k].data + first, LEAST(BLOCK, records.count - first), fields[k],
+                (double *)columns[k].data + first, SMALLER(BLOCK, records.count - first), fields[k],
                 records.data + first * records.size + fields[k].offset, records.size);
             missing[k] = found < 0 ? -1 : missing[k] + found;
         }
@@ -152,11 +164,11 @@ static PyObject *pack(PyObject *module, PyObject *args) {
     return finish(&call, NULL);
 }
 
-/* Unpacking. */
+/* Unpacking values from records. */
 
-#define LOAD(type, times) EACH(i, n) { type own; memcpy(&own, rows[i] + field.offset, sizeof own); out[i] = own times; } break
+#define LOAD(type, times) EACH(i, n) { type item; memcpy(&item, rows[i] + field.offset, sizeof item); out[i] = item times; } break
 
-WIDE static void unpack_block(const char **rows, Py_ssize_t n, Field field, double *out) {
+VECTORISED static void unpack_block(const char **rows, Py_ssize_t n, Field field, double *out) {
     switch (field.type) {
         case 'H': LOAD(uint16_t, );
         case 'i': LOAD(int32_t, );
@@ -174,7 +186,8 @@ static void unpack_whole_block(const char **rows, Py_ssize_t n, Field field, int
     }
 }
 
-static PyObject *unpack_either(PyObject *args, int whole) {
+/* `unpack`, or `unpack_whole` if `integers` is true. */
+static PyObject *unpack_either(PyObject *args, int integers) {
     PyObject *list, *a, *b, *c, *d;
     Call call;
     Py_ssize_t count, done = 0;
@@ -189,7 +202,7 @@ static PyObject *unpack_either(PyObject *args, int whole) {
     Py_ssize_t total = wanted.count, width = out.count / total;
     require(count && bases.count >= count && table.count == 3 * count * width);
     for (Py_ssize_t s = 0; s < count && !PyErr_Occurred(); s++)
-        lie_within(fields + s * width, width, segments[s].size, whole ? "iIq" : "Hifd");
+        fields_fit(fields + s * width, width, segments[s].size, integers ? "iIq" : "Hifd");
     if (PyErr_Occurred()) return finish(&call, NULL);
     Py_BEGIN_ALLOW_THREADS
     while (done < total) {
@@ -200,7 +213,7 @@ static PyObject *unpack_either(PyObject *args, int whole) {
             if (starts[middle] <= positions[done]) low = middle; else high = middle;
         }
         Array segment = segments[low];
-        for (Py_ssize_t most = LEAST(BLOCK, total - done); n < most; n++) {
+        for (Py_ssize_t limit = SMALLER(BLOCK, total - done); n < limit; n++) {
             uint64_t row = (uint64_t)positions[done + n] - (uint64_t)starts[low];
             if (row >= (uint64_t)segment.count) break;
             PREFETCH(rows[n] = segment.data + row * segment.size);
@@ -208,7 +221,7 @@ static PyObject *unpack_either(PyObject *args, int whole) {
         if (!n) break;
         EACH(k, width) {
             Field field = fields[low * width + k];
-            if (whole) unpack_whole_block(rows, n, field, (int64_t *)out.data + k * total + done);
+            if (integers) unpack_whole_block(rows, n, field, (int64_t *)out.data + k * total + done);
             else unpack_block(rows, n, field, (double *)out.data + k * total + done);
         }
         done += n;
@@ -221,9 +234,9 @@ static PyObject *unpack_either(PyObject *args, int whole) {
 static PyObject *unpack(PyObject *module, PyObject *args) { return unpack_either(args, 0); }
 static PyObject *unpack_whole(PyObject *module, PyObject *args) { return unpack_either(args, 1); }
 
-/* Marks. */
+/* Hashing bars. */
 
-WIDE static void add_block(const double *values, Py_ssize_t n, uint64_t multiplier, uint64_t *total) {
+VECTORISED static void add_block(const double *values, Py_ssize_t n, uint64_t multiplier, uint64_t *total) {
     EACH(i, n) {
         uint64_t bits;
         memcpy(&bits, values + i, sizeof bits);
@@ -242,29 +255,29 @@ static PyObject *add_bits(PyObject *module, PyObject *args) {
     if (require(multipliers.count == width) && all_have(columns, width, total.count)) {
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t first = 0; first < total.count; first += BLOCK) EACH(k, width)
-            add_block((double *)columns[k].data + first, LEAST(BLOCK, total.count - first),
+            add_block((double *)columns[k].data + first, SMALLER(BLOCK, total.count - first),
                       ((uint64_t *)multipliers.data)[k], (uint64_t *)total.data + first);
         Py_END_ALLOW_THREADS
     }
     return finish(&call, NULL);
 }
 
-/* Logarithms. */
+/* Looking values up in a table, which log1p uses for small integers. */
 
-WIDE static Py_ssize_t look_up_block(
+VECTORISED static Py_ssize_t look_up_block(
     double *values, Py_ssize_t n, const double *table, double size, int64_t first, int64_t *others
 ) {
-    int64_t places[BLOCK];
+    int64_t indices[BLOCK];
     Py_ssize_t count = 0;
     EACH(i, n) {
         double shifted = values[i] + ROUNDER;
         uint64_t bits;
         memcpy(&bits, &shifted, sizeof bits);
         int inside = (shifted - ROUNDER == values[i]) & (values[i] >= 0) & (values[i] < size);
-        places[i] = inside ? (int64_t)(uint32_t)bits : -1;
+        indices[i] = inside ? (int64_t)(uint32_t)bits : -1;
     }
     EACH(i, n) {
-        if (places[i] >= 0) values[i] = table[places[i]];
+        if (indices[i] >= 0) values[i] = table[indices[i]];
         else others[count++] = first + i;
     }
     return count;
@@ -282,19 +295,20 @@ static PyObject *look_up(PyObject *module, PyObject *args) {
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t first = 0; first < cells.count; first += BLOCK)
             count += look_up_block(
-                (double *)cells.data + first, LEAST(BLOCK, cells.count - first), (double *)table.data,
+                (double *)cells.data + first, SMALLER(BLOCK, cells.count - first), (double *)table.data,
                 (double)table.count, first, (int64_t *)others.data + count);
         Py_END_ALLOW_THREADS
     }
     return finish(&call, PyLong_FromSsize_t(count));
 }
 
-/* Statistics. */
+/* Sums for the mean and the standard deviation. */
 
 typedef struct { double sum, squares; } Sums;
 
-/* In the order of numpy's pairwise sum: halves, down to eight interleaved sums of up to 128. */
-WIDE static Sums pairwise(const double *values, const double *weights, Py_ssize_t n, double pivot) {
+/* Add in the order of numpy's pairwise sum, so that the rounding is the same: split in halves down
+ * to at most 128 values, and add those as eight interleaved sums. */
+VECTORISED static Sums pairwise(const double *values, const double *weights, Py_ssize_t n, double pivot) {
     if (n > 128) {
         Py_ssize_t half = n / 2 - n / 2 % 8;
         Sums left = pairwise(values, weights, half, pivot);
@@ -334,7 +348,7 @@ static PyObject *deviations(PyObject *module, PyObject *args) {
     EACH(k, blocks.count) {
         const double *values = (double *)cells.data + starts[k], *weights = (double *)counts.data + starts[k];
         Py_ssize_t n = (k + 1 < blocks.count ? starts[k + 1] : cells.count) - starts[k];
-        /* reduceat adds the sum of the others to the first. */
+        /* np.add.reduceat sums all values but the first, and then adds that sum to the first. */
         Sums first = pairwise(values, weights, 1, *values);
         Sums rest = pairwise(values + 1, weights + 1, n - 1, *values);
         ((double *)sums.data)[k] = first.sum + rest.sum;
@@ -346,16 +360,16 @@ static PyObject *deviations(PyObject *module, PyObject *args) {
 
 /* Normalising. */
 
-WIDE static int normalise_block(
+VECTORISED static int normalise_block(
     const double *values, Py_ssize_t n, double mean, double std, float limit, float *to, Py_ssize_t width
 ) {
     float scaled[BLOCK];
     int finite = 1;
     EACH(i, n) {
-        float own = (float)((values[i] - mean) / std);
-        own = own < -limit ? -limit : own;
-        scaled[i] = own = own > limit ? limit : own;
-        finite &= fabsf(own) <= FLT_MAX;
+        float value = (float)((values[i] - mean) / std);
+        value = value < -limit ? -limit : value;
+        scaled[i] = value = value > limit ? limit : value;
+        finite &= fabsf(value) <= FLT_MAX;
     }
     EACH(i, n) to[i * width] = scaled[i];
     return finite;
@@ -374,7 +388,7 @@ static PyObject *normalise(PyObject *module, PyObject *args) {
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t first = 0; first < total; first += BLOCK) EACH(k, width)
             finite &= normalise_block(
-                (double *)cells.data + k * total + first, LEAST(BLOCK, total - first),
+                (double *)cells.data + k * total + first, SMALLER(BLOCK, total - first),
                 ((double *)mean.data)[k], ((double *)std.data)[k], (float)((double *)limit.data)[k],
                 (float *)rows.data + first * width + k, width);
         Py_END_ALLOW_THREADS
@@ -382,14 +396,15 @@ static PyObject *normalise(PyObject *module, PyObject *args) {
     return finish(&call, PyBool_FromLong(finite));
 }
 
-/* Gathering. stream(rows, row_bytes, starts, out) copies the window at each start, past the cache and
- * while it fetches the next. It has no twin: elsewhere, torch's index_select does as well. */
+/* Gathering windows into a batch. stream(rows, row_bytes, starts, out) copies the window at each
+ * start to `out`. Its writes bypass the CPU cache, and it prefetches the next window meanwhile.
+ * portable.py has no such kernel: where this one is missing, torch's index_select is used. */
 
 #ifdef __SSE2__
 #include <emmintrin.h>
 
 static void stream_window(const char *from, const char *next, char *to, Py_ssize_t size) {
-    Py_ssize_t done = LEAST((Py_ssize_t)(-(uintptr_t)to % 64), size);
+    Py_ssize_t done = SMALLER((Py_ssize_t)(-(uintptr_t)to % 64), size);
     memcpy(to, from, done);
     for (; done + 64 <= size; done += 64) {
         _mm_prefetch(next + done, _MM_HINT_T1);
@@ -414,7 +429,7 @@ static PyObject *stream(PyObject *module, PyObject *args) {
     }
     Py_BEGIN_ALLOW_THREADS
     EACH(i, count) {
-        const char *next = rows.data + starts[LEAST(i + 1, count - 1)] * row;
+        const char *next = rows.data + starts[SMALLER(i + 1, count - 1)] * row;
         stream_window(rows.data + starts[i] * row, next, out.data + i * size, size);
     }
     _mm_sfence();

@@ -1,1 +1,1 @@
-"""Arrays, Arrow, flat files and S3. Nothing here knows about markets."""
+"""Helpers for arrays, Arrow, flat files and S3. Nothing here knows about markets."""

@@ -1,4 +1,8 @@
-"""S3 and its kin, through pyarrow. Credentials and the endpoint stay in the environment."""
+"""Read, write and list objects in S3 and compatible services, through pyarrow.
+
+The credentials and the endpoint come from the environment. They never appear in a message or a
+manifest.
+"""
 
 import glob
 import os
@@ -17,7 +21,7 @@ from barstore.errors import InputError, RemoteError, SettingsError
 SCHEME = "s3://"
 REQUESTS_AT_ONCE = 8
 
-_RETRIES = 7  # after 25 ms, and then twice as long each time
+_RETRIES = 7  # the first waits 25 ms, and each later one twice as long
 _ADVICE = {
     "NO_SUCH_BUCKET": "its bucket does not exist; check the name, and AWS_ENDPOINT_URL",
     "NETWORK_CONNECTION": "the server does not answer; check the network, and AWS_ENDPOINT_URL",
@@ -29,20 +33,24 @@ _ADVICE = {
 }
 
 
-class Found(NamedTuple):
+class S3Object(NamedTuple):
+    """An object in a listing, with its size in bytes and its modification time."""
+
     url: str
     size: int
     modified_ns: int
 
 
 def is_url(entry: object) -> bool:
+    """Return whether `entry` is a string that starts with s3://."""
     return isinstance(entry, str) and entry.startswith(SCHEME)
 
 
 def _path(url: str) -> str:
+    """Return `bucket/key` of a URL. Raise SettingsError if the URL has anything more."""
     path = url.removeprefix(SCHEME).rstrip("/")
     if not is_url(url) or not re.fullmatch(r"[\w.-]+(/[^/]+)*", path, re.S):
-        # Not repeated, since it may hold a key.
+        # The message does not repeat the URL, which may contain a secret key.
         raise SettingsError(
             "a URL must be s3://bucket/path and no more; credentials go in AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY"
@@ -51,12 +59,13 @@ def _path(url: str) -> str:
 
 
 def _filesystem(url: str) -> Any:
-    settings = tuple(sorted(own for own in os.environ.items() if own[0].startswith("AWS_")))
+    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
     return _connect(_path(url).partition("/")[0], settings)
 
 
 @lru_cache(maxsize=8)
 def _connect(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
+    """Return a bucket's filesystem. `settings` has the AWS_ variables, so a change reconnects."""
     try:
         from pyarrow.fs import AwsDefaultS3RetryStrategy, S3FileSystem, resolve_s3_region
     except ImportError:
@@ -76,11 +85,15 @@ def _connect(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
 
 
 def is_refusal(error: Exception) -> bool:
+    """Return whether an error from pyarrow is a failed S3 request."""
     return "AWS Error" in str(error)
 
 
 def refusal(url: str, error: Exception) -> RemoteError:
-    """With the error's code alone: the rest may name the endpoint."""
+    """Return the RemoteError for a failed request, with advice.
+
+    Only the error's code is repeated, because the rest of its text may name the endpoint.
+    """
     code = re.search(r"AWS Error (\w+(?: \(HTTP status \d+\))?)", str(error))
     name = code[1] if code else "NO_SUCH_BUCKET" if "not found" in str(error) else "no answer"
     other = f"the request failed ({name}); check AWS_REGION, or run this again later"
@@ -88,7 +101,8 @@ def refusal(url: str, error: Exception) -> RemoteError:
 
 
 @contextmanager
-def _reaching(url: str) -> Iterator[Any]:
+def _requesting(url: str) -> Iterator[Any]:
+    """Yield the filesystem of `url`, and turn a failed request into a RemoteError."""
     try:
         yield _filesystem(url)
     except FileNotFoundError:
@@ -98,60 +112,67 @@ def _reaching(url: str) -> Iterator[Any]:
 
 
 def open_object(url: str) -> pa.NativeFile:
+    """Open an object for reading at any offset."""
     return _filesystem(url).open_input_file(_path(url))
 
 
-def read(url: str, most: int) -> bytes | None:
-    """Up to this many bytes, or None if there is no such object."""
+def read(url: str, max_bytes: int) -> bytes | None:
+    """Return up to `max_bytes` from the start of an object, or None if it does not exist."""
     try:
-        with _reaching(url), open_object(url) as file:
-            return bytes(file.read(min(most, file.size())))
+        with _requesting(url), open_object(url) as file:
+            return bytes(file.read(min(max_bytes, file.size())))
     except FileNotFoundError:
         return None
 
 
 def write(url: str, data: bytes) -> None:
-    with _reaching(url) as files, files.open_output_stream(_path(url), None) as stream:
+    """Create or replace an object."""
+    with _requesting(url) as files, files.open_output_stream(_path(url), None) as stream:
         stream.write(data)
 
 
 def delete(url: str) -> None:
-    with _reaching(url) as files:
+    """Delete an object."""
+    with _requesting(url) as files:
         files.delete_file(_path(url))
 
 
-def below(url: str) -> list[Found]:
-    """The objects in a folder, at any depth."""
+def below(url: str) -> list[S3Object]:
+    """Return the objects in a folder and all its subfolders."""
     from pyarrow.fs import FileSelector, FileType
 
-    with _reaching(url) as files:
+    with _requesting(url) as files:
         path = _path(url)
         found = files.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
         if not found and files.get_file_info(path.partition("/")[0]).type == FileType.NotFound:
             raise RemoteError(f"{url}: {_ADVICE['NO_SUCH_BUCKET']}")
-    return [Found(SCHEME + own.path, own.size, own.mtime_ns) for own in found if own.is_file]
+    return [S3Object(SCHEME + obj.path, obj.size, obj.mtime_ns) for obj in found if obj.is_file]
 
 
 def fixed_part(pattern: str) -> str:
-    """Up to the first part with a wildcard."""
+    """Return the part of a URL before the first path component with a wildcard."""
     parts = _path(pattern).split("/")
-    return SCHEME + "/".join(takewhile(lambda own: not glob.has_magic(own), parts))
+    return SCHEME + "/".join(takewhile(lambda part: not glob.has_magic(part), parts))
 
 
-def matching(pattern: str) -> list[Found]:
-    """One object, a folder's, or those that match a glob or lie in folders that do."""
+def matching(pattern: str) -> list[S3Object]:
+    """Return the objects that a URL names. Raise InputError if there are none.
+
+    The URL may be an object, a folder, or a glob pattern that matches objects or folders.
+    """
     if (top := fixed_part(pattern)) == pattern and "/" in _path(top):
-        with _reaching(pattern) as files:
-            if (one := files.get_file_info(_path(top))).is_file:
-                return [Found(pattern, one.size, one.mtime_ns)]
+        with _requesting(pattern) as files:
+            if (info := files.get_file_info(_path(top))).is_file:
+                return [S3Object(pattern, info.size, info.mtime_ns)]
     wanted = _path(pattern).split("/")
-    found = [own for own in below(top) if _matches(_path(own.url).split("/"), wanted)]
+    found = [obj for obj in below(top) if _matches(_path(obj.url).split("/"), wanted)]
     if not found:
         raise InputError(f"no object matches {pattern}; check the path")
     return found
 
 
 def _matches(parts: list[str], wanted: list[str]) -> bool:
+    """Return whether a path, or one of its parents, matches a glob. Both are split at `/`."""
     if not wanted or not parts:
         return not wanted
     if wanted[0] == "**":

@@ -1,4 +1,4 @@
-"""Array operations on many sorted stretches at once."""
+"""Vectorised operations on many ranges of an array at once, such as each instrument's bars."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -10,18 +10,19 @@ from numpy.typing import NDArray
 from barstore.store.base.units import SECOND, Ints
 
 TimesAt = Callable[[Ints], Ints]
+"""A function that returns the times at the given indices."""
 _SAMPLES_PER_SLICE = 256
 
 
 def offsets_of(counts: NDArray[np.integer]) -> Ints:
-    """Where each of these stretches begins when they are laid end to end, and the total."""
+    """Return the start of each range when they are laid end to end, followed by the total."""
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
     return offsets
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
-    """arange(start, start + count) for each pair, end to end."""
+    """Return `arange(start, start + count)` for each pair, concatenated."""
     offsets = offsets_of(counts)
     items = np.repeat(starts - offsets[:-1], counts)
     items += np.arange(len(items))
@@ -29,35 +30,45 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
 
 
 def stepped_ranges(starts: Ints, stops: Ints, step: int) -> Ints:
-    """arange(start, stop, step) for each pair, end to end."""
+    """Return `arange(start, stop, step)` for each pair, concatenated."""
     counts = np.maximum(stops - starts + step - 1, 0) // step
     return np.repeat(starts, counts) + step * ranges(np.zeros_like(counts), counts)
 
 
 def group_starts(values: NDArray[Any]) -> Ints:
-    """Where each stretch of equal values begins."""
+    """Return the index at which each group of equal consecutive values begins."""
     changed = np.ones(len(values), np.bool_)
     np.not_equal(values[1:], values[:-1], out=changed[1:])
     return np.flatnonzero(changed)
 
 
-def groups(counts: Ints, most_items: int, most_members: int | None = None) -> Iterator[range]:
-    """Neighbours whose counts sum to at most `most_items`; a larger one stands alone."""
+def groups(counts: Ints, max_total: int, max_members: int | None = None) -> Iterator[range]:
+    """Yield ranges of consecutive indices whose `counts` sum to at most `max_total`.
+
+    A range has at most `max_members` indices. A count above `max_total` gets a range of its own.
+    """
     offsets, first = offsets_of(counts), 0
     while first < len(counts):
-        stop = int(np.searchsorted(offsets, offsets[first] + most_items, "right")) - 1
-        stop = max(min(stop, first + (most_members or len(counts))), first + 1)
+        stop = int(np.searchsorted(offsets, offsets[first] + max_total, "right")) - 1
+        stop = max(min(stop, first + (max_members or len(counts))), first + 1)
         yield range(first, stop)
         first = stop
 
 
 def group_order(group: NDArray[np.integer]) -> Ints:
-    """A stable sort order of small non-negative numbers. numpy radix-sorts 16 bits."""
+    """Return the stable sort order of non-negative integers.
+
+    They are narrowed to 16 bits where possible, because numpy then uses a fast radix sort.
+    """
     return np.argsort(group.astype(np.uint16) if group.max() < 1 << 16 else group, kind="stable")
 
 
 def time_order(times: Ints) -> Ints:
-    """A stable sort order. Sorting times with their places in the low bits beats argsort."""
+    """Return the stable sort order of times.
+
+    Where they fit, each time and its index are packed into one integer. Sorting those is faster
+    than argsort.
+    """
     bits = len(times).bit_length()
     keys: Ints = times - times.min()
     if int(keys.max()).bit_length() + bits > 63:
@@ -73,13 +84,13 @@ def time_order(times: Ints) -> Ints:
 
 
 def key_order(group: NDArray[np.integer], times: Ints) -> Ints:
-    """A stable sort order by group, then time."""
+    """Return the stable sort order by group, and by time within a group."""
     order = time_order(times)
     return order[group_order(group[order])]
 
 
 def search(times_at: TimesAt, starts: Ints, stops: Ints, time: Ints | int) -> Ints:
-    """In each sorted stretch, the first place whose time is at least `time`."""
+    """Return the first index in each sorted range whose time is at least `time`, or its stop."""
     low, high = starts.copy(), stops.copy()
     wanted = np.broadcast_to(time, low.shape)
     active = np.flatnonzero(low < high)
@@ -92,17 +103,20 @@ def search(times_at: TimesAt, starts: Ints, stops: Ints, time: Ints | int) -> In
     return low
 
 
-def time_slices(times_at: TimesAt, starts: Ints, counts: Ints, most: int) -> list[tuple[int, int]]:
-    """Half-open spans of time that each hold up to about `most` items of these stretches."""
+def time_slices(times_at: TimesAt, starts: Ints, counts: Ints, limit: int) -> list[tuple[int, int]]:
+    """Cut time into half-open spans that each hold at most about `limit` of the ranges' items.
+
+    The cuts are estimated from a sample of the times.
+    """
     offsets = offsets_of(counts)
     cuts = [np.iinfo(np.int64).min, np.iinfo(np.int64).max]
-    if offsets[-1] > most:
-        slices = int(offsets[-1] * 1.25 / most) + 1
-        # At random, because a stride can fall on the same minute of every stretch.
+    if offsets[-1] > limit:
+        slices = int(offsets[-1] * 1.25 / limit) + 1
+        # The sample is random, because a fixed stride can hit the same minute in every range.
         items = np.random.default_rng(0).integers(offsets[-1], size=slices * _SAMPLES_PER_SLICE)
         items.sort()
-        owner = np.searchsorted(offsets, items, "right") - 1
-        places = (starts[owner] + items - offsets[owner]).reshape(slices, -1)
-        sample = np.sort(np.concatenate([times_at(some) for some in places]))
+        range_ids = np.searchsorted(offsets, items, "right") - 1
+        indices = (starts[range_ids] + items - offsets[range_ids]).reshape(slices, -1)
+        sample = np.sort(np.concatenate([times_at(part) for part in indices]))
         cuts[1:1] = sorted(set(sample[_SAMPLES_PER_SLICE::_SAMPLES_PER_SLICE].tolist()))
     return list(pairwise(cuts))

@@ -1,4 +1,4 @@
-"""Array types, and spans of time in microseconds."""
+"""Short names for array types, and units of time in microseconds."""
 
 import numpy as np
 from numpy.typing import NDArray

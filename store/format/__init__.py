@@ -1,1 +1,1 @@
-"""The manifest, the index, and what their settings mean."""
+"""A store's manifest and index, and the meaning of its settings."""

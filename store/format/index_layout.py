@@ -1,4 +1,7 @@
-"""What a store's settings mean for its index. No numpy here, so that --help stays quick."""
+"""The limits of the store format, and the columns that a store's settings give its index.
+
+This module does not import numpy, so that `--help` starts quickly.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +16,8 @@ MAX_FEATURES = 4_096
 
 @dataclass(frozen=True)
 class IndexLayout:
+    """The optional columns of an index: `bars` if windows are padded, and a label per horizon."""
+
     padded: bool
     horizons: tuple[int, ...]
 
@@ -33,20 +38,24 @@ class IndexLayout:
 
     @property
     def labels(self) -> list[str]:
-        """The column of each horizon."""
+        """The name of the label column of each horizon."""
         return ["label", *(f"label_{horizon}" for horizon in self.horizons[1:])]
 
     @property
     def version_without_tail(self) -> int:
+        """The format version of a store that has this index but not the files for appending."""
         return 2 if self.padded or len(self.horizons) > 1 else 1
 
 
 def by_feature(
     features: Iterable[str], given: Iterable[str] | None, default: str
 ) -> dict[str, str]:
-    """From a setting such as ["robust", "volume=none"]."""
-    found = dict(own.rpartition("=")[::2] for own in given or ())
-    return {name: found.get(name, found.get("", default)) for name in features}
+    """Return each feature's value of a setting such as `["robust", "volume=none"]`.
+
+    An item without a name applies to all features that no other item names.
+    """
+    values = dict(item.rpartition("=")[::2] for item in given or ())
+    return {name: values.get(name, values.get("", default)) for name in features}
 
 
 def is_daily(settings: Mapping[str, Any]) -> bool:
@@ -61,6 +70,7 @@ def counts_bars(settings: Mapping[str, Any]) -> bool:
 
 
 def label_text(settings: Mapping[str, Any], horizon: int) -> str:
+    """Return a phrase for the label of raw settings."""
     span = counted(horizon, "bar" if counts_bars(settings) else "trading day")
     if settings.get("labels"):
         return f"a label of your own, with an exit after {span}"

@@ -1,8 +1,9 @@
-"""Centres and scales other than the z-score's. Medians are exact, in bounded memory.
+"""Fit the centre and scale of each feature for `--normalise`.
 
-Floats are read as integers that sort alike. Each pass over the training cells counts them into
-bins and keeps the bin that holds the wanted rank, until only one value is left in it. Counts are
-whole numbers, so nothing depends on the order of the sums.
+Medians are exact and need little memory. Each float is turned into an integer key that sorts in the
+same order. A pass over the training values counts the keys into bins, and the next pass looks only
+at the bin that holds the wanted rank, until one value is left. The counts are integers, so the
+result does not depend on the order of the chunks.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,17 +18,18 @@ from barstore.store.format.manifest import Stats
 from barstore.store.stats.moments import RunningStats
 
 MAD_TO_STD = 1.4826
-"""Makes the robust scale of normally distributed values their deviation."""
+"""The standard deviation of normally distributed values over their median absolute deviation."""
 
 _BIN_BITS = 13
-_TOP = np.uint64(1 << 63)
+_SIGN_BIT = np.uint64(1 << 63)
 
 Keys = NDArray[np.uint64]
 Span = tuple[str, int, int]
-"""A feature, and the least and the greatest key of its cells that are looked at."""
+"""A feature's name, and the least and greatest key to count."""
 Work = Callable[[Iterable[Floats], Floats], Any]
+"""A function of one chunk of training rows: their columns, and each row's weight."""
 EachChunk = Callable[[tuple[str, ...], Work], Iterable[Any]]
-"""Does the work on each chunk of training cells: these features' columns, and the rows' weights."""
+"""A function that calls a Work on each chunk of the named features, and returns the results."""
 
 
 def fit(
@@ -37,86 +39,98 @@ def fit(
     each: EachChunk,
     warnings: list[str],
 ) -> Stats:
-    stats = running.finish(list(methods), warnings, [own != "none" for own in methods.values()])
+    """Return the statistics for each feature's normaliser in `methods` and clip limit in `limits`.
+
+    `running` has the means and standard deviations. `each` makes the extra passes over the training
+    values that `robust` and `minmax` need. Warnings are added to `warnings`.
+    """
+    stats = running.finish(list(methods), warnings, [how != "none" for how in methods.values()])
     clip = np.array(limits) if np.isfinite(limits).any() else None
     if set(methods.values()) == {"zscore"}:
         return replace(stats, clip=clip)
-    cells = _Cells(each)
+    values = _TrainingValues(each)
     robust = [name for name, method in methods.items() if method == "robust"]
-    spans = [_everything(name) for name, own in methods.items() if own in ("robust", "minmax")]
-    whole = cells.count(spans, {})
-    medians = cells.medians({name: whole[_everything(name)] for name in robust}, {})
-    distances = cells.count([_everything(name) for name in robust], medians)
-    spreads = cells.medians({name: distances[_everything(name)] for name in robust}, medians)
+    spans = [_full_span(name) for name, how in methods.items() if how in ("robust", "minmax")]
+    histograms = values.count(spans, {})
+    medians = values.medians({name: histograms[_full_span(name)] for name in robust}, {})
+    distances = values.count([_full_span(name) for name in robust], medians)
+    spreads = values.medians({name: distances[_full_span(name)] for name in robust}, medians)
     centre, scale = stats.mean.copy(), stats.std.copy()
-    for place, (name, method) in enumerate(methods.items()):
+    for index, (name, method) in enumerate(methods.items()):
         if method == "none":
-            centre[place], scale[place] = 0, 1
+            centre[index], scale[index] = 0, 1
         elif method == "minmax":
-            bins = whole[_everything(name)]
-            centre[place] = _value(bins.least.min())
-            scale[place] = _value(bins.greatest.max()) - centre[place] or 1
+            bins = histograms[_full_span(name)]
+            centre[index] = _value(bins.least.min())
+            scale[index] = _value(bins.greatest.max()) - centre[index] or 1
         elif method == "robust":
-            centre[place], scale[place] = medians[name], MAD_TO_STD * spreads[name] or scale[place]
-            if not spreads[name] and running.squares[place]:
-                warnings.append(f"most of {name} is one value, so its deviation stands in for MAD")
+            centre[index], scale[index] = medians[name], MAD_TO_STD * spreads[name] or scale[index]
+            if not spreads[name] and running.squares[index]:
+                warnings.append(f"most of {name} is one value, so its standard deviation scales it")
     return Stats(centre, scale, stats.mean, stats.std, clip)
 
 
-def _everything(name: str) -> Span:
+def _full_span(name: str) -> Span:
+    """Return the span of all values of a feature."""
     return name, 0, (1 << 64) - 1
 
 
 def _keys(values: Floats) -> Keys:
+    """Return unsigned integers that sort in the same order as the floats."""
     bits = (values + 0.0).view(np.uint64)
-    return bits ^ ((bits.view(np.int64) >> 63).view(np.uint64) | _TOP)
+    return bits ^ ((bits.view(np.int64) >> 63).view(np.uint64) | _SIGN_BIT)
 
 
 def _value(key: int | np.uint64) -> float:
+    """Return the float that has this key."""
     bits = np.uint64(key)
-    return float((bits ^ _TOP if bits >= _TOP else ~bits).view(np.float64))
+    return float((bits ^ _SIGN_BIT if bits >= _SIGN_BIT else ~bits).view(np.float64))
 
 
 @dataclass
 class _Bins:
+    """A histogram of the keys in a span: each bin's weight, and its least and greatest key."""
+
     weights: NDArray[np.number]
     least: Keys
     greatest: Keys
 
     @classmethod
     def of(cls, span: Span, keys: Keys, weights: Floats) -> "_Bins":
+        """Return the histogram of the keys that lie in `span`."""
         _, low, high = span
         inside = keys - np.uint64(low) <= np.uint64(high - low)
         keys, shift = keys[inside], max((high - low).bit_length() - _BIN_BITS, 0)
-        places = ((keys - np.uint64(low)) >> np.uint64(shift)).view(np.int64)
-        least, greatest = (np.full(1 << _BIN_BITS, own, np.uint64) for own in ((1 << 64) - 1, 0))
-        np.minimum.at(least, places, keys)
-        np.maximum.at(greatest, places, keys)
-        return cls(np.bincount(places, weights[inside], len(least)), least, greatest)
+        bins = ((keys - np.uint64(low)) >> np.uint64(shift)).view(np.int64)
+        least, greatest = (np.full(1 << _BIN_BITS, key, np.uint64) for key in ((1 << 64) - 1, 0))
+        np.minimum.at(least, bins, keys)
+        np.maximum.at(greatest, bins, keys)
+        return cls(np.bincount(bins, weights[inside], len(least)), least, greatest)
 
     def __add__(self, other: "_Bins") -> "_Bins":
-        least, greatest = (
-            np.minimum(self.least, other.least),
-            np.maximum(self.greatest, other.greatest),
-        )
+        least = np.minimum(self.least, other.least)
+        greatest = np.maximum(self.greatest, other.greatest)
         return _Bins(self.weights + other.weights, least, greatest)
 
     def narrowed(self, name: str, rank: int) -> tuple[Span, int]:
-        """The bin that holds the cell of this rank, and its rank there."""
+        """Return the span of the bin that holds the value of this rank, and its rank there."""
         totals = np.cumsum(self.weights)
-        place = int(totals.searchsorted(rank, "right"))
-        span = name, int(self.least[place]), int(self.greatest[place])
-        return span, rank - int(totals[place] - self.weights[place])
+        index = int(totals.searchsorted(rank, "right"))
+        span = name, int(self.least[index]), int(self.greatest[index])
+        return span, rank - int(totals[index] - self.weights[index])
 
 
 @dataclass(frozen=True)
-class _Cells:
-    """Those of the training windows, each as often as it is in one."""
+class _TrainingValues:
+    """The values in the training windows. A value counts once for each window that has it."""
 
     each: EachChunk
 
     def medians(self, first: Mapping[str, _Bins], centres: Mapping[str, float]) -> dict[str, float]:
-        """From a first count. Of an even number of cells, the mean of the middle two."""
+        """Return each feature's median, starting from the histogram of all its values.
+
+        The median of an even number of values is the mean of the middle two.
+        """
         totals = {name: int(bins.weights.sum()) for name, bins in first.items()}
         wanted = [
             bins.narrowed(name, rank)
@@ -133,7 +147,10 @@ class _Cells:
         return dict(zip(first, middles.tolist(), strict=True))
 
     def count(self, spans: list[Span], centres: Mapping[str, float]) -> dict[Span, _Bins]:
-        """One pass. For a feature with a centre, it counts the distances from that."""
+        """Return the histogram of each span, from one pass over the values.
+
+        For a feature in `centres`, the absolute distances from its centre are counted instead.
+        """
         if not spans:
             return {}
         names = tuple(dict.fromkeys(span[0] for span in spans))
@@ -143,14 +160,12 @@ class _Cells:
             for name, values in zip(names, columns, strict=True):
                 known = ~missing if (missing := np.isnan(values)).any() else slice(None)
                 keys = _keys(abs(values - centres[name]) if name in centres else values)[known]
-                found |= {
-                    own: _Bins.of(own, keys, weights[known]) for own in spans if own[0] == name
-                }
+                for span in (span for span in spans if span[0] == name):
+                    found[span] = _Bins.of(span, keys, weights[known])
             return found
 
         total: dict[Span, _Bins] = {}
         for found in self.each(names, work):
-            total |= {
-                span: total[span] + own if span in total else own for span, own in found.items()
-            }
+            for span, bins in found.items():
+                total[span] = total[span] + bins if span in total else bins
         return total

@@ -1,4 +1,7 @@
-"""Statistics of some of a store's windows, from its rows alone, and the rows under those."""
+"""Fit new statistics on some of a store's windows, and convert its rows to them.
+
+The original values are recovered from the stored rows, so the sources are not needed.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,114 +23,120 @@ from barstore.store.stats import normalisers
 from barstore.store.stats.moments import RunningStats
 
 TOLERANCE = 1e-4
+"""The most that a refitted value may differ from a new build's, in normalised units."""
 CELLS_AT_ONCE = 1 << 19
-"""Sums are taken over blocks of this many, so changing it changes a refitted fingerprint."""
+"""Values per block of a sum. Changing it changes the rounding, and so a refit's fingerprint."""
 
 _WINDOWS_AT_ONCE = 1 << 18
-_ROUNDING = 2.0**-24
+_FLOAT32_ROUNDING = 2.0**-24
 
 Map = Callable[[Callable[[int], Any], range], Iterable[Any]]
 
 
 def fitted_until(store: Store) -> str | None:
-    """None where nothing says, as for statistics from a store of an earlier format."""
-    settings, report = store.manifest.settings, store.manifest.report
-    if "fitted_until" in report or settings.get("stats_from"):
+    """Return the local time after which no bar was used for the statistics.
+
+    Return None if it is not recorded, as when the statistics came from a store of an older format.
+    """
+    settings, report = store.settings, store.manifest.report
+    if "fitted_until" in report or settings.stats_from:
         return report.get("fitted_until")
-    boundary = settings.get("valid_from") or settings.get("test_from")
+    boundary = settings.valid_from or settings.test_from
     day = np.datetime64(boundary) if boundary else np.datetime64(report["last_day"]) + 1
     return str(day - np.timedelta64(1, "us")).replace("T", " ")
 
 
 def check_recoverable(store: Store) -> None:
+    """Raise InputError if the store is clipped, so that its original values are lost."""
     if store.stats.clip is not None or store.manifest.report["clipped_cells"]:
         raise InputError(
-            f"{store.path} is clipped, so other statistics need the values that it has lost; "
+            f"{store.path} is clipped, so it has lost values that new statistics need; "
             "build it again from the sources, or without --clip"
         )
 
 
 @contextmanager
 def coverage(store: Store, windows: range, folder: Path | None) -> Iterator[NDArray[np.int32]]:
-    """In how many of these windows each row is, as a bar. Kept on disk."""
+    """Yield, for each row of the store, the number of `windows` that contain it.
+
+    Padding counts as 0. The array is kept in a scratch file in `folder`.
+    """
     with ExitStack() as open_files:
         (scratch := unnamed_scratch(folder, np.int32, open_files)).reserve(len(store.rows) + 1)
         cover, bars = scratch.mapped(writable=True), store.entries.bars
         for first in windows[::_WINDOWS_AT_ONCE]:
             numbers = np.arange(first, min(first + _WINDOWS_AT_ONCE, windows.stop))
             stops = store.starts(numbers) + store.lookback
-            np.add.at(
-                cover, stops - (store.lookback if bars is None else bars[numbers]), np.int32(1)
-            )
+            lengths = store.lookback if bars is None else bars[numbers]
+            np.add.at(cover, stops - lengths, np.int32(1))
             np.subtract.at(cover, stops, np.int32(1))
         for first in range(0, len(cover), CELLS_AT_ONCE):
-            some = cover[max(first - 1, 0) : first + CELLS_AT_ONCE]
-            np.cumsum(some, out=some)
+            part = cover[max(first - 1, 0) : first + CELLS_AT_ONCE]
+            np.cumsum(part, out=part)
         yield cover[:-1]
 
 
 def block_rows(store: Store) -> int:
+    """Return the number of rows to process at once."""
     return CELLS_AT_ONCE // len(store.features) + 1
 
 
 def refitted(store: Store, cover: NDArray[np.int32], warnings: list[str], map: Map = map) -> Stats:
-    """Of the store's own normalisers."""
-    size, old, blanks = block_rows(store), store.stats, blanks_of(store)
+    """Return statistics fitted with the store's normalisers on rows weighted by `cover`.
+
+    Raise InputError if rounding to float32 has lost too much detail for the new statistics.
+    """
+    size, old, fills = block_rows(store), store.stats, _fill_values(store)
 
     def each(names: tuple[str, ...], work: normalisers.Work) -> Iterable[Any]:
         def on_block(first: int) -> Any:
             if not len(rows := np.flatnonzero(cover[first : first + size])):
                 return {}
-            cells = store.rows[first : first + size].take(rows, axis=0)
+            stored = store.rows[first : first + size].take(rows, axis=0)
 
             def column(n: int) -> Floats:
-                values = cells[:, n] * old.std[n] + old.mean[n]
-                return (
-                    np.where(cells[:, n] == blanks[n], np.nan, values)
-                    if blanks[n] == blanks[n]
-                    else values
-                )
+                values = stored[:, n] * old.std[n] + old.mean[n]
+                if not np.isnan(fills[n]):
+                    values[stored[:, n] == fills[n]] = np.nan
+                return values
 
             columns = (column(store.features.index(name)) for name in names)
             return work(columns, cover[first + rows].astype(np.float64))
 
         return map(on_block, range(0, len(cover), size))
 
-    running, whole = RunningStats.empty(len(store.features)), np.zeros(1, np.int64)
-    for found in each(tuple(store.features), partial(RunningStats.of_blocks, starts=whole)):
+    running, one_block = RunningStats.empty(len(store.features)), np.zeros(1, np.int64)
+    for found in each(tuple(store.features), partial(RunningStats.of_blocks, starts=one_block)):
         running = running.merge(found[0]) if found else running
-    methods = by_feature(store.features, store.manifest.settings.get("normalise"), "zscore")
+    methods = by_feature(store.features, store.settings.normalise, "zscore")
     stats = normalisers.fit(methods, [np.inf] * len(methods), running, each, warnings)
-    # A stored value is off by up to a rounding of its distance from the old centre.
-    error = (
-        _ROUNDING
-        * (abs(stats.mean - old.mean) + np.sqrt(running.squares / running.weight))
-        / stats.std
-    )
+    # A stored value's rounding error is proportional to its distance from the old centre.
+    distance = abs(stats.mean - old.mean) + np.sqrt(running.squares / running.weight)
+    error = _FLOAT32_ROUNDING * distance / stats.std
     error[(stats.mean == old.mean) & (stats.std == old.std)] = 0
     if (error > TOLERANCE / 4).any():
         raise InputError(
-            f"{store.features[error.argmax()]} varies so little in these windows, beside its "
-            f"distance from the centre of {store.path}, that float32 has lost the detail; build "
-            "from the sources instead"
+            f"{store.features[error.argmax()]} varies so little in these windows, compared with "
+            f"its distance from the centre of {store.path}, that float32 has lost the detail; "
+            "build from the sources instead"
         )
     return stats
 
 
-def blanks_of(store: Store) -> NDArray[np.float32]:
-    """By feature, the stored value of a cell that --missing mean filled; or NaN, if none was."""
-    stats, counts = store.stats, store.manifest.report["missing_cells"]
-    filled = [
-        store.manifest.settings["missing"] == "mean" and counts.get(own) for own in store.features
-    ]
-    return np.where(
-        list(map(bool, filled)), (stats.moments[0] - stats.mean) / stats.std, np.nan
-    ).astype(ROW_TYPE)
+def _fill_values(store: Store) -> NDArray[np.float32]:
+    """Return the value that `--missing mean` stored in each feature, or NaN if it filled none."""
+    stats = store.stats
+    counts = store.manifest.report["missing_cells"] if store.settings.missing == "mean" else {}
+    filled = [bool(counts.get(name)) for name in store.features]
+    return np.where(filled, (stats.moments[0] - stats.mean) / stats.std, np.nan).astype(ROW_TYPE)
 
 
 @dataclass(frozen=True, eq=False)
 class Renormaliser:
-    """A stored x is `x * scale + shift` under the new statistics; a blank is the new blank."""
+    """Converts stored values to new statistics, as `x * scale + shift`.
+
+    A value that `--missing mean` filled in becomes the new mean instead.
+    """
 
     scale: Floats
     shift: Floats
@@ -136,12 +145,14 @@ class Renormaliser:
 
     @classmethod
     def of(cls, store: Store, new: Stats) -> Self:
-        old, blanks = store.stats, (new.moments[0] - new.mean) / new.std
-        return cls(old.std / new.std, (old.mean - new.mean) / new.std, blanks_of(store), blanks)
+        """Return the conversion from the store's statistics to `new`."""
+        old, fills = store.stats, (new.moments[0] - new.mean) / new.std
+        return cls(old.std / new.std, (old.mean - new.mean) / new.std, _fill_values(store), fills)
 
     def rows(self, old: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Return converted rows, limited to the range of float32."""
         new = old * self.scale + self.shift
         if not np.isnan(self.old_blanks).all():
             new = np.where(old == self.old_blanks, self.new_blanks, new)
-        most = np.finfo(ROW_TYPE).max
-        return np.clip(new, -most, most, out=new).astype(ROW_TYPE)
+        largest = np.finfo(ROW_TYPE).max
+        return np.clip(new, -largest, largest, out=new).astype(ROW_TYPE)

@@ -1,8 +1,8 @@
-"""Time in a build.
+"""Convert between the times of bars and local time.
 
-A bar's time is an int64 of microseconds that only ever moves forward: UTC where the sources
-say which instant they mean, and the wall clock itself where they do not. Trading days and
-the times that users see are local, and the clock converts between the two.
+A bar's time is an int64 of microseconds since 1970. It is UTC if the sources give a zone or an
+offset, so that it never runs backwards when summer time ends. Otherwise it is the local time as
+written. Trading days and all times shown to users are local. Days are counted from 1970.
 """
 
 import datetime as dt
@@ -18,30 +18,36 @@ from barstore.store.base.units import DAY, HOUR, MINUTE, SECOND, Ints
 EARLIEST = int(np.datetime64("0001-01-02", "us").astype(np.int64))
 LATEST = int(np.datetime64("9999-12-30", "us").astype(np.int64))
 AS_WRITTEN = "as written"
-"""The zone of text with offsets, until the scan has seen which offsets there are."""
+"""The placeholder zone of timestamps with UTC offsets, until the scan has seen all offsets."""
 
 
 def time_of_day(time: dt.time) -> int:
+    """Return a time of day in microseconds since midnight."""
     return time.hour * HOUR + time.minute * MINUTE + time.second * SECOND
 
 
 def clock_text(time: int) -> str:
+    """Return microseconds since midnight as HH:MM."""
     return f"{time // HOUR:02}:{time % HOUR // MINUTE:02}"
 
 
 def offset_name(offset: int) -> str:
+    """Return a UTC offset in microseconds as text, such as "+08:00", or "UTC" for 0."""
     return f"{'-' if offset < 0 else '+'}{clock_text(abs(offset))}" if offset else "UTC"
 
 
 def day_number(day: dt.date) -> int:
+    """Return a date as days since 1970."""
     return (day - dt.date(1970, 1, 1)).days
 
 
 def day_text(number: int) -> str:
+    """Return days since 1970 as YYYY-MM-DD."""
     return str(np.datetime64(int(number), "D"))
 
 
 def is_zone(name: str) -> bool:
+    """Return whether Arrow knows a time zone of this name."""
     try:
         Clock(name).local(np.zeros(1, np.int64))
     except (pa.ArrowException, ValueError):
@@ -51,14 +57,17 @@ def is_zone(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Clock:
+    """A time zone, which converts the times of bars to local time and back."""
+
     zone: str | None
-    """None when every timestamp is local already."""
+    """The zone's name, or None if the timestamps are already local."""
     changes: tuple[tuple[int, int], ...] = ()
-    """Where no zone is named: each offset from UTC, after the time from which it holds."""
+    """If the sources give only UTC offsets: pairs of a time and the offset that applies from it."""
     adopted: bool = False
-    """Taken from some of the timestamps, so that the others must agree with it."""
+    """Whether the zone was taken from some of the timestamps, so that the others must match it."""
 
     def local(self, times: Ints) -> Ints:
+        """Return the local time of each bar time."""
         if self.zone is None or not len(times):
             return times
         if self.changes:
@@ -69,27 +78,27 @@ class Clock:
         return to_numpy(pc.local_timestamp(zoned), np.int64)
 
     def times(self, local: Ints, *, strict: bool = False) -> Ints:
-        """The last time at which the wall clock shows no more than `local`.
+        """Return the latest bar time whose local time is at most `local`, for each value.
 
-        With `strict`, a reading that the clock skips or repeats raises ArrowInvalid.
+        With `strict`, raise ArrowInvalid for a local time that summer time skips or repeats.
         """
         if self.zone is None or not len(local):
             return local
         if self.changes:
             since, offsets = np.array(self.changes, np.int64).T
-            place = (since + offsets)[1:].searchsorted(local, "right")
-            times: Ints = np.minimum(
-                local - offsets[place], np.append(since[1:], LATEST)[place] - 1
-            )
+            span = (since + offsets)[1:].searchsorted(local, "right")
+            span_ends = np.append(since[1:], LATEST)
+            times: Ints = np.minimum(local - offsets[span], span_ends[span] - 1)
             return times
         rules = {} if strict else {"ambiguous": "latest", "nonexistent": "earliest"}
         zoned = pc.assume_timezone(from_numpy(local, pa.timestamp("us")), self.zone, **rules)
         return to_numpy(zoned, np.int64)
 
     def midnight(self, day: int) -> int:
-        """The first time of a day."""
+        """Return the bar time at which a local calendar day starts."""
         return int(self.times(np.array([day * DAY - 1]))[0]) + 1
 
     def text(self, time: int) -> str:
+        """Return a bar time as a local date and time, for messages."""
         local = int(self.local(np.array([time]))[0])
         return str(dt.datetime(1970, 1, 1) + dt.timedelta(microseconds=local))

@@ -1,4 +1,4 @@
-"""Trading days: which one a time belongs to, when a day starts in the evening too."""
+"""Assign times to trading days, which may start on the evening before."""
 
 import datetime as dt
 from collections.abc import Sequence
@@ -12,71 +12,89 @@ from barstore.store.base.units import DAY, HOUR, Ints
 from barstore.store.time.clock import EARLIEST, Clock, time_of_day
 
 DAWN = 7 * HOUR
-"""Every exchange's night session is over by then."""
+"""The local time of day by which the night session of every exchange has ended."""
 
 
 @dataclass(frozen=True, eq=False)
 class DayRule:
-    """Cuts local time into 24-hour turns, each named for the date that most of it lies in."""
+    """Cuts local time into periods of 24 hours that begin at `start`.
 
-    start: int = 0  # the time of day
-    closed: bool = False  # a bar at that very time ends the turn before
-    known: Ints | None = None  # the trading days, where something other than the bars says
+    A period has the number of the calendar day in which most of it lies. It is usually a trading
+    day, but a period with only a night session belongs to the next trading day.
+    """
+
+    start: int = 0  # the local time of day, in microseconds
+    closed: bool = False  # whether a bar exactly at `start` belongs to the period before
+    known: Ints | None = None  # the trading days, if they are known from more than these bars
 
     @property
     def has_nights(self) -> bool:
+        """Whether a trading day starts on the calendar day before, that is, after noon."""
         return self.start > DAY // 2
 
     @property
     def shift(self) -> int:
+        """The microseconds to add to a local time so that each period starts at midnight."""
         return DAY * self.has_nights - self.start - self.closed
 
     def periods(self, local: Ints) -> Ints:
+        """Return the period of each local time."""
         return (local + self.shift if self.shift else local) // DAY
 
     def is_night(self, local: Ints) -> NDArray[np.bool_]:
+        """Return a mask of the local times in a night session, from `start` until DAWN."""
         return ((local + self.shift) % DAY <= DAWN + self.shift) & self.has_nights
 
     def day_codes(self, local: Ints) -> list[int]:
-        """Twice each turn that has one of these times, plus one if that is by day."""
+        """Return codes for the nights and days in which these local times lie.
+
+        The code is `2 * period` for a night and `2 * period + 1` for a day. Codes may repeat.
+        """
         periods = self.periods(local)
         if not self.has_nights:
-            return [2 * turn + 1 for turn in periods[group_starts(periods)].tolist()]
+            return [2 * period + 1 for period in periods[group_starts(periods)].tolist()]
         day_codes = 2 * periods + ~self.is_night(local)
         found: list[int] = day_codes[group_starts(day_codes)].tolist()
         return found
 
     def trading_days(self, day_codes: set[int], clock: Clock) -> "TradingDays":
-        """A night without a day after it, as on Friday or before a holiday, joins the next day."""
-        marked = np.array(sorted(day_codes), np.int64)
-        periods, days = marked // 2, marked[marked % 2 == 1] // 2
+        """Return the trading days of bars that have these codes.
+
+        A night with no day session after it, as on a Friday or before a holiday, belongs to the
+        next trading day. If the bars end with a night, that day is not known yet. The next weekday
+        is then assumed, unless the market also trades at weekends.
+        """
+        codes = np.array(sorted(day_codes), np.int64)
+        periods, days = codes // 2, codes[codes % 2 == 1] // 2
         if self.has_nights:
             days = days if self.known is None else self.known
             beyond = periods[periods > days.max(initial=periods.min(initial=0) - 1)].astype("M8[D]")
-            if np.is_busday(days.astype("M8[D]")).all():  # the bars end at night: weekdays stand in
+            if np.is_busday(days.astype("M8[D]")).all():
                 beyond = np.busday_offset(beyond, 0, "forward")
             days = np.append(days, beyond.astype(np.int64))
-        owners = days[days.searchsorted(periods)]
-        starts = group_starts(owners)
-        return TradingDays(owners[starts], periods[starts], self, clock)
+        period_days = days[days.searchsorted(periods)]
+        starts = group_starts(period_days)
+        return TradingDays(period_days[starts], periods[starts], self, clock)
 
 
 @dataclass(frozen=True, eq=False)
 class TradingDays:
-    calendar: Ints  # those with a bar
-    nights: Ints  # for each, the turn in which its first bars lie
+    """The trading days of some bars, and the times at which they begin and end."""
+
+    calendar: Ints  # the trading days that have a bar, in order
+    nights: Ints  # for each of those days, the period of its first bars
     rule: DayRule
     clock: Clock
 
     def of_local(self, local: Ints) -> Ints:
-        """The trading days of bars."""
+        """Return the trading day of each bar, from its local time."""
         periods = self.rule.periods(local)
-        return (
-            self.calendar[self.calendar.searchsorted(periods)] if self.rule.has_nights else periods
-        )
+        if not self.rule.has_nights:
+            return periods
+        return self.calendar[self.calendar.searchsorted(periods)]
 
     def begins(self, day: int) -> int:
-        """Bars before this time are of earlier days, and no others are."""
+        """Return the bar time that separates the bars of earlier trading days from the rest."""
         if self.rule.has_nights:
             if not len(earlier := self.calendar[self.calendar < day]):
                 return EARLIEST
@@ -84,13 +102,16 @@ class TradingDays:
         return int(self.clock.times(np.array([day * DAY - self.rule.shift - 1]))[0]) + 1
 
     def deadlines(self, at: Sequence[dt.time] = ()) -> Ints:
-        """(days, slots): the last time of each decision slot, and then of the day itself."""
+        """Return the latest bar time for each `--at` time of each day, then for the day itself.
+
+        The result has the shape (days, len(at) + 1).
+        """
         shift = self.rule.shift
-        slots = np.array([*sorted((time_of_day(own) + shift) % DAY for own in at), DAY - 1]) - shift
+        slots = np.array([*sorted((time_of_day(t) + shift) % DAY for t in at), DAY - 1]) - shift
         periods = np.where(self.rule.is_night(slots), self.nights[:, None], self.calendar[:, None])
         return self.clock.times((periods * DAY + slots).ravel()).reshape(periods.shape)
 
     def moved(self, local: Ints, days: Ints) -> Ints:
-        """The same times of day on other trading days."""
+        """Return the bar times on the trading days `days` with the same time of day as `local`."""
         shift = self.rule.shift
         return self.clock.times(days * DAY + (local + shift) % DAY - shift)
