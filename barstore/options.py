@@ -1,4 +1,12 @@
-"""One definition per setting, from which flags, TOML keys, keywords and manifests all follow."""
+'''Declare each option once, and derive its flag, TOML key, keyword and manifest entry from that.
+
+An option is a field of a `Settings` dataclass. The docstring below the field is its `--help` text:
+
+    lookback: int = option(64, integer(1), "BARS", role="window")
+    """Number of bars in a window."""
+
+The second half of this module holds the parsers for common kinds of value.
+'''
 
 import datetime as dt
 import difflib
@@ -8,6 +16,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -17,23 +26,42 @@ from barstore.errors import SettingsError
 StrPath = str | os.PathLike[str]
 
 Parser = Callable[[Any], Any]
-"""Takes a value as a flag, TOML or Python gives it. A ValueError says what it must be."""
+"""A function that converts a value from a flag, a TOML file or Python to an option's type.
+
+For a bad value it raises a ValueError whose message completes the sentence "--flag must be ...".
+"""
 
 Role = Literal["feature", "window", "range", "label", "split", "resource"]
+"""What a build option decides. `predict` repeats a run's "feature" and "window" options.
+
+- feature: the features and their normalisation, which the statistics depend on.
+- window: everything else that decides a model's input, including how the bars are read.
+- range: the first and the last day.
+- label: the labels.
+- split: the split dates, and where the statistics come from.
+- resource: memory, threads and workers, which never change the result.
+"""
 
 
 def option(
     default: Any, parse: Parser, metavar: str = "", help: str = "", *, role: Role | None = None
 ) -> Any:
+    """Return the dataclass field for an option.
+
+    `metavar` stands for the value in `--help`. `help` is added after the field's docstring there,
+    and is for text that must be computed. Every build option needs a `role`.
+    """
     metadata = {"parse": parse, "metavar": metavar, "help": help, "role": role}
     return field(default=default, metadata=metadata)
 
 
 def flag(name: str) -> str:
+    """Return the flag for an option's name, such as `--max-gap` for `max_gap`."""
     return "--" + name.replace("_", "-")
 
 
 def parsed(name: str, value: Any, parse: Parser) -> Any:
+    """Return `parse(value)`. Raise a SettingsError that mentions `name` if the value is invalid."""
     try:
         return parse(value)
     except ValueError as error:
@@ -42,42 +70,34 @@ def parsed(name: str, value: Any, parse: Parser) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A group of options that parses and checks itself."""
+    """A group of options that parses and checks its values. None selects an option's default."""
 
     def __post_init__(self) -> None:
         for entry in fields(self):
             value = getattr(self, entry.name)
             value = entry.default if value is None else value
             if value is not None:
-                value = parsed(self.spelled(entry.name), value, entry.metadata["parse"])
+                name = entry.name if isinstance(self, Keywords) else flag(entry.name)
+                value = parsed(name, value, entry.metadata["parse"])
             object.__setattr__(self, entry.name, value)
-
-    @staticmethod
-    def spelled(name: str) -> str:
-        """An option as errors call it."""
-        return flag(name)
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
-        """This group's share of `values`."""
+        """Create the group from its options in `values`, and ignore all other keys."""
         return cls(**{entry.name: values.get(entry.name) for entry in fields(cls)})
 
     def to_json(self) -> dict[str, Any]:
-        return {entry.name: _plain(getattr(self, entry.name)) for entry in fields(self)}
+        """Return the options as JSON values, which `pick` accepts again."""
+        return {entry.name: _json_value(getattr(self, entry.name)) for entry in fields(self)}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Keywords(Settings):
-    """Options that are given in Python alone."""
-
-    @staticmethod
-    def spelled(name: str) -> str:
-        return name
+    """A group of options that only Python callers give, so errors name the keyword, not a flag."""
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [_json_value(item) for item in value]
     if isinstance(value, dt.timedelta):
         return f"{value.total_seconds():.0f}s"
     return str(value) if isinstance(value, dt.date | dt.time | Path) else value
@@ -86,14 +106,17 @@ def _plain(value: Any) -> Any:
 def gather(
     groups: Iterable[type[Settings]], given: Mapping[str, Any], config: StrPath | None
 ) -> dict[str, Any]:
-    """The values of a TOML file, overruled by those `given`. Unknown names are refused."""
+    """Return the values of the TOML file `config`, overridden by those `given` that are not None.
+
+    Raise SettingsError for a name that is not an option of any of the `groups`.
+    """
     known = [entry.name for group in groups for entry in fields(group)]
     values: dict[str, Any] = {}
     for origin, where in ((_read_toml(config), f" in {config}"), (given, "")):
         for name, value in origin.items():
             if name not in known:
-                close = difflib.get_close_matches(name, known, 1)
-                advice = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
+                similar = difflib.get_close_matches(name, known, 1)
+                advice = f"did you mean {similar[0]!r}?" if similar else f"use {', '.join(known)}"
                 raise SettingsError(f"unknown setting {name!r}{where}; {advice}")
             if value is not None:
                 values[name] = value
@@ -101,10 +124,8 @@ def gather(
 
 
 def _read_toml(config: StrPath | None) -> dict[str, Any]:
-    if config is None:
-        return {}
     try:
-        table = tomllib.loads(Path(config).read_text("utf-8-sig"))
+        table = {} if config is None else tomllib.loads(Path(config).read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SettingsError(
             f"cannot read --config {config}: {error}; it takes TOML such as `lookback = 64`"
@@ -112,41 +133,48 @@ def _read_toml(config: StrPath | None) -> dict[str, Any]:
     return {key.replace("-", "_"): value for key, value in table.items()}
 
 
-def integer(least: int, most: int = 2**31 - 1) -> Parser:
+def integer(minimum: int, maximum: int = 2**31 - 1) -> Parser:
+    """Return a parser for integers from `minimum` to `maximum`. It rejects booleans and floats."""
+
     def parse(value: Any) -> int:
         try:
-            number = int(value) if isinstance(value, str) else operator.index(value)
+            result = int(value) if isinstance(value, str) else operator.index(value)
         except (TypeError, ValueError):
-            number = None
-        if number is None or isinstance(value, bool) or number < least:
-            raise ValueError(f"a whole number of at least {least}")
-        if number > most:
-            raise ValueError(f"at most {most:,}")
-        return number
+            result = None
+        if result is None or isinstance(value, bool) or result < minimum:
+            raise ValueError(f"a whole number of at least {minimum}")
+        if result > maximum:
+            raise ValueError(f"at most {maximum:,}")
+        return result
 
     return parse
 
 
-def number(least: float, most: float) -> Parser:
+def number(minimum: float, maximum: float) -> Parser:
+    """Return a parser for floats from `minimum` to `maximum`. It rejects booleans and NaN."""
+
     def parse(value: Any) -> float:
         try:
-            found = math.nan if isinstance(value, bool) else float(value)
+            result = math.nan if isinstance(value, bool) else float(value)
         except (TypeError, ValueError):
-            found = math.nan
-        if not least <= found <= most:
-            raise ValueError(f"a number from {least:g} to {most:g}")
-        return found
+            result = math.nan
+        if not minimum <= result <= maximum:
+            raise ValueError(f"a number from {minimum:g} to {maximum:g}")
+        return result
 
     return parse
 
 
 def switch(value: Any) -> bool:
+    """Parse True or False."""
     if value not in (True, False):
         raise ValueError("True or False")
     return bool(value)
 
 
 def one_of(*choices: str) -> Parser:
+    """Return a parser that accepts only the `choices`."""
+
     def parse(value: Any) -> str:
         if value not in choices:
             raise ValueError(f"one of {', '.join(choices)}")
@@ -156,25 +184,28 @@ def one_of(*choices: str) -> Parser:
 
 
 def text(value: Any) -> str:
+    """Parse a string that is not empty."""
     if not isinstance(value, str) or not value:
         raise ValueError("a name")
     return value
 
 
 def path(value: Any) -> Path:
+    """Parse a path, and expand a leading `~`."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("a path")
     return Path(value).expanduser()
 
 
 def items(value: Any) -> list[Any]:
-    """The items of a list, or of text with commas between them."""
+    """Return the items of an iterable or of comma-separated text. Any other value is one item."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",")]
     return list(value) if isinstance(value, Iterable) else [value]
 
 
 def names(value: Any) -> tuple[str, ...]:
+    """Parse one or more names, given as a list or as comma-separated text."""
     found = items(value)
     if not found or not all(isinstance(name, str) and name for name in found):
         raise ValueError("one or more names, as text, such as a,b")
@@ -182,39 +213,41 @@ def names(value: Any) -> tuple[str, ...]:
 
 
 def day(value: Any) -> dt.date:
-    try:
-        moment = dt.datetime.fromisoformat(str(value))
-    except ValueError:
-        moment = None
-    if moment is None or moment.time() != dt.time():
-        raise ValueError("a whole day such as 2024-03-01")
-    return moment.date()
+    """Parse a date. A timestamp is accepted only if its time is midnight."""
+    with suppress(ValueError):
+        if (moment := dt.datetime.fromisoformat(str(value))).time() == dt.time():
+            return moment.date()
+    raise ValueError("a whole day such as 2024-03-01")
 
 
 def check_days(start: dt.date | None, end: dt.date | None) -> None:
+    """Raise SettingsError if both days are given and `start` is after `end`."""
     if start and end and start > end:
         raise SettingsError(f"--start {start} is after --end {end}; swap them")
 
 
-def _measure(value: Any, units: Mapping[str, int], example: str) -> float:
+def _quantity(value: Any, units: Mapping[str, int], expected: str) -> float:
+    """Parse a positive number with a unit, such as "1.5h", and return it in the base unit."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
     if not match or match[2] not in units or float(match[1]) == 0:
-        raise ValueError(example)
+        raise ValueError(expected)
     return float(match[1]) * units[match[2]]
 
 
 def byte_count(value: Any) -> int:
+    """Parse a size such as "2GB" (decimal) or "2GiB" (binary). A bare number is in bytes."""
     units = {"": 1, "b": 1}
     for power, letter in enumerate("kmgt", start=1):
         units |= {letter: 1000**power, f"{letter}b": 1000**power, f"{letter}ib": 1024**power}
-    return round(_measure(value, units, "a size such as 512MB or 2GB"))
+    return round(_quantity(value, units, "a size such as 512MB or 2GB"))
 
 
 def time_span(value: Any) -> dt.timedelta:
+    """Parse a time span such as "30m", rounded to seconds. A bare number is in days."""
     if isinstance(value, dt.timedelta):
         value = f"{value.total_seconds():f}s"
     units = {"s": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400, "": 86_400}
-    seconds = _measure(value, units, "a span such as 30m, 12h or 5d")
+    seconds = _quantity(value, units, "a span such as 30m, 12h or 5d")
     if not 1 <= seconds <= 36_500 * 86_400:
         raise ValueError("between 1s and 36500d")
     return dt.timedelta(seconds=round(seconds))

@@ -1,4 +1,8 @@
-"""The `barstore` command. Each command imports its work only when it runs."""
+"""The entry point of the `barstore` command.
+
+Only the module of the command that runs is imported, and it imports numpy, DuckDB or torch only
+when it starts its work. That keeps `--help` quick.
+"""
 
 import atexit
 import gc
@@ -9,20 +13,34 @@ import sys
 import time
 import warnings
 from importlib import import_module
-from typing import Annotated, Any, NoReturn
+from typing import Annotated
 
 import typer
 
 from barstore import __version__
+from barstore.cli.options import CommandWithOptionHelp
 from barstore.errors import BarstoreError, BarstoreWarning
 from barstore.machine import launched_rank
 
-_WITHOUT_TORCH = ("build", "inspect", "append", "refit", "verify", "audit", "push", "pull")
-COMMANDS = (*_WITHOUT_TORCH, "train", "predict", "evaluate", "export", "tune", "demo")
+COMMANDS = {
+    **{name: f"store_commands.{name}" for name in ("build", "inspect")},
+    **dict.fromkeys(("append", "refit"), "store_commands.update"),
+    **dict.fromkeys(("verify", "audit"), "store_commands.check"),
+    **dict.fromkeys(("push", "pull"), "store_commands.push_pull"),
+    **{
+        name: f"model_commands.{name}"
+        for name in ("train", "predict", "evaluate", "export", "tune")
+    },
+    "demo": "demo",
+}
+"""The module below `barstore.cli` that defines each command, as a function of the same name."""
 
 
-def _app(wanted: str) -> typer.Typer:
-    """With the wanted command alone: typer prepares every flag of all that it is given."""
+def _app(command: str) -> typer.Typer:
+    """Return an app with only this command, or with all commands if the name is unknown.
+
+    typer prepares every flag of every command that it is given, which takes time at the start.
+    """
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -31,53 +49,50 @@ def _app(wanted: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
         callback=_barstore,
     )
-    for name in [wanted] if wanted in COMMANDS else COMMANDS:
-        group = "store_commands." if name in _WITHOUT_TORCH else "model_commands."
-        module = import_module(f"barstore.cli.{'' if name == 'demo' else group}{name}")
-        app.command()(getattr(module, name))
+    for name in [command] if command in COMMANDS else COMMANDS:
+        module = import_module(f"barstore.cli.{COMMANDS[name]}")
+        app.command(cls=CommandWithOptionHelp)(getattr(module, name))
     return app
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"barstore {__version__}")
         raise typer.Exit
 
 
 def _barstore(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Minute bars of any size to a memory-mapped store of normalised training windows."""
+    """Turn minute bars into a memory-mapped store of normalised windows, and train models on it.
 
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
-def _terminate(number: int, _: Any) -> NoReturn:
-    sys.exit(128 + number)  # unwinds, so that what is half written gets removed
+    Run `barstore COMMAND --help` for the flags of a command.
+    """
 
 
 def main() -> None:
+    """Run the command in `sys.argv`. Print a BarstoreError as one message, without a traceback."""
+    command = "".join(sys.argv[1:2])
     # These do not use numpy's BLAS, whose idle threads spin for 0.1 s on every core at import.
-    if "".join(sys.argv[1:2]) in _WITHOUT_TORCH:
+    if COMMANDS.get(command, "").startswith("store_commands"):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make many objects and little garbage: collecting rarely, and not at exit, saves 0.1 s.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    signal.signal(signal.SIGTERM, _terminate)
+    # SystemExit unwinds the stack, which removes files that are only partly written.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     warnings.simplefilter("always", BarstoreWarning)
-    warnings.showwarning = _show_warning
-    is_follower = sys.argv[1:2] in (["train"], ["predict"]) and launched_rank()[0] > 0
-    if is_follower:
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    is_silent_rank = command in ("train", "predict") and launched_rank()[0] > 0
+    if is_silent_rank:  # under torchrun, only rank 0 prints
         sys.stdout = io.StringIO()
         warnings.simplefilter("ignore", BarstoreWarning)
     try:
-        _app("".join(sys.argv[1:2]))(prog_name="barstore")
+        _app(command)(prog_name="barstore")
     except BarstoreError as error:
-        if is_follower:  # rank 0 mostly has the same to say, and its exit then ends this one
+        if is_silent_rank:  # rank 0 usually has the same error, and its exit stops this process
             time.sleep(3)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

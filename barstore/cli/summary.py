@@ -1,71 +1,69 @@
-"""What commands print: one dict of facts, as JSON or as lines for people."""
+"""Print a command's result, either as JSON or as a summary for people.
+
+Each command produces one dict of facts, which `--json` prints as it is. The `..._lines` functions
+turn such a dict into the lines of the summary.
+"""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from barstore.errors import CheckError
 from barstore.formatting import counted, duration, listed, size
-from barstore.store.format.index_layout import IndexLayout, label_text
+from barstore.store.format.schema import StoredSettings
 
 if TYPE_CHECKING:
     from barstore.store.reader import Store
 
 Facts = Mapping[str, Any]
+"""A command's result, with the JSON keys that docs/reference.md lists."""
 Line = tuple[str, str]
+"""One line of a summary: a row label, which may be empty, and the text."""
+BLANK: Line = ("", "")
 
-_ROW_FATES = {
+_ROW_DROP_REASONS = {
     "placeholders": "placeholders with a close of 0",
     "equal_duplicates": "equal duplicates",
-    "overruled_duplicates": "overruled by --duplicates",
-    "outside_hours": "outside --calendar",
+    "overruled_duplicates": "conflicting duplicates dropped by --duplicates",
+    "outside_hours": "outside the hours of --calendar",
     "merged": "merged by --resample",
-    "already_stored": "given again",
-    "not_selected": "outside the dates and instruments",
+    "already_stored": "already in the store",
+    "not_selected": "outside the chosen dates and instruments",
 }
-_WINDOW_FATES = {
+_WINDOW_DROP_REASONS = {
     "not_in_universe": "outside --universe",
     "short_history": "with too little history",
-    "long_gap": "across a gap above --max-gap",
-    "missing_cell": "with a missing cell",
+    "long_gap": "with a gap longer than --max-gap",
+    "missing_cell": "with a missing value",
 }
-_QUALITY = {
+_QUALITY_FINDINGS = {  # the noun to count, and the words that follow it
     "missing_days": ("missing day", "without any bar"),
-    "absent_days": ("missing day", "of one instrument"),
+    "absent_days": ("missing day", "of a single instrument"),
     "short_days": ("short day", ""),
     "high_below_low": ("bar", "with the high below the low"),
-    "frozen_days": ("day", "with a frozen price"),
-    "mixed_bar_lengths": ("day", "of mixed bar lengths"),
-    "price_jumps": ("overnight jump", "like a split"),
+    "frozen_days": ("day", "on which the close never changes"),
+    "mixed_bar_lengths": ("day", "with a different bar length"),
+    "price_jumps": ("overnight jump", "as large as a stock split"),
 }
-_FILLS = {
+_MISSING_POLICIES = {
     "ffill": "filled with the previous value where there is one",
-    "drop": "their windows left out",
-    "mean": "filled with the mean",
+    "drop": "the windows that contain them were left out",
+    "mean": "filled with the feature's mean",
 }
 
 
-def show(facts: Facts, lines: Iterable[Line], *, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(facts, indent=1))
-        return
+def print_lines(lines: Iterable[Line]) -> None:
+    """Print the lines of a summary, with their row labels in a column."""
     for label, text in lines:
         print(f"{label:<12} {text}" if label else text, flush=True)
 
 
-def show_check(
-    check: Callable[[], Facts], lines: Callable[[Facts], Iterable[Line]], *, as_json: bool
-) -> None:
-    """Its facts are shown whether or not it passes."""
-    try:
-        facts = check()
-    except CheckError as error:
-        show(error.facts, lines(error.facts), as_json=as_json)
-        raise
-    show(facts, lines(facts), as_json=as_json)
+def show(facts: Facts, lines: Iterable[Line], *, as_json: bool) -> None:
+    """Print `facts` as JSON if `as_json` is set, or else the summary `lines`."""
+    print_lines([("", json.dumps(facts, indent=1))] if as_json else lines)
 
 
 def store_facts(store: "Store") -> dict[str, Any]:
+    """Return the facts that `inspect --json` prints about a store."""
     manifest = store.manifest
     return {
         "store": str(store.path),
@@ -81,84 +79,84 @@ def store_facts(store: "Store") -> dict[str, Any]:
     }
 
 
-def found_lines(facts: Facts) -> Iterator[Line]:
-    """What was read, and what became of it. A dry run has these facts too."""
-    settings, rows = facts["settings"], facts["source_rows"]
-    keys = f"time from {facts['time_column']}, instrument from {facts['instrument_column']}"
-    yield "sources", f"{counted(facts['files'], 'file')}; {keys}"
-    days = f"{counted(facts['days'], 'day')} ({facts['first_day']} to {facts['last_day']})"
-    step = f", bars of {duration(facts['bar_seconds'])}" if facts["bar_seconds"] else ""
-    yield "market", f"{counted(facts['instruments'], 'instrument')}, {days}{step}"
-    yield "rows", _account(rows["total"], counted(rows["bars"], "bar"), rows, _ROW_FATES)
-    yield "features", listed(facts["features"], 40)
-    yield "log1p", listed(settings["log1p"], 40)
-    if settings.get("normalise") or settings.get("clip"):
-        limits = f"; clipped at {listed(settings['clip'], 40)}" if settings["clip"] else ""
-        yield "normalise", listed(settings["normalise"] or ["zscore"], 40) + limits
-    if every := settings["every"]:
-        when = f"every {counted(every, 'bar')}"
-    else:
-        when = f"at {listed(settings['at'])}" if settings["at"] else "at each day's last bar"
-    yield "window", f"{counted(facts['lookback'], 'bar')}, decided {when}"
-    windows = counted(facts["windows"], "window")
-    yield "decisions", _account(facts["decisions"], windows, facts["left_out"], _WINDOW_FATES)
-    if fewest := settings.get("min_lookback"):
-        short = f"{counted(facts.get('padded') or 0, 'window')} of {fewest:,} bars or more"
-        yield "padded", f"{short}, with zeros on the left"
-    horizon, *others = IndexLayout.of(settings).horizons
-    without = f"{facts['windows'] - facts['labelled']:,} have no label"
-    labels = f"{facts['labelled']:,} windows have {label_text(settings, horizon)}; {without}"
-    labels += f"; also at --horizon {listed(others)}" if others else ""
-    yield "labels", labels if facts["labelled"] else "none: this store has no labels"
-    yield from (("quality", line) for line in quality_lines(facts))
-    yield from (("note", note) for note in facts["notes"])
-
-
-def quality_lines(facts: Facts) -> Iterator[str]:
-    findings = facts.get("quality") or {}
-    for kind, (noun, rest) in _QUALITY.items():
-        if count := findings.get(kind, {}).get("count"):
-            line = f"{counted(count, noun)} {rest}".strip()
-            line += f"{', such as' if count > 1 else ':'} {findings[kind]['example']}"
-            unsure = kind == "missing_days" and not facts["settings"]["calendar"]
-            yield line + "; --calendar tells holidays apart" * unsure
-    if findings and not any(own["count"] for own in findings.values()):
-        yield "nothing odd in the days, the prices or the bar lengths"
-
-
-def scored_lines(facts: Facts) -> Iterator[Line]:
-    """Of raw bars that were scored."""
-    yield (
-        "decisions",
-        _account(
-            facts["decisions"], counted(facts["scores"], "window"), facts["left_out"], _WINDOW_FATES
-        ),
-    )
-    yield from (("note", note) for note in facts["notes"])
-
-
 def store_lines(facts: Facts) -> Iterator[Line]:
-    yield from found_lines(facts)
-    if cells := [f"{count:,} in {name}" for name, count in facts["missing_cells"].items() if count]:
-        yield "missing", f"{listed(cells)}; {_FILLS[facts['settings']['missing']]}"
+    """Yield the full summary of a store, from its `store_facts`."""
+    yield from input_lines(facts)
+    if counts := [
+        f"{count:,} in {name}" for name, count in facts["missing_cells"].items() if count
+    ]:
+        policy = StoredSettings.from_json(facts["settings"]).missing
+        yield "missing", f"missing values: {listed(counts)}; {_MISSING_POLICIES[policy]}"
     yield from result_lines(facts)
 
 
+def input_lines(facts: Facts) -> Iterator[Line]:
+    """Yield the lines on what a build or a dry run read, and which windows that gave."""
+    settings, rows = StoredSettings.from_json(facts["settings"]), facts["source_rows"]
+    keys = f"time from {facts['time_column']}, instrument from {facts['instrument_column']}"
+    yield "sources", f"{counted(facts['files'], 'file')}; {keys}"
+    days = f"{counted(facts['days'], 'day')} ({facts['first_day']} to {facts['last_day']})"
+    interval = f", bars of {duration(facts['bar_seconds'])}" if facts["bar_seconds"] else ""
+    yield "market", f"{counted(facts['instruments'], 'instrument')}, {days}{interval}"
+    yield "rows", _as_sum(rows["total"], counted(rows["bars"], "bar"), rows, _ROW_DROP_REASONS)
+    yield "features", listed(facts["features"], 40)
+    yield "log1p", listed(settings.log1p, 40)
+    if settings.normalise or settings.clip:
+        limits = f"; clipped at {listed(settings.clip, 40)}" if settings.clip else ""
+        yield "normalise", listed(settings.normalise or ["zscore"], 40) + limits
+    if settings.every:
+        when = f"every {counted(settings.every, 'bar')}"
+    else:
+        when = f"at {listed(settings.at)}" if settings.at else "at each day's last bar"
+    yield "window", f"{counted(facts['lookback'], 'bar')}, with a decision {when}"
+    yield decisions_line(facts, facts["windows"])
+    if settings.min_lookback:
+        padded = counted(facts.get("padded") or 0, "window")
+        yield (
+            "padded",
+            f"{padded} of {settings.min_lookback:,} bars or more, with zeros on the left",
+        )
+    horizon, *others = settings.layout.horizons
+    labels = f"{facts['labelled']:,} windows have {settings.describe_label(horizon)}"
+    labels += f"; {facts['windows'] - facts['labelled']:,} have no label"
+    labels += f"; labels are also stored for --horizon {listed(others)}" if others else ""
+    yield "labels", labels if facts["labelled"] else "none: this store has no labels"
+    yield from quality_lines(facts.get("quality") or {}, settings)
+    yield from note_lines(facts)
+
+
+def decisions_line(facts: Facts, windows: int) -> Line:
+    """Return the line that divides the decisions into `windows` and those that were left out."""
+    kept = counted(windows, "window")
+    return "decisions", _as_sum(facts["decisions"], kept, facts["left_out"], _WINDOW_DROP_REASONS)
+
+
+def quality_lines(findings: Facts, settings: StoredSettings) -> Iterator[Line]:
+    """Yield a count and an example for each kind of data-quality problem that was found."""
+    for kind, (noun, description) in _QUALITY_FINDINGS.items():
+        if count := findings.get(kind, {}).get("count"):
+            text = f"{counted(count, noun)} {description}".strip()
+            text += f"{', such as' if count > 1 else ':'} {findings[kind]['example']}"
+            if kind == "missing_days" and not settings.calendar:
+                text += "; add --calendar to exclude holidays"
+            yield "quality", text
+    if findings and not any(finding["count"] for finding in findings.values()):
+        yield "quality", "no problems found in the days, the prices or the bar lengths"
+
+
+def note_lines(facts: Facts) -> list[Line]:
+    """Return a line for each of the notes in `facts`."""
+    return [("note", note) for note in facts["notes"]]
+
+
 def result_lines(facts: Facts) -> Iterator[Line]:
-    yield (
-        "splits",
-        listed(f"{count:,} {split}" for split, count in facts["splits"].items() if count),
-    )
+    """Yield a store's windows per split, its path and size, and its fingerprint."""
+    yield "splits", listed(f"{n:,} {split}" for split, n in facts["splits"].items() if n)
     yield "store", f"{facts['store']}, {size(facts['store_bytes'])}"
     yield "fingerprint", facts["fingerprint"]
 
 
-def copied_lines(facts: Facts, where: str) -> Iterator[Line]:
-    blocks = f"{facts['copied_blocks']:,} of {counted(facts['blocks'], 'block')}"
-    yield "copied", f"{blocks}, {size(facts['copied_bytes'])} of {size(facts['bytes'])}"
-    yield facts["kind"], where
-
-
-def _account(total: int, kept: str, counts: Facts, fates: Mapping[str, str]) -> str:
-    others = [f"{counts[key]:,} {fate}" for key, fate in fates.items() if counts.get(key)]
-    return f"{total:,} = {' + '.join([kept, *others])}" if others else f"{kept}; none left out"
+def _as_sum(total: int, kept: str, counts: Facts, reasons: Mapping[str, str]) -> str:
+    """Return text such as "10 = 8 bars + 2 equal duplicates"."""
+    dropped = [f"{counts[key]:,} {reason}" for key, reason in reasons.items() if counts.get(key)]
+    return f"{total:,} = {' + '.join([kept, *dropped])}" if dropped else f"{kept}; none left out"

@@ -1,4 +1,9 @@
-"""The settings of a build."""
+"""The options of `build`, `append`, `refit` and `audit`, in groups.
+
+The docstring of each option is its `--help` text. A new build option needs a `role`, a keyword
+in `keywords.py`, a field in `StoredSettings` if the store records it, and a row in
+`docs/reference.md`. This module does not import numpy, so that `--help` starts quickly.
+"""
 
 import datetime as dt
 from collections.abc import Mapping
@@ -28,103 +33,62 @@ from barstore.options import (
 from barstore.pipeline.settings import parsers
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, IndexLayout, by_feature
+from barstore.store.format.label_kinds import LABEL_KINDS
 
-_LABEL_COLUMNS = {"close": (), "next-open": ("open",), "vwap": ("amount", "volume")}
-_duplicates = one_of("error", "first", "last")
+_LABEL_HELP = " ".join(f"{name}: {kind.description}." for name, kind in LABEL_KINDS.items())
+_duplicate_policy = one_of("error", "first", "last")
 
 
 @dataclass(frozen=True, kw_only=True)
 class WindowSpec(Settings):
-    features: tuple[str, ...] | None = option(
-        None,
-        names,
-        "A,B",
-        "Columns in a window, in order. Default: every numeric column.",
-        role="feature",
-    )
-    log1p: tuple[str, ...] | None = option(
-        None,
-        parsers.names_or_none,
-        "A,B|none",
-        "Features to compress with a signed log1p. Default: volumes, amounts and counts.",
-        role="feature",
-    )
+    """What a window holds, at which bars windows end, and how they are labelled."""
+
+    features: tuple[str, ...] | None = option(None, names, "A,B", role="feature")
+    """Columns to use as features (the model's inputs), in this order. Default: every numeric
+    column."""
+    log1p: tuple[str, ...] | None = option(None, parsers.names_or_none, "A,B|none", role="feature")
+    """Features to transform with sign(x) * log(1 + |x|) before normalising, or none. Default:
+    volumes, amounts and counts, found by name."""
     normalise: tuple[str, ...] | None = option(
-        None,
-        parsers.by_feature(parsers.normaliser),
-        "METHOD,A=METHOD",
-        "zscore, robust, minmax or none; for all features, or for those named. Default: zscore.",
-        role="feature",
+        None, parsers.per_feature(parsers.normaliser), "METHOD,A=METHOD", role="feature"
     )
+    """How to normalise the features: zscore (by mean and standard deviation), robust (by median
+    and median absolute deviation), minmax (by minimum and range) or none. Give one method for all
+    features, NAME=METHOD for single features, or both, as in robust,volume=minmax. Default:
+    zscore."""
     clip: tuple[str, ...] | None = option(
-        None,
-        parsers.by_feature(number(1e-6, 1e38)),
-        "LIMIT,A=LIMIT",
-        "Keep normalised values within plus and minus this; for all features, or those named.",
-        role="feature",
+        None, parsers.per_feature(number(1e-6, 1e38)), "LIMIT,A=LIMIT", role="feature"
     )
-    lookback: int = option(
-        64,
-        integer(1, MAX_LOOKBACK),
-        "BARS",
-        "Bars in a window, the decision bar included.",
-        role="window",
-    )
-    min_lookback: int | None = option(
-        None,
-        integer(1, MAX_LOOKBACK),
-        "BARS",
-        "Keep an instrument's first windows from this many bars on, padded with zeros on the left.",
-        role="window",
-    )
-    at: tuple[dt.time, ...] | None = option(
-        None,
-        parsers.times_of_day,
-        "TIMES",
-        "Decide at the last bar at or before these times, such as 10:30,14:50. "
-        "Default: each day's last bar.",
-        role="window",
-    )
-    every: int | None = option(
-        None, integer(1), "N", "Decide at every Nth bar instead.", role="window"
-    )
-    horizon: int | tuple[int, ...] = option(
-        1,
-        parsers.horizons,
-        "N,M",
-        "Trading days from a label's entry to its exit; bars for the close label with --every.",
-        role="label",
-    )
-    label: str = option(
-        "close",
-        one_of(*_LABEL_COLUMNS),
-        "PRICE",
-        "The return between closes; or from the next day on, between opens (next-open) or "
-        "volume-weighted prices (vwap).",
-        role="label",
-    )
-    labels: Path | None = option(
-        None,
-        parsers.file,
-        "FILE",
-        "Your own labels instead: Parquet or CSV of date, instrument, value.",
-        role="label",
-    )
+    """Clip normalised values to the range from -LIMIT to LIMIT. Give one limit for all features,
+    NAME=LIMIT for single features, or both, as in 5,volume=3. Default: no clipping."""
+    lookback: int = option(64, integer(1, MAX_LOOKBACK), "BARS", role="window")
+    """Number of bars in a window, including its last bar, the decision bar."""
+    min_lookback: int | None = option(None, integer(1, MAX_LOOKBACK), "BARS", role="window")
+    """Also make windows for an instrument that has fewer than --lookback bars so far, but at least
+    this many. They are padded with zeros on the left. Default: only full windows."""
+    at: tuple[dt.time, ...] | None = option(None, parsers.times_of_day, "TIMES", role="window")
+    """End a window at the last bar at or before each of these local times, such as 10:30,14:50.
+    Default: at each trading day's last bar."""
+    every: int | None = option(None, integer(1), "N", role="window")
+    """End a window at every Nth bar of each instrument. Cannot be combined with --at. Default: one
+    window per trading day."""
+    horizon: int | tuple[int, ...] = option(1, parsers.horizons, "N,M", role="label")
+    """Holding period of the label, in trading days; in bars if --every is used with --label close.
+    Several numbers, such as 1,5, store one label for each."""
+    label: str = option("close", one_of(*LABEL_KINDS), "KIND", _LABEL_HELP, role="label")
+    """Which forward return to use as the label. It ends at the same kind of price, --horizon
+    later."""
+    labels: Path | None = option(None, parsers.absolute_path, "FILE", role="label")
+    """Read your own labels from this Parquet or CSV file, with the columns date, instrument and
+    value. Default: compute the labels from the prices, as --label says."""
     missing: str = option(
-        "ffill",
-        one_of("ffill", "drop", "mean", "error"),
-        "POLICY",
-        "For a null, NaN or infinite cell: ffill (previous value), drop (its windows), "
-        "mean or error.",
-        role="window",
+        "ffill", one_of("ffill", "drop", "mean", "error"), "POLICY", role="window"
     )
-    max_gap: dt.timedelta | None = option(
-        None,
-        time_span,
-        "SPAN",
-        "Leave out windows with a longer pause between bars, such as 5d.",
-        role="window",
-    )
+    """What to do with a null, NaN or infinite value: ffill (use the instrument's previous value),
+    drop (leave out the windows that contain it), mean (use the feature's mean) or error (stop)."""
+    max_gap: dt.timedelta | None = option(None, time_span, "SPAN", role="window")
+    """Leave out windows in which two consecutive bars are further apart on the clock than this,
+    such as 30m, 12h or 5d. Default: no limit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,61 +105,68 @@ class WindowSpec(Settings):
             )
         if self.labels and (self.label != "close" or len(self.horizons) > 1):
             raise SettingsError(
-                "--labels gives one label a window; drop --label, and give one --horizon"
+                "--labels gives one label per window; drop --label, and give one --horizon"
             )
 
     @property
     def normalisers(self) -> dict[str, str]:
+        """The normalisation method of each feature, by the feature's name."""
         return by_feature(self.features or (), self.normalise, "zscore")
 
     @property
     def limits(self) -> list[float]:
-        return [float(own) for own in by_feature(self.features or (), self.clip, "inf").values()]
+        """The `--clip` limit of each feature, in order. It is infinite where there is none."""
+        return list(map(float, by_feature(self.features or (), self.clip, "inf").values()))
 
     @property
     def horizons(self) -> tuple[int, ...]:
+        """The horizons as a tuple, even if there is only one."""
         return self.layout.horizons
 
     @property
     def label_columns(self) -> tuple[str, ...]:
-        """Those that the label cannot do without."""
-        return _LABEL_COLUMNS[self.label]
+        """The columns that the sources must have for this kind of label."""
+        return LABEL_KINDS[self.label].required_columns
 
     @cached_property
     def layout(self) -> IndexLayout:
-        return IndexLayout.of(self.to_json())
+        """The optional columns that these options give the store's index."""
+        return IndexLayout.for_windows(self.lookback, self.min_lookback, self.horizon)
 
     @property
     def skips_missing(self) -> bool:
-        """Whether --resample makes a bar of the cells that there are."""
+        """Whether `--resample` ignores missing values. Otherwise the merged value is missing."""
         return self.missing in ("ffill", "mean")
 
     @property
     def fewest_bars(self) -> int:
+        """The smallest number of real bars that a window may have."""
         return self.min_lookback or self.lookback
 
     @property
     def padded(self) -> bool:
+        """Whether a window may be shorter than the lookback, and so be padded with zeros."""
         return self.layout.padded
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadSpec(Settings):
-    start: dt.date | None = option(
-        None, day, "DAY", "First day with decisions. Windows look back before it.", role="range"
-    )
-    end: dt.date | None = option(None, day, "DAY", "Last day that is read.", role="range")
+    """Which rows of the sources are used."""
+
+    start: dt.date | None = option(None, day, "DAY", role="range")
+    """First trading day on which windows end, such as 2024-03-01. Earlier bars are still read to
+    fill those windows. Default: the first day of the data."""
+    end: dt.date | None = option(None, day, "DAY", role="range")
+    """Last trading day to use, inclusive. Later bars are ignored. Default: the last day of the
+    data."""
     instruments: tuple[str, ...] | None = option(
-        None, parsers.instruments, "A,B|@FILE", "Read only these instruments.", role="window"
+        None, parsers.instruments, "A,B|@FILE", role="window"
     )
-    duplicates: str = option(
-        "error",
-        _duplicates,
-        "POLICY",
-        "For different rows of one instrument and time: error, first or last "
-        "(by file name, then row).",
-        role="window",
-    )
+    """Use only these instruments. @FILE reads the names from a file, one per line. Default: all
+    instruments."""
+    duplicates: str = option("error", _duplicate_policy, "POLICY", role="window")
+    """What to do when rows have the same instrument and time but different values: error (stop),
+    first or last (keep that row, in the order of file path and then row number)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -204,108 +175,79 @@ class ReadSpec(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class MarketSpec(Settings):
-    tz: str | None = option(
-        None,
-        text,
-        "ZONE",
-        "The exchange's time zone, for timestamps that have one. Default: their own.",
-        role="window",
-    )
-    day_start: dt.time | None = option(
-        None,
-        parsers.time_of_day,
-        "TIME",
-        "When a trading day begins; with 21:00, on the evening before.",
-        role="window",
-    )
+    """The market's clock, trading hours, price adjustment and members."""
+
+    tz: str | None = option(None, text, "ZONE", role="window")
+    """Time zone of the exchange, such as Asia/Shanghai. Epoch numbers and timestamps with a zone
+    are converted to it; timestamps without a zone are already local. Default: the zone of
+    --calendar, or else that of the timestamps (UTC for epoch numbers)."""
+    day_start: dt.time | None = option(None, parsers.time_of_day, "TIME", role="window")
+    """Local time at which a trading day begins. With a time after noon, such as 21:00, the bars
+    from then on belong to the next trading day. Default: midnight, or the evening open of
+    --calendar if it has one."""
     night_dates: str | None = option(
-        None,
-        one_of("clock", "trading"),
-        "clock|trading",
-        "Whether night bars carry their own date or their trading day's. Default: detected.",
-        role="window",
+        None, one_of("clock", "trading"), "clock|trading", role="window"
     )
-    calendar: str | None = option(
-        None,
-        text,
-        "NAME",
-        "Keep to this exchange's hours, and notice missing days: XSHG, XNYS.",
-        role="window",
-    )
-    stamp: str | None = option(
-        None,
-        one_of("start", "end"),
-        "start|end",
-        "What a bar's time is. Starts become ends.",
-        role="window",
-    )
-    resample: dt.timedelta | None = option(
-        None,
-        parsers.bar_span,
-        "SPAN",
-        "Merge bars into longer ones, such as 5m, never across a break.",
-        role="window",
-    )
-    sessions: tuple[str, ...] | None = option(
-        None,
-        parsers.sessions,
-        "HOURS",
-        "For --resample, such as 09:30-11:30,13:00-15:00. Default: the calendar's, or as seen.",
-        role="window",
-    )
-    adjust: str | None = option(
-        None,
-        text,
-        "COLUMN",
-        "Multiply prices, and so labels, by this cumulative factor.",
-        role="window",
-    )
-    universe: Path | None = option(
-        None,
-        parsers.file,
-        "FILE",
-        "Decide only for members: a table of date and instrument, or instrument, start and end.",
-        role="window",
-    )
+    """Which date the sources give to the bars of a night session: clock (the real date) or trading
+    (the date of the trading day that they belong to; needs --day-start). Default: detected."""
+    calendar: str | None = option(None, text, "NAME", role="window")
+    """Name of a calendar from the exchange_calendars package, such as XSHG or XNYS. Bars outside
+    its trading hours are left out, and missing trading days are reported. Default: no calendar."""
+    stamp: str | None = option(None, one_of("start", "end"), "start|end", role="window")
+    """Whether a bar's timestamp is the start or the end of its interval. Start times are converted
+    to end times. Default: times are kept as they are, but --calendar and --resample detect it."""
+    resample: dt.timedelta | None = option(None, parsers.bar_length, "SPAN", role="window")
+    """Merge the bars into longer bars of this length, such as 5m or 1h. A merged bar never crosses
+    a break between trading sessions. Default: no merging."""
+    sessions: tuple[str, ...] | None = option(None, parsers.sessions, "HOURS", role="window")
+    """Trading sessions within which --resample merges bars, such as 09:30-11:30,13:00-15:00.
+    Default: those of --calendar, or else detected from the bars."""
+    adjust: str | None = option(None, text, "COLUMN", role="window")
+    """Multiply all prices by the cumulative adjustment factor in this column, so that stock splits
+    do not look like returns. Default: no adjustment."""
+    universe: Path | None = option(None, parsers.absolute_path, "FILE", role="window")
+    """Make windows only for the instruments that this table lists as members on that day. Its
+    columns are date and instrument, or instrument, start and end. Default: all instruments on all
+    days."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.night_dates == "trading" and not (self.day_start and self.day_start > dt.time(12)):
-            raise SettingsError("--night-dates trading needs the night's start; add --day-start")
+            raise SettingsError(
+                "--night-dates trading needs the time at which the night begins; add --day-start"
+            )
         if self.sessions and not self.resample:
-            raise SettingsError("--sessions only says where --resample cuts; add that, or drop it")
+            raise SettingsError(
+                "--sessions only says where --resample cuts; add --resample, or drop --sessions"
+            )
 
     @property
     def retimes(self) -> bool:
-        """Whether a bar's day may be another than the date of its timestamp."""
+        """Whether a bar's trading day may differ from the date of its timestamp."""
         return bool(self.day_start or self.calendar or self.stamp or self.resample)
 
     @property
     def session_times(self) -> list[tuple[dt.time, dt.time]]:
-        return [
-            (parsers.time_of_day(own[:5]), parsers.time_of_day(own[6:]))
-            for own in self.sessions or ()
-        ]
+        """The opening and the closing time of each of the `--sessions`."""
+        parse = parsers.time_of_day
+        return [(parse(session[:5]), parse(session[6:])) for session in self.sessions or ()]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSpec(Settings):
-    valid_from: dt.date | None = option(
-        None, day, "DAY", "First day of the valid split.", role="split"
-    )
-    test_from: dt.date | None = option(
-        None, day, "DAY", "First day of the test split.", role="split"
-    )
-    embargo: int = option(
-        0, integer(0), "DAYS", "More trading days to purge before each boundary.", role="split"
-    )
-    stats_from: Path | None = option(
-        None,
-        path,
-        "STORE",
-        "Take features and statistics from this store instead of fitting.",
-        role="split",
-    )
+    """The dates that divide the windows into splits, and the source of the statistics."""
+
+    valid_from: dt.date | None = option(None, day, "DAY", role="split")
+    """First day of the valid (validation) split. Earlier windows are the train split, and only
+    they are used to fit the normalisation statistics. Default: no valid split."""
+    test_from: dt.date | None = option(None, day, "DAY", role="split")
+    """First day of the test split. Default: no test split."""
+    embargo: int = option(0, integer(0), "DAYS", role="split")
+    """A window whose label ends in a later split is always purged (used in no split). Also purge
+    those whose label ends in this many trading days before --valid-from or --test-from."""
+    stats_from: Path | None = option(None, path, "STORE", role="split")
+    """Copy the features and the normalisation statistics from this store, so that a model trained
+    on it can score the new one. Default: fit them on the train split."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -318,95 +260,97 @@ class SplitSpec(Settings):
 
     @property
     def boundaries(self) -> dict[str, dt.date]:
-        """The first day of each split after train, in order."""
+        """The first day of each split after train, by the split's name and in order of time."""
         days = {"valid": self.valid_from, "test": self.test_from}
         return {split: first for split, first in days.items() if first}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resources(Settings):
-    """These change how a store is computed, never what it holds."""
+    """Limits on memory and threads. They change how a store is computed, never what it holds."""
 
-    memory: int = option(
-        "1GB", byte_count, "SIZE", "Peak memory; torch and a model come on top.", role="resource"
-    )
-    chunk_size: int | None = option(
-        None,
-        integer(1),
-        "N",
-        "Most instruments in a chunk. Default: sized from --memory.",
-        role="resource",
-    )
-    threads: int | None = option(
-        None,
-        integer(1),
-        "N",
-        "Most threads. Default: all cores, as far as --memory allows.",
-        role="resource",
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class UpdateSpec(Settings):
-    """What may differ from a store's own settings, beside those of its files' format."""
-
-    duplicates: str | None = option(
-        None, _duplicates, "POLICY", "Among the bars given: error, first or last."
-    )
-    universe: Path | None = option(
-        None, parsers.file, "FILE", "The members, if their file has moved."
-    )
-    labels: Path | None = option(
-        None, parsers.file, "FILE", "Your own labels, if their file has moved."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class RefitSpec(Settings):
-    valid_from: dt.date | str | None = option(
-        None, parsers.day_or_none, "DAY|none", "First day of the valid split. Default: the store's."
-    )
-    test_from: dt.date | str | None = option(
-        None, parsers.day_or_none, "DAY|none", "First day of the test split. Default: the store's."
-    )
-    embargo: int | None = option(
-        None, integer(0), "DAYS", "More days to purge before each boundary. Default: the store's."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class AuditSpec(Settings):
-    cuts: int = option(4, integer(1, 10_000), "N", "Times at which the bars are cut off.")
-    seed: int = option(0, integer(0), "N", "Chooses the times and the instruments.")
+    memory: int = option("1GB", byte_count, "SIZE", role="resource")
+    """Limit on peak memory while data is processed, such as 512MB or 2GiB. It does not include
+    torch or a model."""
+    chunk_size: int | None = option(None, integer(1), "N", role="resource")
+    """Maximum number of instruments that one task processes. It never changes the result.
+    Default: as many as fit in --memory."""
+    threads: int | None = option(None, integer(1), "N", role="resource")
+    """Maximum number of threads. Fewer are used if --memory is too small for them. Default: one
+    per core."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSpec(Settings):
-    scheduler: Any = option(
-        None,
-        parsers.scheduler,
-        "ADDRESS|local:N",
-        "Work on a Dask cluster, or on N new processes. --memory then holds for each worker.",
-        role="resource",
-    )
+    """Where the tasks run, if not in this process."""
+
+    scheduler: Any = option(None, parsers.scheduler, "ADDRESS|local:N", role="resource")
+    """Process the bars on the Dask cluster at this address, such as tcp://host:8786, or with
+    local:N on N new local processes. --memory then applies to each worker. Default: use only this
+    process."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateSpec(Settings):
+    """The stored options, other than `FormatSpec`, that `append` and `audit` may override."""
+
+    duplicates: str | None = option(None, _duplicate_policy, "POLICY")
+    """What to do when rows of the sources have the same instrument and time but different values:
+    error (stop), first or last (keep that row). Default: the store's setting."""
+    universe: Path | None = option(None, parsers.absolute_path, "FILE")
+    """New path of the --universe file that the store was built with, if it has moved. Default:
+    the path that the store recorded."""
+    labels: Path | None = option(None, parsers.absolute_path, "FILE")
+    """New path of the --labels file that the store was built with, if it has moved. Default: the
+    path that the store recorded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefitSpec(Settings):
+    """The new split dates for `refit`. None keeps the store's value, and "none" removes a split."""
+
+    valid_from: dt.date | str | None = option(None, parsers.day_or_none, "DAY|none")
+    """New first day of the valid (validation) split, such as 2026-01-01, or none to remove that
+    split. Default: the store's setting."""
+    test_from: dt.date | str | None = option(None, parsers.day_or_none, "DAY|none")
+    """New first day of the test split, or none to remove that split. Default: the store's
+    setting."""
+    embargo: int | None = option(None, integer(0), "DAYS")
+    """A window whose label ends in a later split is always purged (used in no split). Also purge
+    those whose label ends in this many trading days before --valid-from or --test-from. Default:
+    the store's setting."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSpec(Settings):
+    """How many samples `audit` tests, and which."""
+
+    cuts: int = option(4, integer(1, 10_000), "N")
+    """Number of decision times to test. For each, the audit removes all later bars and builds the
+    last windows again, which costs one scan of the sources."""
+    seed: int = option(0, integer(0), "N")
+    """Random seed that chooses the times and the instruments to test."""
 
 
 APPEND_GROUPS = (FormatSpec, UpdateSpec, Resources)
 REFIT_GROUPS = (RefitSpec, Resources)
 AUDIT_GROUPS = (AuditSpec, *APPEND_GROUPS)
 GROUPS = (WindowSpec, ReadSpec, FormatSpec, MarketSpec, SplitSpec, Resources, ClusterSpec)
+"""The groups of `build`, in the order of the fields of `BuildSettings`."""
 
 
 def options_with_role(*roles: Role) -> tuple[str, ...]:
     """Return the names of the build options that have one of `roles`, in declaration order."""
-    entries = [entry for group in GROUPS for entry in fields(group)]
-    if missing := [entry.name for entry in entries if entry.metadata["role"] is None]:
+    declared = {entry.name: entry.metadata["role"] for group in GROUPS for entry in fields(group)}
+    if missing := [name for name, role in declared.items() if role is None]:
         raise TypeError(f"the build option {missing[0]} has no role; add role= to its option()")
-    return tuple(entry.name for entry in entries if entry.metadata["role"] in roles)
+    return tuple(name for name, role in declared.items() if role in roles)
 
 
 @dataclass(frozen=True)
 class BuildSettings:
+    """All options of a build, parsed and checked against each other."""
+
     window: WindowSpec
     read: ReadSpec
     form: FormatSpec
@@ -426,17 +370,12 @@ class BuildSettings:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], config: StrPath | None) -> Self:
+        """Create the settings from the keywords `given`, which override the TOML file `config`."""
         values = gather(GROUPS, given, config)
-        return cls(
-            WindowSpec.pick(values),
-            ReadSpec.pick(values),
-            FormatSpec.pick(values),
-            MarketSpec.pick(values),
-            SplitSpec.pick(values),
-            Resources.pick(values),
-            ClusterSpec.pick(values),
-        )
+        groups: list[Any] = [group.pick(values) for group in GROUPS]
+        return cls(*groups)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the options that a manifest records: all but the resources and the cluster."""
         groups = (self.window, self.read, self.form, self.market, self.split)
-        return {name: value for own in groups for name, value in own.to_json().items()}
+        return {name: value for group in groups for name, value in group.to_json().items()}

@@ -1,149 +1,53 @@
-"""The settings that overrule what is detected in the sources."""
+"""The options that describe the source files, for when detection is not enough."""
 
-import codecs
-import datetime as dt
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from barstore.options import Settings, items, names, option, text
+from barstore.options import Settings, names, option, text
+from barstore.pipeline.settings import parsers
 
 TIME_UNITS = ("s", "ms", "us", "ns")
 
 
-def _renames(value: Any) -> tuple[str, ...]:
-    pairs = [f"{a}={b}" for a, b in value.items()] if isinstance(value, Mapping) else items(value)
-    if not all(isinstance(pair, str) and re.fullmatch(r".+=[^=]+", pair) for pair in pairs):
-        raise ValueError("pairs of the file's name and the new one, such as last=close")
-    return tuple(pairs)
-
-
-def _time_format(value: Any) -> str:
-    if unit := re.fullmatch(r"(?:epoch[-_ ]?)?(s|ms|us|ns)", str(value)):
-        return unit[1]
-    if value == "excel":
-        return "excel"
-    try:
-        moment = dt.datetime(2024, 3, 15, tzinfo=dt.UTC)
-        if dt.datetime.strptime(moment.strftime(value), value).date() == moment.date():
-            return str(value)
-    except (TypeError, ValueError, re.error):
-        pass
-    raise ValueError("a pattern such as '%d/%m/%Y %H:%M', an epoch unit (s, ms, us, ns) or excel")
-
-
-def _encoding(value: Any) -> str:
-    try:
-        "".encode(value)
-        return codecs.lookup(value).name
-    except (LookupError, TypeError, ValueError):
-        raise ValueError("an encoding such as utf-8, gbk or cp1252") from None
-
-
-def _separator(value: Any) -> str:
-    mark = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(value), str(value))
-    if not re.fullmatch(r'(?a)[^\w"\r\n\0]', mark) or not mark.isascii():
-        raise ValueError("one mark such as ';', or tab or space")
-    return mark
-
-
-def _decimal(value: Any) -> str:
-    if (mark := {"point": ".", "comma": ","}.get(str(value), value)) not in (".", ","):
-        raise ValueError("point or comma")
-    return str(mark)
-
-
-def _pattern(value: Any) -> str:
-    try:
-        if (compiled := re.compile(value)).groups == 1 and isinstance(compiled.pattern, str):
-            return compiled.pattern
-    except (re.error, TypeError):
-        pass
-    raise ValueError("a regular expression with one group, such as '([A-Z]+)_1m'")
-
-
-def _query(value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError("a query such as 'SELECT * FROM bars'")
-    try:
-        return Path(value[1:]).expanduser().read_text("utf-8-sig") if value[0] == "@" else value
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"a query, or @ and a readable UTF-8 file of one ({error})") from None
-
-
 @dataclass(frozen=True, kw_only=True)
 class FormatSpec(Settings):
-    time_column: str | None = option(
-        None,
-        text,
-        "NAME|DATE,TIME",
-        "Default: found by name, such as date, time or timestamp.",
-        role="window",
-    )
-    instrument_column: str | None = option(
-        None,
-        text,
-        "NAME",
-        "Default: the column or key=value folder named like symbol or code, or else the path.",
-        role="window",
-    )
+    """How the source files are written. Whatever is not given here is detected."""
+
+    time_column: str | None = option(None, text, "NAME|DATE,TIME", role="window")
+    """Name of the column that holds each bar's time, or the names of a date column and a
+    time-of-day column. Default: found by a usual name, such as date, time or timestamp."""
+    instrument_column: str | None = option(None, text, "NAME", role="window")
+    """Name of the column that holds each bar's instrument. Default: a column or key=value folder
+    with a usual name, such as symbol or code; if there is none, the file's path gives the
+    instrument."""
     instrument_pattern: str | None = option(
-        None,
-        _pattern,
-        "REGEX",
-        "Take the instrument from each file's path: the pattern's group.",
-        role="window",
+        None, parsers.instrument_pattern, "REGEX", role="window"
     )
-    columns: tuple[str, ...] | None = option(
-        None,
-        names,
-        "A,B",
-        "The names of all columns, for text files without a header.",
-        role="window",
-    )
-    rename: tuple[str, ...] | None = option(
-        None, _renames, "OLD=NEW,...", "Other names for columns, such as last=close.", role="window"
-    )
-    time_format: str | None = option(
-        None,
-        _time_format,
-        "FORMAT",
-        "Such as '%d/%m/%Y %H:%M'; or s, ms, us, ns, excel.",
-        role="window",
-    )
-    encoding: str | None = option(
-        None,
-        _encoding,
-        "NAME",
-        "Of text files. Default: UTF-8, UTF-16 or GBK, as detected.",
-        role="window",
-    )
-    separator: str | None = option(
-        None, _separator, "MARK", "Between cells. Default: detected.", role="window"
-    )
-    decimal: str | None = option(
-        None, _decimal, "point|comma", "The decimal mark. Default: detected.", role="window"
-    )
-    na_values: tuple[str, ...] | None = option(
-        None,
-        lambda value: names([str(own) for own in items(value)]),
-        "A,B",
-        "More words or numbers that stand for a missing cell, such as -999.",
-        role="window",
-    )
-    table: str | None = option(
-        None,
-        text,
-        "NAME",
-        "The table of a DuckDB file. Default: its only one, or bars.",
-        role="window",
-    )
-    sql: str | None = option(
-        None,
-        _query,
-        "QUERY|@FILE",
-        "Read this SELECT's result; the sources are its view `bars`.",
-        role="window",
-    )
+    """Take the instrument from each file's path with this regular expression. Its one group must
+    match the instrument, as in '([A-Z]+)_1m'. Default: no pattern."""
+    columns: tuple[str, ...] | None = option(None, names, "A,B", role="window")
+    """Names of all columns, in order, for text files that have no usable header line. Default:
+    the names in the header."""
+    rename: tuple[str, ...] | None = option(None, parsers.renames, "OLD=NEW,...", role="window")
+    """Rename columns as they are read, such as last=close. Default: only well-known names are
+    converted, such as vol to volume."""
+    time_format: str | None = option(None, parsers.time_format, "FORMAT", role="window")
+    """Format of the times: a strptime pattern such as '%d/%m/%Y %H:%M', the unit of an epoch
+    number (s, ms, us or ns), or excel for a spreadsheet's day numbers. Default: detected."""
+    encoding: str | None = option(None, parsers.encoding, "NAME", role="window")
+    """Character encoding of text files, such as cp1252. Default: UTF-8, UTF-16 or GBK, as
+    detected."""
+    separator: str | None = option(None, parsers.separator, "CHARACTER", role="window")
+    """Character between the cells of text files, such as ';', or the word tab or space. Default:
+    detected."""
+    decimal: str | None = option(None, parsers.decimal_mark, "point|comma", role="window")
+    """Decimal mark of the numbers in text files: point for 1.5, comma for 1,5. Default:
+    detected."""
+    na_values: tuple[str, ...] | None = option(None, parsers.na_values, "A,B", role="window")
+    """Extra words or numbers that mean a missing value, such as -999. Default: only blank cells
+    and the usual words, such as NA, NaN and null."""
+    table: str | None = option(None, text, "NAME", role="window")
+    """Name of the table to read from a DuckDB file. Default: its only table, or else the table
+    named bars."""
+    sql: str | None = option(None, parsers.query, "QUERY|@FILE", role="window")
+    """Read the result of this DuckDB SELECT query instead of the sources. The query sees the
+    sources as a view named bars. @FILE reads the query from a file. Default: no query."""

@@ -1,8 +1,13 @@
-"""From what a user gave to a build setting's value. A ValueError says what was expected."""
+"""Parsers for the values of build options. `barstore.options` has the general ones.
 
+Each parser raises a ValueError whose message completes the sentence "--flag must be ...".
+"""
+
+import codecs
 import datetime as dt
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,35 +15,55 @@ from barstore.options import Parser, day, integer, items, names, one_of, path, t
 
 
 def day_or_none(value: Any) -> dt.date | str:
+    """Parse a date, or the word "none", which is returned unchanged."""
     return "none" if value == "none" else day(value)
 
 
 def names_or_none(value: Any) -> tuple[str, ...]:
+    """Parse a list of names. The word "none" gives an empty list."""
     return () if items(value) in ([], ["none"]) else names(value)
 
 
-def instruments(value: Any) -> tuple[str, ...]:
-    if not (isinstance(value, str) and value.startswith("@")):
-        return names(value)
+def _read_named_file(value: str, expected: str) -> str:
+    """Return the text of the file that a value such as "@members.txt" names."""
     try:
-        lines = Path(value[1:]).expanduser().read_text("utf-8-sig").splitlines()
+        return Path(value[1:]).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise ValueError(f"names, or @ and a readable UTF-8 file of them ({error})") from None
-    return names([name for line in lines for name in items(line) if name])
+        raise ValueError(
+            f"{expected}, or @ and the path of a readable UTF-8 file ({error})"
+        ) from None
+
+
+def instruments(value: Any) -> tuple[str, ...]:
+    """Parse instrument names, or "@" and the path of a file that lists them."""
+    if isinstance(value, str) and value.startswith("@"):
+        lines = _read_named_file(value, "names").splitlines()
+        value = [name for line in lines for name in items(line) if name]
+    return names(value)
+
+
+def query(value: Any) -> str:
+    """Parse an SQL query, or "@" and the path of a file that holds one."""
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a query such as 'SELECT * FROM bars'")
+    return _read_named_file(value, "a query") if value.startswith("@") else value
 
 
 def scheduler(value: Any) -> Any:
+    """Parse the address of a Dask scheduler, "local:N", or a Dask client."""
     is_address = isinstance(value, str) and re.fullmatch(r"local:[1-9]\d{0,2}|(?!local:).+", value)
     if not (is_address or hasattr(value, "scheduler_info")):
         raise ValueError("an address such as tcp://host:8786, local:4, or a Dask client")
     return value
 
 
-def file(value: Any) -> Path:
-    return path(value).absolute()  # a later command reads it again, from anywhere
+def absolute_path(value: Any) -> Path:
+    """Parse a path and make it absolute, so that a later command finds it from any folder."""
+    return path(value).absolute()
 
 
 def horizons(value: Any) -> int | tuple[int, ...]:
+    """Parse 1 to 16 horizons, and drop repeats. A single horizon is returned as an integer."""
     found = tuple(dict.fromkeys(map(integer(1), items(value) or [None])))
     if len(found) > 16:
         raise ValueError("at most 16 numbers")
@@ -46,18 +71,20 @@ def horizons(value: Any) -> int | tuple[int, ...]:
 
 
 def times_of_day(value: Any) -> tuple[dt.time, ...]:
-    try:
-        # Not every ISO time: "930" would be refused and "1030.5" misread.
+    """Parse times written as H:MM or H:MM:SS, and return them sorted and without repeats.
+
+    `time.fromisoformat` is not used, because it rejects "9:30" and misreads "1030.5".
+    """
+    with suppress(ValueError):
         matches = [re.fullmatch(r"(\d\d?):(\d\d)(?::(\d\d))?", str(at)) for at in items(value)]
         times = {dt.time(int(at[1]), int(at[2]), int(at[3] or 0)) for at in matches if at}
-    except ValueError:
-        times = set()
-    if not times or not all(matches):
-        raise ValueError("times of day such as 10:30,14:50")
-    return tuple(sorted(times))
+        if times and all(matches):
+            return tuple(sorted(times))
+    raise ValueError("times of day such as 10:30,14:50")
 
 
 def time_of_day(value: Any) -> dt.time:
+    """Parse one time of day. "24:00" is midnight."""
     try:
         [time] = times_of_day("00:00" if value == "24:00" else value)
     except ValueError:
@@ -66,33 +93,96 @@ def time_of_day(value: Any) -> dt.time:
 
 
 def sessions(value: Any) -> tuple[str, ...]:
+    """Parse trading sessions, and return them sorted, each written as "HH:MM-HH:MM"."""
     try:
-        pairs = [[time_of_day(end.strip()) for end in str(own).split("-")] for own in items(value)]
+        pairs = [[time_of_day(at.strip()) for at in str(span).split("-")] for span in items(value)]
         return names(sorted(f"{first:%H:%M}-{last:%H:%M}" for first, last in pairs))
     except ValueError:
-        raise ValueError("spans of the day such as 09:30-11:30,13:00-15:00") from None
+        raise ValueError("ranges of time such as 09:30-11:30,13:00-15:00") from None
 
 
-def bar_span(value: Any) -> dt.timedelta:
+def bar_length(value: Any) -> dt.timedelta:
+    """Parse the length of a bar, which must have a unit and be shorter than a day."""
     if str(value).isdigit() or (span := time_span(value)) >= dt.timedelta(days=1):
         raise ValueError("a span below a day, such as 5m or 1h")
     return span
 
 
-def by_feature(parse: Parser) -> Parser:
-    """A value for all features, values for some as name=value, or both."""
+def per_feature(parse: Parser) -> Parser:
+    """Return a parser for a value for all features, `name=value` pairs for some, or both.
+
+    The parser also takes a dict. Its result is text again, such as ("robust", "volume=none").
+    """
 
     def parse_all(value: Any) -> tuple[str, ...]:
         pairs = (
             value.items()
             if isinstance(value, Mapping)
-            else [str(own).rpartition("=")[::2] for own in items(value)]
+            else [str(item).rpartition("=")[::2] for item in items(value)]
         )
-        found = {str(name).strip(): parse(str(own).strip()) for name, own in pairs}
-        return tuple(f"{name}={own}" if name else str(own) for name, own in found.items())
+        found = {str(name).strip(): parse(str(item).strip()) for name, item in pairs}
+        return tuple(f"{name}={item}" if name else str(item) for name, item in found.items())
 
     return parse_all
 
 
 def normaliser(value: str) -> str:
+    """Parse the name of a normalisation method, ignoring case and hyphens."""
     return str(one_of("zscore", "robust", "minmax", "none")(value.lower().replace("-", "")))
+
+
+def renames(value: Any) -> tuple[str, ...]:
+    """Parse `old=new` pairs of column names, or a dict of them."""
+    pairs = [f"{a}={b}" for a, b in value.items()] if isinstance(value, Mapping) else items(value)
+    if not all(isinstance(pair, str) and re.fullmatch(r".+=[^=]+", pair) for pair in pairs):
+        raise ValueError("pairs of a column's old and new name, such as last=close")
+    return tuple(pairs)
+
+
+def time_format(value: Any) -> str:
+    """Parse an epoch unit, "excel", or a `strptime` pattern that holds a complete date."""
+    if unit := re.fullmatch(r"(?:epoch[-_ ]?)?(s|ms|us|ns)", str(value)):
+        return unit[1]
+    if value == "excel":
+        return "excel"
+    with suppress(TypeError, ValueError, re.error):
+        sample = dt.datetime(2024, 3, 15, tzinfo=dt.UTC)
+        if dt.datetime.strptime(sample.strftime(value), value).date() == sample.date():
+            return str(value)
+    raise ValueError("a pattern such as '%d/%m/%Y %H:%M', an epoch unit (s, ms, us, ns) or excel")
+
+
+def encoding(value: Any) -> str:
+    """Parse the name of a text encoding, and return its standard spelling."""
+    with suppress(LookupError, TypeError, ValueError):
+        "".encode(value)  # rejects codecs that are not for text, such as base64
+        return codecs.lookup(value).name
+    raise ValueError("an encoding such as utf-8, gbk or cp1252")
+
+
+def separator(value: Any) -> str:
+    """Parse a CSV separator: one ASCII character, or the word "tab" or "space"."""
+    character = {"tab": "\t", "\\t": "\t", "space": " "}.get(str(value), str(value))
+    if not re.fullmatch(r'(?a)[^\w"\r\n\0]', character) or not character.isascii():
+        raise ValueError("one character such as ';', or tab or space")
+    return character
+
+
+def decimal_mark(value: Any) -> str:
+    """Parse "point" or "comma", and return the character."""
+    if (character := {"point": ".", "comma": ","}.get(str(value), value)) not in (".", ","):
+        raise ValueError("point or comma")
+    return str(character)
+
+
+def na_values(value: Any) -> tuple[str, ...]:
+    """Parse a list of words or numbers, and return each as text."""
+    return names([str(item) for item in items(value)])
+
+
+def instrument_pattern(value: Any) -> str:
+    """Parse a regular expression that has exactly one group."""
+    with suppress(re.error, TypeError):
+        if (compiled := re.compile(value)).groups == 1 and isinstance(compiled.pattern, str):
+            return compiled.pattern
+    raise ValueError("a regular expression with one group, such as '([A-Z]+)_1m'")

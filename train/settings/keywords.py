@@ -7,7 +7,7 @@ from barstore import keywords as kw
 
 
 class BatchOptions(TypedDict, total=False):
-    """Keywords that every function takes which runs a model."""
+    """Keywords that training, scoring and tuning share."""
 
     batch_size: kw.Integer
     device: kw.Text

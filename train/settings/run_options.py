@@ -1,4 +1,8 @@
-"""The settings of feeding, scoring and evaluating. No torch here, so that --help stays quick."""
+"""The options of samplers, the loader, `tune`, `predict` and `evaluate`.
+
+The docstring of each option is its `--help` text. This module does not import torch, so that
+`--help` starts quickly.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,68 +11,92 @@ from barstore.errors import SettingsError
 from barstore.options import Keywords, Settings, integer, number, one_of, option, path, switch, text
 
 SEED = integer(0, 2**63 - 1)
+"""The parser for random seeds."""
 CACHES = one_of("auto", "device", "ram", "none")
+"""The parser for the places where a loader can cache the store's rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSpec(Settings):
-    batch_size: int = option(512, integer(1), "N", "Windows in a batch.")
-    device: str = option("auto", text, "DEVICE", "cpu, cuda, cuda:N, or auto: CUDA if present.")
+    """The batch size and the device, which `tune` and `predict` share."""
+
+    batch_size: int = option(512, integer(1), "N")
+    """Number of windows in a batch."""
+    device: str = option("auto", text, "DEVICE")
+    """Device that runs the model: cpu, cuda, cuda:N (GPU number N) or auto (a CUDA GPU if there is
+    one, or else the CPU)."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSpec(Keywords):
-    seed: int = option(0, SEED, "N", "Seed of the order, the same on every rank.")
-    rank: int = option(0, integer(0), "N", "Whose share of each epoch this is.")
-    world_size: int = option(1, integer(1), "N", "Ranks that share each epoch.")
-    drop_last: bool = option(False, switch, "", "Leave out a last step that is not full.")
+    """The options that every sampler takes."""
+
+    seed: int = option(0, SEED)
+    """Random seed of the order of the windows. Give every rank the same seed."""
+    rank: int = option(0, integer(0))
+    """Number of this process, from 0. Each rank gets its own part of every epoch."""
+    world_size: int = option(1, integer(1))
+    """Number of ranks among which each epoch is divided."""
+    drop_last: bool = option(False, switch)
+    """Leave out the last step of an epoch if its batches are not full."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.rank >= self.world_size:
             raise SettingsError(
-                f"rank {self.rank} is not among the {self.world_size} of world_size; give both"
+                f"rank {self.rank} is not among the {self.world_size} of world_size; ranks count "
+                "from 0, so give a world_size above the rank"
             )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderSpec(Keywords):
-    """These change how soon batches arrive, never what they hold."""
+    """The options of a loader. They change how soon batches arrive, never what they hold."""
 
-    threads: int | None = option(None, integer(0, 256), "N", "Default: the cores, up to 4.")
-    prefetch: int | None = option(None, integer(1, 4096), "N", "Default: two more than threads.")
-    cache: str = option("auto", CACHES, "PLACE", "Of the rows.")
-    pin_memory: bool = option(True, switch, "", "Copy to a GPU from pinned buffers.")
+    threads: int | None = option(None, integer(0, 256))
+    """Number of background threads that gather batches, or 0. Default: one per core, up to 4."""
+    prefetch: int | None = option(None, integer(1, 4096))
+    """Number of batches to prepare in advance. Default: two more than `threads`."""
+    cache: str = option("auto", CACHES)
+    """Where to cache the store's rows: auto, device, ram or none."""
+    pin_memory: bool = option(True, switch)
+    """Whether batches go to a GPU through pinned (page-locked) buffers."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TuneSpec(BatchSpec):
-    step_ms: float | None = option(
-        None, number(0, 60_000), "MS", "Your model's time for a step. Default: train's own model."
-    )
-    seconds: float = option(60, number(1, 86_400), "N", "Time for all the trials.")
+    """The options of `barstore tune`."""
+
+    step_ms: float | None = option(None, number(0, 60_000), "MS")
+    """Time that one training step of your model takes, in milliseconds. The trials sleep this long
+    for each batch. Default: run real steps of the default model of barstore train."""
+    seconds: float = option(60, number(1, 86_400), "SECONDS")
+    """Total time for all trials, in seconds. Trials that do not fit are skipped."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSpec(BatchSpec):
-    weights: str = option(
-        "best", one_of("best", "last"), "WHICH", "Those of the best epoch, or of the last."
-    )
+    """The options of `predict` that concern the model. The others say how raw bars are read."""
+
+    weights: str = option("best", one_of("best", "last"), "best|last")
+    """Which weights of the run to use: best (from the epoch with the best validation result) or
+    last (from the last epoch)."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSpec(Settings):
-    split: str | None = option(
-        None,
-        one_of("train", "valid", "test", "purged", "all"),
-        "NAME",
-        "train, valid, test or all. Default: the first of valid, test and train with scores.",
-    )
-    horizon: int | None = option(
-        None, integer(1), "N", "Of the label. Default: the run's, or the store's first."
-    )
-    days_per_year: float = option(252, number(1, 366), "N", "Trading days, for the Sharpe ratio.")
-    report: Path | None = option(None, path, "FILE.html", "Also write a page with charts.")
-    run: Path | None = option(
-        None, path, "RUN", "For the page's learning curve, if the scores do not carry it."
-    )
+    """The options of `evaluate`."""
+
+    split: str | None = option(None, one_of("train", "valid", "test", "purged", "all"), "NAME")
+    """Split of the store to evaluate on: train, valid, test, purged or all. Default: the first of
+    valid, test and train that has scores."""
+    horizon: int | None = option(None, integer(1), "N")
+    """Horizon of the label to compare the scores with. It must be one that the store was built
+    with. Default: the horizon that the run was trained on, or else the store's first."""
+    days_per_year: float = option(252, number(1, 366), "DAYS")
+    """Number of trading days in a year, used to annualise the Sharpe ratio."""
+    report: Path | None = option(None, path, "FILE.html")
+    """Also write an HTML report with charts to this file. Default: no report."""
+    run: Path | None = option(None, path, "RUN")
+    """Run that made the scores. It supplies the default horizon and the report's learning curve.
+    Default: what barstore predict recorded in the scores file."""

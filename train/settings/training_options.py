@@ -1,7 +1,12 @@
-"""The settings of training. No torch here, so that --help stays quick."""
+"""The options of training, in groups.
+
+The docstring of each option is its `--help` text. This module does not import torch, so that
+`--help` starts quickly.
+"""
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -14,46 +19,54 @@ BUILT_IN = {
     "gru": ("width", "layers", "dropout"),
     "linear": (),
 }
-"""The models, and the settings that each takes."""
+"""The names of the built-in models, each with the options that it takes."""
 
 
-def _keywords(value: Any) -> dict[str, Any]:
-    try:
-        found = json.loads(value if isinstance(value, str) else json.dumps(value))
-    except (TypeError, ValueError):
-        found = None
-    if not isinstance(found, dict):
-        raise ValueError('a JSON object such as {"hidden": 32}')
-    return found
+def _json_object(value: Any) -> dict[str, Any]:
+    """Parse a JSON object, or a dict that can be written as one."""
+    with suppress(TypeError, ValueError):
+        result = json.loads(value if isinstance(value, str) else json.dumps(value))
+        if isinstance(result, dict):
+            return result
+    raise ValueError('a JSON object such as {"hidden": 32}')
 
 
-def _class_name(model: str) -> tuple[bool, str]:
+def _model_identity(model: str) -> tuple[bool, str]:
+    """Return whether a `--model` is the user's own class, and its name without the module."""
     return ":" in model, model.rpartition(":")[2]
 
 
 def _percentiles(value: Any) -> tuple[float, ...]:
+    """Parse a lower and an upper percentile. The word "none" gives an empty tuple."""
     if items(value) in ([], ["none"]):
         return ()
-    try:
+    with suppress(ValueError):
         low, high = map(number(0, 100), items(value))
-    except ValueError:
-        low = high = 0
-    if low >= high:
-        raise ValueError("two rising percentiles such as 1,99, or none")
-    return low, high
+        if low < high:
+            return low, high
+    raise ValueError("two rising percentiles such as 1,99, or none")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(Settings):
-    model: str = option(
-        "transformer", text, "NAME", "transformer, gru, linear, or your own module:Class."
-    )
-    width: int = option(64, integer(1), "N", "Of the transformer or the GRU.")
-    layers: int = option(2, integer(1), "N", "Of the transformer or the GRU.")
-    heads: int = option(4, integer(1), "N", "Of the transformer.")
-    feed_forward: int = option(128, integer(1), "N", "Of the transformer.")
-    dropout: float = option(0.0, number(0, 0.99), "CHANCE", "Of the transformer or the GRU.")
-    model_args: dict[str, Any] | None = option(None, _keywords, "JSON", "Keywords for your class.")
+    """Which network is trained, and its size."""
+
+    model: str = option("transformer", text, "NAME")
+    """Model to train: transformer, gru, linear, or your own torch module as module:Class or
+    path/file.py:Class."""
+    width: int = option(64, integer(1), "N")
+    """Size of the hidden state (transformer and GRU only)."""
+    layers: int = option(2, integer(1), "N")
+    """Number of layers (transformer and GRU only)."""
+    heads: int = option(4, integer(1), "N")
+    """Number of attention heads (transformer only). It must divide --width."""
+    feed_forward: int = option(128, integer(1), "N")
+    """Size of the hidden layer of each feed-forward block (transformer only)."""
+    dropout: float = option(0.0, number(0, 0.99), "PROBABILITY")
+    """Dropout probability (transformer and GRU only)."""
+    model_args: dict[str, Any] | None = option(None, _json_object, "JSON")
+    """Keyword arguments for the constructor of your own --model class, as a JSON object such as
+    '{"hidden": 32}'. Default: no extra arguments."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,14 +74,15 @@ class ModelSpec(Settings):
             raise SettingsError(
                 f"--model must be {', '.join(BUILT_IN)} or module:Class, not {self.model!r}"
             )
-        taken = ("model", *BUILT_IN.get(self.model, ["model_args"]))
+        allowed = ("model", *BUILT_IN.get(self.model, ["model_args"]))
         for entry in fields(self):
-            if entry.name not in taken and getattr(self, entry.name) != entry.default:
+            if entry.name not in allowed and getattr(self, entry.name) != entry.default:
                 raise SettingsError(f"{flag(entry.name)} is no setting of {self.model}; drop it")
         if self.model == "transformer" and self.width % self.heads:
             raise SettingsError(f"--width {self.width} must be a multiple of --heads {self.heads}")
 
     def to_manifest(self) -> dict[str, Any]:
+        """Return the description of the model that a run's manifest records."""
         if self.model not in BUILT_IN:
             return {"kind": "custom", "name": self.model, "settings": self.model_args or {}}
         settings = {name: getattr(self, name) for name in BUILT_IN[self.model]}
@@ -77,86 +91,118 @@ class ModelSpec(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class DataSpec(Settings):
-    batch_size: int = option(512, integer(1), "N", "Windows in a batch.")
-    seed: int = option(0, SEED, "N", "Seed of everything that is random.")
-    horizon: int | None = option(None, integer(1), "N", "Of the label. Default: the store's first.")
-    target: str = option(
-        "scale",
-        one_of("scale", "zscore", "rank", "raw"),
-        "HOW",
-        "The label scaled over the train split, as each day's zscore or rank, or raw.",
-    )
-    clip_labels: tuple[float, ...] = option(
-        "1,99", _percentiles, "LOW,HIGH|none", "Percentiles of the train split to clip labels at."
-    )
+    """How training batches are drawn, and how labels become training targets."""
+
+    batch_size: int = option(512, integer(1), "N")
+    """Number of windows in a batch (for each process, under torchrun)."""
+    seed: int = option(0, SEED, "N")
+    """Random seed for the initial weights, the order of the windows, dropout and augmentation."""
+    horizon: int | None = option(None, integer(1), "N")
+    """Horizon of the label to train on. It must be one that the store was built with. Default: the
+    store's first horizon."""
+    target: str = option("scale", one_of("scale", "zscore", "rank", "raw"), "KIND")
+    """What the model learns to predict: scale (the label, standardised over the train split),
+    zscore (its z-score among the labels of the same date), rank (its rank among them) or raw (the
+    label itself)."""
+    clip_labels: tuple[float, ...] = option("1,99", _percentiles, "LOW,HIGH|none")
+    """Clip the labels to these two percentiles of the train split's labels before training. The
+    word none turns clipping off."""
     sampler: str | None = option(
-        None,
-        one_of("shuffled", "ordered", "days", "blocks", "recency", "balanced"),
-        "NAME",
-        "shuffled, ordered, days, blocks (for stores larger than memory), recency or balanced. "
-        "Default: shuffled; days for --loss ic.",
+        None, one_of("shuffled", "ordered", "days", "blocks", "recency", "balanced"), "NAME"
     )
-    half_life: float = option(250, number(0.01, 1e6), "DAYS", "Of --sampler recency.")
+    """How windows are drawn into batches: shuffled (in random order), ordered (in order of time),
+    days (one date per batch), blocks (shuffled block by block, for stores larger than memory),
+    recency (recent windows more often) or balanced (positive labels as often as all others).
+    Default: shuffled, or days with --loss ic."""
+    half_life: float = option(250, number(0.01, 1e6), "DAYS")
+    """With --sampler recency, a window that is this many trading days older is drawn half as
+    often."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentSpec(Settings):
-    mixup: float = option(
-        0.0, number(0, 100), "ALPHA", "Blend pairs by a Beta(alpha, alpha) share."
-    )
-    scale: float = option(0.0, number(0, 10), "STD", "Of a random factor per window and feature.")
-    jitter: float = option(0.0, number(0, 10), "STD", "Of the noise added to each cell.")
-    time_mask: float = option(0.0, number(0, 1), "SHARE", "The longest stretch of bars zeroed.")
-    feature_mask: float = option(0.0, number(0, 1), "CHANCE", "Of zeroing a window's feature.")
-    ramp: int = option(5, integer(1), "EPOCHS", "Over which augmentation grows to full strength.")
+    """Random changes to the training batches. An amount of 0 turns that change off."""
+
+    mixup: float = option(0.0, number(0, 100), "ALPHA")
+    """Augmentation: blend each window and its label with another of the batch, with a weight drawn
+    from Beta(ALPHA, ALPHA). 0 turns it off."""
+    scale: float = option(0.0, number(0, 10), "STD")
+    """Augmentation: multiply each feature of each window by exp(STD * z), where z is standard
+    normal noise. 0 turns it off."""
+    jitter: float = option(0.0, number(0, 10), "STD")
+    """Augmentation: add Gaussian noise with this standard deviation to each normalised value. 0
+    turns it off."""
+    time_mask: float = option(0.0, number(0, 1), "FRACTION")
+    """Augmentation: set a random range of bars in each window to zero. It covers up to this
+    fraction of the window (0 to 1). 0 turns it off."""
+    feature_mask: float = option(0.0, number(0, 1), "PROBABILITY")
+    """Augmentation: set each feature of each window to zero with this probability. 0 turns it
+    off."""
+    ramp: int = option(5, integer(1), "EPOCHS")
+    """Number of epochs over which all augmentation grows linearly to its full strength."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepSpec(Settings):
-    loss: str = option(
-        "mse", one_of("mse", "huber", "ic"), "NAME", "mse, huber, or ic: minus each day's IC."
-    )
-    learning_rate: float = option(1e-3, number(0, 1e30), "RATE", "Adam's, at its peak.")
-    schedule: str = option(
-        "constant",
-        one_of("constant", "cosine", "linear"),
-        "NAME",
-        "constant, or cosine or linear down to 0.",
-    )
-    warmup_steps: int = option(0, integer(0), "N", "Over which the rate first rises.")
-    clip_grad: float | None = option(None, number(1e-9, 1e30), "NORM", "The gradient's largest.")
-    accumulate: int = option(1, integer(1), "N", "Batches in a step.")
-    precision: str = option(
-        "fp32", one_of("fp32", "bf16", "fp16"), "TYPE", "fp32, or mixed with bf16 or fp16."
-    )
+    """The loss and the optimiser: what one training step does."""
+
+    loss: str = option("mse", one_of("mse", "huber", "ic"), "NAME")
+    """Loss to minimise: mse (mean squared error), huber (Huber loss with delta 1) or ic (minus the
+    correlation of scores and targets on each date)."""
+    learning_rate: float = option(1e-3, number(0, 1e30), "RATE")
+    """Peak learning rate of the Adam optimiser."""
+    schedule: str = option("constant", one_of("constant", "cosine", "linear"), "NAME")
+    """How the learning rate changes after the warm-up: constant, or cosine or linear, which both
+    fall to 0 at the end of training."""
+    warmup_steps: int = option(0, integer(0), "STEPS")
+    """Number of optimiser steps at the start over which the learning rate rises linearly to its
+    peak."""
+    clip_grad: float | None = option(None, number(1e-9, 1e30), "NORM")
+    """Clip the gradient norm to this value. Default: no clipping."""
+    accumulate: int = option(1, integer(1), "BATCHES")
+    """Number of batches whose gradients are accumulated for one optimiser step."""
+    precision: str = option("fp32", one_of("fp32", "bf16", "fp16"), "TYPE")
+    """Floating-point precision of the training steps: fp32, or mixed precision with bf16 or fp16.
+    Validation always uses fp32."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoopSpec(Settings):
-    """The only ones that may change on resuming."""
+    """How long and where training runs. Only these options may change when a run is resumed."""
 
-    epochs: int = option(5, integer(1), "N", "Passes over the train split.")
-    max_steps: int | None = option(None, integer(1, 2**62), "N", "Stop after this many steps.")
-    patience: int | None = option(
-        None, integer(1), "N", "Stop after this many epochs without a better validation."
-    )
-    device: str = option("auto", text, "DEVICE", "cpu, cuda, cuda:N, or auto: CUDA if present.")
-    gpu_memory_fraction: float | None = option(
-        None, number(1e-6, 1), "SHARE", "The most of the GPU's memory to take."
-    )
-    cache: str = option("auto", CACHES, "PLACE", "Of the rows: auto, device, ram or none.")
-    compile: bool = option(False, switch, "", "Train through torch.compile.")
-    checkpoint_seconds: float = option(
-        60, number(0, 1e9), "N", "Between checkpoints, beside those of each epoch."
-    )
-    tensorboard: bool = option(False, switch, "", "Also write metrics to RUN/tensorboard.")
+    epochs: int = option(5, integer(1), "N")
+    """Number of passes over the train split."""
+    max_steps: int | None = option(None, integer(1, 2**62), "STEPS")
+    """Stop after this many optimiser steps in total. Default: no limit."""
+    patience: int | None = option(None, integer(1), "EPOCHS")
+    """Stop after this many epochs in a row without a better validation rank IC (or validation
+    loss, if there is no IC). Default: no early stopping."""
+    device: str = option("auto", text, "DEVICE")
+    """Device to train on: cpu, cuda, cuda:N (GPU number N) or auto (a CUDA GPU if there is one, or
+    else the CPU)."""
+    gpu_memory_fraction: float | None = option(None, number(1e-6, 1), "FRACTION")
+    """Largest fraction of the GPU's memory that this process may use, up to 1. Default: no
+    limit."""
+    cache: str = option("auto", CACHES, "PLACE")
+    """Where to cache the store's rows: device (a copy on the training device), ram (a copy in main
+    memory), none (read the memory-mapped file) or auto (on the GPU if they take at most a quarter
+    of its free memory, or else none)."""
+    compile: bool = option(False, switch)
+    """Compile the model with torch.compile for the training steps."""
+    checkpoint_seconds: float = option(60, number(0, 1e9), "SECONDS")
+    """Number of seconds between checkpoints. One is also saved at the end of each epoch."""
+    tensorboard: bool = option(False, switch)
+    """Also write the metrics for TensorBoard, to the folder RUN/tensorboard."""
 
 
 GROUPS = (LoopSpec, DataSpec, ModelSpec, StepSpec, AugmentSpec)
+"""The groups of `train`, in the order of the fields of `TrainSettings`."""
 
 
 @dataclass(frozen=True)
 class TrainSettings:
+    """All options of training, parsed and checked against each other."""
+
     loop: LoopSpec
     data: DataSpec
     model: ModelSpec
@@ -169,40 +215,40 @@ class TrainSettings:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        return cls(
-            LoopSpec.pick(values),
-            DataSpec.pick(values),
-            ModelSpec.pick(values),
-            StepSpec.pick(values),
-            AugmentSpec.pick(values),
-        )
+        """Create the settings from the options in `values`."""
+        groups: list[Any] = [group.pick(values) for group in GROUPS]
+        return cls(*groups)
 
     @property
     def sampler(self) -> str:
+        """The name of the sampler: the one given, or else the default for the loss."""
         return self.data.sampler or ("days" if self.step.loss == "ic" else "shuffled")
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            name: value for group in vars(self).values() for name, value in group.to_json().items()
-        }
+        """Return all options as one flat dict of JSON values."""
+        groups = vars(self).values()
+        return {name: value for group in groups for name, value in group.to_json().items()}
 
     @classmethod
     def resumed(cls, saved: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
-        """The checkpoint's settings, with those of the loop as now given."""
+        """Return a checkpoint's `saved` settings, updated with the loop options now `given`.
+
+        Raise SettingsError if any other option that is given differs from the checkpoint's.
+        """
         values = dict(saved)
-        if _class_name(given.get("model", "")) == _class_name(values["model"]):
-            values["model"] = given["model"]  # the same class, perhaps by another path
+        if _model_identity(given.get("model", "")) == _model_identity(values["model"]):
+            values["model"] = given["model"]  # the same class, perhaps imported by another path
         if values["model"] not in BUILT_IN and "model" not in given:
             raise SettingsError(
                 f"the run trains your own model, which is imported only if you name it; add "
                 f"--model {values['model']}"
             )
-        recipe = cls.of(values | dict(given))
-        free = {entry.name for entry in fields(LoopSpec)}
-        for name, value in recipe.to_json().items():
-            if name not in free and value != values.get(name, value):
+        settings = cls.of(values | dict(given))
+        may_change = {entry.name for entry in fields(LoopSpec)}
+        for name, value in settings.to_json().items():
+            if name not in may_change and value != values.get(name, value):
                 raise SettingsError(
                     f"the checkpoint has {flag(name)} {saved[name]}, and now it is {value}; make "
                     "them agree to resume, or start again with --overwrite"
                 )
-        return recipe
+        return settings

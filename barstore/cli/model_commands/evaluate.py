@@ -1,26 +1,31 @@
-from collections.abc import Iterator
-from typing import Annotated, Any
+"""The `evaluate` command."""
 
-import typer
+from typing import Annotated, Unpack
+
+from typer import Argument
 
 import barstore
 from barstore.cli.options import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
 from barstore.train.evaluation.summary import findings
+from barstore.train.settings.keywords import EvaluateOptions
 from barstore.train.settings.run_options import EvaluateSpec
+
+_SCORES_HELP = "Parquet or CSV file with the columns date, instrument and score, from any model."
 
 
 @with_settings(EvaluateSpec)
 def evaluate(
-    scores: Annotated[
-        str, typer.Argument(metavar="SCORES", help="Parquet or CSV of date, instrument, score.")
-    ],
+    scores: Annotated[str, Argument(metavar="SCORES", help=_SCORES_HELP)],
     store: StorePath,
     *,
     as_json: AsJson = False,
-    **settings: Any,
+    **settings: Unpack[EvaluateOptions],
 ) -> None:
-    """Judge any scores against a store's labels.
+    """Measure how well scores predict a store's labels.
+
+    It prints the IC and rank IC (the Pearson and Spearman correlation of scores and labels on a
+    date, averaged over dates), the mean label of each score decile, and long-short returns.
 
     \b
     Example:
@@ -30,7 +35,6 @@ def evaluate(
     show(facts, evaluation_lines(facts), as_json=as_json)
 
 
-def evaluation_lines(facts: Facts) -> Iterator[Line]:
-    yield from findings(facts)
-    if facts["report"]:
-        yield "report", facts["report"]
+def evaluation_lines(facts: Facts) -> list[Line]:
+    """Return the summary of an evaluation, and the path of its report if one was written."""
+    return [*findings(facts), *([("report", facts["report"])] if facts["report"] else [])]

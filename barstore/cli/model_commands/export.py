@@ -1,23 +1,28 @@
+"""The `export` command."""
+
 from typing import Annotated
 
-import typer
+from typer import Option
 
 import barstore
 from barstore.cli.options import AsJson, RunPath
 from barstore.cli.summary import show
 from barstore.formatting import size
 
+_WEIGHTS_HELP = """Which weights to export: best (from the epoch with the best validation result) or
+last (from the last epoch). Default: best."""
+
 
 def export(
     run: RunPath,
-    out: Annotated[str, typer.Option(metavar="FILE.json", help="The file to write.")],
+    out: Annotated[str, Option(metavar="FILE.json", help="JSON file to write.")],
     *,
     weights: Annotated[
-        str, typer.Option(metavar="WHICH", help="Those of the best epoch, or of the last.")
+        str, Option(metavar="best|last", help=_WEIGHTS_HELP, show_default=False)
     ] = "best",
     as_json: AsJson = False,
 ) -> None:
-    """Write a run as one text file, which predict takes in its place.
+    """Write a trained run as one JSON file that predict can use.
 
     \b
     Example:

@@ -1,50 +1,64 @@
+"""The `predict` command."""
+
 from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
-import typer
+from typer import Argument, Option
 
 from barstore.cli.options import AsJson, RunPath, with_settings
-from barstore.cli.summary import Facts, Line, scored_lines, show
+from barstore.cli.summary import Facts, Line, decisions_line, note_lines, show
 from barstore.options import StrPath, parsed, path
 from barstore.pipeline.settings.build_options import ClusterSpec, MarketSpec, ReadSpec, Resources
 from barstore.pipeline.settings.format_options import FormatSpec
+from barstore.train.settings.keywords import PredictOptions
 from barstore.train.settings.run_options import PredictSpec
 
+_SOURCES_HELP = "A store, or files, folders or globs of raw bars, as for barstore build."
+_OUT_HELP = "A .parquet or .csv file to write, with the columns date, instrument and score."
+_MODEL_HELP = """Class of your own model, as it was given to barstore train. It is required if the
+run was trained with one. Default: the run's built-in model."""
 
-@with_settings(PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, ClusterSpec)
+
+@with_settings(
+    PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, ClusterSpec, stored_in="run"
+)
 def predict(
     run: RunPath,
-    sources: Annotated[
-        list[str],
-        typer.Argument(metavar="STORE|SOURCE...", help="A store, or bars as build takes them."),
-    ],
-    out: Annotated[str, typer.Option(metavar="FILE", help="A .parquet or .csv file to write.")],
+    sources: Annotated[list[str], Argument(metavar="STORE|SOURCE", help=_SOURCES_HELP)],
+    out: Annotated[str, Option(metavar="FILE", help=_OUT_HELP)],
     *,
-    model: Annotated[
-        str | None, typer.Option(metavar="module:Class", help="Your own, if the run has one.")
-    ] = None,
+    model: Annotated[str | None, Option(metavar="module:Class", help=_MODEL_HELP)] = None,
     as_json: AsJson = False,
-    **settings: Any,
+    **settings: Unpack[PredictOptions],
 ) -> None:
-    """Score a store, or raw bars, with a trained run.
+    """Score the windows of a store, or of raw bars, with a trained run.
 
-    Bars are read with the run's own settings and statistics; the flags for reading overrule those.
+    Raw bars are read and normalised with the settings and statistics that the run recorded. Give
+    '*' to --instruments, --universe or --sql to remove the run's setting. On the CPU, the default
+    batch size for raw bars is 64.
+
+    The flags from --duplicates to --scheduler apply only to raw bars. For a store, all of its
+    instruments are scored unless --instruments is given.
 
     \b
     Example:
       barstore predict run bars/ --out scores.parquet --start 2025-07-01
     """
     if facts := score_to_file(run, sources, parsed("--out", out, path), model, settings):
-        lines = scored_lines(facts) if "decisions" in facts else []
+        from_bars = "decisions" in facts
+        lines = [decisions_line(facts, facts["scores"]), *note_lines(facts)] if from_bars else []
         show(facts, [*lines, scores_line(facts)], as_json=as_json)
 
 
 def score_to_file(
-    run: StrPath, source: Any, out: Path, model: str | None, settings: dict[str, Any]
+    run: StrPath, source: Any, out: Path, model: str | None, settings: PredictOptions
 ) -> Facts:
-    """Of torchrun's ranks, only the leader writes and has facts."""
+    """Score `source`, write the scores to `out` and return the command's facts.
+
+    Under torchrun every rank scores, but only rank 0 writes. The other ranks return an empty dict.
+    """
     from barstore.atomic_write import nearest_folder, writing
     from barstore.train.artifacts.score_file import check_destination, write_scores
     from barstore.train.runtime.distributed import joined
@@ -52,24 +66,22 @@ def score_to_file(
 
     with joined(True) as ranks, writing(out), ExitStack() as stack:
         ranks.on_rank_zero(lambda: check_destination(out))
-        scoring = Scoring(run, source, model, settings, nearest_folder(out), stack, ranks)
+        scoring = Scoring(run, source, model, dict(settings), nearest_folder(out), stack, ranks)
         if not ranks.is_rank_zero:
-            deque(scoring.pieces(), 0)
+            deque(scoring.pieces(), 0)  # compute this rank's part, and keep nothing
             return {}
         provenance = scoring.provenance()
         count = write_scores(scoring.pieces(), out, provenance, daily=scoring.daily)
+    report = scoring.report
     return {
         "out": str(out.absolute()),
         "scores": count,
         "run_checksum": provenance["run"],
         "input_checksum": provenance["input"]["checksum"],
-        **{
-            key: own
-            for key, own in scoring.report.items()
-            if key in ("decisions", "left_out", "notes")
-        },
+        **{key: report[key] for key in report if key in ("decisions", "left_out", "notes")},
     }
 
 
 def scores_line(facts: Facts) -> Line:
+    """Return the summary line that says how many scores were written, and where."""
     return "scores", f"{facts['scores']:,} rows of date, instrument, score in {facts['out']}"

@@ -1,43 +1,58 @@
+"""The `train` command."""
+
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Unpack
 
-import typer
+from typer import Option
 
 import barstore
 from barstore.cli.options import AsJson, Config, StorePath, with_settings
-from barstore.cli.summary import Facts, Line, show
+from barstore.cli.summary import Facts, Line, print_lines, show
 from barstore.machine import launched_rank
-from barstore.options import StrPath
+from barstore.options import flag
 from barstore.train.artifacts.saved_run import CHECKPOINT
+from barstore.train.settings.keywords import TrainOptions
 from barstore.train.settings.training_options import GROUPS
+
+_RESUME_HELP = """Continue from the last checkpoint in --out, with the settings saved in it. If
+there is none, start afresh. Only the flags from --epochs to --tensorboard may change."""
+_OVERWRITE_HELP = "Replace an existing run at --out once the new one is complete."
 
 
 @with_settings(*GROUPS)
 def train(
     store: StorePath,
-    out: Annotated[str, typer.Option(metavar="RUN", help="The folder to make.")],
+    out: Annotated[str, Option(metavar="RUN", help="Folder to create for the run.")],
     *,
     config: Config = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the last checkpoint, with its settings.")
-    ] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a run, once the new one is whole.")
-    ] = False,
+    resume: Annotated[bool, Option("--resume", help=_RESUME_HELP)] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help=_OVERWRITE_HELP)] = False,
     as_json: AsJson = False,
-    **settings: Any,
+    **settings: Unpack[TrainOptions],
 ) -> None:
-    """Train a model on a store.
+    """Train a model on a store's train split, and save it as a run.
+
+    A run is a folder with the model's weights and all settings that predict needs. After each epoch
+    the model is measured on the valid split by its rank IC: the Spearman correlation of scores and
+    labels on a date, averaged over dates.
 
     \b
     Example:
       barstore train store --out run --epochs 20 --patience 3 --target rank
     """
-    settings |= {"config": config, "resume": resume, "overwrite": overwrite, "distributed": True}
     try:
-        facts = train_aloud(barstore.open(store), out, as_json, settings)
+        facts = barstore.train_model(
+            barstore.open(store),
+            out,
+            config=config,
+            resume=resume,
+            overwrite=overwrite,
+            on_epoch=None if as_json else print_epoch,
+            distributed=True,
+            **settings,  # these include --model
+        )
     except (KeyboardInterrupt, SystemExit):
         if Path(out, CHECKPOINT).exists() and not launched_rank()[0]:
             print(f"stopped; --resume goes on from the checkpoint in {out}", file=sys.stderr)
@@ -45,20 +60,16 @@ def train(
     show(facts, _lines(facts), as_json=as_json)
 
 
-def train_aloud(
-    store: "barstore.Store", out: StrPath, as_json: bool, settings: dict[str, Any]
-) -> Facts:
-    def say(epoch: Facts) -> None:
-        parts = [f"loss {epoch['loss']:.4f}", _validation(epoch)]
-        if epoch["windows_per_second"]:
-            speed = f"{epoch['windows_per_second']:,.0f} windows/s"
-            parts.append(f"{speed}, {epoch['wait_share']:.1%} waiting for data")
-        show(epoch, [(f"epoch {epoch['epoch']}", "   ".join(filter(None, parts)))], as_json=False)
-
-    return barstore.train_model(store, out, on_epoch=None if as_json else say, **settings)
+def print_epoch(epoch: Facts) -> None:
+    """Print one line with an epoch's loss, validation result and speed."""
+    parts = [f"loss {epoch['loss']:.4f}", _validation_text(epoch)]
+    if epoch["windows_per_second"]:
+        speed = f"{epoch['windows_per_second']:,.0f} windows/s"
+        parts.append(f"{speed}, {epoch['wait_share']:.1%} waiting for data")
+    print_lines([(f"epoch {epoch['epoch']}", "   ".join(filter(None, parts)))])
 
 
-def _validation(epoch: Facts) -> str:
+def _validation_text(epoch: Facts) -> str:
     if epoch["ic"] is not None:
         return f"validation IC {epoch['ic']:.3f}, rank IC {epoch['rank_ic']:.3f}"
     return "" if epoch["valid_loss"] is None else f"validation loss {epoch['valid_loss']:.4f}"
@@ -67,12 +78,11 @@ def _validation(epoch: Facts) -> str:
 def _lines(facts: Facts) -> Iterator[Line]:
     yield "windows", f"{facts['train_windows']:,} train, {facts['valid_windows']:,} valid"
     if facts["stopped_by"] != "epochs":
-        flag = facts["stopped_by"].replace("_", "-")
-        yield "stopped", f"by --{flag}, at step {facts['history'][-1]['step']:,}"
+        yield "stopped", f"by {flag(facts['stopped_by'])}, at step {facts['history'][-1]['step']:,}"
     if facts["valid_windows"]:
         best = facts["history"][facts["best_epoch"] - 1]
-        yield "kept", f"epoch {best['epoch']}, the best: {_validation(best)}"
+        yield "kept", f"the weights of the best epoch, {best['epoch']}: {_validation_text(best)}"
     if facts["ic"] is None:
-        needs = "several instruments a day" if facts["valid_windows"] else "`build --valid-from`"
-        yield "note", f"there is no validation IC; that takes {needs}"
+        needs = "several instruments per day" if facts["valid_windows"] else "`build --valid-from`"
+        yield "note", f"there is no validation IC; it needs {needs}"
     yield "run", facts["run"]

@@ -1,60 +1,60 @@
+"""The `build` command."""
+
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Unpack
 
-import typer
+from typer import Argument, Option
 
 import barstore
-from barstore.cli.options import AsJson, Config, Overwrite, with_settings
-from barstore.cli.summary import Facts, Line, found_lines, show, store_facts, store_lines
+from barstore.cli.options import AsJson, Config, NewStore, Overwrite, with_settings
+from barstore.cli.summary import Facts, Line, input_lines, show, store_facts, store_lines
 from barstore.formatting import counted, size
 from barstore.pipeline.settings.build_options import GROUPS
+from barstore.pipeline.settings.keywords import BuildOptions
+
+_SOURCES_HELP = "Files, folders, globs or s3:// URLs of bars: Parquet, CSV, Feather, TDX or DuckDB."
+_DRY_RUN_HELP = "Build nothing. Print what a build would make, and the disk and memory it needs."
 
 
 @with_settings(*GROUPS)
 def build(
-    sources: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="SOURCE...",
-            help="Files, folders or globs: Parquet, CSV, Feather, TDX or DuckDB.",
-        ),
-    ],
-    out: Annotated[str, typer.Option(metavar="STORE", help="The folder to make.")],
+    sources: Annotated[list[str], Argument(metavar="SOURCE", help=_SOURCES_HELP)],
+    out: NewStore,
     *,
     config: Config = None,
     overwrite: Overwrite = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Say what the build would make and need.")
-    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help=_DRY_RUN_HELP)] = False,
     as_json: AsJson = False,
-    **settings: Any,
+    **settings: Unpack[BuildOptions],
 ) -> None:
-    """Turn bars into a store of normalised windows.
+    """Build a store of normalised training windows from bars.
+
+    A bar is one instrument's prices and volumes for one interval. A window is the --lookback bars
+    of one instrument that end at a decision bar, the last bar that a prediction may see. Its label
+    is the return that follows.
 
     \b
     Example:
       barstore build bars/ --out store --lookback 240 --valid-from 2025-07-01
     """
     started = time.perf_counter()
-    settings |= {"config": config, "overwrite": overwrite}
     if dry_run:
-        needs = barstore.build(sources, out, dry_run=True, **settings)
+        needs = barstore.build(
+            sources, out, config=config, overwrite=overwrite, dry_run=True, **settings
+        )
         show(needs, _dry_run_lines(needs), as_json=as_json)
         return
-    facts = store_facts(barstore.build(sources, out, **settings))
-    facts["seconds"] = round(time.perf_counter() - started, 3)
-    lines = [*store_lines(facts), ("time", f"{facts['seconds']:.1f} s")]
-    show(facts, lines, as_json=as_json)
+    store = barstore.build(sources, out, config=config, overwrite=overwrite, **settings)
+    facts = store_facts(store) | {"seconds": round(time.perf_counter() - started, 3)}
+    show(facts, [*store_lines(facts), ("time", f"{facts['seconds']:.1f} s")], as_json=as_json)
 
 
 def _dry_run_lines(needs: Facts) -> Iterator[Line]:
-    yield from found_lines(needs)
+    yield from input_lines(needs)
     scratch = f"up to {size(needs['scratch_bytes'])} more while building"
     free = f"{size(needs['free_bytes'])} free"
     yield "disk", f"{size(needs['store_bytes'])} for the store, and {scratch}; {free}"
-    yield (
-        "memory",
-        f"up to {size(needs['memory_bytes'])} with {counted(needs['threads'], 'thread')}",
-    )
-    yield "dry run", "nothing was built; missing cells, if any, may cost some of these windows"
+    threads = counted(needs["threads"], "thread")
+    yield "memory", f"up to {size(needs['memory_bytes'])} with {threads}"
+    yield "dry run", "nothing was built; a build may give fewer windows if it finds missing values"
