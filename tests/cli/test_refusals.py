@@ -1,15 +1,11 @@
 """Bad input exits with 2 and one message, and leaves nothing behind."""
 
 import errno
-import signal
-import sys
-import warnings
 from pathlib import Path
 
 import pytest
 
 import barstore
-from barstore.cli.app import main
 from barstore.store.base.flat_files import ArrayFile
 from markets import days, raw, write
 
@@ -17,24 +13,20 @@ GOOD = days(A=[1, 2, 3], B=[4, 5, 6])
 
 
 @pytest.fixture
-def refused(tmp_path, monkeypatch, capsys):
+def refused(cli, tmp_path, monkeypatch):
+    """Run a command that must fail without changing any file, and return its error message."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     write(GOOD, Path("in/a.parquet"))
 
     def files():
         return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
-    def refused(words):
+    def refused(command):
         before = files()
-        monkeypatch.setattr(sys, "argv", ["barstore", *words.split()])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
-            main()
-        printed = capsys.readouterr()
-        assert (stop.value.code, printed.out, printed.err.count("\n")) == (2, "", 1)
+        result = cli(*command.split(), exit_code=2)
+        assert (result.stdout, result.stderr.count("\n")) == ("", 1)
         assert files() == before
-        return printed.err
+        return result.stderr
 
     return refused
 
@@ -65,6 +57,8 @@ def refused(tmp_path, monkeypatch, capsys):
         ("--instruments @nowhere", "readable UTF-8 file"),
         ("--valid-from 2024-03-06 --test-from 2024-03-05", "must be before --test-from"),
         ("--valid-from 2024-03-01", "nothing to fit"),
+        ("--valid-from 2024-03-05 --test-from 2024-03-05", "must be before --test-from"),
+        ("--start 2024-03-05 --valid-from 2024-03-05", "is not after --start"),
         ("--embargo 1", "needs a boundary"),
         ("--lookback 2 --max-gap 1h", "above --max-gap"),
         ("--memory lots", "a size such as 512MB"),
@@ -79,7 +73,7 @@ def refused(tmp_path, monkeypatch, capsys):
         ("--out in/a.parquet/store", "cannot write"),
     ],
 )
-def test_impossible_settings(refused, flags, message):
+def test_an_invalid_setting_is_explained(refused, flags, message):
     assert message in refused(f"build in --out new/store --lookback 1 {flags}")
 
 
@@ -122,7 +116,7 @@ def test_a_broken_file_is_named(refused, damage, message):
     assert f"b.parquet {message}" in refused("build in --out store --lookback 1")
 
 
-def test_sources_without_bars(refused):
+def test_sources_without_bars_are_rejected(refused):
     Path("none").mkdir()
     assert "has no Parquet files" in refused("build none --out store")
     write(GOOD[:0], Path("none/a.parquet"))

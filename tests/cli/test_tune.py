@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 
@@ -7,23 +5,21 @@ import barstore
 from barstore.train.profiling import tune
 from barstore.train.profiling.timing import Timing
 from barstore.train.settings.run_options import TuneSpec
-from markets import run_barstore
 
 
-def test_the_line_that_tune_prints_can_be_pasted(keyed_store):
-    done = run_barstore("tune", keyed_store.path, "--seconds", 3, "--batch-size", 32, check=True)
-    assert "DataLoader num_workers=2 persistent_workers=True" in done.stdout
-    assert "\nlimit " in done.stdout
+def test_the_line_that_tune_prints_can_be_pasted(cli, keyed_store):
+    result = cli("tune", keyed_store.path, "--seconds", 1, "--batch-size", 32)
+    assert "DataLoader num_workers=2 persistent_workers=True" in result.stdout
+    assert result.rows["limit"].startswith(("data:", "transfer:", "compute:"))
     dataset = barstore.WindowDataset(keyed_store)
-    line = done.stdout.splitlines()[-1].removeprefix("best").strip()
-    batches = eval(line, {"barstore": barstore, "torch": torch, "dataset": dataset})
+    batches = eval(result.rows["best"], {"barstore": barstore, "torch": torch, "dataset": dataset})
     assert sum(len(x) for x, _ in batches) == len(dataset)
 
 
 @pytest.mark.parametrize(("step_ms", "limit"), [(0, "data"), (500, "compute")])
-def test_json_names_the_limit(keyed_store, step_ms, limit):
+def test_json_names_the_limit(cli, keyed_store, step_ms, limit):
     words = ["--seconds", 1, "--step-ms", step_ms, "--device", "cpu", "--json"]
-    facts = json.loads(run_barstore("tune", keyed_store.path, *words, check=True).stdout)
+    facts = cli("tune", keyed_store.path, *words).facts
     assert (facts["limit"], facts["batch_ms"]["compute"]) == (limit, step_ms)
     assert facts["trials"][0]["alone"] > 0
 
@@ -48,7 +44,7 @@ def test_only_a_clear_gain_changes_a_setting(keyed_store, monkeypatch, gain, wai
     assert {trial["settings"]["batch_size"] for trial in facts["trials"]} == {16, 32, 64}
 
 
-def test_what_does_not_fit_in_the_time_is_skipped_and_said(keyed_store):
+def test_trials_that_do_not_fit_in_the_time_are_skipped_with_a_note(keyed_store):
     facts = tune.Tuner(keyed_store, TuneSpec(step_ms=60_000, seconds=1)).run()
     assert not any(trial["with_step"] for trial in facts["trials"])
     assert "some trials did not fit in the time; raise --seconds" in facts["notes"]
