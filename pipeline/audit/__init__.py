@@ -1,1 +1,1 @@
-"""barstore.audit: looking for look-ahead by experiment."""
+"""Test a store for look-ahead, by rebuilding it from truncated bars and by other checks."""

@@ -1,96 +1,97 @@
-"""Features that predict too well to be true. No cut can show a leak that the sources hold."""
+"""Find features that predict the future too well to be honest.
+
+Rebuilding from truncated bars cannot reveal a leak that is already in the source files. This check
+can, if the leak is strong.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from barstore.formatting import counted
-from barstore.pipeline.audit.findings import Check, Finding, finding
+from barstore.pipeline.audit.findings import Check, Finding, finding, source_values
 from barstore.store.base.units import Floats, Ints
 from barstore.store.reader import Store
 from barstore.store.tail import local_days
 
-TOO_GOOD = 0.5
-"""A rank correlation. Real signals stay below 0.1, and the bounce between bid and ask below 0.4."""
-
-_CELLS = 1 << 22
-_SAMPLE = 20_000
-_FEWEST = 30
-_SURE = 5  # standard errors
+_MAX_CORRELATION = 0.5  # real signals stay below 0.1, and bid-ask bounce below 0.4
+_MIN_STANDARD_ERRORS = 5
+_MIN_WINDOWS, _MAX_WINDOWS = 30, 20_000
+_MAX_VALUES = 1 << 22  # windows times features, which limits memory
 
 
 def check_features(store: Store, rng: np.random.Generator) -> Check:
-    size = min(_SAMPLE, _CELLS // len(store.features), len(store))
+    """Correlate each feature with the labels and the next day's return, on a sample of windows."""
+    size = min(_MAX_WINDOWS, _MAX_VALUES // len(store.features), len(store))
     sample = np.sort(rng.choice(len(store), size, replace=False))
-    targets = [("the label", sample, store.labels(own)[sample]) for own in store.horizons]
+    futures = [("the label", sample, store.labels(horizon)[sample]) for horizon in store.horizons]
     if "close" in store.features:
-        targets.append(("the next day's return", *_next_days(store, size, rng)))
-    found, best, most = dict[str, Finding](), 0.0, 0
-    for target, numbers, values in targets:
-        numbers, values = numbers[np.isfinite(values)], values[np.isfinite(values)]
-        if len(numbers) < _FEWEST:
+        futures.append(("the next day's return", *_next_day_returns(store, size, rng)))
+    findings, strongest, tested = dict[str, Finding](), 0.0, 0
+    for future, windows, returns in futures:
+        windows, returns = windows[np.isfinite(returns)], returns[np.isfinite(returns)]
+        if len(windows) < _MIN_WINDOWS:
             continue
-        most, wanted = max(most, len(numbers)), _standard_ranks(values)
-        for feature, name, own in _candidates(store, numbers):
-            products = _standard_ranks(own) * wanted
-            best = max(best, abs(fit := float(products.mean())))
-            if abs(fit) > max(TOO_GOOD, _SURE / len(numbers) ** 0.5):
+        tested, return_ranks = max(tested, len(windows)), _standardised_ranks(returns)
+        for feature, description, values in _predictors(store, windows):
+            products = _standardised_ranks(values) * return_ranks
+            strongest = max(strongest, abs(correlation := float(products.mean())))
+            if abs(correlation) > max(_MAX_CORRELATION, _MIN_STANDARD_ERRORS / len(windows) ** 0.5):
                 problem = (
-                    f"{name} has a rank correlation of {fit:.2f} with {target}, which is too good "
-                    "to be true, as in {window}"
+                    f"{description} has a rank correlation of {correlation:.2f} with {future}, "
+                    "which is too good to be true; see for example {window}"
                 )
-                example = int(numbers[(products * fit).argmax()])
-                found.setdefault(feature, finding(store, problem, feature, example))
-    if not most:
-        return Check(f"fewer than {_FEWEST} windows have a label", skipped=True)
-    summary = f"the best rank correlation with the future is {best:.2f}"
-    return Check(f"{summary}, in {counted(most, 'window')}", list(found.values()))
+                example = int(windows[(products * correlation).argmax()])
+                findings.setdefault(feature, finding(store, problem, feature, example))
+    if not tested:
+        return Check(f"fewer than {_MIN_WINDOWS} windows have a label", skipped=True)
+    summary = f"the strongest rank correlation with a future return is {strongest:.2f}"
+    return Check(f"{summary}, in {counted(tested, 'window')}", list(findings.values()))
 
 
-def _last_bars(store: Store, numbers: Ints) -> Floats:
-    """Each window's decision bar, as the sources had it."""
-    rows = store.rows[store.starts(numbers) + store.lookback - 1]
-    values: Floats = rows * store.stats.std + store.stats.mean
-    compressed = np.isin(store.features, store.manifest.settings["log1p"])
-    with np.errstate(over="ignore"):
-        return np.where(compressed, np.sign(values) * np.expm1(abs(values)), values)
+def _decision_bars(store: Store, windows: Ints) -> Floats:
+    """Return the last bar of each window, in the units of the sources."""
+    return source_values(store, store.rows[store.starts(windows) + store.lookback - 1])
 
 
-def _candidates(store: Store, numbers: Ints) -> Iterator[tuple[str, str, Floats]]:
-    """A future price shows only beside the present one."""
-    bars = dict(zip(store.features, _last_bars(store, numbers).T, strict=True))
-    for name, values in bars.items():
+def _predictors(store: Store, windows: Ints) -> Iterator[tuple[str, str, Floats]]:
+    """Yield the name, a description and the values of each feature, and of its ratio to the close.
+
+    A leaked future price predicts the return only through that ratio. The ratio is rounded, so that
+    float32 noise does not break its ties.
+    """
+    columns = dict(zip(store.features, _decision_bars(store, windows).T, strict=True))
+    for name, values in columns.items():
         yield name, name, values
-        if "close" in bars and name != "close":
-            with np.errstate(all="ignore"):  # rounded, or float32's noise would break the ties
-                ratios = np.nan_to_num(values / bars["close"]).round(5)
+        if "close" in columns and name != "close":
+            with np.errstate(all="ignore"):
+                ratios = np.nan_to_num(values / columns["close"]).round(5)
             yield name, f"{name} / close", ratios
 
 
-def _next_days(store: Store, size: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
-    """Instruments' last windows of some days, and the returns to those of the next days."""
+def _next_day_returns(store: Store, size: int, rng: np.random.Generator) -> tuple[Ints, Floats]:
+    """Return about `size` windows that end a day, and the gross return to the next day's last."""
     days = local_days(store).calendar.astype("M8[D]").tolist()
 
-    def closes(day: int) -> tuple[Ints, Ints, Floats]:
+    def last_windows(day: int) -> tuple[Ints, Ints, Floats]:
         span = store.between(days[day], days[day])
-        backwards = store.entries.instrument[span.start : span.stop][::-1].astype(np.int64)
-        owners, places = np.unique(backwards, return_index=True)
-        numbers = span.stop - 1 - places
-        return owners, numbers, _last_bars(store, numbers)[:, store.features.index("close")]
+        latest_first = store.entries.instrument[span.start : span.stop][::-1].astype(np.int64)
+        instruments, from_end = np.unique(latest_first, return_index=True)
+        last = span.stop - 1 - from_end
+        return instruments, last, _decision_bars(store, last)[:, store.features.index("close")]
 
-    numbers, returns = [np.empty(0, np.int64)], [np.empty(0)]
+    windows, returns = [np.empty(0, np.int64)], [np.empty(0)]
     for day in rng.permutation(len(days) - 1)[: size // len(store.instruments) + 1]:
-        (ours, own, before), (theirs, _, after) = closes(day), closes(day + 1)
-        _, today, tomorrow = np.intersect1d(ours, theirs, return_indices=True)
-        numbers.append(own[today])
+        (today, last, closes), (tomorrow, _, next_closes) = map(last_windows, (day, day + 1))
+        _, in_today, in_tomorrow = np.intersect1d(today, tomorrow, return_indices=True)
+        windows.append(last[in_today])
         with np.errstate(all="ignore"):
-            returns.append(after[tomorrow] / before[today])
-    return np.concatenate(numbers), np.concatenate(returns)
+            returns.append(next_closes[in_tomorrow] / closes[in_today])
+    return np.concatenate(windows), np.concatenate(returns)
 
 
-def _standard_ranks(values: Floats) -> Floats:
-    """Ties share their mean rank."""
-    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks = (np.cumsum(counts) - (counts + len(values)) / 2)[places]
-    scaled: Floats = ranks / (ranks.std() or 1)
-    return scaled
+def _standardised_ranks(values: Floats) -> Floats:
+    """Return ranks with mean 0 and standard deviation 1. Ties get their mean rank."""
+    _, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks: Floats = (np.cumsum(counts) - (counts + len(values)) / 2)[positions]
+    return ranks / float(ranks.std() or 1)

@@ -1,5 +1,6 @@
-"""That nothing after a boundary has reached the statistics or the labels before it."""
+"""Check that no data from after a split boundary has reached the statistics or earlier labels."""
 
+import msgspec
 import numpy as np
 
 from barstore.errors import NoWindowError
@@ -14,63 +15,59 @@ from barstore.store.stats.refit_stats import fitted_until
 from barstore.store.tail import local_days
 
 _WINDOWS_AT_ONCE = 1 << 20
-_NO_BOUNDARY = Check("the store has no boundary, so all of it is for training", skipped=True)
+_NO_BOUNDARY = Check("the store has no split boundary, so all of it is for training", skipped=True)
 
 
 def _splitter(store: Store) -> Splitter:
-    split = SplitSpec.pick(store.manifest.settings)
+    split = SplitSpec.pick(msgspec.structs.asdict(store.settings))
     return Splitter.of(split.boundaries, split.embargo, local_days(store))
 
 
 def check_stats(rebuilder: Rebuilder) -> Check:
-    store, starts = rebuilder.store, _splitter(rebuilder.store).starts
-    stats_source, text = store.manifest.settings["stats_from"], fitted_until(store)
-    if not len(starts):
+    """Check that the statistics equal those of the bars before the first boundary.
+
+    For statistics that came from --stats-from, check only that they were fitted before it.
+    """
+    store, boundaries = rebuilder.store, _splitter(rebuilder.store).starts
+    source, until_text = store.settings.stats_from, fitted_until(store)
+    if not len(boundaries):
         return _NO_BOUNDARY
-    if text is None:
-        return Check(
-            f"they are those of {stats_source}, which does not say when they end", skipped=True
-        )
-    until, summary = int(np.datetime64(text, "us").astype(np.int64)), f"bars up to {text[:19]}"
-    if stats_source:
-        problem = (
-            f"the statistics of {stats_source} were fitted on {summary}, past the first boundary"
-        )
-        found = [finding(store, problem, None, None)] if until >= starts[0] else []
-        return Check(f"those of {stats_source}, fitted on {summary}", found)
-    old, found = store.stats, []
+    if until_text is None:
+        return Check(f"taken from {source}, which does not record its last bar", skipped=True)
+    until = int(np.datetime64(until_text, "us").astype(np.int64))
+    bars = f"bars up to {until_text[:19]}"
+    if source:
+        problem = f"the statistics of {source} were fitted on {bars}, past the first boundary"
+        findings = [finding(store, problem)] if until >= boundaries[0] else []
+        return Check(f"taken from {source}, and fitted on {bars}", findings)
     try:
-        new = rebuilder.stats(min(until, int(starts[0]) - 1))
+        old, new = store.stats, rebuilder.stats(min(until, int(boundaries[0]) - 1))
     except NoWindowError:
-        return Check(summary, [finding(store, f"the {summary} make no window", None, None)])
-    off = (
-        np.maximum(abs(new.mean - old.mean), abs(new.std - old.std)) > rebuilder.tolerance * old.std
-    )
-    for place in np.flatnonzero(off):
+        return Check(bars, [finding(store, f"the {bars} give no window to fit statistics on")])
+    errors, findings = np.maximum(abs(new.mean - old.mean), abs(new.std - old.std)), []
+    for at in np.flatnonzero(errors > rebuilder.tolerance * old.std):
         problem = (
-            f"{store.features[place]} is normalised by {old.mean[place]:.7g} and "
-            f"{old.std[place]:.7g}, but the {summary} give {new.mean[place]:.7g} and "
-            f"{new.std[place]:.7g}"
+            f"{store.features[at]} is normalised by centre {old.mean[at]:.7g} and scale "
+            f"{old.std[at]:.7g}, but the {bars} give {new.mean[at]:.7g} and {new.std[at]:.7g}"
         )
-        found.append(finding(store, problem, store.features[place], None))
-    return Check(f"fitted again on the {summary}", found)
+        findings.append(finding(store, problem, store.features[at]))
+    return Check(f"fitted again on the {bars}", findings)
 
 
 def check_labels(store: Store) -> Check:
-    splitter, entries, count = _splitter(store), store.entries, 0
+    """Check that each window is purged if its label ends in a later split or in the embargo."""
+    splitter, count = _splitter(store), 0
     if not len(splitter.starts):
         return _NO_BOUNDARY
     for first in range(0, len(store), _WINDOWS_AT_ONCE):
-        some = entries[first : first + _WINDOWS_AT_ONCE]
-        wanted = splitter.split(some.time.view(np.int64), some.exit_time.view(np.int64))
-        count += int(np.count_nonzero((some.split == 0) & ~np.isnat(some.exit_time)))
-        if (wrong := (some.split != wanted) & (some.split != PURGED)).any():
-            at = int(wrong.argmax())
+        entries = store.entries[first : first + _WINDOWS_AT_ONCE]
+        expected = splitter.split(entries.time.view(np.int64), entries.exit_time.view(np.int64))
+        count += int(np.count_nonzero((entries.split == 0) & ~np.isnat(entries.exit_time)))
+        if (is_wrong := (entries.split != expected) & (entries.split != PURGED)).any():
+            at = int(is_wrong.argmax())
             problem = (
-                f"{{window}} is in the {SPLITS[some.split[at]]} split, but its label ends at "
-                f"{some.exit_time[at].item()}, so it should be {SPLITS[wanted[at]]}"
+                f"{{window}} is in the {SPLITS[entries.split[at]]} split, but its label ends at "
+                f"{entries.exit_time[at].item()}, so it should be {SPLITS[expected[at]]}"
             )
-            return Check(
-                "exits against the boundaries", [finding(store, problem, None, first + at)]
-            )
-    return Check(f"the exits of {counted(count, 'training label')} against the boundary")
+            return Check("a label crosses a boundary", [finding(store, problem, window=first + at)])
+    return Check(f"none of {counted(count, 'training label')} crosses the boundary")

@@ -1,4 +1,7 @@
-"""What is odd about the bars. It looks up a few bars of each day, and reads on only in doubt."""
+"""Count signs of bad data, such as missing days, frozen prices and unadjusted splits.
+
+For speed, most checks read only a few bars of each day, and read the rest only if those look wrong.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -6,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from barstore.formatting import counted, duration
 from barstore.pipeline.bars import trading_hours
@@ -20,201 +22,208 @@ KINDS = (
     *("missing_days", "absent_days", "short_days", "high_below_low"),
     *("frozen_days", "mixed_bar_lengths", "price_jumps"),
 )
-_FEWEST_BARS = 4  # in a day, to call it frozen or to tell its bar length
-_STEPS = 16
-_JUMP = (0.78, 1.8)  # past any daily limit, and short of a split of 4 for 3 or 1 for 2
-_CALM = 0.1
-_PROFILE_BARS = 1 << 12
+_MIN_BARS = 4  # that a day needs before it can be called frozen, or its bar length measured
+_SAMPLED_STEPS = 16  # intervals between bars that are measured to find a day's bar length
+_JUMP_DOWN, _JUMP_UP = 0.78, 1.8  # beyond any daily limit, but within a 4-for-3 or 1-for-2 split
+_CALM_RETURN = 0.1  # the bars on each side of a jump must move by less than this
+_SAMPLED_BARS = 1 << 12  # that are read to find the times of day with trading
 
 
 @dataclass
-class _Findings:
+class _QualityCounts:
+    """The number of problems of each kind, and a description of the first."""
+
     counts: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
 
-    def add(self, kind: str, found: Ints, example: Callable[[int], str], count: int = 0) -> None:
+    def add(self, kind: str, found: Ints, describe: Callable[[int], str]) -> None:
         if len(found):
-            self.counts[kind] += count or len(found)
-            self.examples.setdefault(kind, example(int(found[0])))
+            self.counts[kind] += len(found)
+            self.examples.setdefault(kind, describe(int(found[0])))
 
 
 def assess(
-    space: Workspace, market: MarketData, first_day: int | None
+    workspace: Workspace, market: MarketData, first_day: int | None
 ) -> dict[str, dict[str, Any]]:
-    """A count and an example of each kind, from `first_day` on."""
-    bars, findings = market.bars, _Findings()
-    calendar = bars.calendar[bars.calendar >= (first_day or bars.calendar[0])]
-    missing = _missing_days(market, bars.calendar)
-    findings.add("missing_days", missing[missing >= (first_day or bars.calendar[0])], day_text)
+    """Return the "count" and the first "example" of each of `KINDS`, from `first_day` on."""
+    bars, total, chunk_rows = market.bars, _QualityCounts(), workspace.budget.chunk_rows
+    first_day, missing = first_day or bars.calendar[0], _missing_days(market)
+    total.add("missing_days", missing[missing >= first_day], day_text)
     day_ends, step = bars.days.deadlines()[:, 0], round((bars.bar_seconds() or 0) * SECOND)
-    first = np.maximum(day_ends.searchsorted(bars.times(bars.first)), len(day_ends) - len(calendar))
-    spans = np.maximum(
-        day_ends.searchsorted(bars.times(bars.first + bars.counts - 1)) + 1 - first, 0
-    )
+    skipped_days = len(day_ends) - np.count_nonzero(bars.calendar >= first_day)
+    first_days = np.maximum(day_ends.searchsorted(bars.times(bars.first)), skipped_days)
+    last_days = day_ends.searchsorted(bars.times(bars.first + bars.counts - 1))
+    day_counts = np.maximum(last_days + 1 - first_days, 0)
 
-    def work(own: range) -> _Findings:
-        owner = np.repeat(np.arange(own.start, own.stop), spans[own.start : own.stop])
-        days = ranges(first[own.start : own.stop], spans[own.start : own.stop])
-        return _Days(market, owner, days, day_ends, space.budget.chunk_rows).findings(step)
+    def check(group: slice) -> _QualityCounts:
+        instruments = np.repeat(np.arange(group.start, group.stop), day_counts[group])
+        days = ranges(first_days[group], day_counts[group])
+        return _InstrumentDays(market, instruments, days, day_ends, chunk_rows).check(step)
 
-    tasks = list(groups(spans, space.budget.chunk_rows // 4))
-    for own in space.run(
-        "quality", work, tasks, lambda own: int(bars.counts[own.start : own.stop].sum())
-    ):
-        findings.counts.update(own.counts)
-        findings.examples = own.examples | findings.examples
-    return {
-        kind: {"count": findings.counts[kind], "example": findings.examples.get(kind)}
-        for kind in KINDS
-    }
+    tasks = [slice(group.start, group.stop) for group in groups(day_counts, chunk_rows // 4)]
+    for part in workspace.run("quality", check, tasks, lambda task: int(bars.counts[task].sum())):
+        total.counts.update(part.counts)
+        total.examples = part.examples | total.examples
+    return {k: {"count": total.counts[k], "example": total.examples.get(k)} for k in KINDS}
 
 
-def _missing_days(market: MarketData, calendar: Ints) -> Ints:
+def _missing_days(market: MarketData) -> Ints:
+    """Return the days on which trading is expected, but no instrument has a bar.
+
+    Without --calendar, trading is expected on weekdays, or on every day if Saturdays are common.
+    """
+    calendar = market.bars.calendar
+    expected = np.arange(calendar[0], calendar[-1] + 1)
     if market.schedule:
-        expected = market.schedule.days
-    else:
-        expected = np.arange(calendar[0], calendar[-1] + 1)
-        if 10 * np.count_nonzero((calendar + 3) % 7 == 5) < len(calendar):  # hardly a Saturday
-            expected = expected[np.is_busday(expected.astype("M8[D]"))]
-    expected = expected[(expected >= calendar[0]) & (expected <= calendar[-1])]
-    missing: Ints = expected[calendar[calendar.searchsorted(expected)] != expected]
-    return missing
+        expected = np.intersect1d(expected, market.schedule.days)
+    elif 10 * np.count_nonzero((calendar + 3) % 7 == 5) < len(calendar):
+        expected = expected[np.is_busday(expected.astype("M8[D]"))]
+    return expected[calendar[calendar.searchsorted(expected)] != expected]
 
 
-class _Days:
-    """The days of some instruments, from each one's first to its last."""
+class _InstrumentDays:
+    """The checks of one task, on pairs of an instrument and a trading day.
+
+    The pairs cover each instrument from its first day to its last. Those without bars are counted
+    as absent and dropped. In the methods, a "day" is the position of one of the remaining pairs.
+    """
 
     def __init__(
-        self, market: MarketData, owner: Ints, days: Ints, day_ends: Ints, most: int
+        self, market: MarketData, instruments: Ints, days: Ints, day_ends: Ints, max_rows: int
     ) -> None:
-        self._market, self._bars, self._most = market, market.bars, most
-        self._found, bars = _Findings(), market.bars
-        stops = search(
-            bars.times, bars.first[owner], (bars.first + bars.counts)[owner], day_ends[days] + 1
-        )
+        self._market, self._bars, self._max_rows = market, market.bars, max_rows
+        self._found, bars = _QualityCounts(), market.bars
+        first_rows, stop_rows = bars.first[instruments], (bars.first + bars.counts)[instruments]
+        stops = search(bars.times, first_rows, stop_rows, day_ends[days] + 1)
         starts = np.roll(stops, 1)
-        new = np.flatnonzero(np.diff(owner, prepend=-1))
-        eves = np.where(days[new] > 0, day_ends[days[new] - 1] + 1, np.iinfo(np.int64).min)
-        starts[new] = search(bars.times, bars.first[owner[new]], stops[new], eves)
-        self._owner, self._days = owner, bars.calendar[days]
-        self._found.add("absent_days", np.flatnonzero(starts == stops), self._name)
-        own = starts < stops
-        self._owner, self._days = owner[own], self._days[own]
-        self._starts, self._counts = starts[own], (stops - starts)[own]
+        new = np.flatnonzero(np.diff(instruments, prepend=-1))  # the first pair of each instrument
+        day_starts = np.where(days[new] > 0, day_ends[days[new] - 1] + 1, np.iinfo(np.int64).min)
+        starts[new] = search(bars.times, first_rows[new], stops[new], day_starts)
+        self._instruments, self._days = instruments, bars.calendar[days]
+        self._found.add("absent_days", np.flatnonzero(starts == stops), self._describe)
+        has_bars = starts < stops
+        self._instruments, self._days = instruments[has_bars], self._days[has_bars]
+        self._starts, self._counts = starts[has_bars], (stops - starts)[has_bars]
 
-    def findings(self, step: int) -> _Findings:
+    def check(self, step: int) -> _QualityCounts:
+        """Run every check that applies. `step` is the usual bar length in microseconds."""
         if len(self._days):
-            self._short()
-            self._other_lengths(step)
+            self._find_short_days()
+            self._find_mixed_bar_lengths(step)
             if self._market.inverted:
-                self._inverted()
+                self._find_high_below_low()
             if (close := self._market.columns.close) is not None:
-                self._frozen(lambda bars: self._bars.take(bars).column(close))
-                self._jumps(lambda bars: self._bars.take(bars).column(close))
+                self._find_frozen_days(lambda rows: self._bars.take(rows).column(close))
+                self._find_price_jumps(lambda rows: self._bars.take(rows).column(close))
         return self._found
 
-    def _name(self, day: int) -> str:
-        return f"{self._bars.instruments[self._owner[day]]} on {day_text(self._days[day])}"
+    def _describe(self, day: int) -> str:
+        return f"{self._bars.instruments[self._instruments[day]]} on {day_text(self._days[day])}"
 
-    def _whole(self, days: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
-        """Some of these days at a time, all their bars, and where each day's begin among those."""
-        for own in groups(self._counts[days], self._most):
-            some = days[own.start : own.stop]
-            counts = self._counts[some]
-            yield some, ranges(self._starts[some], counts), offsets_of(counts)[:-1]
+    def _all_rows(self, days: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Yield groups of `days` that fit in memory, with their rows and each day's offset."""
+        for group in groups(self._counts[days], self._max_rows):
+            counts = self._counts[part := days[group.start : group.stop]]
+            yield part, ranges(self._starts[part], counts), offsets_of(counts)[:-1]
 
-    def _short(self) -> None:
-        """Fewer bars than usual; or under half, for an instrument whose days all differ."""
-        owner, counts = self._owner - self._owner[0], self._counts
-        sizes = np.bincount(owner)
-        usual = counts[np.lexsort((counts, owner))][(offsets_of(sizes)[:-1] + sizes // 2)[owner]]
-        steady = (2 * np.bincount(owner, counts == usual) >= sizes)[owner]
-        short = np.where(steady, counts < usual, 2 * counts < usual)
+    def _find_short_days(self) -> None:
+        """Count days with fewer bars than the instrument's median day.
+
+        If under half of an instrument's days have exactly the median, its count varies by nature,
+        and only days with under half the median are short.
+        """
+        instrument, counts = self._instruments - self._instruments[0], self._counts
+        sizes = np.bincount(instrument)
+        middles = offsets_of(sizes)[:-1] + sizes // 2
+        usual = counts[np.lexsort((counts, instrument))][middles[instrument]]
+        is_steady = (2 * np.bincount(instrument, counts == usual) >= sizes)[instrument]
+        is_short = np.where(is_steady, counts < usual, 2 * counts < usual)
         if schedule := self._market.schedule:
-            short &= ~np.isin(self._days, schedule.short_days)
-        self._found.add(
-            "short_days",
-            np.flatnonzero(short),
-            lambda day: f"{self._name(day)}, with {counted(counts[day], 'bar')} of {usual[day]:,}",
-        )
+            is_short &= ~np.isin(self._days, schedule.short_days)
 
-    def _other_lengths(self, step: int) -> None:
-        times_at, days = self._bars.times, np.flatnonzero(self._counts >= _FEWEST_BARS)
+        def describe(day: int) -> str:
+            return f"{self._describe(day)}, with {counted(counts[day], 'bar')} of {usual[day]:,}"
+
+        self._found.add("short_days", np.flatnonzero(is_short), describe)
+
+    def _find_mixed_bar_lengths(self, step: int) -> None:
+        """Count days on which at least two thirds of the bars have one length other than `step`."""
+        times_at, days = self._bars.times, np.flatnonzero(self._counts >= _MIN_BARS)
         middle = self._starts[days] + self._counts[days] // 2
         days = days[times_at(middle + 1) - times_at(middle) != step]
-        for some in np.array_split(days, len(days) * _STEPS // self._most + 1):
-            spread = (self._counts[some, None] - 1) * np.arange(_STEPS) // _STEPS
-            earlier = (self._starts[some, None] + spread).ravel()
-            steps = (times_at(earlier + 1) - times_at(earlier)).reshape(-1, _STEPS)
-            least = steps.min(axis=1)
-            regular = 3 * (steps == least[:, None]).sum(axis=1) >= 2 * _STEPS
-            lengths = dict(zip(some.tolist(), least.tolist(), strict=True))
+
+        def describe(day: int) -> str:
+            seconds = int(shortest[part.searchsorted(day)]) / SECOND
+            return f"{self._describe(day)}, with bars of {duration(seconds)}"
+
+        for part in np.array_split(days, len(days) * _SAMPLED_STEPS // self._max_rows + 1):
+            spread = (self._counts[part, None] - 1) * np.arange(_SAMPLED_STEPS) // _SAMPLED_STEPS
+            rows = (self._starts[part, None] + spread).ravel()
+            steps = (times_at(rows + 1) - times_at(rows)).reshape(-1, _SAMPLED_STEPS)
+            shortest = steps.min(axis=1)
+            is_regular = 3 * (steps == shortest[:, None]).sum(axis=1) >= 2 * _SAMPLED_STEPS
+            self._found.add("mixed_bar_lengths", part[is_regular & (shortest != step)], describe)
+
+    def _find_high_below_low(self) -> None:
+        """Count the bars whose high is below their low. This reads every bar."""
+        bars, columns = self._bars, self._market.columns
+        high, low = columns.values.index("high"), columns.values.index("low")
+
+        def describe(row: int) -> str:
+            name = bars.instruments[bars.first.searchsorted(row, "right") - 1]
+            return f"{name} at {columns.clock.text(int(bars.times(np.array([row]))[0]))}"
+
+        for _, rows, _ in self._all_rows(np.arange(len(self._days))):
+            taken = bars.take(rows)
             self._found.add(
-                "mixed_bar_lengths",
-                some[regular & (least != step)],
-                lambda day: f"{self._name(day)}, with bars of {duration(lengths[day] / SECOND)}",  # noqa: B023
+                "high_below_low", rows[taken.column(high) < taken.column(low)], describe
             )
 
-    def _inverted(self) -> None:
-        high, low = (self._market.columns.values.index(name) for name in ("high", "low"))
-        clock = self._market.columns.clock
+    def _find_frozen_days(self, close_at: Callable[[Ints], Floats]) -> None:
+        """Count days whose close never changes. Three comparisons rule out most days first."""
+        days = np.flatnonzero(self._counts >= _MIN_BARS)
+        for divisor in (1, 2, 3):
+            later = self._starts[days] + (self._counts[days] - 1) // divisor
+            days = days[close_at(self._starts[days]) == close_at(later)]
+        for part, rows, starts in self._all_rows(days):
+            closes = close_at(rows)
+            is_frozen = np.fmax.reduceat(closes, starts) == np.fmin.reduceat(closes, starts)
+            self._found.add("frozen_days", part[is_frozen], self._describe)
 
-        def example(bar: int) -> str:
-            name = self._bars.instruments[self._bars.first.searchsorted(bar, "right") - 1]
-            return f"{name} at {clock.text(int(self._bars.times(np.array([bar]))[0]))}"
+    def _find_price_jumps(self, close_at: Callable[[Ints], Floats]) -> None:
+        """Count overnight moves as large as a split, where the bars before and after are calm."""
+        starts, first_rows = self._starts, self._bars.first[self._instruments]
 
-        for _, bars, _ in self._whole(np.arange(len(self._days))):
-            rows = self._bars.take(bars)
-            self._found.add("high_below_low", bars[rows.column(high) < rows.column(low)], example)
-
-    def _frozen(self, close_at: Callable[[Ints], Floats]) -> None:
-        days = np.flatnonzero(self._counts >= _FEWEST_BARS)
-        for share in (1, 2, 3):
-            other = self._starts[days] + (self._counts[days] - 1) // share
-            days = days[close_at(self._starts[days]) == close_at(other)]
-        for some, bars, starts in self._whole(days):
-            closes = close_at(bars)
-            still = np.fmax.reduceat(closes, starts) == np.fmin.reduceat(closes, starts)
-            self._found.add("frozen_days", some[still], self._name)
-
-    def _jumps(self, close_at: Callable[[Ints], Floats]) -> None:
-        """From one day's last bar to the next day's first, where the bars around are calm."""
-        first, owner = self._starts, self._owner
-
-        def ratios(bars: Ints) -> Floats:
+        def ratios(rows: Ints) -> Floats:
             with np.errstate(all="ignore"):
-                return close_at(bars) / close_at(bars - 1)
+                return close_at(rows) / close_at(rows - 1)
 
-        def calm(bars: Ints) -> NDArray[np.bool_]:
-            return abs(ratios(bars) - 1) < _CALM
+        def describe(day: int) -> str:
+            before, after = close_at(starts[day] + np.array([-1, 0]))
+            return f"{self._describe(day)}, from {before:g} to {after:g}"
 
-        low, high = self._bars.first[owner] + 1, (self._bars.first + self._bars.counts)[owner] - 1
-        days = np.flatnonzero((first > low) & (first < high))
-        ratio = ratios(first[days])
-        days = days[(ratio > 0) & ((ratio <= _JUMP[0]) | (ratio >= _JUMP[1]))]
-        self._found.add(
-            "price_jumps",
-            days[calm(first[days] - 1) & calm(first[days] + 1)],
-            lambda day: "{}, from {:g} to {:g}".format(
-                self._name(day), *close_at(first[day] + np.array([-1, 0]))
-            ),
-        )
+        last_rows = first_rows + self._bars.counts[self._instruments] - 1
+        days = np.flatnonzero((starts > first_rows + 1) & (starts < last_rows))
+        ratio = ratios(starts[days])
+        days = days[(ratio > 0) & ((ratio <= _JUMP_DOWN) | (ratio >= _JUMP_UP))]
+        for neighbour in (-1, 1):
+            days = days[abs(ratios(starts[days] + neighbour) - 1) < _CALM_RETURN]
+        self._found.add("price_jumps", days, describe)
 
 
 def night_warning(market: MarketData) -> str | None:
-    """Where an evening session, after a long break, counts for the day that is over."""
+    """Return a warning if there seems to be a night session that --day-start does not cover."""
     start, step = market.bars.days.rule.start, round((market.bars.bar_seconds() or 0) * SECOND)
     if not 0 < step <= HOUR:
         return None
-    runs = trading_hours.stretches(market.bars.times_of_day(_PROFILE_BARS), step + 2 * HOUR)
-    by_day = any(7 * HOUR < last <= 17 * HOUR for _, last in runs)
-    for first, _ in runs:
-        if by_day and first >= 17 * HOUR and not DAY // 2 < start <= first:
+    periods = trading_hours.stretches(market.bars.times_of_day(_SAMPLED_BARS), step + 2 * HOUR)
+    has_day_session = any(7 * HOUR < last <= 17 * HOUR for _, last in periods)
+    for first, _ in periods:
+        if has_day_session and first >= 17 * HOUR and not DAY // 2 < start <= first:
             opens = clock_text((first - step * (step == HOUR)) // HOUR * HOUR)
-            zone = market.columns.clock.zone
             return (
-                f"bars resume at {clock_text(first)} after a break, and count for the day that is "
-                f"over; if that night opens the next trading day, give --day-start {opens}"
-                + (", and check --tz" if zone else "")
+                f"bars resume at {clock_text(first)} after a break, and are counted as the same "
+                f"trading day; if they open the next trading day, give --day-start {opens}"
+                + (", and check --tz" if market.columns.clock.zone else "")
             )
     return None

@@ -1,4 +1,4 @@
-"""Merging neighbouring bars into longer ones."""
+"""Merge consecutive bars into longer ones, for --resample."""
 
 import numpy as np
 
@@ -7,45 +7,51 @@ from barstore.store.format.feature_kinds import is_open_interest, is_size, words
 
 
 def merge_rule(name: str, values: tuple[str, ...]) -> str:
-    """first, highest, lowest, sum, by volume (a weighted mean) or last."""
-    own = words(name)
-    if is_open_interest(name) or (is_size(name) and {"bid", "ask"} & set(own)):
-        return "last"  # a level, and not a flow
-    if is_size(name) or {"ccy", "amt"} & set(own) or name in ("换手率", "成交笔数"):
+    """Return how the column `name` is merged, given the names of all value columns.
+
+    The rule is "first", "highest", "lowest", "sum", "by volume" (a weighted mean) or "last".
+    """
+    name_words = words(name)
+    if is_open_interest(name) or (is_size(name) and {"bid", "ask"} & set(name_words)):
+        return "last"  # a quantity at one moment, so a sum would mean nothing
+    if is_size(name) or {"ccy", "amt"} & set(name_words) or name in ("换手率", "成交笔数"):
         return "sum"
-    if own == ["vwap"] and "volume" in values:
+    if name_words == ["vwap"] and "volume" in values:
         return "by volume"
     rules = {"open": "first", "high": "highest", "low": "lowest"}
-    return next((rules[word] for word in own if word in rules), "last")
+    return next((rules[word] for word in name_words if word in rules), "last")
 
 
 def merged(
     names: tuple[str, ...], columns: list[Floats], starts: Ints, *, skip_missing: bool
 ) -> list[Floats]:
-    """One row for each stretch from a start to the next."""
-    result = []
+    """Return the columns with each group of rows, from one of `starts` to the next, merged.
+
+    With `skip_missing`, a merged value is missing only if all its parts are; otherwise, if any is.
+    """
+    merged_columns = []
     for name, values in zip(names, columns, strict=True):
         rule, missing = merge_rule(name, names), np.isnan(values)
         with np.errstate(all="ignore"):
             if rule in ("highest", "lowest"):
-                own = (np.fmax if rule == "highest" else np.fmin).reduceat(values, starts)
+                result = (np.fmax if rule == "highest" else np.fmin).reduceat(values, starts)
             elif rule == "sum":
-                own = np.add.reduceat(np.where(missing, 0, values), starts)
-                own[np.logical_and.reduceat(missing, starts)] = np.nan
+                result = np.add.reduceat(np.where(missing, 0, values), starts)
+                result[np.logical_and.reduceat(missing, starts)] = np.nan
             else:
-                own = _outermost(values, starts, first=rule == "first")
+                result = _first_or_last(values, starts, first=rule == "first")
             if rule == "by volume":
                 weights = np.where(missing, 0, np.nan_to_num(columns[names.index("volume")]))
                 total = np.add.reduceat(weights, starts)
                 mean = np.add.reduceat(np.where(missing, 0, values) * weights, starts) / total
-                own = np.where(total > 0, mean, own)
+                result = np.where(total > 0, mean, result)
         if not skip_missing:
-            own[np.logical_or.reduceat(missing, starts)] = np.nan
-        result.append(own)
-    return result
+            result[np.logical_or.reduceat(missing, starts)] = np.nan
+        merged_columns.append(result)
+    return merged_columns
 
 
-def _outermost(values: Floats, starts: Ints, *, first: bool) -> Floats:
-    """The first or the last value that is not missing."""
-    places = np.where(np.isnan(values), len(values) if first else -1, np.arange(len(values)))
-    return np.append(values, np.nan)[(np.minimum if first else np.maximum).reduceat(places, starts)]
+def _first_or_last(values: Floats, starts: Ints, *, first: bool) -> Floats:
+    """Return each group's first or last value that is not missing, or NaN if it has none."""
+    rows = np.where(np.isnan(values), len(values) if first else -1, np.arange(len(values)))
+    return np.append(values, np.nan)[(np.minimum if first else np.maximum).reduceat(rows, starts)]

@@ -1,8 +1,9 @@
-"""Checkpoints of a build's stages, from which the same command goes on after a kill.
+"""Save a build's progress, so that the same command can resume after a kill.
 
-They are pickles that refer to scratch files by name. Neither is synced, since that would double
-a build's writing: a draft's key holds the machine's boot time, so no checkpoint outlives the
-page cache that it was written to.
+A checkpoint file holds a checksum, a JSON line with the sizes of the files that it needs, and a
+pickle that refers to scratch files by name. Neither checkpoints nor scratch files are synced to
+disk, because that would double what a build writes. This is safe because the resume key changes
+with each reboot, so a checkpoint is never used after the page cache is lost.
 """
 
 import json
@@ -18,33 +19,34 @@ _SUFFIX = ".checkpoint"
 
 
 class Checkpoints:
+    """The named checkpoints of one command, kept in the folder of its scratch files."""
+
     def __init__(self, pickler: ScratchPickler) -> None:
         self._pickler, self._folder = pickler, pickler.folder
         self._required: set[Path] = set()
 
     def require(self, *paths: Path) -> None:
-        """Checkpoints from now on count on these files, besides their scratch."""
+        """Make all later checkpoints depend on these files, as well as on their scratch files."""
         self._required.update(paths)
 
     def save(self, name: str, value: object) -> None:
+        """Save `value` under `name`, replacing any earlier checkpoint of that name atomically."""
         data, paths = self._pickler.dumps(value)
-        sizes = {
-            os.path.relpath(path, self._folder): path.stat().st_size
-            for path in paths | self._required
-        }
+        paths |= self._required
+        sizes = {os.path.relpath(path, self._folder): path.stat().st_size for path in paths}
         body = json.dumps(sizes).encode() + b"\n" + data
-        (staging := self._folder / "saving").write_bytes(xxhash.xxh3_64_digest(body) + body)
-        staging.replace(self._folder / (name + _SUFFIX))
+        (temporary := self._folder / "saving").write_bytes(xxhash.xxh3_64_digest(body) + body)
+        temporary.replace(self._folder / (name + _SUFFIX))
 
     def load(self, name: str) -> Any:
-        """None if there is no such checkpoint."""
+        """Return the value saved under `name`, or None if there is no such checkpoint."""
         if not (path := self._folder / (name + _SUFFIX)).exists():
             return None
         return self._pickler.loads(path.read_bytes()[8:].partition(b"\n")[2])
 
 
 def checkpoints_are_intact(folder: Path) -> bool:
-    """Whether every checkpoint is as it was written, and still has the files that it counts on."""
+    """Return False if a checkpoint is damaged, or a file that one needs is missing or shorter."""
     for path in folder.glob("*" + _SUFFIX):
         data = path.read_bytes()
         if xxhash.xxh3_64_digest(data[8:]) != data[:8]:

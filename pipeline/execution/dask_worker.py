@@ -1,7 +1,8 @@
-"""A task on a Dask worker.
+"""Run a build's tasks on a Dask worker. `dask_client` sends them.
 
-It may run twice, and late. So it either adds to files of its own process, of which the client
-reads only what a result refers to; or it writes what any other run of it would, to the same place.
+Dask may run a task twice, and the second time may be late. So a task writes in only two ways. It
+appends to files of its own process, where the client reads only what a result refers to. Or it
+writes to a shared file, with the same bytes at the same offset each time it runs.
 """
 
 import mmap
@@ -10,7 +11,7 @@ import pickle
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,127 +25,141 @@ from barstore import __version__
 from barstore.errors import BarstoreError, RemoteError
 from barstore.pipeline.execution.memory_budget import Budget
 from barstore.pipeline.execution.scratch_pickle import ScratchPickler
-from barstore.pipeline.execution.task_batches import DeferredWrite, TaskOutcome
+from barstore.pipeline.execution.task_batches import TaskOutcome
 from barstore.pipeline.execution.workspace import Workspace, avoid_page_faults
 from barstore.store.base.flat_files import ArrayFile
 
 
 @dataclass(frozen=True)
 class WorkerContext:
+    """What a worker needs for every stage of one command."""
+
     budget: Budget
     shared: Sequence[object]
+    """The objects that pickles refer to by position; see `ScratchPickler`."""
     page_bytes: int
+    """The largest memory page size of any host in the cluster."""
 
 
-class _Stage:
-    """What this process keeps of a stage, for all its tasks."""
+class _WorkerStage:
+    """A stage's function and open files, which all its tasks in this process share."""
 
-    def __init__(self, job: WorkerContext, path: Path) -> None:
-        self.path, self.job, self.running = path, job, threading.local()
-        self.slots = threading.Semaphore(job.budget.threads)
+    def __init__(self, context: WorkerContext, path: Path) -> None:
+        self.path, self.context, self.current_task = path, context, threading.local()
+        self.slots = threading.Semaphore(context.budget.threads)
         self.open_files = ExitStack()
-        space = Workspace(path.parent, job.budget)
+        workspace = Workspace(path.parent, context.budget)
 
         def file_type(file: IO[bytes]) -> ArrayFile:
-            is_ours = not os.fstat(file.fileno()).st_size  # the client reserves its files first
-            return _OwnFile(file) if is_ours else _SharedFile(file, self)
+            is_shared = os.fstat(file.fileno()).st_size > 0  # the client reserves its files first
+            return _SharedFile(file, self) if is_shared else _WorkerFile(file)
 
-        space.is_dask_worker = True
-        space.pickler = self.pickler = ScratchPickler(
-            path.parent, [space, *job.shared], self.open_files, file_type
+        workspace.is_dask_worker = True
+        workspace.pickler = self.pickler = ScratchPickler(
+            path.parent, [workspace, *context.shared], self.open_files, file_type
         )
         self.work: Callable[[Any], Any] = self.pickler.loads(path.read_bytes())
-        path.stat()  # so the files that are now open are still this attempt's
-        avoid_page_faults(job.budget)
+        path.stat()  # raises if the stage has ended: the files just opened may be a later build's
+        avoid_page_faults(context.budget)
 
     def __del__(self) -> None:
         self.open_files.close()
 
-    def perform(self, task: bytes) -> TaskOutcome:
-        self.running.seams = []
+    def run(self, task: bytes) -> TaskOutcome:
+        """Run one task. Over budget, release mapped pages, which Dask counts as used memory."""
+        self.current_task.deferred_writes = deferred_writes = []
         with self.slots:
             started = time.monotonic()
             result = self.work(self.pickler.loads(task))
             seconds = time.monotonic() - started
-        if psutil.Process().memory_info().rss > self.job.budget.peak_bytes:
-            for own in list(self.pickler.maps.values()):  # Dask counts these pages as its memory
+        if psutil.Process().memory_info().rss > self.context.budget.peak_bytes:
+            for array in list(self.pickler.maps.values()):
                 with suppress(AttributeError):
-                    own.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
-        return TaskOutcome(self.pickler.dumps(result)[0], self.running.seams, seconds)
+                    array.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
+        return TaskOutcome(self.pickler.dumps(result)[0], deferred_writes, seconds)
 
 
-class _OwnFile(ArrayFile):
+class _WorkerFile(ArrayFile):
+    """A file whose writes are visible to other hosts as soon as they return."""
+
     def write(self, offset: int, array: NDArray[Any]) -> None:
+        """Write, then close a duplicate descriptor, which makes a network filesystem flush."""
         super().write(offset, array)
-        os.close(os.dup(self.file.fileno()))  # at which a network filesystem sends what it holds
+        os.close(os.dup(self.file.fileno()))
 
 
-class _SharedFile(_OwnFile):
-    """Writes whole pages only. Those that two tasks share are left to the client."""
+class _SharedFile(_WorkerFile):
+    """A file that several workers write to. No two of them may write to the same page."""
 
-    def __init__(self, file: IO[bytes], stage: _Stage) -> None:
+    def __init__(self, file: IO[bytes], stage: _WorkerStage) -> None:
         super().__init__(file)
-        self._page, self._running, self._orders = stage.job.page_bytes, stage.running, stage.path
+        self._page_bytes, self._stage_path = stage.context.page_bytes, stage.path
+        self._current_task = stage.current_task
 
     def write(self, offset: int, array: NDArray[Any]) -> None:
+        """Write the complete pages, and leave the partial page at each end to the client."""
         data, name = array.reshape(-1).view(np.uint8), str(self.file.name)
-        first = min(-offset % self._page, len(data))
-        stop = first + (len(data) - first) // self._page * self._page
-        self._running.seams += [
-            (name, offset, data[:first].tobytes()),
-            (name, offset + stop, data[stop:].tobytes()),
-        ]
-        self._orders.stat()
+        first = min(-offset % self._page_bytes, len(data))
+        stop = len(data) - (len(data) - first) % self._page_bytes
+        self._current_task.deferred_writes.append((name, offset, data[:first].tobytes()))
+        self._current_task.deferred_writes.append((name, offset + stop, data[stop:].tobytes()))
+        self._stage_path.stat()  # raises if the stage has ended
         super().write(offset + first, data[first:stop])
 
 
 _lock = threading.Lock()
-_jobs: dict[Path, tuple[WorkerContext, _Stage | None]] = {}
+_stages: dict[Path, _WorkerStage] = {}
+"""The latest stage of each running command, by the path of its pickled `WorkerContext`."""
 
 
-def perform(version: str, job: Path, stage: Path, tasks: Sequence[bytes]) -> list[TaskOutcome]:
-    return [_perform(version, job, stage, task) for task in tasks]
+def run_batch(
+    version: str, context_path: Path, stage_path: Path, tasks: Sequence[bytes]
+) -> list[TaskOutcome]:
+    """Run a batch of pickled tasks, and return the outcome of each.
+
+    Errors that the client will report are returned, not raised, so that Dask does not log them too.
+    """
+    outcomes = []
+    for task in tasks:
+        try:
+            check_version("that joined later", __version__, version)
+            outcomes.append(_load_stage(context_path, stage_path).run(task))
+        except (BarstoreError, OSError) as error:
+            outcomes.append(TaskOutcome(error))
+    return outcomes
 
 
-def _perform(version: str, job: Path, stage: Path, task: bytes) -> TaskOutcome:
-    """Errors that the client will explain are returned, so that Dask does not log them too."""
-    try:
-        check_version("that joined", __version__, version)
-        with _lock:
-            for ended in [own for own in _jobs if not own.exists()]:
-                del _jobs[ended]
-            known, current = _jobs.get(job) or (pickle.loads(job.read_bytes()), None)
-            if current is None or current.path != stage:
-                _jobs[job] = known, (current := _Stage(known, stage))
-        return current.perform(task)
-    except (BarstoreError, OSError) as error:
-        return TaskOutcome(error)
+def _load_stage(context_path: Path, stage_path: Path) -> _WorkerStage:
+    """Return the stage, loading it on first use. Raise OSError if its command has ended."""
+    with _lock:
+        for ended in [path for path in _stages if not path.exists()]:
+            del _stages[ended]
+        if (stage := _stages.get(context_path)) is None or stage.path != stage_path:
+            context = stage.context if stage else pickle.loads(context_path.read_bytes())
+            _stages[context_path] = stage = _WorkerStage(context, stage_path)
+        return stage
 
 
-def forget(job: Path) -> None:
-    _jobs.pop(job, None)
+def forget(context_path: Path) -> None:
+    """Release the files and memory that this worker holds for a command that has ended."""
+    _stages.pop(context_path, None)
 
 
-def write_pieces(pieces: Iterable[DeferredWrite]) -> None:
-    for name, offset, data in pieces:
-        with Path(name).open("r+b") as file:
-            file.seek(offset)
-            file.write(data)
-
-
-def check_version(worker: str, theirs: str | None, ours: str) -> None:
-    if theirs != ours:
-        has = f"barstore {theirs}" if theirs else "no barstore"
+def check_version(worker: str, worker_version: str | None, client_version: str) -> None:
+    """Raise RemoteError unless the worker has the same version of barstore as the client."""
+    if worker_version != client_version:
+        installed = f"barstore {worker_version}" if worker_version else "no barstore"
         raise RemoteError(
-            f"the worker {worker} has {has}, and this is {ours}; install that on every worker"
+            f"the worker {worker} has {installed}, and this is {client_version}; install "
+            f"barstore {client_version} on every worker"
         )
 
 
-def unreachable(job: Path, sources: Sequence[Path]) -> Path | None:
-    """The first that this worker cannot read, or the job's folder if it cannot write there."""
+def first_unusable_path(context_path: Path, sources: Sequence[Path]) -> Path | None:
+    """Return the scratch folder if this worker cannot write there, or a source it cannot read."""
     try:
-        job.stat()
-        tempfile.TemporaryFile(dir=job.parent).close()
+        context_path.stat()
+        tempfile.TemporaryFile(dir=context_path.parent).close()
     except OSError:
-        return job.parent
-    return next((own for own in sources if not os.access(own, os.R_OK)), None)
+        return context_path.parent
+    return next((path for path in sources if not os.access(path, os.R_OK)), None)

@@ -1,6 +1,6 @@
-"""Scratch files that have names, and pickles that refer to them instead of holding them.
+"""Pickle a stage's state with references to its scratch files, in place of their contents.
 
-That is how a stage's state reaches a later attempt, or a worker on another host.
+This is how the state reaches a resumed build, or a Dask worker on another host.
 """
 
 import io
@@ -17,10 +17,16 @@ from numpy.typing import DTypeLike
 from barstore.store.base.flat_files import ArrayFile, Scratch
 
 Reference = tuple[Any, ...]
+"""What a pickle holds in place of an object: its kind, and then how to find it again."""
 
 
 class ScratchPickler:
-    """`shared` are objects that both sides have already, such as the sources' tables."""
+    """Creates named scratch files in `folder`, and pickles values that refer to them.
+
+    `shared` lists objects that both the writer and the reader of a pickle already have, such as the
+    source tables. They are pickled as their position in that list. `file_type` wraps each file that
+    is opened, and `open_files` closes it.
+    """
 
     def __init__(
         self,
@@ -31,52 +37,54 @@ class ScratchPickler:
     ) -> None:
         self.folder, self.shared = folder, shared
         self._open_files, self._file_type = open_files, file_type
-        self._places = {id(own): place for place, own in enumerate(shared) if own is not None}
+        self._positions = {id(item): at for at, item in enumerate(shared) if item is not None}
         self._scratch: dict[str, Scratch] = {}
         self.maps: dict[Reference, np.memmap[Any, Any]] = {}
 
     def scratch(self, dtype: DTypeLike, name: str | None = None) -> Scratch:
+        """Return the scratch file called `name`, or a new one with a random name."""
         if name is None:
             (self.folder / (name := secrets.token_hex(8))).touch()
         if name not in self._scratch:
-            self._scratch[name] = Scratch(self._opened(self.folder / name), dtype, name)
+            self._scratch[name] = Scratch(self._open(self.folder / name), dtype, name)
         return self._scratch[name]
 
     def dumps(self, value: object, pickler_type: Any = pickle.Pickler) -> tuple[bytes, set[Path]]:
-        """And the files that it refers to."""
+        """Return the pickle of `value`, and the paths of the scratch files that it refers to."""
         paths: set[Path] = set()
 
-        def reference(own: Any) -> Reference | None:
-            if id(own) in self._places:
-                return "shared", self._places[id(own)]
-            if type(own) is Scratch:
-                paths.add(self.folder / own.name)
-                return "scratch", own.name, own.dtype, own.count
-            if type(own) is ArrayFile:
-                return "file", str(own.file.name)
-            is_mapped = type(own) is np.ndarray and isinstance(own.base, np.memmap)
-            if is_mapped and own.nbytes == own.base.nbytes:
-                paths.add(path := Path(own.base.filename))
-                return "mapped", path.name, own.dtype, len(own)
-            return None
+        class ReferencePickler(pickler_type):  # type: ignore[misc]
+            @staticmethod
+            def persistent_id(item: Any) -> Reference | None:
+                if id(item) in self._positions:
+                    return "shared", self._positions[id(item)]
+                if type(item) is Scratch:
+                    paths.add(self.folder / item.name)
+                    return "scratch", item.name, item.dtype, item.count
+                if type(item) is ArrayFile:
+                    return "file", str(item.file.name)
+                is_mapped = type(item) is np.ndarray and isinstance(item.base, np.memmap)
+                if is_mapped and item.nbytes == item.base.nbytes:
+                    paths.add(path := Path(item.base.filename))
+                    return "mapped", path.name, item.dtype, len(item)
+                return None
 
-        class Referring(pickler_type):  # type: ignore[misc]
-            persistent_id = staticmethod(reference)
-
-        Referring(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        ReferencePickler(data := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
         return data.getvalue(), paths
 
     def loads(self, data: bytes) -> Any:
-        class Resolving(pickle.Unpickler):
+        """Unpickle the result of `dumps`, opening or mapping the files that it refers to."""
+
+        class ReferenceUnpickler(pickle.Unpickler):
             persistent_load = self._resolve
 
-        return Resolving(io.BytesIO(data)).load()
+        return ReferenceUnpickler(io.BytesIO(data)).load()
 
     def _resolve(self, reference: Reference) -> object:
         if reference[0] == "shared":
             return self.shared[reference[1]]
         if reference[0] == "file":
-            return self._opened(Path(reference[1]))
+            return self._open(Path(reference[1]))
         kind, name, dtype, count = reference
         if kind == "scratch":
             (scratch := self.scratch(dtype, name)).count = count
@@ -85,5 +93,5 @@ class ScratchPickler:
             self.maps[reference] = np.memmap(self.folder / name, dtype, "r", shape=count)
         return np.asarray(self.maps[reference])
 
-    def _opened(self, path: Path) -> ArrayFile:
+    def _open(self, path: Path) -> ArrayFile:
         return self._file_type(self._open_files.enter_context(path.open("r+b")))

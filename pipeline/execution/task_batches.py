@@ -1,67 +1,72 @@
-"""Quick tasks go to a cluster several at a time: Dask spends milliseconds on each that it gets."""
+"""Send quick tasks to a cluster in batches, because Dask spends milliseconds on each submission."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
-_MOST_TASKS = 8
-_SECONDS = 0.5  # of work in a bundle, so that no worker is left alone for long at a stage's end
-_BYTES = 1 << 20  # of its results, which wait in memory
+_MAX_TASKS = 8
+_MAX_SECONDS = 0.5  # of work per batch, so that workers finish a stage at about the same time
+_MAX_BYTES = 1 << 20  # of results per batch, because they wait in the client's memory
 
 DeferredWrite = tuple[str, int, bytes]
-"""A file, an offset and the bytes that the client is to write there."""
+"""A file name, a byte offset, and the bytes that a worker leaves for the client to write there."""
 
 
 @dataclass
 class TaskOutcome:
-    """Of one task."""
+    """What a worker returns for one task: its pickled result or its error, and its duration."""
 
     result: bytes | Exception
-    seams: list[DeferredWrite] = field(default_factory=list)
+    deferred_writes: list[DeferredWrite] = field(default_factory=list)
     seconds: float = 0.0
 
 
+WaitForBatch = Callable[[], list[TaskOutcome]]
+"""A function that waits for a batch that was sent, and returns the outcome of each task in it."""
+
+
 @dataclass
-class _Bundle:
+class _TaskBatch:
     tasks: list[bytes] = field(default_factory=list)
-    wait: Callable[[], list[TaskOutcome]] | None = None  # once it is sent
-    outcomes: list[TaskOutcome] | None = None
+    wait: WaitForBatch | None = None  # None until the batch is sent
 
 
 class TaskBatcher:
-    """The first `trials` tasks go singly, and show how many fit in a bundle."""
+    """Collects pickled tasks into batches of `size`, and passes each batch to `send`.
 
-    def __init__(
-        self, send: Callable[[list[bytes]], Callable[[], list[TaskOutcome]]], trials: int
-    ) -> None:
+    Tasks are sent one by one until `trials` of them have finished. From then on, `size` follows
+    the mean duration and the largest result so far.
+    """
+
+    def __init__(self, send: Callable[[list[bytes]], WaitForBatch], trials: int) -> None:
         self.size = 1
-        self._send, self._trials, self._open = send, trials, _Bundle()
-        self._done, self._seconds, self._largest = 0, 1e-9, 1
-        self._is_fed = False  # with a task, since the last result
+        self._send, self._trials, self._unsent = send, trials, _TaskBatch()
+        self._finished, self._seconds, self._largest_bytes = 0, 1e-9, 1
+        self._task_added = False  # since the last outcome was read
 
     def start(self, task: bytes) -> Callable[[], TaskOutcome]:
-        (bundle := self._open).tasks.append(task)
-        self._is_fed = True
-        if len(bundle.tasks) >= self.size:
+        """Add a task to the next batch, and return a function that waits for its outcome."""
+        (batch := self._unsent).tasks.append(task)
+        self._task_added = True
+        if len(batch.tasks) >= self.size:
             self._flush()
-        return partial(self._finish, bundle, len(bundle.tasks) - 1)
+        return partial(self._finish, batch, len(batch.tasks) - 1)
 
     def _flush(self) -> None:
-        if (bundle := self._open).tasks:
-            bundle.wait, self._open = self._send(bundle.tasks), _Bundle()
+        if (batch := self._unsent).tasks:
+            batch.wait, self._unsent = cache(self._send(batch.tasks)), _TaskBatch()
 
-    def _finish(self, bundle: _Bundle, place: int) -> TaskOutcome:
-        if bundle is self._open or not self._is_fed:  # the stage has no more tasks
+    def _finish(self, batch: _TaskBatch, position: int) -> TaskOutcome:
+        """Wait for one outcome. Two reads in a row mean that the stage has no more tasks to add."""
+        if batch is self._unsent or not self._task_added:
             self._flush()
-        self._is_fed = False
-        if bundle.outcomes is None:
-            assert bundle.wait
-            bundle.outcomes = bundle.wait()
-        outcome = bundle.outcomes[place]
-        self._done, self._seconds = self._done + 1, self._seconds + outcome.seconds
+        self._task_added = False
+        assert batch.wait
+        outcome = batch.wait()[position]
+        self._finished, self._seconds = self._finished + 1, self._seconds + outcome.seconds
         if isinstance(outcome.result, bytes):
-            self._largest = max(self._largest, len(outcome.result))
-        if self._done >= self._trials:
-            fit = min(_SECONDS * self._done / self._seconds, _BYTES / self._largest, _MOST_TASKS)
-            self.size = max(int(fit), 1)
+            self._largest_bytes = max(self._largest_bytes, len(outcome.result))
+        if self._finished >= self._trials:
+            by_time = _MAX_SECONDS * self._finished / self._seconds
+            self.size = max(int(min(by_time, _MAX_BYTES / self._largest_bytes, _MAX_TASKS)), 1)
         return outcome
