@@ -26,6 +26,8 @@ from barstore.pipeline.execution.workspace import Result, Start, Task, Workspace
 CONNECT_SECONDS = 5
 WORKERLESS_SECONDS = 120
 """How long a command that has lost all its workers waits for new ones."""
+NO_PROFILER = {"distributed.worker.profile.enabled": False}
+"""Dask's sampling profiler can deadlock a process on Python 3.11 (CPython bug 106883)."""
 
 
 @contextmanager
@@ -36,6 +38,7 @@ def connected(scheduler: Any) -> Iterator["Cluster"]:
     that is passed in is left open.
     """
     try:
+        import dask
         import distributed
     except ImportError:
         raise SettingsError("--scheduler needs Dask; install barstore[dask]") from None
@@ -46,15 +49,16 @@ def connected(scheduler: Any) -> Iterator["Cluster"]:
         if scheduler.startswith("local:"):
             count = int(scheduler.removeprefix("local:"))
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            local_cluster = distributed.LocalCluster(
-                n_workers=count,
-                threads_per_worker=max(cores() // count, 1),
-                host="127.0.0.1",
-                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-                memory_limit=0,  # --memory is the limit; Dask's would count mapped files too
-                local_directory=folder,
-                silence_logs=logging.CRITICAL,
-            )
+            with dask.config.set(NO_PROFILER):
+                local_cluster = distributed.LocalCluster(
+                    n_workers=count,
+                    threads_per_worker=max(cores() // count, 1),
+                    host="127.0.0.1",
+                    scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                    memory_limit=0,  # --memory is the limit; Dask's would count mapped files too
+                    local_directory=folder,
+                    silence_logs=logging.CRITICAL,
+                )
             target = stack.enter_context(local_cluster)
         try:
             client = distributed.Client(target, timeout=CONNECT_SECONDS, set_as_default=False)

@@ -29,6 +29,10 @@ from barstore.pipeline.execution.task_batches import TaskOutcome
 from barstore.pipeline.execution.workspace import Workspace, avoid_page_faults
 from barstore.store.base.flat_files import ArrayFile
 
+# One for the process, never one per stage: Python 3.11 can deadlock if it collects a
+# threading.local as garbage while Dask's profiler is sampling the threads.
+_current_task = threading.local()
+
 
 @dataclass(frozen=True)
 class WorkerContext:
@@ -42,17 +46,19 @@ class WorkerContext:
 
 
 class _WorkerStage:
-    """A stage's function and open files, which all its tasks in this process share."""
+    """A stage's function and open files, which all its tasks in this process share.
+
+    The files close when the last task lets go of it, so it must not be part of a reference cycle.
+    """
 
     def __init__(self, context: WorkerContext, path: Path) -> None:
-        self.path, self.context, self.current_task = path, context, threading.local()
+        self.path, self.context, self.open_files = path, context, ExitStack()
         self.slots = threading.Semaphore(context.budget.threads)
-        self.open_files = ExitStack()
         workspace = Workspace(path.parent, context.budget)
 
         def file_type(file: IO[bytes]) -> ArrayFile:
             is_shared = os.fstat(file.fileno()).st_size > 0  # the client reserves its files first
-            return _SharedFile(file, self) if is_shared else _WorkerFile(file)
+            return _SharedFile(file, context.page_bytes, path) if is_shared else _WorkerFile(file)
 
         workspace.is_dask_worker = True
         workspace.pickler = self.pickler = ScratchPickler(
@@ -67,7 +73,7 @@ class _WorkerStage:
 
     def run(self, task: bytes) -> TaskOutcome:
         """Run one task. Over budget, release mapped pages, which Dask counts as used memory."""
-        self.current_task.deferred_writes = deferred_writes = []
+        _current_task.deferred_writes = deferred_writes = []
         with self.slots:
             started = time.monotonic()
             result = self.work(self.pickler.loads(task))
@@ -91,18 +97,17 @@ class _WorkerFile(ArrayFile):
 class _SharedFile(_WorkerFile):
     """A file that several workers write to. No two of them may write to the same page."""
 
-    def __init__(self, file: IO[bytes], stage: _WorkerStage) -> None:
+    def __init__(self, file: IO[bytes], page_bytes: int, stage_path: Path) -> None:
         super().__init__(file)
-        self._page_bytes, self._stage_path = stage.context.page_bytes, stage.path
-        self._current_task = stage.current_task
+        self._page_bytes, self._stage_path = page_bytes, stage_path
 
     def write(self, offset: int, array: NDArray[Any]) -> None:
         """Write the complete pages, and leave the partial page at each end to the client."""
         data, name = array.reshape(-1).view(np.uint8), str(self.file.name)
         first = min(-offset % self._page_bytes, len(data))
         stop = len(data) - (len(data) - first) % self._page_bytes
-        self._current_task.deferred_writes.append((name, offset, data[:first].tobytes()))
-        self._current_task.deferred_writes.append((name, offset + stop, data[stop:].tobytes()))
+        _current_task.deferred_writes.append((name, offset, data[:first].tobytes()))
+        _current_task.deferred_writes.append((name, offset + stop, data[stop:].tobytes()))
         self._stage_path.stat()  # raises if the stage has ended
         super().write(offset + first, data[first:stop])
 

@@ -1,0 +1,42 @@
+import re
+
+import pytest
+
+from barstore import BarstoreError
+from barstore.pipeline.execution.memory_budget import STAT_BARS, plan_budget
+from barstore.pipeline.settings.build_options import Resources
+
+
+def budget(memory, columns=12, lookback=240, **resources):
+    return plan_budget(
+        Resources.pick({"memory": memory, **resources}),
+        files=100,
+        total_rows=10**9,
+        columns=columns,
+        lookback=lookback,
+        with_pandas=False,
+    )
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1000])
+@pytest.mark.parametrize(("columns", "lookback"), [(1, 1), (12, 240), (50, 20_000)])
+@pytest.mark.parametrize("megabytes", [400, 512, 8000])
+def test_the_estimated_peak_is_within_the_limit(megabytes, columns, lookback, chunk_size):
+    planned = budget(f"{megabytes}MB", columns, lookback, threads=16, chunk_size=chunk_size)
+    assert planned.peak_bytes <= megabytes * 10**6
+    assert planned.chunk_rows >= STAT_BARS
+    assert planned.chunk_rows % STAT_BARS == 0
+
+
+def test_memory_and_the_flag_both_limit_the_threads():
+    assert budget("512MB", threads=16).threads == 4
+    assert budget("8GB", threads=3).threads == 3
+
+
+def test_the_error_names_the_smallest_limit_that_works():
+    with pytest.raises(BarstoreError, match="give at least") as error:
+        budget("10MB")
+    megabytes = int(re.findall(r"(\d+)MB", str(error.value))[-1])
+    assert budget(f"{megabytes}MB").chunk_rows == STAT_BARS
+    with pytest.raises(BarstoreError, match="too small"):
+        budget(f"{megabytes - 1}MB")
