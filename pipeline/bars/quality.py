@@ -78,7 +78,7 @@ def _missing_days(market: MarketData) -> Ints:
         expected = np.intersect1d(expected, market.schedule.days)
     elif 10 * np.count_nonzero((calendar + 3) % 7 == 5) < len(calendar):
         expected = expected[np.is_busday(expected.astype("M8[D]"))]
-    return expected[calendar[calendar.searchsorted(expected)] != expected]
+    return np.compress(calendar[calendar.searchsorted(expected)] != expected, expected)
 
 
 class _InstrumentDays:

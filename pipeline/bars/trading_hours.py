@@ -86,7 +86,7 @@ class Buckets:
         local = np.where(is_auction, self._edges[next_edge] + 1, local)
         next_edge += is_auction
         start = self._edges[next_edge - 1]
-        return np.minimum(local + (start - local) % self._span, self._edges[next_edge])
+        return np.asarray(np.minimum(local + (start - local) % self._span, self._edges[next_edge]))
 
 
 def stretches(times_of_day: Ints, step: int) -> list[Session]:

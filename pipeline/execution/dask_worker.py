@@ -73,7 +73,7 @@ class _WorkerStage:
 
     def run(self, task: bytes) -> TaskOutcome:
         """Run one task. Over budget, release mapped pages, which Dask counts as used memory."""
-        _current_task.deferred_writes = deferred_writes = []
+        _current_task.deferred_writes = []
         with self.slots:
             started = time.monotonic()
             result = self.work(self.pickler.loads(task))
@@ -82,7 +82,7 @@ class _WorkerStage:
             for array in list(self.pickler.maps.values()):
                 with suppress(AttributeError):
                     array.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
-        return TaskOutcome(self.pickler.dumps(result)[0], deferred_writes, seconds)
+        return TaskOutcome(self.pickler.dumps(result)[0], _current_task.deferred_writes, seconds)
 
 
 class _WorkerFile(ArrayFile):

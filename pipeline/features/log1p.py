@@ -48,4 +48,5 @@ def _compute(values: Floats) -> None:
 def _table() -> Floats:
     """Return log1p(n) for each integer n below `_TABLE_SIZE`."""
     table = np.arange(1.0, _TABLE_SIZE + 1)
-    return np.log(table, out=table)
+    np.log(table, out=table)
+    return table

@@ -7,11 +7,16 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
+from barstore.store.format.schema import StoredSettings
+from grids import exhaustive
 from markets import PANELS, run_barstore, trading, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
-DAYS = [str(own.date()) for own in pd.bdate_range("2024-03-04", periods=40)]
+DAYS = [str(day.date()) for day in pd.bdate_range("2024-03-04", periods=40)]
 IN_ORDER = "PARTITION BY instrument ORDER BY date"
+NEXT_CLOSE = f"lead(close) OVER ({IN_ORDER})"
+CENTRED_MEAN = f"avg(close) OVER ({IN_ORDER} ROWS BETWEEN 2 PRECEDING AND 2 FOLLOWING)"
+OVERALL_MEAN = "close / avg(close) OVER (PARTITION BY instrument)"
 
 
 @pytest.fixture(scope="module")
@@ -21,9 +26,15 @@ def bars():
     return bars.assign(close=100 * np.exp(steps.groupby(bars["instrument"]).cumsum()))
 
 
-def failure(store, *source):
+def audit(store, *source):
+    """Audit with two cuts, which is quicker than the default."""
+    return barstore.audit(store, *source, cuts=2)
+
+
+def findings_of(store):
+    """Return the findings of an audit that must fail."""
     with pytest.raises(BarstoreError, match="looks ahead") as error:
-        barstore.audit(store, *source)
+        audit(store)
     assert error.value.exit_code == 1
     return error.value.facts["findings"]
 
@@ -39,68 +50,81 @@ def failure(store, *source):
     ],
 )
 def test_an_honest_store_passes(build, bars, settings):
-    facts = barstore.audit(build(bars, lookback=8, valid_from=DAYS[25], **settings))
-    assert [own["result"] for own in facts["checks"].values()] == ["passed"] * 4
+    facts = audit(build(bars, lookback=8, valid_from=DAYS[25], **settings))
+    assert [check["result"] for check in facts["checks"].values()] == ["passed"] * 4
 
 
-def test_it_passes_after_an_append_and_a_refit(build, bars, tmp_path):
+def test_a_store_passes_after_an_append_and_a_refit(build, bars, tmp_path):
     early = bars["date"] < f"{DAYS[20]} 09:35"
     store = build(bars[early], lookback=8, valid_from=DAYS[25])
     store = barstore.append(store, write(bars[~early], tmp_path / "late.parquet"))
-    assert barstore.audit(store)["ok"]
-    assert barstore.audit(barstore.refit(store, tmp_path / "new", valid_from=DAYS[30]))["ok"]
+    assert audit(store)["ok"]
+    assert audit(barstore.refit(store, tmp_path / "new", valid_from=DAYS[30]))["ok"]
 
 
 @pytest.mark.skipif(not PANELS.exists(), reason="the real panels are not present")
-@pytest.mark.parametrize("every", [None, 1])
-@pytest.mark.parametrize(("panel", "day"), [("5m", "2025-07-01"), ("1m", "2024-03-13")])
+@pytest.mark.parametrize("every", [None, exhaustive(1)])
+@pytest.mark.parametrize(("panel", "day"), [exhaustive("5m", "2025-07-01"), ("1m", "2024-03-13")])
 def test_the_real_panels_pass(build, panel, day, every):
     store = build(PANELS / "data" / f"ashare-{panel}", valid_from=day, every=every)
     assert barstore.audit(store)["ok"]
 
 
-@pytest.mark.parametrize("every", [None, 3])
 @pytest.mark.parametrize(
-    "leak",
+    ("leak", "every"),
     [
-        f"lead(close) OVER ({IN_ORDER})",
-        f"avg(close) OVER ({IN_ORDER} ROWS BETWEEN 2 PRECEDING AND 2 FOLLOWING)",
-        "close / avg(close) OVER (PARTITION BY instrument)",
+        *((NEXT_CLOSE, None), (CENTRED_MEAN, 3), (OVERALL_MEAN, None)),
+        *(exhaustive(NEXT_CLOSE, 3), exhaustive(CENTRED_MEAN, None), exhaustive(OVERALL_MEAN, 3)),
     ],
 )
 def test_a_query_that_looks_ahead_is_caught(build, bars, leak, every):
     store = build(bars, lookback=8, every=every, sql=f"SELECT *, {leak} AS leak FROM bars")
-    [found] = [own for own in failure(store) if own["check"] == "windows"]
+    [found] = [found for found in findings_of(store) if found["check"] == "windows"]
     row = store.index.iloc[found["window"]]
     assert found["feature"] == "leak"
     assert f"window {found['window']} ({row['instrument']} at {row['time']})" in found["problem"]
 
 
+def test_a_finding_gives_values_in_the_units_of_the_sources(build, bars):
+    sql = "SELECT *, 1000 * count(*) OVER (PARTITION BY instrument) + minute(date) AS n FROM bars"
+    [found] = findings_of(build(bars, lookback=8, log1p="n", sql=sql))
+    assert "n is 800010 in bar 8 of window" in found["problem"]
+
+
 def test_a_query_that_keeps_only_survivors_is_caught(build, bars):
     sql = "FROM bars QUALIFY count(*) OVER (PARTITION BY instrument) = 800"
-    assert "is not made" in failure(build(bars, lookback=8, sql=sql))[0]["problem"]
+    assert "is not made" in findings_of(build(bars, lookback=8, sql=sql))[0]["problem"]
 
 
-@pytest.mark.parametrize("settings", [{}, {"every": 5, "horizon": 2}, {"horizon": 10}])
-@pytest.mark.parametrize("as_price", [False, True])
-def test_a_column_of_tomorrows_return_is_caught(build, bars, settings, as_price):
+@pytest.mark.parametrize("settings", [{}, {"every": 5, "horizon": 2}, exhaustive({"horizon": 10})])
+@pytest.mark.parametrize("form", ["return", "price", "negated return"])
+def test_a_column_of_tomorrows_return_is_caught(build, bars, settings, form):
     by_day = bars.groupby(["instrument", bars["date"].dt.date])["close"].transform("last")
     tomorrow = by_day.groupby(bars["instrument"]).shift(-20)
-    leaky = bars.assign(alpha=tomorrow if as_price else tomorrow / by_day - 1)
-    [found] = failure(build(leaky, lookback=8, **settings))
+    returns = tomorrow / by_day - 1
+    leaky = bars.assign(
+        alpha={"return": returns, "price": tomorrow, "negated return": -returns}[form]
+    )
+    [found] = findings_of(build(leaky, lookback=8, **settings))
     assert (found["check"], found["feature"]) == ("features", "alpha")
 
 
 def test_statistics_from_past_the_boundary_are_caught(build, bars):
     honest, leaky = build(bars, lookback=8, valid_from=DAYS[20]), build(bars, lookback=8)
     settings = {"lookback": 8, "valid_from": DAYS[25]}
-    assert barstore.audit(build(bars, stats_from=honest.path, **settings))["ok"]
+    assert audit(build(bars, stats_from=honest.path, **settings))["ok"]
     borrower = build(bars, stats_from=leaky.path, **settings)
-    assert "past the first boundary" in failure(borrower)[0]["problem"]
+    assert "past the first boundary" in findings_of(borrower)[0]["problem"]
     leaky.manifest.settings["valid_from"] = DAYS[25]  # as if the build had ignored it
-    found = {own["check"]: own["problem"] for own in failure(leaky)}
+    leaky.settings = StoredSettings.from_json(leaky.manifest.settings)
+    found = {finding["check"]: finding["problem"] for finding in findings_of(leaky)}
     assert "close is normalised by" in found["statistics"]
     assert "should be purged" in found["labels"]
+
+
+def test_checks_that_do_not_apply_are_skipped(build, bars):
+    checks = audit(build(bars[:400], lookback=8))["checks"]
+    assert [check["result"] for check in checks.values()] == ["passed"] + ["skipped"] * 3
 
 
 def test_changed_moved_or_absent_sources_are_not_called_a_leak(build, bars, tmp_path):
@@ -108,7 +132,7 @@ def test_changed_moved_or_absent_sources_are_not_called_a_leak(build, bars, tmp_
     moved = shutil.move(store.path.parent / "bars", tmp_path / "moved")
     with pytest.raises(BarstoreError, match="does not exist"):
         barstore.audit(store)
-    assert barstore.audit(store, moved)["ok"]
+    assert audit(store, moved)["ok"]
     with pytest.raises(BarstoreError, match="no longer give"):
         barstore.audit(store, bars.assign(close=bars["close"] * 2))
     with pytest.raises(BarstoreError, match="bars in memory"):
@@ -116,8 +140,8 @@ def test_changed_moved_or_absent_sources_are_not_called_a_leak(build, bars, tmp_
 
 
 def test_the_command_exits_with_1_and_names_the_feature(build, bars):
-    store = build(bars, sql=f"SELECT *, lead(close) OVER ({IN_ORDER}) AS next FROM bars")
-    done = run_barstore("audit", store.path, "--json")
+    store = build(bars, sql=f"SELECT *, {NEXT_CLOSE} AS next FROM bars")
+    done = run_barstore("audit", store.path, "--json", "--cuts=1")
     assert (done.returncode, json.loads(done.stdout)["findings"][0]["feature"]) == (1, "next")
     assert "next is" in done.stderr
-    assert sorted(own.name for own in store.path.parent.iterdir()) == ["bars", "store"]
+    assert sorted(path.name for path in store.path.parent.iterdir()) == ["bars", "store"]

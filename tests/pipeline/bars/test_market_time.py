@@ -6,6 +6,7 @@ from pandas.testing import assert_frame_equal
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
+from barstore.pipeline.bars.resample import merge_rule
 from markets import contents, decided, notes, raw, trading
 
 EACH_BAR = {"lookback": 1, "every": 1, "log1p": "none"}
@@ -28,6 +29,7 @@ def futures(rows=FUTURES):
 
 
 def as_tdx(rows):
+    """Give each bar the date of its trading day, as TDX does."""
     return [(f"{day} {time[-5:]}", day) for time, day in rows]
 
 
@@ -79,20 +81,20 @@ def test_a_night_session_without_a_day_start_gets_a_warning(build, recwarn):
         build(bars[::-1], lookback=1)
 
 
-def test_nights_dated_by_their_trading_day_are_never_just_sorted(build):
+def test_nights_dated_by_their_trading_day_are_moved_and_not_just_sorted(build):
     rows = FUTURES[:12]
     dated, expected = futures(as_tdx(rows)), build(futures(rows), every=1, **NIGHTS)
     with pytest.raises(BarstoreError, match="give --day-start 21:00"):
         build(dated, lookback=1)
     assert contents(build(dated, every=1, **NIGHTS)) == contents(expected)
-    unseen = build(dated.sort_values("date"), every=1, night_dates="trading", **NIGHTS)
-    assert contents(unseen) == contents(expected)
+    already_sorted = build(dated.sort_values("date"), every=1, night_dates="trading", **NIGHTS)
+    assert contents(already_sorted) == contents(expected)
     assert len(build(dated, every=1, end="2024-03-01", **NIGHTS)) == 7
     with pytest.raises(BarstoreError, match="those of cu carry their own"):
         build([dated, futures().assign(instrument="cu")], **NIGHTS)
 
 
-def test_disorder_is_not_mistaken_for_such_nights(build):
+def test_unordered_rows_are_not_mistaken_for_nights_dated_by_trading_day(build):
     bars = trading(["2024-03-04"], "00:00-23:00", step="1h")
     for parts in ([bars, bars], bars[::-1], bars.sample(frac=1, random_state=0)):
         assert raw(build(parts, lookback=1)) == [[bars["close"].max()]]
@@ -158,7 +160,13 @@ def test_impossible_market_time_is_refused(build, settings, message):
         build(trading(["2024-03-04"], "06:01-06:30"), lookback=1, **settings)
 
 
+def test_bars_outside_the_years_of_a_calendar_are_refused(build):
+    with pytest.raises(BarstoreError, match=r"from 1980-03-04 to 1980-03-04, but --calendar XSHG"):
+        build(trading(["1980-03-04"], "09:31-09:40"), lookback=1, calendar="xshg")
+
+
 def with_sizes(bars):
+    """Add columns that are merged by each of the rules."""
     rng, close = np.random.default_rng(0), bars["close"]
     sizes = {name: rng.integers(1, 99, len(bars)) for name in ("volume", "open_interest")}
     spread = {"open": close - 1, "high": close + sizes["volume"], "low": close - sizes["volume"]}
@@ -181,9 +189,23 @@ def test_resampling_equals_pandas_however_the_bars_are_cut(build, shrink, calend
     assert store.index["time"].tolist() == expected.index.get_level_values(0).tolist()
     assert_allclose(np.hstack([raw(store, n) for n in range(7)]), expected, atol=2e-3)
     assert store.manifest.report["source_rows"]["merged"] == len(bars) - len(expected)
-    whole = contents(store)
+    in_one_chunk = contents(store)
     shrink(chunk_rows=16, run_rows=16)
-    assert contents(build(bars, resample="5m", calendar=calendar, **EACH_BAR))[2] == whole[2]
+    assert contents(build(bars, resample="5m", calendar=calendar, **EACH_BAR))[2] == in_one_chunk[2]
+
+
+@pytest.mark.parametrize(("missing", "ends"), [("ffill", "09:35 09:40"), ("drop", "09:40")])
+def test_one_missing_value_spoils_a_longer_bar_only_with_missing_drop(build, missing, ends):
+    bars = trading(["2024-03-04"], "09:31-09:40").assign(volume=1.0)
+    bars.loc[2, "volume"] = np.nan
+    store = build(bars, resample="5m", missing=missing, **EACH_BAR)
+    assert [time[-5:] for time in decided(store)] == ends.split()
+
+
+def test_quoted_sizes_are_not_summed_as_traded_ones_are():
+    names = ("bid_volume", "ask_size", "open_interest", "volume", "成交笔数", "vwap", "bid_high")
+    rules = [merge_rule(name, names) for name in names]
+    assert rules == ["last", "last", "last", "sum", "sum", "by volume", "highest"]
 
 
 @pytest.mark.parametrize(
@@ -236,7 +258,9 @@ def test_predict_repeats_how_the_bars_were_read(build, train, saved, tmp_path):
         assert barstore.evaluate(scores, store, split="all")["unmatched"] == 0
 
 
-def test_such_nights_are_found_newest_first_by_name_and_under_a_query(build, train, tmp_path):
+def test_trading_day_dates_are_detected_in_reverse_by_column_name_and_with_sql(
+    build, train, tmp_path
+):
     true, dated = futures(FUTURES[:12]), futures(as_tdx(FUTURES[:12]))
     expected, stamps = (
         contents(build(true, every=1, **NIGHTS)),
@@ -268,7 +292,7 @@ def test_long_bars_take_their_stamp_from_the_calendar_or_the_user(build):
         build(bars, resample="1h", lookback=1)
 
 
-def test_sparse_bars_are_moved_on_by_their_own_length(build):
+def test_stamp_start_adds_the_bar_length_and_not_the_gap_between_sparse_bars(build):
     bars = trading(pd.bdate_range("2024-03-04", periods=9).date, "09:30-15:59").sample(
         frac=0.1, random_state=1
     )

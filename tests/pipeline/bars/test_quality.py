@@ -3,9 +3,12 @@ import re
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
-from markets import run_barstore, trading
+from barstore.cli.app import _app
+from markets import trading
 
+pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 DATES = pd.bdate_range("2024-03-04", periods=8).date
 
 
@@ -15,20 +18,23 @@ def market():
 
 
 def flawed():
+    """Return the market with one or two flaws of each kind except price jumps."""
     bars = market()
     name, day, minute = bars["instrument"], bars["date"].dt.day, bars["date"].dt.minute
     bars.loc[(name == "B") & (day == 5) & (minute.isin([40, 41])), "high"] = 1
     bars.loc[(name == "C") & (day == 7), "close"] = 1280
-    gone = (day == 6) | ((name == "A") & (day == 8)) | ((name == "B") & (day == 11) & (minute == 0))
-    bars = bars[~gone & ~((name == "C") & (day == 12) & (minute % 5 > 0))]
+    removed = (
+        (day == 6) | ((name == "A") & (day == 8)) | ((name == "B") & (day == 11) & (minute == 0))
+    )
+    bars = bars[~removed & ~((name == "C") & (day == 12) & (minute % 5 > 0))]
     return pd.concat([bars, bars[bars["high"] == 1]])
 
 
 def findings(store):
     return {
-        kind: (own["count"], own["example"])
-        for kind, own in store.manifest.report["quality"].items()
-        if own["count"]
+        kind: (found["count"], found["example"])
+        for kind, found in store.manifest.report["quality"].items()
+        if found["count"]
     }
 
 
@@ -53,16 +59,49 @@ def test_each_flaw_is_counted_with_an_example(build, shrink, sizes):
     }
 
 
+@pytest.mark.parametrize(
+    ("closes", "expected"),
+    [
+        ([100, 100, 75, 75], {"price_jumps": (1, "A on 2024-03-05, from 100 to 75")}),
+        ([100, 100, 200, 200], {"price_jumps": (1, "A on 2024-03-05, from 100 to 200")}),
+        ([100, 100, 80, 80], {}),  # within a daily limit
+        ([50, 100, 50, 50], {}),  # one bad price before the night
+        ([100, 100, 50, 100], {}),  # and one after it
+    ],
+)
+def test_an_overnight_jump_counts_only_between_calm_bars(build, closes, expected):
+    bars = trading(DATES[:2], "09:31-09:32").assign(close=closes)
+    assert findings(build(bars, lookback=1)) == expected
+
+
+def test_a_market_that_trades_at_weekends_can_miss_a_sunday(build):
+    bars = trading(pd.date_range("2024-03-04", periods=9).date, "09:31-09:32")
+    store = build(bars[bars["date"].dt.day != 10], lookback=1)
+    assert findings(store) == {"missing_days": (1, "2024-03-10")}
+
+
+def test_where_every_day_differs_only_one_under_half_the_usual_is_short(build):
+    lengths = zip(DATES, [20, 18, 22, 15, 21, 5, 19, 23], strict=True)
+    bars = pd.concat([trading([date], f"09:01-09:{length:02}") for date, length in lengths])
+    short_days = findings(build(bars, lookback=1))["short_days"]
+    assert short_days == (1, "A on 2024-03-11, with 5 bars of 20")
+
+
 def test_inspect_prints_the_findings_and_draws_a_page(build, tmp_path):
     name = "<script>$x_$</script>"
     bars = flawed().rename(columns={"low": name}).replace({"instrument": {"A": name}})
     store = build(bars, lookback=5, valid_from="2024-03-11")
-    done = run_barstore("inspect", store.path, "--report", page := tmp_path / "store.html")
-    assert "quality      2 short days, such as B on 2024-03-11" in done.stdout
-    assert not done.stderr
+
+    def inspect(*flags):
+        words = ["inspect", str(store.path), *map(str, flags)]
+        done = CliRunner().invoke(_app("inspect"), words, catch_exceptions=False)
+        assert (done.exit_code, done.stderr) == (0, "")
+        return done.stdout
+
+    assert "2 short days, such as B on 2024-03-11" in inspect()
+    facts = json.loads(inspect("--report", page := tmp_path / "store.html", "--json"))
     html = page.read_text()
     assert html.count("<img") == 2 + 3 + 4
     assert "<script" not in html
     assert not re.search(r'(src|href)="(?!data:)', html)
-    facts = json.loads(run_barstore("inspect", store.path, "--report", page, "--json").stdout)
     assert (facts["report"], facts["quality"]["frozen_days"]["count"]) == (str(page), 1)
