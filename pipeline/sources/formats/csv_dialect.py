@@ -1,4 +1,8 @@
-"""How a text file is laid out, as its first lines show: separator, header and kinds of column."""
+"""Detect the layout of a text file from its first lines: separator, header and column types.
+
+`csv.Sniffer` is no substitute. It picks the comma for a semicolon file with decimal commas and no
+header, and it fails on exports from TDX.
+"""
 
 import csv
 import re
@@ -17,30 +21,37 @@ from barstore.pipeline.sources.parsing.time_text import LOOKS_LIKE_TIME
 from barstore.pipeline.sources.table import NotBarsError
 from barstore.store.format.index_layout import MAX_FEATURES
 
-_SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
-_ENCODINGS = {"gb18030": "GBK"}
-_KLINES = "open_time open high low close volume close_time quote_volume count taker_buy_volume"
-_KLINES += " taker_buy_quote_volume ignore"
+_SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
+_KLINE_COLUMNS = """open_time open high low close volume close_time quote_volume count
+    taker_buy_volume taker_buy_quote_volume ignore"""
 _TOTAL = re.compile(r"(?i)\b(totals?|sum|average|mean)\b|合计|总计")
-_CODE = re.compile(r"0\d+|\d{16,}")  # what a float would not give back
-_MOST_TITLE_LINES = 100
-_SAMPLE = 200
+_CODE = re.compile(r"0\d+|\d{16,}")
+"""Digits that a float would not preserve: they have a leading zero, or are too many."""
+_MAX_TITLE_LINES = 100
+_SAMPLE_ROWS = 200
 
 
 @dataclass(frozen=True, eq=False)
 class Dialect:
-    """Shared by the files that look alike."""
+    """The layout of a text file. Files that look alike share one instance."""
 
     separator: str
-    schema: pa.Schema  # float64 where most cells are numbers, and null where all are blank
+    schema: pa.Schema
+    """A column is float64 if most of its cells are numbers, null if all are blank, else text."""
     numbers: NumberFormat
-    header: tuple[str, ...] | None  # as written
-    headerless: bool  # and nothing has named the columns
+    header: tuple[str, ...] | None
+    """The cells of the header line, as written."""
+    headerless: bool
+    """Whether nothing names the columns: no header, no --columns and no known vendor layout."""
     assumptions: tuple[str, ...]
+    """The notes that tell the user what was detected."""
 
     def is_footer(self, line: str) -> bool:
-        """Of a last line. A bar that was cut short is not one."""
-        row = split(line, self.separator)
+        """Return whether a line at the end of a file is a total or a note.
+
+        A bar that was cut short is not a footer, so that it is reported as an error.
+        """
+        row = split_cells(line, self.separator)
         cells = [cell for cell in row if cell]
         if len(cells) > 2 and any(map(LOOKS_LIKE_TIME.match, cells)):
             return False
@@ -51,15 +62,8 @@ class Dialect:
         return bool(re.search(r"[^\W\d]{2}", line)) or not re.search(r"\d", line)
 
 
-@dataclass(frozen=True, slots=True)
-class Sniffed:
-    dialect: Dialect
-    skip: int  # lines before the first bar
-    first_line: str | None  # None where there is no bar
-    instrument: str | None
-
-
-def split(line: str, separator: str) -> list[str]:
+def split_cells(line: str, separator: str) -> list[str]:
+    """Return the cells of one line, without their quotes or the spaces around them."""
     if '"' not in line:
         return [cell.strip() for cell in line.split(separator)]
     try:
@@ -69,161 +73,178 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _is_datum(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell) or LOOKS_LIKE_TIME.fullmatch(cell))
-
-
 class Sniffer:
+    """Detects the dialects of text files, doing the slow part once for files that look alike."""
+
     def __init__(self, spec: FormatSpec) -> None:
         self._spec = spec
         self._dialects: dict[object, Dialect] = {}
 
-    def sniff(self, name: str, lines: Sequence[str], encoding: str) -> Sniffed:
-        probe = [line for line in lines[-12:] if LOOKS_LIKE_TIME.search(line)]
-        probe = probe or [line for line in lines[-12:] if line.strip()]
-        separator = self._spec.separator or _separator(probe)
-        widths = Counter(len(split(line, separator)) for line in probe)
-        width = max(widths, key=lambda own: (own > 1, widths[own], own), default=0)
+    def sniff(self, name: str, lines: list[str], encoding: str) -> tuple[Dialect, int, str | None]:
+        """Inspect the first `lines` of the file `name`.
+
+        Return its dialect, the number of lines before its first bar, and the instrument if a line
+        below the header names one, as in the files that yfinance saves.
+        """
+        separator, width = self._separator_and_width(name, lines[-12:])
+        start, header = _find_header(lines, separator, width)
+        skip, names, instrument = start + 1 if header else start, list(header or ()), None
+        for line in lines[skip:] if header else ():
+            cells = split_cells(line, separator)
+            filled = [cell for cell in cells if cell]
+            if cells[0].lower() == "ticker" and names[0].lower() == "price":
+                instrument = _only_ticker(name, filled[1:])
+            elif filled == cells[:1] and column_names.folded(cells[0]) in column_names.TIME_NAMES:
+                names[0] = cells[0]
+            elif any(map(_is_datum, filled)):
+                break
+            skip += 1
+        has_title = any(map(str.strip, lines[:start]))
+        has_subheader = bool(header) and any(lines[start + 1 : skip])
+        first_bar_shape = re.sub(r"\d+", "0", "".join(lines[skip : skip + 1]))
+        key = (separator, width, *names, encoding, has_title, has_subheader, first_bar_shape)
+        if key not in self._dialects:
+            label = "GBK" if encoding == "gb18030" else encoding.upper()
+            notes = [f"the text is {label}"] * (encoding != "utf-8")
+            notes += [f"cells are separated by {_SEPARATOR_NAMES.get(separator, repr(separator))}"]
+            notes += ["lines above the table were skipped"] * has_title
+            notes += ["lines between the header and the first bar were skipped"] * has_subheader
+            sample = lines[skip :: len(lines) // _SAMPLE_ROWS + 1]
+            rows = [row for line in sample if len(row := split_cells(line, separator)) == width]
+            names, headerless = self._name_columns(name, names, width, rows, notes)
+            schema, numbers = self._type_columns(names, separator, rows, notes)
+            self._dialects[key] = Dialect(separator, schema, numbers, header, headerless, (*notes,))
+        return self._dialects[key], skip, instrument
+
+    def _separator_and_width(self, name: str, lines: list[str]) -> tuple[str, int]:
+        """Return the separator and the usual number of cells in a row."""
+        with_times = [line for line in lines if LOOKS_LIKE_TIME.search(line)]
+        lines = with_times or [line for line in lines if line.strip()]
+        separator = self._spec.separator or _detect_separator(lines)
+        widths = Counter(len(split_cells(line, separator)) for line in lines)
+        width = max(widths, key=lambda width: (width > 1, widths[width], width), default=0)
         if width < 2 + (separator == " "):
             raise NotBarsError(
                 f"{name} has no rows of separated cells; if it holds bars, give --separator"
             )
-        if width > 4 * MAX_FEATURES:
+        if width > (limit := 4 * MAX_FEATURES):
             raise InputError(
-                f"{name} has {width:,} columns, above the limit of {4 * MAX_FEATURES:,}; drop some"
+                f"{name} has {width:,} columns, above the limit of {limit:,}; drop some"
             )
-        at, header = _find_header(lines, separator, width)
-        skip, given, instrument = at + 1 if header else at, list(header or ()), None
-        for line in lines[skip:] if header else ():
-            cells = split(line, separator)
-            filled = [cell for cell in cells if cell]
-            if cells[0].lower() == "ticker" and given[0].lower() == "price":  # as yfinance saves
-                instrument = _only_ticker(name, filled[1:])
-            elif filled == cells[:1] and column_names.folded(cells[0]) in column_names.TIME_NAMES:
-                given[0] = cells[0]
-            elif any(map(_is_datum, filled)):
-                break
-            skip += 1
-        first_line = lines[skip] if skip < len(lines) else None
-        extra = (any(map(str.strip, lines[:at])), header and any(lines[at + 1 : skip]))
-        key = (separator, width, *given, encoding, extra, re.sub(r"\d+", "0", first_line or ""))
-        if key not in self._dialects:
-            rows = [split(line, separator) for line in lines[skip :: len(lines) // _SAMPLE + 1]]
-            said = [f"the text is {_ENCODINGS.get(encoding, encoding.upper())}"]
-            said = said if encoding != "utf-8" else []
-            said += [f"cells are separated by {_SEPARATORS.get(separator, repr(separator))}"]
-            said += ["lines above the table were passed over"] * bool(extra[0])
-            said += ["lines below the header that hold no bar were passed over"] * bool(extra[1])
-            self._dialects[key] = self._dialect(name, separator, width, header, given, rows, said)
-        return Sniffed(self._dialects[key], skip, first_line, instrument)
+        return separator, width
 
-    def _dialect(
-        self,
-        name: str,
-        separator: str,
-        width: int,
-        header: list[str] | None,
-        given: list[str],
-        rows: list[list[str]],
-        said: list[str],
-    ) -> Dialect:
-        rows = [row for row in rows if len(row) == width]
-        if (wanted := self._spec.columns) and _known(given) < 2:
-            given = list(wanted)
-            said.append("columns are named by --columns")
-        elif wanted:
-            said.append("the header names the columns, and not --columns; --rename changes it")
-        elif not given and rows and _is_kline(rows[0]):
-            given = _KLINES.split()
-            said.append("columns are named as in Binance's klines")
-        headerless = not given
-        given = given or [f"column{number + 1}" for number in range(width)]
-        while len(given) > width and not given[-1]:
-            given.pop()
-        if rows and (len(given) > width or any(any(row[len(given) :]) for row in rows)):
-            what = "--columns" if wanted and given == list(wanted) else "its header"
+    def _name_columns(
+        self, name: str, names: list[str], width: int, rows: list[list[str]], notes: list[str]
+    ) -> tuple[list[str], bool]:
+        """Return `width` column names, and whether they had to be made up. Add to `notes`."""
+        if (requested := self._spec.columns) and _count_known(names) < 2:
+            names = list(requested)
+            notes.append("columns are named by --columns")
+        elif requested:
+            notes.append("--columns is ignored because the file has a header; use --rename")
+        elif not names and rows and _is_kline(rows[0]):
+            names = _KLINE_COLUMNS.split()
+            notes.append("columns are named as in Binance's klines")
+        if not names:
+            return [f"column{number + 1}" for number in range(width)], True
+        while len(names) > width and not names[-1]:
+            names.pop()
+        if rows and (len(names) > width or any(any(row[len(names) :]) for row in rows)):
+            origin = "--columns" if requested and names == list(requested) else "its header"
             raise InputError(
-                f"{name} has {counted(width, 'cell')} in a row, and {what} has "
-                f"{counted(len(given), 'name')}; make them agree, or check --separator"
+                f"{name} has {counted(width, 'cell')} in a row, and {origin} has "
+                f"{counted(len(names), 'name')}; make them agree, or check --separator"
             )
-        given += [""] * (width - len(given))
-        blanks = NumberFormat(None, self._spec.na_values or ()).blanks
-        columns = [[row[n] for row in rows if row[n] not in blanks] for n in range(len(given))]
-        kinds = list(map(_kind, columns))
-        decimal = self._spec.decimal or decimal_mark(
-            cell
-            for own, cells in zip(kinds, columns, strict=True)
-            for cell in cells
-            if own == pa.float64() and NUMBER.fullmatch(cell)
-        )
-        said += ["numbers have a decimal comma"] * (decimal == ",")
-        if (
-            not decimal
-            and separator == ";"
-            and any("." in cell for row in rows for cell in row[1:])
-        ):
-            said.append("1.234 is read with a decimal point; if it is 1234, give --decimal comma")
-        schema = pa.schema(zip((own.strip("<>") for own in given), kinds, strict=True))
-        numbers = NumberFormat(decimal, self._spec.na_values or ())
-        return Dialect(separator, schema, numbers, header and tuple(header), headerless, (*said,))  # type: ignore[arg-type]
+        return names + [""] * (width - len(names)), False
+
+    def _type_columns(
+        self, names: list[str], separator: str, rows: list[list[str]], notes: list[str]
+    ) -> tuple[pa.Schema, NumberFormat]:
+        """Return the schema and the number format that the sample `rows` show. Add to `notes`."""
+        na_values = self._spec.na_values or ()
+        blanks = NumberFormat(None, na_values).blanks
+        columns = [[row[n] for row in rows if row[n] not in blanks] for n in range(len(names))]
+        types = list(map(_column_type, columns))
+        cells = (c for n, column in enumerate(columns) if types[n] == pa.float64() for c in column)
+        decimal = self._spec.decimal or decimal_mark(filter(NUMBER.fullmatch, cells))
+        notes += ["numbers have a decimal comma"] * (decimal == ",")
+        if not decimal and separator == ";" and any("." in "".join(row[1:]) for row in rows):
+            notes.append("1.234 is read with a decimal point; if it is 1234, give --decimal comma")
+        schema = pa.schema(zip((name.strip("<>") for name in names), types, strict=True))
+        return schema, NumberFormat(decimal, na_values)
 
 
-def _separator(lines: Sequence[str]) -> str:
-    """The one that cuts the most whole numbers and times out of these lines."""
+def _is_datum(cell: str) -> bool:
+    """Return whether a cell is a number or a time."""
+    return bool(NUMBER.fullmatch(cell) or LOOKS_LIKE_TIME.fullmatch(cell))
+
+
+def _detect_separator(lines: Sequence[str]) -> str:
+    """Return the separator that splits these lines into the most numbers and times."""
     text = "".join(lines)
     present = [mark for mark in "\t;|," if mark in text] or [" "]
     if len(present) == 1:
         return present[0]
-    return max(
-        present, key=lambda mark: sum(sum(map(_is_datum, split(own, mark))) for own in lines)
-    )
+    return max(present, key=lambda s: sum(sum(map(_is_datum, split_cells(x, s))) for x in lines))
 
 
-def _known(cells: Sequence[str]) -> int:
+def _count_known(cells: Sequence[str]) -> int:
+    """Return how many cells are column names that barstore knows."""
     return sum(column_names.spelling(cell) in column_names.KNOWN for cell in cells)
 
 
-def _find_header(lines: Sequence[str], separator: str, width: int) -> tuple[int, list[str] | None]:
-    """Its line and its names; or else the line of the first bar."""
-    found: list[tuple[int, bool, int, list[str]]] = []
+def _find_header(
+    lines: list[str], separator: str, width: int
+) -> tuple[int, tuple[str, ...] | None]:
+    """Return the index and the cells of the header line, or the index of the first bar and None.
+
+    The header is the earliest of the lines with the most known names. It may have another
+    separator than the bars: TDX puts tabs in the header of a file with commas.
+    """
+    candidates: list[tuple[int, bool, int, list[str]]] = []
     first_bar = 0
-    for at, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        cells = split(line, separator)
+    for index, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        cells = split_cells(line, separator)
         data = sum(map(_is_datum, cells))
-        if data >= 2 and _known(cells) < 2 and ":" not in cells[0][-1:]:
-            first_bar = at
-            if 2 * data >= width or found:
+        if data >= 2 and _count_known(cells) < 2 and not cells[0].endswith(":"):
+            first_bar = index
+            if 2 * data >= width or candidates:
                 break
             continue
-        if len(cells) == 1:  # TDX puts tabs in the header of a file with commas
-            cells = max((split(line, mark) for mark in "\t;|,"), key=len)
-        known = _known(cells)
+        if len(cells) == 1:
+            cells = max((split_cells(line, mark) for mark in "\t;|,"), key=len)
+        known = _count_known(cells)
         if known >= 2 or (len(cells) == width and not data and sum(map(bool, cells)) > width / 2):
-            found.append((known, len(cells) == width, -at, cells))
-    if not found:
-        dated = (at for at, line in enumerate(lines) if len(split(line, separator)) == width)
-        return min(first_bar or len(lines), next(dated)), None
-    _, _, at, cells = max(found)
-    return -at, [cells[0].lstrip("# "), *cells[1:]]
+            candidates.append((known, len(cells) == width, -index, cells))
+    if not candidates:
+        full = (n for n, line in enumerate(lines) if len(split_cells(line, separator)) == width)
+        return min(first_bar or len(lines), next(full)), None
+    _, _, negated_index, cells = max(candidates)
+    return -negated_index, (cells[0].lstrip("# "), *cells[1:])
 
 
 def _only_ticker(name: str, tickers: Sequence[str]) -> str:
     if len(set(tickers)) != 1:
         raise InputError(
-            f"{name} has a set of columns for each ticker; save it with a row for each, as "
-            "frame.stack('Ticker').to_csv() does"
+            f"{name} has a set of columns for each ticker; save it with a row for each ticker "
+            "instead, as frame.stack('Ticker').to_csv() does"
         )
     return tickers[0]
 
 
 def _is_kline(row: Sequence[str]) -> bool:
-    """Twelve numbers, of which the seventh is the last tick of the bar that the first opens."""
+    """Return whether a row is a Binance kline.
+
+    A kline has twelve cells. The first is the epoch time at which the bar opens, and the seventh
+    is the last millisecond or microsecond of the bar.
+    """
     if len(row) != 12 or not all(re.fullmatch(r"[0-9]{13,16}", row[n]) for n in (0, 6)):
         return False
     return (length := int(row[6]) - int(row[0]) + 1) > 0 and length % 1000 == 0
 
 
-def _kind(cells: Sequence[str]) -> pa.DataType:
+def _column_type(cells: Sequence[str]) -> pa.DataType:
+    """Return the type of a column from its cells that are not blank. Codes stay text."""
     if not cells:
         return pa.null()
     numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)

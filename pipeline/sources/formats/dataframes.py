@@ -1,7 +1,8 @@
-"""Sources that live in Python: frames, Arrow tables and datasets, and streams of them."""
+"""Read Python objects: pandas and polars frames, Arrow tables and datasets, and streams."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,25 +21,28 @@ from barstore.pipeline.sources.table import (
 
 _SAMPLE_ROWS = 1 << 12
 
-
-def _library(value: Any) -> set[str]:
-    """Found by name, so that none is imported for this."""
-    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+ColumnReader = Callable[[slice], Any]
+"""Returns some rows of one column of a frame, as an Arrow array or chunked array."""
 
 
 def is_frame(value: Any) -> bool:
-    in_memory = _library(value) & {"pandas", "polars"} and hasattr(value, "shape")
-    return isinstance(value, pa.Table | pa.RecordBatch) or bool(
-        in_memory and hasattr(value, "columns")
-    )
+    """Return whether `value` is a pandas or polars frame, or an Arrow table or record batch."""
+    if _libraries(value) & {"pandas", "polars"}:
+        return hasattr(value, "shape") and hasattr(value, "columns")
+    return isinstance(value, pa.Table | pa.RecordBatch)
 
 
 def table_of(value: Any, name: str) -> Table | None:
+    """Wrap a frame, an Arrow dataset or a stream as a table. Return None for anything else."""
     if is_frame(value):
         return FrameTable(value, name)
-    if "pyarrow" in _library(value) and hasattr(value, "count_rows") and hasattr(value, "scanner"):
+    if (
+        "pyarrow" in _libraries(value)
+        and hasattr(value, "count_rows")
+        and hasattr(value, "scanner")
+    ):
         return DatasetTable(value, name)
-    if hasattr(value, "collect_batches"):  # a lazy frame of polars
+    if hasattr(value, "collect_batches"):  # a polars LazyFrame
         return StreamTable(value.collect_batches(), name)
     if hasattr(value, "to_reader"):
         return StreamTable(value.to_reader(), name)
@@ -48,100 +52,113 @@ def table_of(value: Any, name: str) -> Table | None:
     return None
 
 
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(
-            f"cannot read {name} ({first_line(error)}); check where it comes from"
-        ) from error
-
-
-def _whole(column: Any) -> pa.Array:
+def as_one_array(column: Any) -> pa.Array:
+    """Return an array or a chunked array as one array. Only several chunks need a copy."""
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
+def _libraries(value: Any) -> set[str]:
+    """Return the packages that define the class of `value` and its bases, importing none."""
+    return {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """Raise InputError, with the source's `name`, for any error in reading it."""
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        message = f"cannot read {name} ({first_line(error)}); check where it comes from"
+        raise InputError(message) from error
+
+
 class FrameTable(Table):
-    """Converted a slice at a time, so that it is never held twice."""
+    """A frame in memory. It is converted to Arrow one slice at a time, to avoid a full copy."""
 
     def __init__(self, frame: Any, name: str) -> None:
         self.name, self.rows = name, len(frame)
-        self._slices: list[Callable[[int, int], Any]]
-        if "pandas" in _library(frame):
-            names, self._slices = self._of_pandas(frame)
+        if "pandas" in _libraries(frame):
+            names, self._readers = self._pandas_columns(frame)
+        elif "polars" in _libraries(frame):
+            names, self._readers = frame.columns, [partial(_from_polars, c) for c in frame]
         else:
-            names = frame.columns if "polars" in _library(frame) else frame.schema.names
-            self._slices = [
-                self._of_arrow(frame[own] if isinstance(own, str) else own) for own in frame.columns
-            ]
-        self.schema = pa.schema([(own, self._kind(n)) for n, own in enumerate(names)])
+            names, self._readers = frame.schema.names, [c.__getitem__ for c in frame.columns]
+        self.schema = pa.schema(zip(names, map(self._column_type, self._readers), strict=True))
 
-    def _of_pandas(self, frame: Any) -> tuple[list[str], list[Callable[[int, int], Any]]]:
+    def _pandas_columns(self, frame: Any) -> tuple[list[str], list[ColumnReader]]:
+        """Return the name and the reader of each index level, and then of each column."""
         if frame.columns.nlevels > 1:
             raise InputError(
                 f"{self.name} has {frame.columns.nlevels} levels of columns; give each instrument "
                 "its own rows with .stack()"
             )
-
-        def level(n: int) -> Callable[[int, int], Any]:
-            return lambda start, stop: _from_pandas(frame.index[start:stop].get_level_values(n))
-
-        def column(n: int) -> Callable[[int, int], Any]:
-            own = frame.iloc[:, n]
-            return lambda start, stop: _from_pandas(own.iloc[start:stop])
-
-        names = [str(own) for own in frame.columns]
+        names, index = [str(name) for name in frame.columns], frame.index
         levels = {
-            f"__index_level_{n}__" if own is None else str(own): level(n)
-            for n, own in enumerate(frame.index.names)
-            if own not in names and type(frame.index).__name__ != "RangeIndex"
+            f"__index_level_{n}__" if name is None else str(name): partial(_from_index, index, n)
+            for n, name in enumerate(index.names)
+            if name not in names and type(index).__name__ != "RangeIndex"
         }
         self.levels = len(levels)
-        return [*levels, *names], [*levels.values(), *map(column, range(len(names)))]
+        columns = (partial(_from_series, frame.iloc[:, n]) for n in range(len(names)))
+        return [*levels, *names], [*levels.values(), *columns]
 
-    @staticmethod
-    def _of_arrow(column: Any) -> Callable[[int, int], Any]:
-        if hasattr(column, "to_arrow"):
-            return lambda start, stop: column[start:stop].to_arrow()
-        return lambda start, stop: column[start:stop]
-
-    def _kind(self, position: int) -> pa.DataType:
+    def _column_type(self, read: ColumnReader) -> pa.DataType:
+        """Return the type of the first slice that is not all null, within the first few."""
         for start in range(0, max(self.rows, 1), _SAMPLE_ROWS):
-            kind = self._slices[position](start, start + _SAMPLE_ROWS).type
-            if not pa.types.is_null(kind) or start >= 16 * _SAMPLE_ROWS:
+            column_type = read(slice(start, start + _SAMPLE_ROWS)).type
+            if not pa.types.is_null(column_type) or start >= 16 * _SAMPLE_ROWS:
                 break
-        return kind
+        return column_type
 
     def parts(self, rows: int) -> list[tuple[range | None, int]]:
+        """Split the frame into ranges of `rows` rows."""
         return even_parts(self.rows, rows)
 
     def columns(self, positions: Sequence[int], span: range, rows: int) -> Iterator[list[pa.Array]]:
+        """Yield the columns at `positions` for the rows in `span`, `rows` rows at a time."""
         for start in span[::rows]:
-            yield [_whole(self._slices[n](start, min(start + rows, span.stop))) for n in positions]
+            part = slice(start, min(start + rows, span.stop))
+            yield [as_one_array(self._readers[position](part)) for position in positions]
 
     def blocks(self, request: Request) -> Iterator[Block]:
+        """Yield the requested columns. The others are not converted."""
         span = request.span or range(self.rows)
         return numbered(self.columns(request.positions, span, request.batch_rows), request)
 
 
+def _from_polars(series: Any, rows: slice) -> pa.Array:
+    return series[rows].to_arrow()
+
+
+def _from_series(series: Any, rows: slice) -> pa.Array:
+    return _from_pandas(series.iloc[rows])
+
+
+def _from_index(index: Any, level: int, rows: slice) -> pa.Array:
+    return _from_pandas(index[rows].get_level_values(level))
+
+
 def _from_pandas(values: Any) -> pa.Array:
+    """Convert a pandas series or index to Arrow. Objects of mixed types become text."""
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # objects of several kinds are read as their text
-        blanks = values.isna()
-        return pa.array([None if no else str(own) for own, no in zip(values, blanks, strict=True)])
+    except (pa.ArrowException, OverflowError):
+        pairs = zip(values, values.isna(), strict=True)
+        return pa.array([None if is_missing else str(value) for value, is_missing in pairs])
 
 
 class DatasetTable(Table):
+    """A `pyarrow.dataset.Dataset`."""
+
     def __init__(self, dataset: Any, name: str) -> None:
         self.name, self._dataset = name, dataset
         with _reading(name):
             self.schema, self.rows = dataset.schema.remove_metadata(), dataset.count_rows()
 
     def blocks(self, request: Request) -> Iterator[Block]:
+        """Yield the requested columns, with as little read-ahead as possible, to save memory."""
         names = [self.schema.names[n] for n in request.positions]
         with _reading(self.name):
             batches = self._dataset.to_batches(
@@ -151,49 +168,47 @@ class DatasetTable(Table):
                 fragment_readahead=1,
                 use_threads=False,
             )
-            yield from numbered(([own[name] for name in names] for own in batches), request)
+            yield from numbered(([batch[name] for name in names] for batch in batches), request)
 
 
 class StreamTable(Table):
-    """Frames that can be had only once. The first is kept, to be looked at beforehand."""
+    """A series of frames that can be read only once. The first is kept, to detect the format."""
 
     counted, one_pass = False, True
 
     def __init__(self, frames: Iterable[Any], name: str) -> None:
         self.name = name
-        self._rest = (self._checked(own) for own in frames)
+        self._rest = (table for table in map(self._as_table, frames) if table.rows)
         with _reading(name):
-            self._first = next((own for own in self._rest if own.rows), None)
+            self._first = next(self._rest, None)
         self.schema = self._first.schema if self._first else pa.schema([])
         self.rows = UNKNOWN_ROWS if self._first else 0
 
-    def _checked(self, frame: Any) -> FrameTable:
+    def _as_table(self, frame: Any) -> FrameTable:
         if not is_frame(frame):
             raise InputError(f"{self.name} gave a {type(frame).__name__}; give batches or frames")
         return FrameTable(frame, self.name)
 
     def head(self, position: int) -> pa.Array:
+        """Return the first values of a column, without consuming the stream."""
         return self._first.head(position) if self._first else pa.nulls(1)
 
     def blocks(self, request: Request) -> Iterator[Block]:
+        """Yield the requested columns. This consumes the stream."""
         frames, self._first = chain([self._first] if self._first else [], self._rest), None
+        batches = chain.from_iterable(self._columns(frame, request) for frame in frames)
         with _reading(self.name):
-            yield from numbered(
-                (own for frame in frames for own in self._columns(frame, request)), request
-            )
+            yield from numbered(batches, request)
 
     def _columns(self, frame: FrameTable, request: Request) -> Iterator[list[pa.Array]]:
-        positions = []
-        for wanted in (self.schema.field(n) for n in request.positions if frame.rows):
-            position = frame.schema.get_field_index(wanted.name)
-            kind = frame.schema.types[position] if position >= 0 else None
-            is_time = any(own and pa.types.is_temporal(own) for own in (kind, wanted.type))
-            if kind is None or (
-                is_time and getattr(kind, "tz", "") != getattr(wanted.type, "tz", "")
-            ):
+        """Find the requested columns by name. Raise if one is absent or changes its time zone."""
+        fields = [self.schema.field(n) for n in request.positions]
+        positions = [frame.schema.get_field_index(field.name) for field in fields]
+        for field, position in zip(fields, positions, strict=True):
+            found = frame.schema.types[position] if position >= 0 else None
+            if found is None or getattr(found, "tz", "") != getattr(field.type, "tz", ""):
                 raise InputError(
-                    f"a later batch of {self.name} has no column {wanted.name!r} of type "
-                    f"{wanted.type}; give every batch the same columns"
+                    f"a later batch of {self.name} has no column {field.name!r} of type "
+                    f"{field.type}; give every batch the same columns"
                 )
-            positions.append(position)
         return frame.columns(positions, range(frame.rows), request.batch_rows)

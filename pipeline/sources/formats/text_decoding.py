@@ -1,4 +1,4 @@
-"""A text file as whole lines of UTF-8, through its compression and its encoding."""
+"""Decompress and decode a text file into blocks of complete UTF-8 lines."""
 
 import codecs
 import lzma
@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import pyarrow as pa
@@ -18,46 +19,54 @@ from barstore.formatting import first_line
 from barstore.pipeline.sources.table import File, NotBarsError
 
 BLOCK_BYTES = 1 << 20
-"""Parsed at once, and so also the longest line."""
+"""The number of bytes that are parsed at once. No line may be longer."""
 
-MOST_EXPANSION = 200
-"""Real bars unpack to 3 to 30 times their size."""
+MAX_EXPANSION = 200
+"""How many times larger a file may become when unpacked. Real bars grow 3 to 30 times."""
 
-COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
-_MARKS = {
+COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"BZh": "bz2",
+    b"\xfd7zXZ": "xz",
+    b"\x04\x22\x4d\x18": "lz4",
+}
+"""The compression formats, by the first bytes of a file."""
+
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-_DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_CANDIDATES = ("ascii", "utf_8", "gb18030", "utf_16_le", "utf_16_be")
+"""The encodings that need no flag, in order of preference. ASCII is the quick case of UTF-8."""
+_READ_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 class LimitError(Exception):
-    pass
+    """A file exceeds a size limit. `Content.opened` adds the file's name to the message."""
 
 
 class Archives:
-    """Keeps the last few zip files open, since opening one reads its whole directory."""
+    """A cache of the last few open zip files, because opening one reads its whole directory.
+
+    A zip file that leaves the cache is closed when its last reader is done.
+    """
 
     def __init__(self) -> None:
-        self._open: dict[File, zipfile.ZipFile] = {}
+        self._open = lru_cache(8)(lambda file: zipfile.ZipFile(_path_or_stream(file)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Archives, ()
 
     def __getitem__(self, file: File) -> zipfile.ZipFile:
-        recent = self._open
-        if (archive := recent.get(file)) is None:
-            archive = zipfile.ZipFile(file.buffered() if file.url else file.path)
-            # Replaced whole, for other threads. One that drops out closes with its last reader.
-            self._open = dict([*recent.items(), (file, archive)][-8:])
-        return archive
+        return self._open(file)
 
 
 @dataclass(frozen=True, slots=True)
 class Content:
-    """A file's bytes, or those of a member of a zip file."""
+    """The uncompressed bytes of a file, or of one member of a zip file."""
 
     file: File
     compression: str | None = None
@@ -65,117 +74,156 @@ class Content:
 
     @property
     def name(self) -> str:
+        """The name to show in messages."""
         return f"{self.file.name}/{self.member[1]}" if self.member else self.file.name
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
+        """Open a binary stream. Errors in reading it are raised with the file's name."""
         try:
-            with closing(self._open()) as file:
-                yield file
+            with closing(self._open()) as stream:
+                yield stream
         except LimitError as error:
-            raise InputError(
-                f"cannot read {self.name}: {error}; check that it holds bars"
-            ) from None
-        except (*_DAMAGE, pa.ArrowException) as error:
+            message = f"cannot read {self.name}: {error}; check that it holds bars"
+            raise InputError(message) from None
+        except (*_READ_ERRORS, pa.ArrowException) as error:
             raise self.file.blame(error) from None
 
     def _open(self) -> Any:
         if self.member:
             return self.member[0][self.file].open(self.member[1])
         if self.compression == "xz":
-            return lzma.open(self.file.buffered() if self.file.url else self.file.path)
+            return lzma.open(_path_or_stream(self.file))
         if self.compression:
-            return pa.input_stream(
-                self.file.open(), self.compression, BLOCK_BYTES if self.file.url else None
-            )
+            buffer_bytes = BLOCK_BYTES if self.file.url else None
+            return pa.input_stream(self.file.open(), self.compression, buffer_bytes)
         return self.file.buffered()
 
 
 @dataclass(frozen=True, slots=True)
-class Coding:
+class TextDecoder:
+    """The encoding and the line ending of a text file."""
+
     encoding: str
-    old_mac: bool  # lines end in a carriage return alone
+    cr_only: bool
+    """Whether lines end in a carriage return alone, as on old Macs."""
 
     @classmethod
-    def of(cls, head: bytes, wanted: str | None, name: str) -> tuple[Self, str]:
-        """From a file's first bytes, and their text."""
-        marked = [encoding for mark, encoding in _MARKS.items() if head.startswith(mark)]
-        encoding = marked[0] if marked else wanted or _unmarked(head, name)
+    def from_head(cls, head: bytes, encoding: str | None, name: str) -> tuple[Self, str]:
+        """Return the decoder for a file that starts with `head`, and `head` as text.
+
+        `encoding` is the value of --encoding. A byte order mark overrides it.
+        """
+        marked = (codec for mark, codec in _BYTE_ORDER_MARKS.items() if head.startswith(mark))
+        encoding = next(marked, encoding) or _detect_encoding(head, name)
         try:
             text = codecs.getincrementaldecoder(encoding)("replace").decode(head)
         except UnicodeError as error:
-            raise InputError(
-                f"{name} is not {encoding} ({first_line(error)}); check --encoding"
-            ) from None
-        old_mac = "\r" in text and "\n" not in text.rstrip()
+            message = f"{name} is not {encoding} ({first_line(error)}); check --encoding"
+            raise InputError(message) from None
+        cr_only = "\r" in text and "\n" not in text.rstrip()
         text = text.removeprefix("\ufeff")
-        return cls(encoding, old_mac), text.replace("\r", "\n") if old_mac else text
+        return cls(encoding, cr_only), text.replace("\r", "\n") if cr_only else text
 
     @property
     def splittable(self) -> bool:
-        """Whether a line starts after every newline byte."""
-        return not self.old_mac and not self.encoding.startswith(("utf-16", "utf-32"))
+        """Whether a line starts after every newline byte, so that the file can be cut there."""
+        return not self.cr_only and not self.encoding.startswith(("utf-16", "utf-32"))
 
     def blocks(
-        self, file: Any, size: int | None = None, most: float = math.inf
+        self, stream: Any, size: int | None = None, max_bytes: float = math.inf
     ) -> Iterator[tuple[bytes, bool]]:
-        """Whole lines of the next `size` bytes, and whether they are the last.
+        """Yield blocks of complete UTF-8 lines, each with whether it is the last block.
 
-        The file is refused once it has given more than `most` bytes.
+        This reads the next `size` bytes. Without `size` it reads to the end of the stream, and
+        raises LimitError after `max_bytes`. A short read marks the end of the stream. It is added
+        to the block before it, so that a footer is never cut in two.
         """
-        chunks = _chunks(file, size) if size is not None else _limited(file, most)
+        chunks = _read_to_end(stream, max_bytes) if size is None else _read_exactly(stream, size)
         if not self.splittable:
             texts = codecs.iterdecode(chunks, self.encoding, "replace")
-            chunks = ((own.replace("\r", "\n") if self.old_mac else own).encode() for own in texts)
-        held = b""
+            chunks = ((t.replace("\r", "\n") if self.cr_only else t).encode() for t in texts)
+        pending = b""
         for chunk in chunks:
-            if len(chunk) < BLOCK_BYTES // 8:  # the end: a footer must not be cut in two
-                held += chunk
+            if len(chunk) < BLOCK_BYTES // 8:
+                pending += chunk
                 continue
-            if cut := held.rfind(b"\n") + 1:
-                yield self._utf8(held[:cut]), False
-            elif len(held) >= BLOCK_BYTES:
-                raise LimitError(f"it has a line of over {BLOCK_BYTES:,} bytes, the limit")
-            held = held[cut:] + chunk
-        yield self._utf8(held), True
+            if cut := pending.rfind(b"\n") + 1:
+                yield self._to_utf8(pending[:cut]), False
+            elif len(pending) >= BLOCK_BYTES:
+                raise line_too_long()
+            pending = pending[cut:] + chunk
+        yield self._to_utf8(pending), True
 
-    def _utf8(self, block: bytes) -> bytes:
+    def _to_utf8(self, block: bytes) -> bytes:
         if self.encoding == "utf-8" or not self.splittable or block.isascii():
             return block
         return block.decode(self.encoding, "replace").encode()
 
 
-def _limited(file: Any, most: float) -> Iterator[bytes]:
-    while chunk := file.read(BLOCK_BYTES):
-        if (most := most - len(chunk)) < 0:
-            raise LimitError(f"it unpacks to over {MOST_EXPANSION} times its size, the limit")
+def line_too_long() -> LimitError:
+    """Return the error for a line that does not fit in one block."""
+    return LimitError(f"it has a line of over {BLOCK_BYTES:,} bytes, which is the limit")
+
+
+def _path_or_stream(file: File) -> Any:
+    return file.buffered() if file.url else file.path
+
+
+def _read_to_end(stream: Any, max_bytes: float) -> Iterator[bytes]:
+    while chunk := stream.read(BLOCK_BYTES):
+        if (max_bytes := max_bytes - len(chunk)) < 0:
+            raise LimitError(f"it unpacks to over {MAX_EXPANSION} times its size, the limit")
         yield chunk
 
 
-def _chunks(file: Any, size: int) -> Iterator[bytes]:
-    return (file.read(min(BLOCK_BYTES, size - done)) for done in range(0, size, BLOCK_BYTES))
+def _read_exactly(stream: Any, size: int) -> Iterator[bytes]:
+    return (stream.read(min(BLOCK_BYTES, size - done)) for done in range(0, size, BLOCK_BYTES))
 
 
-def _unmarked(head: bytes, name: str) -> str:
-    even, odd = head[:512:2].count(0), head[1:512:2].count(0)
-    if max(even, odd) > min(len(head), 512) // 4 and not min(even, odd):
-        return "utf-16-be" if even else "utf-16-le"
-    if even + odd:
+def _detect_encoding(head: bytes, name: str) -> str:
+    """Return the encoding of a file that has no byte order mark, or raise if none fits.
+
+    The sample ends at the last line break, on an even byte, so that no character is cut in two.
+    The library's ranking is not used, because it is made for prose and fails on tables of names:
+    it rejects 贵州茅台 in GBK, and takes 酒ETF in UTF-8 for GBK.
+    """
+    from charset_normalizer import from_bytes  # slow to import, and only text files need it
+
+    end = max(head.rfind(b"\n"), head.rfind(b"\r")) + 1
+    sample = head[: end - end % 2] or head
+    matches = from_bytes(
+        sample,
+        steps=1,
+        chunk_size=64,
+        threshold=math.inf,
+        cp_isolation=list(_CANDIDATES),
+        preemptive_behaviour=False,
+    )
+    if found := [m.encoding for m in matches if _is_plausible(m.encoding, str(m))]:
+        best = min(found, key=_CANDIDATES.index)
+        return "utf-8" if best == "ascii" else codecs.lookup(best).name
+    if b"\0" in head[:512]:
         raise NotBarsError(
             f"{name} is neither text nor a kind of file that barstore reads; convert it to "
             "Parquet or CSV, or leave it out"
         )
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError as error:
-        # Nearly any bytes are valid GBK, so ask that most be its everyday characters.
-        everyday = 2 * len(re.findall(rb"[\xa1-\xf7][\xa1-\xfe]", head))
-        if everyday < 0.8 * len(re.findall(rb"[\x80-\xff]", head)):
-            line = head.count(b"\n", 0, error.start) + 1
-            is_table = len(re.findall(rb"\d[,;\t|]", head)) > 2 * head.count(b"\n")
-            raise (InputError if is_table else NotBarsError)(
-                f"{name}, line {line}: the text is not UTF-8, UTF-16 or GBK; name its encoding, "
-                "such as --encoding cp1252"
-            ) from None
-        return "gb18030"
-    return "utf-8"
+    is_table = len(re.findall(rb"\d[,;\t|]", head)) > 2 * head.count(b"\n")
+    raise (InputError if is_table else NotBarsError)(
+        f"{name}: the text is not UTF-8, UTF-16 or GBK; name its encoding, such as "
+        "--encoding cp1252"
+    )
+
+
+def _is_plausible(encoding: str, text: str) -> bool:
+    """Return whether decoded text can be right. Nearly any bytes are valid GB18030 or UTF-16.
+
+    Text has no zero characters, and UTF-16 has a line break. Two thirds of Chinese characters must
+    be in the everyday set, GB2312, or else Börse in cp1252 would be read as B鰎se.
+    """
+    if "\0" in text[:512]:
+        return False
+    if encoding == "gb18030":
+        everyday = len(text.encode("gb2312", "ignore").decode("gb2312"))
+        return 3 * (len(text) - everyday) <= len(text) - len(text.encode("ascii", "ignore"))
+    return not encoding.startswith("utf_16") or "\n" in text or "\r" in text

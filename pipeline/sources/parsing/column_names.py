@@ -1,14 +1,12 @@
-"""What vendors call their columns."""
+"""The names that vendors give their columns. Every name here is in the form of `folded`."""
 
 import re
 from functools import lru_cache
 
-from barstore.store import value_table
-
 
 @lru_cache(maxsize=4096)
 def folded(name: str) -> str:
-    """Without case, spaces, underscores or MetaTrader's angle brackets."""
+    """Return a name in lower case, without spaces, underscores or MetaTrader's angle brackets."""
     return re.sub(r"[\s_<>]", "", name.lower())
 
 
@@ -16,8 +14,10 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(map(folded, text.split()))
 
 
-PLAIN_TIME_NAMES = value_table.TIME_NAMES
+PLAIN_TIME_NAMES = _names("date datetime time timestamp")
+"""The usual names of a time column, which are preferred to the other `TIME_NAMES`."""
 BAR_STARTS = _names("open_time start_time window_start bob")
+"""Names which say that a timestamp is the start of its bar."""
 TIME_NAMES = (
     *PLAIN_TIME_NAMES,
     *BAR_STARTS,
@@ -27,7 +27,7 @@ TIME_NAMES = (
     日期 时间 日期时间 时间戳 交易时间 交易日期 交易日"""),
 )
 INSTRUMENT_NAMES = (
-    *value_table.INSTRUMENT_NAMES,
+    *_names("instrument symbol code ticker"),
     *_names("""ts_code order_book_id stock_code sec_code wind_code local_symbol vt_symbol sym pair
     instrument_id 股票代码 证券代码 合约代码 基金代码 代码"""),
 )
@@ -39,14 +39,15 @@ SPELLINGS = {
     "volume": _names("volume vol 成交量"),
     "amount": _names("amount amt money turnover total_turnover 成交额 成交金额"),
 }
+"""The names of each standard column."""
 SHORT_SPELLINGS = (
     {"open": "o", "high": "h", "low": "l", "close": "c"},
     {"close": "c", "volume": "v"},
     {"open": "open", "high": "max", "low": "min"},
 )
-"""These count only where a table has all of a set."""
+"""Ambiguous names of standard columns. They count only if a table has every name of one set."""
 CLOCK_NAMES = _names("minute update_time")
-"""Only ever a time of day, beside a date."""
+"""Names of a column that can only be a time of day, next to a date column."""
 TRADING_DAY_NAMES = _names("trading_day trading_date 交易日")
 FIRST_DAY_NAMES = _names("start start_date from in_date entry_date begin 纳入日期 开始日期")
 LAST_DAY_NAMES = _names("end end_date to until 结束日期")
@@ -54,25 +55,24 @@ FACTOR_NAMES = _names("factor adj_factor adjust_factor adjustment_factor 复权�
 KNOWN = frozenset(TIME_NAMES + INSTRUMENT_NAMES + FIRST_DAY_NAMES + LAST_DAY_NAMES).union(
     *SPELLINGS.values()
 )
+"""The names by which a line of a text file is recognised as its header."""
 
-_NOT_VALUES = frozenset(
-    TIME_NAMES
-    + INSTRUMENT_NAMES
-    + _names("close_time end_time ts_init ignore adjustflag rtype publisher_id")
-)
+_METADATA_NAMES = _names("close_time end_time ts_init ignore adjustflag rtype publisher_id")
+_NOT_VALUES = frozenset(TIME_NAMES + INSTRUMENT_NAMES + _METADATA_NAMES)
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|index|")
 
 
 @lru_cache(maxsize=4096)
 def spelling(name: str) -> str:
-    """Folded, and without a unit in brackets."""
+    """Return the folded name without a unit in brackets: "Volume (lots)" becomes "volume"."""
     return re.sub(r"[(\uff08\[].*[)\uff09\]]$", "", folded(name))
 
 
 def is_index(name: str) -> bool:
-    """What pandas calls an index that has no name."""
+    """Return whether `name` is one that pandas gives to an unnamed index when it saves it."""
     return bool(_INDEX.fullmatch(name))
 
 
 def is_value(name: str) -> bool:
+    """Return whether a column may be a feature: it is not a key, an index or vendor metadata."""
     return folded(name) not in _NOT_VALUES and not is_index(name)

@@ -1,4 +1,4 @@
-"""Telling how a table writes its times, and the one clock that all tables share."""
+"""Detect how each table writes its times, and choose the clock that all tables share."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,198 +13,203 @@ import pyarrow.compute as pc
 
 from barstore.errors import InputError
 from barstore.pipeline.settings.format_options import TIME_UNITS
-from barstore.pipeline.sources.parsing import time_text
-from barstore.pipeline.sources.parsing.time_columns import (
-    EPOCH_SECONDS,
-    PER_SECOND,
-    TimeFormat,
-    by_pattern,
-)
-from barstore.pipeline.sources.parsing.time_text import NO_OFFSET
+from barstore.pipeline.sources.parsing import time_columns, time_text
+from barstore.pipeline.sources.parsing.time_columns import TimeFormat, parse_with_pattern
 from barstore.pipeline.sources.table import CellError, Request, Table, as_text, is_number, is_text
 from barstore.store.time.clock import AS_WRITTEN, Clock, is_zone, offset_name
 
-_ZEROS = str.maketrans("123456789", "000000000")
+_DIGITS_TO_ZEROS = str.maketrans("123456789", "000000000")
 _EXCEL_DAYS = range(20_000, 80_000)
+_UTC_ALIASES = dict.fromkeys(("+00:00", "-00:00", "Etc/UTC", "utc"), "UTC")
 
 Times = tuple[Table, tuple[int, ...]]
-"""A table, and the positions of its time, or of its date and its time of day."""
+"""A table, with the position of its time column, or of its date and its time-of-day columns."""
 
 
 def role_of(table: Table, position: int) -> str:
-    """By its first value: a whole `time`, a `date`, or a `clock`, which is a time of day."""
-    kind = table.schema.types[position]
-    if pa.types.is_date(kind):
+    """Return what a column holds: "time" (a timestamp), "date" or "clock" (a time of day).
+
+    This goes by the column's type, or else by its first value.
+    """
+    column_type = table.schema.types[position]
+    if pa.types.is_date(column_type):
         return "date"
-    if pa.types.is_time(kind) or pa.types.is_duration(kind):
+    if pa.types.is_time(column_type) or pa.types.is_duration(column_type):
         return "clock"
-    if pa.types.is_timestamp(kind):
+    if pa.types.is_timestamp(column_type):
         return "time"
-    text = _text(table.first(position))
+    text = _to_text(table.first(position))
     if time_text.DATE.fullmatch(text):
         return "date"
     with suppress(ValueError):
         if text and not _epoch_unit(text):
-            time_text.clock_of(text, _clock_digits(len(text)))
+            time_text.parse_time_of_day(text, _clock_digits(len(text)))
             return "clock"
     return "time"
 
 
-def time_formats(sources: Sequence[Times], wanted: str | None) -> list[TimeFormat]:
-    """Each table's own. Tables whose first rows look alike share the work."""
-    known: dict[object, TimeFormat] = {}
-    forms = []
+def time_formats(sources: Sequence[Times], requested: str | None) -> list[TimeFormat]:
+    """Return the time format of each table. `requested` is the value of --time-format.
+
+    Detection runs once for tables of one schema whose first times look alike. Raise InputError if
+    a first time cannot be read, or if nothing shows whether the day or the month comes first.
+    """
+    detected: dict[object, TimeFormat] = {}
+    formats = []
     for table, positions in sources:
-        firsts = [_first(table, n) for n in positions]
-        shapes = (
-            own and re.sub(r"^[\d:. T/-]+", lambda m: m[0].translate(_ZEROS), own) for own in firsts
-        )
-        key = (id(table.schema), positions, *shapes)
-        if key not in known:
-            known[key] = _detect(table, positions, firsts, wanted)
-        forms.append(known[key])
+        firsts = [_first_text(table, position) for position in positions]
+        key = (id(table.schema), positions, *map(_shape, firsts))
+        if key not in detected:
+            detected[key] = _detect(table, positions, firsts, requested)
+        formats.append(detected[key])
     orders: dict[int, str] = {}
-    for number, ((table, _), form) in enumerate(zip(sources, forms, strict=True)):
+    for number, ((table, _), form) in enumerate(zip(sources, formats, strict=True)):
         if form.kind == "text" and not form.detail:
             if id(table.schema) not in orders:
-                alike = [own for own in sources if own[0].schema is table.schema]
-                orders[id(table.schema)] = _shown_order(alike, sources[number])
-            forms[number] = replace(form, detail=orders[id(table.schema)])
-    return forms
+                alike = [source for source in sources if source[0].schema is table.schema]
+                orders[id(table.schema)] = _find_date_order(alike, sources[number])
+            formats[number] = replace(form, detail=orders[id(table.schema)])
+    return formats
 
 
 def day_pattern(sources: Sequence[Times], forms: Sequence[TimeFormat]) -> str | None:
-    """A --time-format of the order of day and month, for later bars that cannot show it."""
+    """Return a --time-format that records the detected order of day and month, if there is one.
+
+    A store keeps it, because the few dates of a later append may not show the order.
+    """
     for (table, positions), form in zip(sources, forms, strict=True):
         if form.detail in ("dmy", "mdy"):
-            date = re.match(r"\d\d?([-/.])\d\d?\1\d{4}", _text(table.first(positions[0])))
-            return (
-                date[1].join(f"%{own}" for own in form.detail.replace("y", "Y")) if date else None
-            )
+            date = re.match(r"\d\d?([-/.])\d\d?\1\d{4}", _to_text(table.first(positions[0])))
+            fields = ("%d", "%m", "%Y") if form.detail == "dmy" else ("%m", "%d", "%Y")
+            return date[1].join(fields) if date else None
     return None
 
 
 def describe(form: TimeFormat) -> str | None:
-    """What was assumed, if anything."""
+    """Return a note on what was assumed about the times, or None if nothing was."""
     if form.kind == "epoch":
         return f"times are read as epoch {form.detail}"
-    orders = {"dmy": "dates are read day first", "mdy": "dates are read month first"}
-    return orders.get(form.detail)
+    notes = {"dmy": "dates are read day first", "mdy": "dates are read month first"}
+    return notes.get(form.detail)
 
 
-def _text(value: Any) -> str:
-    return (
-        f"{value:.6f}" if isinstance(value, float) else "" if value is None else str(value).strip()
-    )
+def _to_text(value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{value:.6f}" if isinstance(value, float) else str(value).strip()
 
 
-def _first(table: Table, position: int) -> str | None:
-    """None where the column's type says all."""
-    kind = table.schema.types[position]
-    if pa.types.is_temporal(kind):
-        return None
-    if not (is_text(kind) or is_number(kind) or pa.types.is_null(kind)):
+def _shape(text: str) -> str:
+    """Return a timestamp with zeros for the digits at its start, so that like ones are equal."""
+    return re.sub(r"^[\d:. T/-]+", lambda match: match[0].translate(_DIGITS_TO_ZEROS), text)
+
+
+def _first_text(table: Table, position: int) -> str:
+    """Return the first value of a time column as text, or "" if it has an Arrow time type."""
+    column_type = table.schema.types[position]
+    if pa.types.is_temporal(column_type):
+        return ""
+    if not (is_text(column_type) or is_number(column_type) or pa.types.is_null(column_type)):
         raise InputError(
-            f"{table.name}: column {table.schema.names[position]!r} has type {kind}, not a time; "
-            "name the timestamps with --time-column, or convert the column"
+            f"{table.name}: column {table.schema.names[position]!r} has type {column_type}, not a "
+            "time; name the timestamps with --time-column, or convert the column"
         )
-    if not (text := _text(table.first(position))):
+    if not (text := _to_text(table.first(position))):
         raise table.refusal(table.first_place, [position], "is empty; fill or remove that row")
     return text
 
 
 def _detect(
-    table: Table, positions: tuple[int, ...], firsts: list[str | None], wanted: str | None
+    table: Table, positions: tuple[int, ...], firsts: list[str], requested: str | None
 ) -> TimeFormat:
-    first, kind = firsts[0], table.schema.types[positions[0]]
-    digits = 0
-    if len(firsts) > 1 and (firsts[1] or "").isdigit():
-        digits = _clock_digits(_longest(table, positions[1]))
-    if first is None and (pa.types.is_timestamp(kind) or pa.types.is_date(kind)):
-        form = TimeFormat("native", getattr(kind, "tz", None))
-    elif first and wanted in (*TIME_UNITS, "excel") and re.fullmatch(r"[\d.,]+", first):
-        zone = None if wanted == "excel" else "+00:00"
-        form = TimeFormat("excel" if wanted == "excel" else "epoch", zone, wanted or "")
-    elif (
-        first and wanted and "%" in wanted and (given := _by_flag(table, positions, firsts, wanted))
-    ):
-        form = given
-    elif first and (unit := _epoch_unit(first)):
+    """Return the format of one table, given the first value of each of its time columns."""
+    first, column_type, flag = firsts[0], table.schema.types[positions[0]], requested or ""
+    has_bare_digits = len(firsts) > 1 and firsts[1].isdigit()
+    digits = _clock_digits(_longest_text(table, positions[1])) if has_bare_digits else 0
+    form: TimeFormat | None
+    if pa.types.is_timestamp(column_type) or pa.types.is_date(column_type):
+        form = TimeFormat("native", getattr(column_type, "tz", None))
+    elif flag in (*TIME_UNITS, "excel") and re.fullmatch(r"[\d.,]+", first):
+        form = TimeFormat("excel") if flag == "excel" else TimeFormat("epoch", "+00:00", flag)
+    elif first and "%" in flag and (matched := _from_pattern(table, positions, firsts, flag)):
+        form = matched
+    elif unit := _epoch_unit(first):
         form = TimeFormat("epoch", "UTC", unit)
-    else:
-        form = _by_text(first or "", None) or _refuse(table, positions[0], first, wanted)
+    elif not (form := _from_text(first, None)):
+        raise _not_a_time(table, positions[0], first, flag)
     if len(firsts) == 1 or form.kind == "pattern":
         return form
     try:
-        offset = time_text.clock_of(firsts[1] or "", digits)[1]
+        offset = time_text.parse_time_of_day(firsts[1], digits)[1]
     except ValueError:
-        _refuse(table, positions[1], firsts[1], wanted)
+        raise _not_a_time(table, positions[1], firsts[1], flag) from None
     if form.kind == "epoch":
-        _refuse(table, positions[0], first, wanted)
-    return replace(form, zone=_zone(offset), clock_digits=digits)
+        raise _not_a_time(table, positions[0], first, flag)
+    return replace(form, zone=_zone_name(offset), clock_digits=digits)
 
 
-def _by_text(text: str, order: str | None) -> TimeFormat | None:
-    """With no `detail` where the order of day and month is still open."""
+def _from_text(text: str, order: str | None) -> TimeFormat | None:
+    """Return the format of a timestamp, or None. `detail` is empty if the order is ambiguous."""
     try:
         date, clock = time_text.halves(text)
         order = order or time_text.order_of(date) or ""
         time_text.day_of(date, order or "dmy")
-        zone = _zone(time_text.clock_of(clock)[1])
+        form = TimeFormat("text", _zone_name(time_text.parse_time_of_day(clock)[1]), order)
     except ValueError:
         return None
-    form = TimeFormat("text", zone, order)
     return replace(form, date_width=len(date.encode())) if clock and ":" not in text else form
 
 
-def _by_flag(
-    table: Table, positions: tuple[int, ...], firsts: list[str | None], pattern: str
+def _from_pattern(
+    table: Table, positions: tuple[int, ...], firsts: list[str], pattern: str
 ) -> TimeFormat | None:
-    """None if the pattern is not for this table. Our own reader stands in where it agrees."""
-    order = "".join(
-        re.findall("[ymd]", re.sub("%[HIMSfpz%]", "", pattern).lower().replace("b", "m"))
-    )
+    """Return the format for a strptime `pattern`, or None if it does not fit this table.
+
+    `strptime` is slow, so the built-in text parser is used where it gives the same times. It is
+    also used if only the date part of the pattern fits, since that settles the order of fields.
+    """
+    letters = re.sub("%[HIMSfpz%]", "", pattern).lower().replace("b", "m")
+    order = "".join(re.findall("[ymd]", letters))
     for count in range(len(firsts), 0, -1):
         try:
-            text = " ".join(own or "" for own in firsts[:count])
-            offset = by_pattern(text, pattern)[1]
+            offset = parse_with_pattern(" ".join(firsts[:count]), pattern)[1]
         except ValueError:
             continue
-        slow, quick = TimeFormat("pattern", _zone(offset), pattern), None
-        if sorted(order) == ["d", "m", "y"]:
-            quick = _by_text(firsts[0] or "", order)
-        if quick and count < len(firsts):  # the pattern is for the date alone
-            return quick
-        if quick and count > 1 and ":" in (firsts[1] or ""):
-            return quick
-        if quick and count == 1:
+        slow = TimeFormat("pattern", _zone_name(offset), pattern)
+        fast = _from_text(firsts[0], order) if sorted(order) == ["d", "m", "y"] else None
+        is_date_only = count < len(firsts)
+        if fast and (is_date_only or (count > 1 and ":" in firsts[1])):
+            return fast
+        if fast and count == 1:
             with suppress(CellError):
                 head = [table.head(positions[0])]
-                theirs, ours = (own.read(head, Clock(None))[0] for own in (slow, quick))
-                if np.array_equal(theirs, ours):
-                    return quick
+                if np.array_equal(slow.read(head, Clock(None))[0], fast.read(head, Clock(None))[0]):
+                    return fast
         return slow
-    # Seconds that the pattern lacks, or has too many of, leave no doubt about the order.
-    date = re.match(r"%[dmyY]\W%[dm]\W%[dmyY]", pattern)
+    date_pattern = re.match(r"%[dmyY]\W%[dm]\W%[dmyY]", pattern)
     with suppress(ValueError):
-        if date and by_pattern(time_text.halves(firsts[0] or "")[0], date[0]):
-            return _by_text(firsts[0] or "", order)
+        if date_pattern and parse_with_pattern(time_text.halves(firsts[0])[0], date_pattern[0]):
+            return _from_text(firsts[0], order)
     return None
 
 
 def _epoch_unit(text: str) -> str | None:
-    if whole := re.fullmatch(r"([0-9]{9,19})([.,][0-9]*)?", text):
-        for unit, per_second in PER_SECOND.items():
-            if int(whole[1]) // per_second in EPOCH_SECONDS:
+    """Return the unit in which `text` is a plausible epoch time, or None."""
+    if match := re.fullmatch(r"([0-9]{9,19})([.,][0-9]*)?", text):
+        for unit, per_second in time_columns.PER_SECOND.items():
+            if int(match[1]) // per_second in time_columns.EPOCH_SECONDS:
                 return unit
     return None
 
 
-def _longest(table: Table, position: int) -> int:
-    """Of bare times of day. Until ten in the morning, 100 may be 00:01:00 or 01:00."""
+def _longest_text(table: Table, position: int) -> int:
+    """Return the length of the longest value in a column of times of day without colons.
+
+    The first value is not enough: 100 may be 00:01:00 or 01:00, and only a later time tells.
+    """
     longest = 0
-    blocks = (own.columns[0] for own in table.blocks(Request((position,))))
-    for column in [table.head(position)] if table.one_pass else blocks:
+    columns = (block.columns[0] for block in table.blocks(Request((position,))))
+    for column in [table.head(position)] if table.one_pass else columns:
         longest = max(longest, pc.max(pc.utf8_length(as_text(column))).as_py() or 0)
         if longest > 6:
             break
@@ -212,75 +217,76 @@ def _longest(table: Table, position: int) -> int:
 
 
 def _clock_digits(longest: int) -> int:
+    """Return the length of HHMM, HHMMSS or HHMMSSmmm, whichever holds `longest` digits."""
     return 4 if longest <= 4 else 6 if longest <= 6 else 9
 
 
-def _zone(offset: int) -> str | None:
-    return None if offset == NO_OFFSET else offset_name(offset)
+def _zone_name(offset: int) -> str | None:
+    return None if offset == time_text.NO_OFFSET else offset_name(offset)
 
 
-def _refuse(table: Table, position: int, first: str | None, wanted: str | None) -> Any:
-    advice = "name the timestamps with --time-column, or their --time-format"
-    if wanted:
-        advice = f"check that --time-format {wanted!r} fits it"
-    elif (days := re.fullmatch(r"([0-9]{5})([.,]\d+)?", first or "")) and int(
-        days[1]
-    ) in _EXCEL_DAYS:
+def _not_a_time(table: Table, position: int, first: str, requested: str) -> InputError:
+    """Return the error for a column whose first value is not a time, with the likeliest remedy."""
+    advice = "name the timestamps with --time-column, or give their --time-format"
+    if requested:
+        advice = f"check that --time-format {requested!r} fits it"
+    elif re.fullmatch(r"[0-9]{5}([.,]\d+)?", first) and int(first[:5]) in _EXCEL_DAYS:
         advice = "if it is a spreadsheet's serial number of days, give --time-format excel"
-    elif role_of(table, position) == "clock" and ":" in (first or ":"):
-        advice = "the date is missing, so give it a column, or --time-column DATE,TIME"
-    kind = table.schema.types[position]
-    what = f"holds {first[:60]!r}" if first else f"has type {kind}"
-    if first and table.typed and not is_text(kind):
-        what += f" and has type {kind}"
-    raise table.refusal(table.first_place, [position], f"{what}, not a time; {advice}")
+    elif role_of(table, position) == "clock" and (":" in first or not first):
+        advice = "the date is missing, so add a date column, or give --time-column DATE,TIME"
+    column_type = table.schema.types[position]
+    problem = f"holds {first[:60]!r}" if first else f"has type {column_type}"
+    if first and table.typed and not is_text(column_type):
+        problem += f" and has type {column_type}"
+    return table.refusal(table.first_place, [position], f"{problem}, not a time; {advice}")
 
 
-def _dates(alike: Sequence[Times]) -> Iterator[str]:
-    """All that these tables hold, with a spread of them first."""
+def _all_dates(sources: Sequence[Times]) -> Iterator[str]:
+    """Yield the dates in these tables: first a sample from all over them, and then every one."""
 
     def distinct(column: pa.Array) -> list[str]:
         dates = pc.replace_substring_regex(as_text(column).unique(), r"[ T].*", "")
         return list(dates.unique().drop_null().to_pylist())
 
-    yield from (_text(table.first(positions[0])).split(" ")[0] for table, positions in alike)
-    for most_blocks in (1, None):
-        for table, positions in alike:
+    yield from (_to_text(table.first(positions[0])).split(" ")[0] for table, positions in sources)
+    for max_blocks in (1, None):
+        for table, positions in sources:
             if table.one_pass:
                 yield from distinct(table.head(positions[0]))
                 continue
             for span, _ in table.parts(table.rows // 8 + 1):
-                for block in islice(table.blocks(Request(positions[:1], span=span)), most_blocks):
+                for block in islice(table.blocks(Request(positions[:1], span=span)), max_blocks):
                     yield from distinct(block.columns[0])
 
 
-def _shown_order(alike: Sequence[Times], example: Times) -> str:
-    """Reads on through tables of one schema until a date has a day above 12."""
-    for date in _dates(alike):
+def _find_date_order(sources: Sequence[Times], example: Times) -> str:
+    """Return "dmy" or "mdy", reading on until a date has a day above 12. Raise if none has."""
+    for date in _all_dates(sources):
         with suppress(ValueError):
             if (order := time_text.order_of(date)) in ("dmy", "mdy"):
                 return order
     table, positions = example
-    first = _text(table.first(positions[0]))
+    first = _to_text(table.first(positions[0]))
     date, clock = time_text.halves(first)
     mark = re.sub(r"\d", "", date)[0]
     year = "%y" if len(re.findall(r"\d+", date)[-1]) < 4 else "%Y"
     rest = " %H:%M" + ":%S" * (clock.count(":") > 1) if clock else ""
-    raise table.refusal(
-        table.first_place,
-        positions[:1],
+    problem = (
         f"holds {first!r}, and no date shows whether the day or the month comes first; say which "
         f"with --time-format '%d{mark}%m{mark}{year}{rest}' or '%m{mark}%d{mark}{year}{rest}'"
-        + f", or '%y{mark}%m{mark}%d{rest}' if the year does"
-        * (year == "%y"),
     )
+    problem += f", or '%y{mark}%m{mark}%d{rest}' if the year comes first" * (year == "%y")
+    raise table.refusal(table.first_place, positions[:1], problem)
 
 
 def choose_clock(formats: dict[TimeFormat, Table], tz: str | None) -> Clock:
-    """One clock for all tables. `formats` holds an example of each."""
+    """Return the clock that all tables share. `formats` maps each format to a table that has it.
+
+    `tz` is the value of --tz. Raise InputError if it is not given and the tables' zones differ.
+    """
     if tz and not is_zone(tz):
         raise InputError(f"--tz {tz!r} is not a known zone; use a name such as Asia/Shanghai")
-    zones = {_same_utc(form.zone): table for form, table in formats.items()}
+    zones = {_UTC_ALIASES.get(form.zone or "", form.zone): table for form, table in formats.items()}
     local = zones.pop(None, None)
     if not zones:
         return Clock(None)
@@ -298,7 +304,3 @@ def choose_clock(formats: dict[TimeFormat, Table], tz: str | None) -> Clock:
     if not is_zone(str(zone)):
         raise InputError(f"{table.name} is in the unknown zone {zone!r}; {advice}")
     return Clock(zone, adopted=True)
-
-
-def _same_utc(zone: str | None) -> str | None:
-    return "UTC" if zone in ("+00:00", "-00:00", "Etc/UTC", "utc") else zone

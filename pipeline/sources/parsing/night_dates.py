@@ -1,8 +1,8 @@
-"""Night bars that carry the date of their trading day, as TDX writes them.
+"""Detect and correct night bars that carry the date of their trading day, as TDX writes them.
 
-Monday's file then runs Monday 21:00, Monday 01:00, Monday 09:00, and the first two were really on
-Friday and Saturday. Sorted by their stamps, the night would come after the day that it precedes.
-Only the order of the rows shows this, so it is looked for before they are sorted.
+In such a file Monday runs 21:00, 01:00, 09:00, although the first two bars really traded on Friday
+and Saturday. Sorting by these timestamps would put the night after the day that it precedes. Only
+the order of the rows shows the problem, so it is detected before the bars are sorted.
 """
 
 from dataclasses import dataclass
@@ -22,91 +22,90 @@ _EVENING, _NOON = 18 * HOUR, 12 * HOUR
 
 @dataclass
 class NightDates:
-    """An example of each way to date a night."""
+    """The evidence for how a source dates its night bars, with one example of each way."""
 
-    by_trading_day: tuple[str, int, int] | None = None  # the instrument, and two times in a row
+    by_trading_day: tuple[str, int, int] | None = None
+    """An instrument, and two consecutive times of one date that go from evening back to morning."""
     by_clock: str | None = None
-    earliest: int = DAY  # time of day at which such a night starts
+    """An instrument whose night bars carry their real date."""
+    earliest: int = DAY
+    """The earliest start of a night that has its trading day's date, in microseconds of the day."""
 
     def look(self, names: list[str], codes: NDArray[np.int32], times: Ints) -> None:
-        """Rows in the order of their source."""
-        if not (times % DAY >= _EVENING).any():
-            return
-        order = group_order(codes)
-        self._look(names, codes[order], times[order])
-        self._look(names, codes[order[::-1]], times[order[::-1]])  # for files with the newest first
+        """Gather evidence from rows that are in their source's order. `codes` index `names`.
 
-    def _look(self, names: list[str], codes: NDArray[np.int32], times: Ints) -> None:
-        (days, clock), same = np.divmod(times, DAY), codes[1:] == codes[:-1]
-        back, same_date = same & (times[1:] < times[:-1]), same & (days[1:] == days[:-1])
+        The rows are inspected in both directions, because some files have the newest bar first.
+        """
+        if (times % DAY >= _EVENING).any():
+            order = group_order(codes)
+            for rows in (order, order[::-1]):
+                self._inspect(names, codes[rows], times[rows])
+
+    def _inspect(self, names: list[str], codes: NDArray[np.int32], times: Ints) -> None:
+        """Gather evidence from rows that are grouped by instrument.
+
+        A wrap is a step back from evening to morning within one date. Wraps are evidence if the
+        instrument's times mostly rise, wraps are at least half of its steps back, and none of its
+        dates runs on from morning to evening.
+        """
+        (days, clock), same_code = np.divmod(times, DAY), codes[1:] == codes[:-1]
+        back, same_date = same_code & (times[1:] < times[:-1]), same_code & (days[1:] == days[:-1])
         wraps = back & same_date & (clock[:-1] >= _EVENING) & (clock[1:] < _NOON)
         starts = np.flatnonzero(np.append(True, back | ~same_date))
         ends = np.append(starts[1:], len(times)) - 1
-        through = (clock[starts] < _NOON) & (clock[ends] >= _EVENING)  # morning, then evening
-
-        def count(owners: NDArray[np.int32]) -> Ints:
-            return np.bincount(owners, minlength=len(names))
-
-        wrapped, passed, backs = (
-            count(codes[own])
-            for own in (np.flatnonzero(wraps), starts[through], np.flatnonzero(back))
+        full_days = starts[(clock[starts] < _NOON) & (clock[ends] >= _EVENING)]
+        row_counts, wrap_counts, back_counts, full_day_counts = (
+            np.bincount(selected, minlength=len(names))
+            for selected in (codes, codes[1:][wraps], codes[1:][back], codes[full_days])
         )
-        rising = 2 * backs < count(codes)
-        if len(
-            found := np.flatnonzero(
-                wraps & (rising & (passed == 0) & (2 * wrapped >= backs))[codes[1:]]
-            )
-        ):
-            at = found[0]
-            self.by_trading_day = self.by_trading_day or (
-                names[codes[at]],
-                int(times[at]),
-                int(times[at + 1]),
-            )
-            self.earliest = min(self.earliest, int(clock[clock >= _EVENING].min()))
-        if len(found := np.flatnonzero((passed > 0) & (backs == 0))):
+        is_ordered = (2 * back_counts < row_counts) & (2 * wrap_counts >= back_counts)
+        if len(rows := np.flatnonzero(wraps & (is_ordered & (full_day_counts == 0))[codes[1:]])):
+            example = names[codes[rows[0]]], int(times[rows[0]]), int(times[rows[0] + 1])
+            self.update(NightDates(example, earliest=int(clock[clock >= _EVENING].min())))
+        if len(found := np.flatnonzero((full_day_counts > 0) & (back_counts == 0))):
             self.by_clock = self.by_clock or names[found[0]]
 
     def update(self, other: "NightDates") -> None:
+        """Add the evidence of `other`."""
         self.by_trading_day = self.by_trading_day or other.by_trading_day
-        self.by_clock, self.earliest = (
-            self.by_clock or other.by_clock,
-            min(self.earliest, other.earliest),
-        )
+        self.by_clock = self.by_clock or other.by_clock
+        self.earliest = min(self.earliest, other.earliest)
 
     def need_moving(self, spec: MarketSpec) -> bool:
+        """Return whether night bars must be moved to their real dates. --night-dates overrides.
+
+        Raise InputError if they must but --day-start is not given, or if instruments disagree.
+        """
         if spec.night_dates or not self.by_trading_day:
             return spec.night_dates == "trading"
         name, first, second = self.by_trading_day
-        seen = (
+        evidence = (
             f"{name} has {Clock(None).text(first)} and then {clock_text(second % DAY)} of the same "
             "date, so its night bars carry the next trading day's date"
         )
         if not spec.day_start:
             raise InputError(
-                f"{seen}, and sorting them would leak the future; give --day-start "
+                f"{evidence}, and sorting them would leak the future; give --day-start "
                 f"{clock_text(self.earliest // HOUR * HOUR)} to read them in true order "
                 "(or --night-dates clock, if the rows are merely out of order)"
             )
         if self.by_clock:
             raise InputError(
-                f"{seen}, but those of {self.by_clock} carry their own; build them apart, or say "
-                "which holds for all with --night-dates trading or clock"
+                f"{evidence}, but those of {self.by_clock} carry their own date; build separate "
+                "stores, or set one rule for all with --night-dates trading or clock"
             )
         return True
 
 
 def true_times(local: Ints, start: int, days: Ints) -> Ints:
-    """Moves each night to the evening of the weekday before, or of a later one among `days`."""
+    """Return the `local` times with each night bar moved to the date on which it traded.
+
+    A night starts at the time of day `start`. It moves to the evening of the previous weekday, or
+    of the previous date in the sorted `days` if that is later.
+    """
     dates, clock = np.divmod(local, DAY)
-    return np.where(
-        (clock >= start) | (clock <= DAWN),
-        (_eves(dates, days) + (clock < start)) * DAY + clock,
-        local,
-    )
-
-
-def _eves(dates: Ints, days: Ints) -> Ints:
-    place = days.searchsorted(dates)
+    position = days.searchsorted(dates)
     weekday = np.busday_offset((dates - 1).astype("M8[D]"), 0, "backward").astype(np.int64)
-    return np.where(place > 0, np.maximum(days[place - 1], weekday), weekday)
+    previous = np.where(position > 0, np.maximum(days[position - 1], weekday), weekday)
+    is_night = (clock >= start) | (clock <= DAWN)
+    return np.where(is_night, (previous + (clock < start)) * DAY + clock, local)

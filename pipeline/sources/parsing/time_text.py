@@ -1,11 +1,15 @@
-"""One date, or one time of day, as people write it. Each function raises ValueError."""
+"""Parse one date or one time of day from text. Every function raises ValueError if it cannot.
+
+`dateutil` is no substitute. It rejects 24:00 and 2024年3月4日, and it guesses the order of day and
+month for each value, where barstore decides that once for a source.
+"""
 
 import datetime as dt
 import re
 import unicodedata
 from functools import lru_cache
 
-from barstore.store.base.units import SECOND
+from barstore.store.base.units import MINUTE, SECOND
 from barstore.store.time.clock import day_number
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -15,21 +19,25 @@ _DATE = (
     rf"|{_MONTH}\.? \d\d?,? \d{{4}}|\d{{4}}[- /]{_MONTH}[- /]\d\d?|(?:19|20)\d\d[01]\d[0-3]\d)"
 )
 DATE = re.compile(_DATE, re.IGNORECASE)
+"""A date such as 2024-03-01, 1.3.24, 1 Mar 2024, March 1, 2024 or 20240301."""
 LOOKS_LIKE_TIME = re.compile(
     rf"(?:{_DATE}|\d\d?:\d\d|\d{{9,19}})(?:[-+ T:._\d]|[AP]M|Z|UTC|GMT)*", re.IGNORECASE
 )
-_CLOCK = re.compile(
+"""A loose pattern for a date, a time of day, a timestamp or an epoch time."""
+_TIME_OF_DAY = re.compile(
     r"(?:(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d{1,9}))?)?|(\d\d)(\d\d)(?:(\d\d)\.?(\d{3,9})?)?)"
     r" ?([AP]M)? ?(Z|UTC|GMT|(?:UTC|GMT)?([+-])(\d\d):?(\d\d)?)?",
     re.IGNORECASE,
 )
-BETWEEN = " T-_,"
+_SEPARATORS = " T-_,"
+"""The characters that may stand between a date and a time of day."""
 NO_OFFSET = 1 << 62
+"""The UTC offset that is reported for text without one."""
 
 
 def order_of(date: str) -> str | None:
-    """ymd, dmy or mdy; or None if this date could be read in two ways."""
-    first, second, third = _fields(date)
+    """Return the order of a date's fields: "ymd", "dmy" or "mdy", or None if it is ambiguous."""
+    first, second, third = _date_fields(date)
     if len(first) == 4 and first.isdigit():
         return "ymd"
     if not first.isdigit():
@@ -41,8 +49,8 @@ def order_of(date: str) -> str | None:
     return "dmy" if int(first) > 12 else "mdy"
 
 
-def _fields(date: str) -> list[str]:
-    date = unicodedata.normalize("NFKC", date).strip(BETWEEN)
+def _date_fields(date: str) -> list[str]:
+    date = unicodedata.normalize("NFKC", date).strip(_SEPARATORS)
     if not DATE.fullmatch(date):
         raise ValueError(date)
     return [date[:4], date[4:6], date[6:]] if date.isdigit() else re.findall(r"\d+|[a-zA-Z]+", date)
@@ -50,40 +58,46 @@ def _fields(date: str) -> list[str]:
 
 @lru_cache(maxsize=1 << 14)
 def day_of(date: str, order: str) -> int:
-    """`order` is for dates that do not show their own."""
-    fields = _fields(date)
+    """Return a date as days since 1970.
+
+    `order` applies unless the date starts with a four-digit year or has a month's name. A
+    two-digit year is taken to lie between 1969 and 2068.
+    """
+    fields = _date_fields(date)
     if len(fields[0]) == 4 or not "".join(fields).isdigit():
         order = order_of(date) or order
     year, month, day = (fields[order.index(letter)] for letter in "ymd")
     if len(year) not in (2, 4):
         raise ValueError(date)
     century = 0 if len(year) == 4 else 1900 if int(year) >= 69 else 2000
-    number = int(month) if month.isdigit() else _MONTHS.index(month[:3].lower()) + 1
-    return day_number(dt.date(century + int(year), number, int(day)))
+    month_number = int(month) if month.isdigit() else _MONTHS.index(month[:3].lower()) + 1
+    return day_number(dt.date(century + int(year), month_number, int(day)))
 
 
 @lru_cache(maxsize=1 << 14)
-def clock_of(clock: str, digits: int = 0) -> tuple[int, int]:
-    """Microseconds since midnight, and the offset from UTC. Bare digits are padded to `digits`."""
-    clock = clock.strip(BETWEEN)
-    if not clock:
+def parse_time_of_day(text: str, digits: int = 0) -> tuple[int, int]:
+    """Return the time since midnight and the UTC offset, both in microseconds.
+
+    Empty text is midnight. Bare digits are padded with zeros to `digits`, so that 931 is 09:31.
+    """
+    if not (text := text.strip(_SEPARATORS)):
         return 0, NO_OFFSET
-    if not (found := _CLOCK.fullmatch(clock.zfill(digits) if clock.isdigit() else clock)):
-        raise ValueError(clock)
-    *parts, half, zone, sign, zone_hours, zone_minutes = found.groups("")
-    *whole, fraction = parts[:4] if parts[0] else parts[4:]
-    hour, minute, second = (int(own or 0) for own in whole)
-    if max(minute, second) > 59 or (hour, minute, second) > (24, 0, 0) or (half and hour > 12):
-        raise ValueError(clock)
-    if half:
-        hour = hour % 12 + 12 * (half.upper() == "PM")
+    if not (match := _TIME_OF_DAY.fullmatch(text.zfill(digits) if text.isdigit() else text)):
+        raise ValueError(text)
+    *fields, am_pm, zone, sign, zone_hours, zone_minutes = match.groups("")
+    *integers, fraction = fields[:4] if fields[0] else fields[4:]
+    hour, minute, second = (int(field or 0) for field in integers)
+    if max(minute, second) > 59 or (hour, minute, second) > (24, 0, 0) or (am_pm and hour > 12):
+        raise ValueError(text)
+    if am_pm:
+        hour = hour % 12 + 12 * (am_pm.upper() == "PM")
     time = (hour * 3_600 + minute * 60 + second) * SECOND + int(fraction.ljust(6, "0")[:6])
-    offset = (int(zone_hours or 0) * 60 + int(zone_minutes or 0)) * 60 * SECOND
+    offset = (int(zone_hours or 0) * 60 + int(zone_minutes or 0)) * MINUTE
     return time, (-offset if sign == "-" else offset) if zone else NO_OFFSET
 
 
 def halves(text: str) -> tuple[str, str]:
-    """The date, and whatever follows it."""
+    """Split a timestamp into its date and its time of day, which may be empty."""
     if (colon := text.find(":")) >= 0:
         return text[: max(colon - 2, 0)], text[max(colon - 2, 0) :]
     if not (date := DATE.match(text)):

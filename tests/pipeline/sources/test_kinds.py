@@ -1,10 +1,11 @@
-"""Binary files, databases, frames and streams all end in the same store."""
+"""Binary files, databases, frames and streams all give the same store."""
 
 import sqlite3
 
 import duckdb
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
@@ -43,10 +44,6 @@ def csv(folder, bars=BARS):
     return folder / "a.csv"
 
 
-def polars():
-    return pytest.importorskip("polars").from_arrow(TABLE)
-
-
 KINDS = {
     "csv": csv,
     "feather": lambda folder: ipc(folder / "a.feather"),
@@ -58,11 +55,11 @@ KINDS = {
     "unnamed levels": lambda _: BARS.set_index(["instrument", "date"]).rename_axis([None, None]),
     "text cells": lambda _: BARS.astype(dict.fromkeys(["date", "close", "volume"], str)),
     "dict": lambda _: {
-        name: own.set_index("date").iloc[:, 1:] for name, own in BARS.groupby("instrument")
+        name: bars.set_index("date").iloc[:, 1:] for name, bars in BARS.groupby("instrument")
     },
     "list": lambda folder: [BARS[:99], TABLE[99:200], write(BARS[200:], folder / "a.parquet")],
-    "polars": lambda _: polars(),
-    "lazy polars": lambda _: polars().lazy(),
+    "polars": lambda _: pl.from_arrow(TABLE),
+    "lazy polars": lambda _: pl.from_arrow(TABLE).lazy(),
     "table": lambda _: pa.concat_tables([TABLE[:5], TABLE[5:]]),
     "dataset": lambda folder: pa.dataset.dataset(
         write(BARS, folder / "a.parquet", row_group_size=99)
@@ -74,22 +71,28 @@ KINDS = {
 }
 
 
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kinds")
+    return contents(barstore.build(write(BARS, folder / "a.parquet"), folder / "s", **SETTINGS))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_of_source_gives_the_same_store(build, tmp_path, monkeypatch, kind):
-    expected = contents(build(BARS, **SETTINGS))
+def test_each_kind_of_source_gives_the_same_store(build, tmp_path, monkeypatch, expected, kind):
     monkeypatch.setattr(market_data, "_PIECE_ROWS", 128)
     store = build(KINDS[kind](tmp_path), as_is=True, **SETTINGS)
     assert contents(store) == expected
     assert store.manifest.report["source_rows"]["total"] == len(BARS)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not (ROOT.parent / "shared/data").exists(), reason="needs the real panels")
 def test_a_real_panel_has_one_fingerprint(build, tmp_path):
     table = pa.dataset.dataset(panel := ROOT.parent / "shared/data/ashare-1m").to_table()
     duckdb.from_arrow(table).write_csv(str(tmp_path / "a.csv"))
     sources = [panel, tmp_path / "a.csv", ipc(tmp_path / "a.feather", table.combine_chunks())]
     sources += [database(tmp_path / "a.duckdb", bars=table), table.to_pandas(), table.to_reader()]
-    assert len({build(own, as_is=True).fingerprint for own in sources}) == 1
+    assert len({build(source, as_is=True).fingerprint for source in sources}) == 1
 
 
 def test_a_frame_without_an_instrument_holds_one(build):
@@ -145,7 +148,7 @@ def test_an_index_of_codes_as_numbers_holds_the_instruments(build):
     ]
 
 
-def test_bare_times_of_day_are_told_by_their_whole_column(build):
+def test_bare_times_of_day_are_padded_to_the_longest_in_the_column(build):
     times = pd.date_range("2024-03-01", periods=90, freq="min").repeat(9)
     bars = pd.DataFrame({"date": times, "code": [*"ABCDEFGHI"] * 90, "close": range(1, 811)})
     digits = bars.assign(date=20240301, time=times.hour * 10_000 + times.minute * 100)

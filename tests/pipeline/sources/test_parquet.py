@@ -1,3 +1,5 @@
+"""Reading Parquet files: their schemas, names, time zones and row groups."""
+
 import json
 import os
 from decimal import Decimal
@@ -33,10 +35,10 @@ def test_codes_stay_distinct_text(build, tmp_path, place):
 
 
 def test_each_file_is_read_by_its_own_schema(build):
-    whole = minutes(A=[10, 11]).assign(instrument=1).astype({"close": "int32"})
-    exact = minutes(A=[10.6, 12.5]).assign(instrument="000001")[["close", "instrument", "date"]]
+    integers = minutes(A=[10, 11]).assign(instrument=1).astype({"close": "int32"})
+    floats = minutes(A=[10.6, 12.5]).assign(instrument="000001")[["close", "instrument", "date"]]
     decimal = minutes(B=[1]).assign(close=[Decimal("3.25")]).rename(columns=str.upper)
-    store = build([whole, exact, decimal], **EACH_BAR)
+    store = build([integers, floats, decimal], **EACH_BAR)
     assert store.index["instrument"].tolist() == ["000001", "1", "B", "000001", "1"]
     assert raw(store) == [[10.6], [10], [3.25], [12.5], [11]]
 
@@ -104,18 +106,28 @@ def test_files_folders_and_globs_name_each_file_once(tmp_path):
     a = write(minutes(A=[1, 2]), tmp_path / "in" / "a.parquet")
     write(minutes(B=[3]), tmp_path / "in" / "deep" / "000000_0")
     write(minutes(C=[3])[:0], tmp_path / "in" / "holiday.parquet")
-    for litter in ("_SUCCESS", "._a.parquet", "notes.txt"):
-        (tmp_path / "in" / litter).write_text("litter")
+    for other_file in ("_SUCCESS", "._a.parquet", "notes.txt"):
+        (tmp_path / "in" / other_file).write_text("no bars")
     sources = [a, tmp_path / "in", f"{tmp_path}/i*/**/*.parquet"]
     report = barstore.build(sources, tmp_path / "store", **EACH_BAR).manifest.report
     assert (report["files"], report["source_rows"]["total"]) == (3, 3)
     assert "notes.txt" in report["notes"][0]
 
 
-@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
-@pytest.mark.parametrize("form", ["local", "zoned", "utc", "epoch", "text", "offset"])
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+TIME_FORMS = [
+    (unit, form) if form == "epoch" or row == column % 4 else exhaustive(unit, form)
+    for row, unit in enumerate(["s", "ms", "us", "ns"])
+    for column, form in enumerate(["local", "zoned", "utc", "text", "offset", "epoch"])
+]
+
+
+@pytest.mark.parametrize(("unit", "form"), TIME_FORMS)
 def test_the_same_minutes_in_any_form_are_the_same_keys(build, unit, form):
-    bars = days(A=[1, 2, 3, 4]).assign(date=lambda own: own["date"] - pd.Timedelta(hours=14))
+    bars = days(A=[1, 2, 3, 4]).assign(date=lambda frame: frame["date"] - pd.Timedelta(hours=14))
     local = bars["date"].dt.as_unit(unit)
     zoned = local.dt.tz_localize("Asia/Shanghai")
     date = {
@@ -132,23 +144,15 @@ def test_the_same_minutes_in_any_form_are_the_same_keys(build, unit, form):
     assert contents(store) == contents(build(bars, **settings))
 
 
-@pytest.mark.parametrize("machine_zone", ["UTC", "Pacific/Kiritimati", "America/New_York"])
+@pytest.mark.parametrize(
+    "machine_zone", [exhaustive("UTC"), "Pacific/Kiritimati", exhaustive("America/New_York")]
+)
 def test_the_hour_that_repeats_is_no_duplicate_in_any_machine_zone(tmp_path, machine_zone):
     times = pd.date_range("2024-11-03 03:30Z", periods=7, freq="30min")
     bars = minutes(A=range(1, 8)).assign(date=times.tz_convert("America/New_York"))
-    words = [
-        "--out",
-        tmp_path / "s",
-        "--lookback",
-        1,
-        "--every",
-        1,
-        "--end",
-        "2024-11-03",
-        "--json",
-    ]
+    flags = ["--out", tmp_path / "s", "--lookback=1", "--every=1", "--end=2024-11-03", "--json"]
     source = write(bars, tmp_path / "a.parquet")
-    done = run_barstore("build", source, *words, env=os.environ | {"TZ": machine_zone})
+    done = run_barstore("build", source, *flags, env=os.environ | {"TZ": machine_zone})
     assert json.loads(done.stdout)["days"] == 2
     store = barstore.open(tmp_path / "s")
     assert raw(store) == [[n] for n in range(1, 8)]

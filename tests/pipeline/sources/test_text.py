@@ -1,4 +1,4 @@
-"""One table saved in many ways gives one store, or a message that names the cause."""
+"""A table saved as text in any form gives the same store, or an error that names the cause."""
 
 import bz2
 import gzip
@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+import barstore
 from barstore import BarstoreError, BarstoreWarning
 from barstore.pipeline.bars import market_data
 from barstore.pipeline.sources.formats import csv_file, text_decoding
@@ -28,14 +29,14 @@ def dated(pattern):
     return BARS.to_csv(index=False, date_format=pattern)
 
 
-def split(date, clock):
+def in_two_columns(date, clock):
     times = BARS["date"].dt
     return BARS.assign(date=times.strftime(date), time=times.strftime(clock)).to_csv(index=False)
 
 
-def grouped(between, point):
+def with_thousands(separator, point):
     def write(number):
-        return f"{number:,.2f}".translate({ord(","): between, ord("."): point})
+        return f"{number:,.2f}".translate({ord(","): separator, ord("."): point})
 
     return BARS.assign(close=BARS["close"].map(write), volume=BARS["volume"].map(write))
 
@@ -59,7 +60,7 @@ FORMS = {
     "no last newline": CSV.rstrip(),
     "blank rows": inserted("  \n\n,,,") + "\n,,,\n\x1a",
     "tabs": CSV.replace(",", "\t"),
-    "bars": CSV.replace(",", "|"),
+    "pipes": CSV.replace(",", "|"),
     "padded": CSV.replace(",", " , "),
     "trailing separator": CSV.replace("\n", ",\n"),
     "trailing separator in rows": "\n".join([HEADER, *(row + "," for row in ROWS)]),
@@ -77,9 +78,9 @@ FORMS = {
     "footer": CSV + "Total,,20047.5,1\n\nSource: exported 2024-03-16\n(20 rows)\n",
     "files joined": inserted(HEADER),
     "decimal comma": BARS.to_csv(index=False, sep=";", decimal=","),
-    "thousands commas": grouped(",", ".").to_csv(index=False),
-    "thousands points": grouped(".", ",").to_csv(index=False, sep=";"),
-    "thousands spaces": grouped("\xa0", ",").to_csv(index=False, sep=";"),
+    "thousands commas": with_thousands(",", ".").to_csv(index=False),
+    "thousands points": with_thousands(".", ",").to_csv(index=False, sep=";"),
+    "thousands spaces": with_thousands("\xa0", ",").to_csv(index=False, sep=";"),
     "exponents": BARS.to_csv(index=False, float_format="%.8E"),
     "full width": CSV.replace("1000.0", "\uff11000.0"),
     "iso": dated("%Y-%m-%dT%H:%M:%S.%f"),
@@ -91,16 +92,19 @@ FORMS = {
     "chinese date": dated("%Y年%m月%d日 %H:%M"),
     "digits": dated("%Y%m%d%H%M"),
     "digits apart": dated("%Y%m%d %H%M%S"),
-    "17 digits": split("%Y-%m-%d", "%Y%m%d%H%M%S000"),
-    "two columns": split("%Y.%m.%d", "%H:%M:%S"),
-    "two columns of digits": split("%Y%m%d", "%H%M").replace(",09", ",9"),
-    "two columns with seconds": split("%d/%m/%Y", "%H%M%S").replace(",09", ",9"),
+    "17 digits": in_two_columns("%Y-%m-%d", "%Y%m%d%H%M%S000"),
+    "two columns": in_two_columns("%Y.%m.%d", "%H:%M:%S"),
+    "two columns of digits": in_two_columns("%Y%m%d", "%H%M").replace(",09", ",9"),
+    "two columns with seconds": in_two_columns("%d/%m/%Y", "%H%M%S").replace(",09", ",9"),
     "epoch": BARS.assign(date=BARS["date"].astype("int64") // 1000).to_csv(index=False),
     "epoch floats": BARS.assign(date=BARS["date"].astype("int64") / 1e6).to_csv(index=False),
     "byte order mark": CSV.encode("utf-8-sig"),
     "utf-16": CSV.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "utf-16 unmarked": CSV.encode("utf-16-be"),
     "gbk": CSV.replace(HEADER, "日期,代码,收盘,成交量").encode("gbk"),
+    "utf-16 little-endian unmarked": CSV.encode("utf-16-le"),
+    "utf-32": CSV.encode("utf-32"),
+    "lz4": pa.compress(CSV.encode(), "lz4", asbytes=True),
     "gzip": gzip.compress(CSV[:99].encode()) + gzip.compress(CSV[99:].encode()),
     "zstd": pa.compress(CSV.encode(), "zstd", asbytes=True),
     "bzip2": bz2.compress(CSV.encode()),
@@ -114,8 +118,6 @@ FORMS = {
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    import barstore
-
     return contents(barstore.build(BARS, tmp_path_factory.mktemp("text") / "s", **EACH_BAR))
 
 
@@ -127,7 +129,7 @@ def test_each_form_gives_the_same_store(build, saved, expected, form):
 
 
 @pytest.mark.parametrize(
-    ("form", "said"),
+    ("form", "note"),
     [
         ("gbk", "the text is GBK"),
         ("gbk", "'收盘' as close"),
@@ -139,8 +141,8 @@ def test_each_form_gives_the_same_store(build, saved, expected, form):
         ("epoch", "epoch ms"),
     ],
 )
-def test_a_dry_run_says_each_assumption(build, saved, form, said):
-    assert said in "\n".join(build(saved(FORMS[form]), dry_run=True, **EACH_BAR)["notes"])
+def test_a_dry_run_notes_each_assumption(build, saved, form, note):
+    assert note in "\n".join(build(saved(FORMS[form]), dry_run=True, **EACH_BAR)["notes"])
 
 
 SERIALS = BARS.assign(date=(BARS["date"] - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1))
@@ -166,7 +168,42 @@ def test_what_is_ambiguous_is_refused_with_the_flag_that_settles_it(
     assert contents(build(saved(content), **EACH_BAR, **settings)) == expected
 
 
-def test_day_and_month_are_told_by_any_file_or_not_at_all(build, saved):
+def decoded(head, encoding=None):
+    return text_decoding.TextDecoder.from_head(head, encoding, "a.csv")[1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16", "utf-16-le", "utf-16-be"])
+def test_the_encoding_is_detected_wherever_the_sample_is_cut(encoding):
+    """These names defeat a ranking by how much the text looks like prose."""
+    for name in ("甲", "酒ETF", "贵州茅台", "昇兴股份", "创业板ETF", "上证一号"):
+        start = f"time,close,code\n2024-03-01 09:31,1,{name}\n"
+        content = f"{start}2024-03-01 09:32,2,{name}\n".encode(encoding)
+        for length in range(len(start.encode(encoding)), len(content) + 1):
+            assert decoded(content[:length]).startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("Börse", "cp1252"), ("Nestlé", "cp1252"), ("任天堂", "shift_jis")]
+)
+def test_another_encoding_is_not_mistaken_for_gbk_or_utf16(name, encoding):
+    text = CSV.replace("NA", name)
+    with pytest.raises(BarstoreError, match="--encoding"):
+        decoded(text.encode(encoding))
+    assert decoded(text.encode(encoding), encoding) == text
+
+
+def test_a_byte_order_mark_overrides_the_encoding_flag():
+    assert decoded("代码\n".encode("utf-8-sig"), "cp1252") == "代码\n"
+
+
+def test_a_table_in_an_unknown_encoding_is_not_skipped_like_a_readme(build, saved, expected):
+    saved("Données à la minute\n", "README.txt", "cp1252")
+    assert contents(build(saved(CSV).parent, **EACH_BAR)) == expected
+    with pytest.raises(BarstoreError, match=r"B\.txt: .*--encoding"):
+        build(saved(CSV.replace("NA", "Nestlé"), "B.txt", "cp1252").parent, **EACH_BAR)
+
+
+def test_the_order_of_day_and_month_comes_from_any_file_or_the_flag(build, saved):
     source = saved("time,close\n7/1/2015 9:31,1\n7/2/2015 9:31,2\n", "A.csv").parent
     with pytest.raises(BarstoreError, match="--time-format '%d/%m/%Y %H:%M' or '%m/%d/%Y %H:%M'"):
         build(source, lookback=1)
@@ -186,13 +223,13 @@ def test_a_comma_before_three_digits_is_never_guessed(build, saved):
     assert raw(build(source, decimal="point", **EACH_BAR)) == [[1234], [7]]
 
 
-def test_a_file_that_was_cut_short_is_refused_wherever_the_cut_shows(build, saved):
+def test_a_file_that_was_cut_short_is_refused_wherever_it_is_cut(build, saved):
     for length in range(1, ROWS[0].rindex(",") + 1):
         with pytest.raises(BarstoreError, match="line 22"):
             build(saved(CSV + ROWS[0][:length]), **EACH_BAR)
 
 
-def test_blanks_and_na_values_are_missing_cells(build, saved):
+def test_blanks_and_na_values_are_missing_values(build, saved):
     cells = ["1", "", " ", "n/a", "--", "#DIV/0!", "-999.0", "inf", "2"]
     source = saved("t,close\n" + "".join(f"2024-03-01 09:3{n},{c}\n" for n, c in enumerate(cells)))
     store = build(source, na_values=["#DIV/0!", -999], **EACH_BAR)
@@ -238,20 +275,20 @@ def test_a_file_cut_into_blocks_and_parts_loses_no_line(build, saved, monkeypatc
 
 
 def test_damage_and_other_kinds_of_file_are_named(build, saved):
-    late = (CSV + "\n".join(ROWS * 60) + "\n").encode() + "2024-03-02,甲,1,1\n".encode("gbk")
+    late_gbk = (CSV + "\n".join(ROWS * 60) + "\n").encode() + "2024-03-02,甲,1,1\n".encode("gbk")
     for content, message in (
         (FORMS["gzip"][:-20], "is truncated or damaged"),
         (FORMS["zip"][:-40], "is truncated or damaged"),
         (b"\xd0\xcf\x11\xe0" + bytes(99), "save its sheet as CSV"),
         (bytes(range(256)), "neither text nor"),
-        (late, "line 1,222: column 'instrument' is not utf-8 text"),
+        (late_gbk, "line 1,222: column 'instrument' is not utf-8 text"),
         (HEADER, "has no rows"),
     ):
         with pytest.raises(BarstoreError, match=message):
             build(saved(content), **EACH_BAR)
 
 
-def test_files_of_different_forms_are_each_read_by_their_own(build, saved, expected):
+def test_files_of_different_forms_can_be_mixed_in_a_folder(build, saved, expected):
     backwards = BARS[5:12].iloc[::-1, ::-1].rename(columns=str.upper)
     saved(backwards.to_csv(index=False, sep=";", decimal=",").encode("utf-16"), "b.txt")
     saved(gzip.compress(BARS[12:].to_csv(index=False).encode()), "deep/c.csv.gz")

@@ -1,4 +1,4 @@
-"""Each vendor's way to save bars, in a few rows made up for the purpose; and the real exports."""
+"""Vendors' file layouts: a few invented rows in each, and the real exports where available."""
 
 import struct
 
@@ -13,6 +13,7 @@ VENDORS = ROOT.parent / "shared/data/vendors"
 
 
 def tdx(*bars):
+    """Return a TDX minute file of 2024. Each bar is (month * 100 + day, minute of day, close)."""
     return b"".join(
         struct.pack("<HHfffffII", 20 * 2048 + day, minute, 1, 2, 0.5, close, 7, 8, 0)
         for day, minute, close in bars
@@ -116,7 +117,7 @@ def test_the_instrument_comes_from_the_path(build, saved, tmp_path, paths, instr
     assert build(tmp_path / "saved", **EACH_BAR).instruments == instruments
 
 
-def test_a_pattern_finds_any_other_instrument(build, saved):
+def test_a_pattern_takes_the_instrument_from_any_path(build, saved):
     for name in ("x-AB-v2.csv", "y-CD-v3.csv"):
         source = saved("time,code,close\n2024-03-01 09:31,Z,1\n", name).parent
     store = build(source, instrument_pattern="-([A-Z]+)-v", **EACH_BAR)
