@@ -1,4 +1,4 @@
-"""The compiled kernels give the bits of the portable ones."""
+"""The compiled kernels give the same results as the portable ones, bit for bit."""
 
 import subprocess
 import sys
@@ -21,30 +21,31 @@ EDGES = [
 SIZES = [1, 2, 7, 8, 9, 10, 128, 129, 130, 255, 256, 257, 1000, 8192]
 
 
-def both(name, *arguments):
-    """The result and all arrays afterwards, which must be the same for the two."""
+def run_both(name, *arguments):
+    """Run a kernel in both modules and compare. Return its result and its arguments afterwards."""
     outcomes = []
     for module in (compiled, portable):
-        own = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
+        copies = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
         with np.errstate(all="ignore"):
-            outcomes.append([getattr(module, name)(*own), *own])
-    for ours, theirs in zip(*outcomes, strict=True):
-        if isinstance(ours, np.ndarray):
-            np.testing.assert_array_equal(ours, theirs)
-        elif not isinstance(ours, list):
-            assert ours == theirs
+            outcomes.append([getattr(module, name)(*copies), *copies])
+    for actual, expected in zip(*outcomes, strict=True):
+        if isinstance(actual, np.ndarray):
+            np.testing.assert_array_equal(actual, expected)
+        elif not isinstance(actual, list):
+            assert actual == expected
     return outcomes[0]
 
 
-def cells(rng, *shape, odd=0.02):
+def random_values(rng, *shape, edges=0.02):
+    """Return rounded random values, of which the fraction `edges` are edge cases."""
     values = np.round(rng.lognormal(3, 3, shape), rng.integers(4))
-    return np.where(rng.random(shape) < odd, rng.choice(EDGES, shape), values)
+    return np.where(rng.random(shape) < edges, rng.choice(EDGES, shape), values)
 
 
 @pytest.mark.parametrize("codec", range(9))
 def test_a_codec_takes_the_same_values_and_gives_them_back(codec):
-    packing, taken = Packing(0, (codec,)), 0
-    for value in [*EDGES, *cells(np.random.default_rng(codec), 100)]:
+    packing, accepted = Packing(0, (codec,)), 0
+    for value in [*EDGES, *random_values(np.random.default_rng(codec), 100)]:
         values, results = np.array([1] * 300 + [value], float), []
         for module in (compiled, portable):
             records, missing = np.zeros(301, packing.dtype), np.zeros(1, np.int64)
@@ -53,38 +54,44 @@ def test_a_codec_takes_the_same_values_and_gives_them_back(codec):
         assert results[0] == results[1], value
         if missing[0] >= 0:
             fields, starts = packing.fields[None, :TIME], np.zeros(1, np.int64)
-            out = both("unpack", [records], starts, fields, np.arange(301), np.zeros((1, 301)))[-1]
+            out = run_both("unpack", [records], starts, fields, np.arange(301), np.zeros((1, 301)))[
+                -1
+            ]
             np.testing.assert_array_equal(out[0], np.where(np.isfinite(values), values, np.nan))
-            taken += 1
-    assert taken > 3
+            accepted += 1
+    assert accepted > 3
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_unpacking_across_segments(seed):
     rng = np.random.default_rng(seed)
     packings = [Packing(n % 2, tuple(rng.integers(9, size=5)), True) for n in range(4)]
-    segments = [np.frombuffer(rng.bytes(600 * own.dtype.itemsize), own.dtype) for own in packings]
-    starts, fields = np.arange(5) * 600, np.array([own.fields for own in packings])
+    segments = [np.frombuffer(rng.bytes(600 * p.dtype.itemsize), p.dtype) for p in packings]
+    starts, fields = np.arange(5) * 600, np.array([p.fields for p in packings])
     for positions in (np.arange(2400), rng.integers(2400, size=999), np.arange(610, 620)):
         count = len(positions)
-        both("unpack", segments, starts, fields.take([4, 0, 2], 1), positions, np.zeros((3, count)))
+        run_both(
+            "unpack", segments, starts, fields.take([4, 0, 2], 1), positions, np.zeros((3, count))
+        )
         for field in (TIME, HASH):
-            both("unpack_whole", segments, starts, fields[:, [field]], positions, positions * 0)
+            run_both("unpack_whole", segments, starts, fields[:, [field]], positions, positions * 0)
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_marks_logarithms_sums_and_rows(size):
+def test_hashes_logarithms_sums_and_rows(size):
     rng = np.random.default_rng(size)
     words = rng.integers(2**64, size=3 + size, dtype=np.uint64)
-    both("add_bits", list(cells(rng, 3, size)), words[:3], words[3:])
-    both("look_up", cells(rng, size, odd=0.2), rng.random(65536), np.zeros(size, np.int64))
+    run_both("add_bits", list(random_values(rng, 3, size)), words[:3], words[3:])
+    run_both(
+        "look_up", random_values(rng, size, edges=0.2), rng.random(65536), np.zeros(size, np.int64)
+    )
     for starts in ([0], np.unique([0, *rng.integers(size, size=3)])):
         weights, outs = rng.integers(240, size=size) * 1.0, np.zeros((2, len(starts)))
-        both("deviations", rng.lognormal(3, 3, size), weights, np.array(starts), *outs)
-    for odd in (0, 0.1):
+        run_both("deviations", rng.lognormal(3, 3, size), weights, np.array(starts), *outs)
+    for edges in (0, 0.1):
         mean, std, limit = rng.normal(size=3), rng.lognormal(size=3), np.array([np.inf, 0.1, 3])
         rows = np.zeros((size, 3), np.float32)
-        both("normalise", cells(rng, 3, size, odd=odd), mean, std, limit, rows)
+        run_both("normalise", random_values(rng, 3, size, edges=edges), mean, std, limit, rows)
 
 
 @pytest.mark.skipif(not hasattr(compiled, "stream"), reason="x86 only")
@@ -93,7 +100,7 @@ def test_streamed_batches_are_the_stores_windows(build, monkeypatch, lookback, c
     calls = []
     monkeypatch.setattr("barstore.train.dataset.gather._STREAM_BYTES", 0)
     monkeypatch.setattr(
-        "barstore.train.dataset.gather._stream", lambda *own: calls.append(compiled.stream(*own))
+        "barstore.train.dataset.gather._stream", lambda *args: calls.append(compiled.stream(*args))
     )
     store = build(minutes(A=range(1, 200)), lookback=lookback, every=1)
     dataset = barstore.WindowDataset(store, "all", labelled=False)
@@ -136,5 +143,5 @@ def test_a_build_without_a_compiler_has_the_same_fingerprint(tmp_path):
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     store = barstore.build(source, tmp_path / "compiled", lookback=3, every=2)
     assert printed.strip() == store.fingerprint
-    marks = [(tmp_path / own / "marks.u32").read_bytes() for own in ("portable", "compiled")]
-    assert marks[0] == marks[1]
+    hashes = [(tmp_path / name / "marks.u32").read_bytes() for name in ("portable", "compiled")]
+    assert hashes[0] == hashes[1]

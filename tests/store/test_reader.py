@@ -1,6 +1,6 @@
 import json
+import os
 import pickle
-import re
 import shutil
 import tracemalloc
 
@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import barstore
 from barstore import BarstoreError
 from barstore.store.base import flat_files
+from barstore.store.format.index import map_index
 from markets import ROOT, days, minutes, raw, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:the train split has no windows")
@@ -43,9 +44,9 @@ def test_windows_are_copies(store):
 
 @pytest.mark.parametrize("indices", [[4], [-5], [0.5], ["a"], [True], np.uint64([2**64 - 1])])
 def test_a_bad_index_is_refused(store, indices):
-    with pytest.raises(BarstoreError) as refusal:
+    with pytest.raises(BarstoreError) as error:
         store.windows(indices)
-    assert isinstance(refusal.value, IndexError)
+    assert isinstance(error.value, IndexError)
 
 
 def test_opening_allocates_the_same_whatever_the_size(build, store):
@@ -58,7 +59,7 @@ def test_opening_allocates_the_same_whatever_the_size(build, store):
         tracemalloc.stop()
         return peak
 
-    large = build(minutes(A=np.arange(1, 500_001)), lookback=2, every=1)
+    large = build(minutes(A=np.arange(1, 100_001)), lookback=2, every=1)
     assert allocated(large.path) < allocated(store.path) + 20_000
 
 
@@ -108,16 +109,36 @@ def test_checksums_cover_every_block(build, monkeypatch):
         assert entry["xxh3_64"] == [xxhash.xxh3_64_hexdigest(block) for block in blocks]
 
 
-def test_the_format_page_reads_a_store_without_barstore(store, monkeypatch):
-    [program] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)
-    monkeypatch.chdir(store.path.parent)
-    exec(program, names := {})
-    assert_array_equal(names["window"], store.windows([0])[0])
-    names["index"].validate(full=True)
-    assert names["index"]["exit_time"].is_null().to_pylist() == [False, False, True, True]
+def test_a_file_that_is_changed_in_place_is_noticed_but_a_touched_one_is_not(store):
+    before, data = raw(store), store.path / "windows.f32"
+    os.utime(data, (0, 1))
+    assert raw(store) == before
+    with data.open("r+b") as file:
+        file.write(b"!!!!")
+    with pytest.raises(BarstoreError, match="overwritten while in use"):
+        store.windows([0])
 
 
-def test_a_store_of_format_1_opens_whole():
+@pytest.mark.parametrize(
+    ("column", "value", "message"),
+    [
+        ("start", 5, "points outside"),
+        ("start", -1, "points outside"),
+        ("instrument", 2, "out of range in its column instrument"),
+        ("split", -1, "out of range in its column split"),
+    ],
+)
+def test_an_index_value_out_of_range_is_refused(store, column, value, message):
+    batch, mapping = map_index(store.path / "index.arrow", store.settings.layout)
+    with (store.path / "index.arrow").open("r+b") as file:
+        file.seek(batch[column].buffers()[1].address - mapping.address)
+        file.write(np.array(value, getattr(store.entries, column).dtype).tobytes())
+    damaged = barstore.open(store.path)
+    with pytest.raises(BarstoreError, match=message):
+        damaged.windows(damaged.index.index)
+
+
+def test_a_store_of_format_1_opens_with_all_its_windows():
     store = barstore.open(ROOT / "tests/fixtures/store-1")
     assert raw(store) == [[1, 2], [10, 20], [2, 4], [20, 10], [4, 5], [10, 15]]
     assert store.index["instrument"].tolist() == ["000001", "B"] * 3

@@ -1,6 +1,7 @@
-"""moto's S3 server, behind a gate that counts bytes and can refuse."""
+"""Sources, push and pull against moto's S3 server, on the loopback interface."""
 
 import gzip
+import json
 import logging
 import os
 import random
@@ -20,7 +21,8 @@ from werkzeug.serving import make_server
 import barstore
 from barstore import BarstoreError
 from barstore.store.base import flat_files, s3
-from markets import contents, days, keyed, raw, run_barstore, trading
+from markets import ROOT, contents, days, keyed, raw, run_barstore, trading
+from sync_log import SyncLog
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning"),
@@ -30,6 +32,8 @@ SECRET = "dummy-secret"
 
 
 class Gate:
+    """Stands before the server: counts the bytes sent, lists the PUTs, and can fail requests."""
+
     def __init__(self):
         self.app = create_backend_app("s3")
         self.reset()
@@ -53,13 +57,13 @@ class Gate:
 @pytest.fixture(scope="module")
 def server():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    own = make_server("127.0.0.1", 0, gate := Gate(), threaded=True)
-    threading.Thread(target=own.serve_forever, daemon=True).start()
+    http = make_server("127.0.0.1", 0, gate := Gate(), threaded=True)
+    threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
     with pytest.MonkeyPatch.context() as patch:
-        for name in [own for own in os.environ if own.startswith("AWS_") or "proxy" in own.lower()]:
+        for name in [key for key in os.environ if key.startswith("AWS_") or "proxy" in key.lower()]:
             patch.delenv(name)
         for name, value in {
-            "ENDPOINT_URL": f"http://127.0.0.1:{own.port}",
+            "ENDPOINT_URL": f"http://127.0.0.1:{http.port}",
             "ACCESS_KEY_ID": "dummy-key",
             "SECRET_ACCESS_KEY": SECRET,
             "DEFAULT_REGION": "us-east-1",
@@ -69,7 +73,7 @@ def server():
         gate.s3 = boto3.client("s3")
         gate.s3.create_bucket(Bucket="lab")
         yield gate
-    own.shutdown()
+    http.shutdown()
 
 
 @pytest.fixture
@@ -85,9 +89,10 @@ def upload(folder, prefix):
     return f"s3://lab/{prefix}"
 
 
-def test_over_a_thousand_objects_with_503s(gate, build, tmp_path):
+@pytest.mark.parametrize("count", [30, pytest.param(1_010, marks=pytest.mark.exhaustive)])
+def test_many_objects_are_read_despite_503s(gate, build, tmp_path, count):
     (folder := tmp_path / "bars").mkdir()
-    for number in range(1_010):
+    for number in range(count):
         days(A=[1, 2 + number, 3]).drop(columns="instrument").to_parquet(
             folder / f"S{number}.parquet"
         )
@@ -95,13 +100,19 @@ def test_over_a_thousand_objects_with_503s(gate, build, tmp_path):
     gate.refuse = lambda _: rng.random() < 0.03 and (refused.append(1) or (503, "SlowDown"))
     store = build(url, as_is=True, lookback=2)
     assert contents(store) == contents(build(folder, lookback=2))
-    assert len(refused) > 50
+    assert len(refused) > count / 20
     manifest = (store.path / "manifest.json").read_text()
-    assert not any(own in manifest for own in (SECRET, "dummy-key", "127.0.0.1"))
+    assert not any(text in manifest for text in (SECRET, "dummy-key", "127.0.0.1"))
+
+
+def test_a_listing_goes_on_past_its_first_thousand_objects(gate):
+    for number in range(1_010):
+        s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object("lab", f"listed/{number}.csv", b"")
+    assert len(s3.matching("s3://lab/listed/*.csv")) == 1_010
 
 
 def test_only_the_wanted_columns_days_and_instruments_are_fetched(gate, build, tmp_path):
-    dates = [str(own.date()) for own in pd.bdate_range("2024-03-04", periods=8)]
+    dates = [str(day.date()) for day in pd.bdate_range("2024-03-04", periods=8)]
     bars, rng = trading(dates, "09:31-15:00", names="ABCD"), np.random.default_rng(0)
     bars = bars.assign(**{f"f{n}": rng.normal(size=len(bars)) for n in range(11)})
     (folder := tmp_path / "bars").mkdir()
@@ -115,17 +126,17 @@ def test_only_the_wanted_columns_days_and_instruments_are_fetched(gate, build, t
 
 def test_other_kinds_globs_appending_and_scoring(gate, build, train, tmp_path):
     (folder := tmp_path / "bars" / "2024").mkdir(parents=True)
-    parts = [own.reset_index(drop=True) for _, own in keyed().groupby(keyed()["date"].dt.month)]
+    parts = [part.reset_index(drop=True) for _, part in keyed().groupby(keyed()["date"].dt.month)]
     parts[0].to_feather(folder / "a.feather")
     parts[1][:200].to_csv(folder / "b.csv", index=False)
     parts[1][200:].to_csv(folder / "c.csv.zip", index=False)
     (folder / "d.csv.gz").write_bytes(gzip.compress(parts[2].to_csv(index=False).encode()))
     (folder / "_SUCCESS").touch()
-    url, whole = upload(folder.parent, "kinds"), build(folder, lookback=3)
-    assert contents(build(url + "/", as_is=True, lookback=3)) == contents(whole)
-    store = build(f"{url}/**/[abc].*", as_is=True, lookback=3, stats_from=whole.path)
-    assert raw(barstore.append(store, f"{url}/2024/d.csv.gz")) == raw(whole)
-    run = train(whole, model="linear", epochs=1)
+    url, local = upload(folder.parent, "kinds"), build(folder, lookback=3)
+    assert contents(build(url + "/", as_is=True, lookback=3)) == contents(local)
+    store = build(f"{url}/**/[abc].*", as_is=True, lookback=3, stats_from=local.path)
+    assert raw(barstore.append(store, f"{url}/2024/d.csv.gz")) == raw(local)
+    run = train(local, model="linear", epochs=1)
     pd.testing.assert_frame_equal(barstore.predict(run, url), barstore.predict(run, folder))
 
 
@@ -140,7 +151,7 @@ def test_push_and_pull_move_only_what_has_changed(gate, build, tmp_path, monkeyp
     store = barstore.append(store, bars)
     gate.reset()
     sent = barstore.push(store, url)
-    assert sum("windows.f32" in own for own in gate.puts) <= 2
+    assert sum("windows.f32" in key for key in gate.puts) <= 2
     assert barstore.pull(url, copy)["copied_bytes"] == sent["copied_bytes"] < sent["bytes"]
     assert barstore.verify(copy)["fingerprint"] == store.fingerprint
     assert len(s3.below(url)) == sent["blocks"] + 2
@@ -154,7 +165,7 @@ def test_an_interrupted_copy_goes_on_and_damage_is_caught(gate, build, tmp_path,
     monkeypatch.setattr(flat_files, "BLOCK_BYTES", 4_000)
     store, url = build(keyed(), lookback=3), "s3://lab/stores/b"
     for copying in (lambda: barstore.push(store, url), lambda: barstore.pull(url, tmp_path / "c")):
-        gate.refuse = lambda own: "marks.days" in own["PATH_INFO"] and (403, "AccessDenied")
+        gate.refuse = lambda request: "marks.days" in request["PATH_INFO"] and (403, "AccessDenied")
         with pytest.raises(BarstoreError, match="access is denied"):
             copying()
         with pytest.raises(BarstoreError, match=r"push has not finished|denied"):
@@ -162,7 +173,7 @@ def test_an_interrupted_copy_goes_on_and_damage_is_caught(gate, build, tmp_path,
         gate.reset()
         facts = copying()
         assert 0 < facts["copied_bytes"] < facts["bytes"] / 2
-    block = next(own for own in s3.below(url) if "windows" in own.url)
+    block = next(obj for obj in s3.below(url) if "windows" in obj.url)
     s3.write(block.url, bytes(block.size))
     with pytest.raises(BarstoreError, match="does not match its checksum"):
         barstore.pull(url, tmp_path / "e")
@@ -172,11 +183,37 @@ def test_an_interrupted_copy_goes_on_and_damage_is_caught(gate, build, tmp_path,
     assert barstore.verify(tmp_path / "e")["ok"]
 
 
+def test_a_pulled_store_is_synced_before_it_takes_its_name(gate, build, tmp_path, monkeypatch):
+    barstore.push(build(days(A=[1, 2, 3]), lookback=2), url := "s3://lab/stores/synced")
+    log = SyncLog(monkeypatch)
+    barstore.pull(url, tmp_path / "copy")
+    log.assert_published_safely(tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        {},
+        {"../outside": {"bytes": 0, "block_bytes": 8, "xxh3_64": []}},
+        {"windows.f32": {"bytes": 0, "block_bytes": 2**30, "xxh3_64": []}},
+        {"windows.f32": {"bytes": "0"}},
+    ],
+)
+def test_an_invalid_list_of_blocks_is_refused(gate, tmp_path, listing):
+    url = "s3://lab/stores/invalid"
+    barstore.push(ROOT / "tests/fixtures/store-1", url)
+    [stored] = s3.below(f"{url}/lists")
+    s3.write(stored.url, json.dumps(listing).encode())
+    with pytest.raises(BarstoreError, match="no list of blocks"):
+        barstore.pull(url, tmp_path / "copy")
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_run_is_copied_by_the_commands(gate, train, keyed_store, tmp_path):
-    run, url = train(epochs=1), "s3://lab/runs/a"
+    run, url = train(model="linear", epochs=1), "s3://lab/runs/a"
     assert run_barstore("push", run["run"], url).returncode == 0
     assert "copied" in run_barstore("pull", url, tmp_path / "copy").stdout
-    scores = [barstore.predict(own, keyed_store) for own in (run, tmp_path / "copy")]
+    scores = [barstore.predict(path, keyed_store) for path in (run, tmp_path / "copy")]
     pd.testing.assert_frame_equal(*scores)
 
 
