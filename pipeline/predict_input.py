@@ -1,8 +1,8 @@
-"""Scoring bars without a store: the build's own stages, with a model in place of the files."""
+"""Turn raw bars into a model's input, with the build's own stages and no store."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,40 +14,42 @@ from barstore.errors import InputError
 from barstore.formatting import counted, duration, listed
 from barstore.machine import release_free_memory
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.builder import checks
-from barstore.pipeline.builder.plan import BuildPlan, prepared
-from barstore.pipeline.builder.stored_settings import needed_by, replay
+from barstore.pipeline.builder.checks import check_windows
+from barstore.pipeline.builder.plan import plan_build
+from barstore.pipeline.builder.report import describe_build
+from barstore.pipeline.builder.resume import temporary_workspace
+from barstore.pipeline.builder.stages import find_windows, read_bars
+from barstore.pipeline.builder.stored_settings import features_needed_by, replay
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.settings.build_options import MarketSpec
-from barstore.pipeline.settings.format_options import FormatSpec
+from barstore.pipeline.output.write_rows import warn_of_overflows
+from barstore.pipeline.settings.build_options import options_with_role
 from barstore.pipeline.sources.find_files import checksum_of
 from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.windows.decisions import Mask
-from barstore.pipeline.windows.find_windows import WindowSet
-from barstore.pipeline.windows.normalised_rows import chunk_rows
+from barstore.pipeline.windows.normalised_rows import normalised_rows
 from barstore.pipeline.windows.time_order import TimeOrder
+from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.units import DAY, Ints
 from barstore.store.format.index import real_bars
-from barstore.store.format.index_layout import is_daily
 from barstore.store.format.manifest import ROW_TYPE, Stats
+from barstore.store.format.schema import StoredSettings
 from barstore.store.reader import windows_by_start
 
 Floats32 = NDArray[np.float32]
 Batches = Iterator[tuple[Floats32, Mask | None]]
-Score = Callable[[Batches], Iterator[Floats32]]
-"""From batches of windows and their masks to their scores, in pieces of any length."""
+"""Batches of windows, each with its mask of real bars if the windows are padded."""
+_RowsAndRecords = tuple[Floats32, NDArray[np.void]]
 
-_REPLAYED = (
-    *("features", "log1p", "lookback", "min_lookback", "at", "every", "missing", "max_gap"),
-    *("instruments", "duplicates"),
-    *(entry.name for group in (FormatSpec, MarketSpec) for entry in fields(group)),
-)
-_ROWS_AT_ONCE = 1 << 15  # the model takes the time here, so a build's larger chunks buy nothing
-_WINDOWS_A_PIECE = 1 << 14
+_ROWS_AT_ONCE = 1 << 15  # the model takes the time here, so a build's larger chunks gain nothing
+_WINDOWS_AT_ONCE = 1 << 14
 
 
 class RawBars:
-    """Sources, to be read as the store was that a run was trained on."""
+    """Sources that are read in the same way as the store that a run was trained on.
+
+    `store` is the run's record of that store, and `given` are the user's options, in which "*"
+    lifts a restriction of the run. `stack` keeps the plan's temporary files and cluster open.
+    """
 
     def __init__(
         self,
@@ -57,107 +59,99 @@ class RawBars:
         scratch: Path,
         stack: ExitStack,
     ) -> None:
-        """`stack` holds the scratch files of --sql."""
-        values = {name: store["settings"].get(name) for name in _REPLAYED}
-        lifted = [
-            name
-            for name in ("instruments", "universe", "sql")
-            if given.get(name) in ("*", ["*"], ("*",))
-        ]
-        settings, replayed = replay(values, {**given, **dict.fromkeys(lifted)})
-        self._scratch = scratch
-        with needed_by("run", settings):
-            job = stack.enter_context(prepared(source, settings, scratch, replayed=replayed))
-        self._job: BuildPlan = job
-        job.budget = job.budget.narrowed(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
-        self._stats = Stats.of(store["stats"])
+        stored = {
+            name: store["settings"].get(name) for name in options_with_role("feature", "window")
+        }
+        restrictions = ("instruments", "universe", "sql")
+        lifted = {name: None for name in restrictions if given.get(name) in ("*", ["*"], ("*",))}
+        settings, replayed = replay(stored, {**given, **lifted})
+        with features_needed_by("run", settings):
+            plan = stack.enter_context(plan_build(source, settings, scratch, replayed=replayed))
+        budget = plan.budget.narrowed(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
+        self._plan, self._scratch = replace(plan, budget=budget), scratch
+        self._stats, self._bar_seconds = Stats.of(store["stats"]), store.get("bar_seconds")
+        self._daily = StoredSettings.from_json(store["settings"]).is_daily
+        self.warnings, self.report = plan.diagnostics.warnings, dict[str, Any]()
         if settings.read.instruments and "instruments" not in given:
-            job.notes.append("only the run's --instruments are scored; --instruments '*' takes all")
-        self._bar_seconds: Any = store.get("bar_seconds")
-        self._daily = is_daily(store["settings"])
-        self.warnings, self.report = job.warnings, dict[str, Any]()
+            note = "only the run's --instruments are scored; --instruments '*' takes all"
+            plan.diagnostics.notes.append(note)
 
     def checksum(self) -> dict[str, Any]:
-        files = list({table.file: None for table in self._job.tables if table.file})
-        return {"files": len(files), "checksum": checksum_of(files, self._job.budget.threads)}
+        """Return the number of source files, and one checksum of their contents."""
+        files = list({table.file: None for table in self._plan.sources.tables if table.file})
+        return {"files": len(files), "checksum": checksum_of(files, self._plan.budget.threads)}
 
     def scored(
-        self, score: Score, batch_size: int
+        self, score: Callable[[Batches], Iterator[Floats32]], batch_size: int
     ) -> Iterator[tuple[Ints, list[str], NDArray[np.int32], Floats32]]:
-        """Pieces in a store's order: dates, all instruments, places in them, and scores."""
-        job = self._job
-        with job.workspace(self._scratch) as space:
-            market = job.read(space)
-            window_set = job.window_set(space, market, labels=False, fit=False)
-            self._check(market, window_set)
-            self.report = checks.report(job, market, window_set)
-            if len(lengths := {self._bar_seconds, self.report["bar_seconds"]} - {None}) > 1:
-                job.warnings.append(
-                    f"the run was trained on bars of {duration(self._bar_seconds)}, and these are "
-                    f"of {duration(*lengths - {self._bar_seconds})}; check the source"
-                )
-            scores = space.scratch(np.float32)
-            release_free_memory()  # the scan's, before the model wants its own
-            for piece in score(self._batches(self._chunks(space, market, window_set), batch_size)):
-                scores.append(piece)
-            order, kept = TimeOrder(market, window_set, _WINDOWS_A_PIECE), scores.mapped()
-            for stretch in map(order.stretch, order.spans):
-                times = market.columns.clock.local(window_set.windows["time"][stretch.places])
-                if self._daily:
-                    times = market.bars.days.of_local(times) * DAY
-                yield times, order.instruments, stretch.instruments, kept[stretch.places]
+        """Pass all windows through `score`, and yield the scores in parts, in a store's order.
 
-    def _check(self, market: MarketData, window_set: WindowSet) -> None:
-        if not len(window_set.windows):
-            lookback = self._job.settings.window.fewest_bars
-            reasons = [
-                f"{n:,} for {why.replace('_', ' ')}" for why, n in window_set.left_out.items() if n
-            ]
+        A part has the dates, all instrument names, each score's index into them, and the scores.
+        """
+        with temporary_workspace(self._plan, self._scratch) as workspace:
+            market = read_bars(self._plan, workspace)
+            windows = find_windows(self._plan, workspace, market, labels=False)
+            self._check(market, windows)
+            file = workspace.scratch(np.float32)
+            release_free_memory()  # what the scan freed, before the model allocates its own
+            for part in score(self._batches(self._rows(workspace, market, windows), batch_size)):
+                file.append(part)
+            order = TimeOrder(windows, market.bars.instruments, _WINDOWS_AT_ONCE)
+            scores = file.mapped()
+            for _, positions, instruments in map(order.windows_in, order.spans):
+                times = market.columns.clock.local(windows.times_at(positions))
+                dates = market.bars.days.of_local(times) * DAY if self._daily else times
+                yield dates, order.instruments, instruments, scores[positions]
+
+    def _check(self, market: MarketData, windows: WindowSet) -> None:
+        if not len(windows):
+            left_out = windows.left_out.items()
+            reasons = [f"{n:,} for {reason.replace('_', ' ')}" for reason, n in left_out if n]
             raise InputError(
                 f"no window to score (decisions left out: {listed(reasons)}); the run needs "
-                f"{counted(lookback, 'bar')} of an instrument up to a decision, so add earlier "
-                "bars, and check --start and --end"
+                f"{counted(market.window.fewest_bars, 'bar')} of an instrument up to a decision, "
+                "so add earlier bars, and check --start and --end"
             )
-        checks.check_windows(self._job, market, window_set, needs_fit=False)
+        check_windows(self._plan, market, windows, needs_fit=False)
+        self.report = describe_build(self._plan, market, windows)
+        trained, found = self._bar_seconds, self.report["bar_seconds"]
+        if trained and found and trained != found:
+            self.warnings.append(
+                f"the run was trained on bars of {duration(trained)}, and these are "
+                f"of {duration(found)}; check the source"
+            )
 
-    def _chunks(
-        self, space: Workspace, market: MarketData, window_set: WindowSet
-    ) -> Iterator[tuple[Floats32, NDArray[np.void]]]:
-        """Rows, and the windows that are decided in them, with starts that count from the first."""
-        window, clipped = self._job.settings.window, 0
-        rows = np.empty((0, len(self._stats.mean)), ROW_TYPE)
-        results = space.run(
-            "score",
-            partial(chunk_rows, market, window, window_set, stats=self._stats),
-            window_set.chunks,
-            lambda placed: placed.chunk.rows,
-        )
-        for placed, (own, count) in zip(window_set.chunks, results, strict=True):
-            space.release(partial(market.bars.spill.discard_before, placed.chunk.instruments[-1]))
-            tail = rows[-window.lookback :]  # where an instrument is cut, windows begin in it
-            rows, clipped = np.concatenate([tail, own]), clipped + count
-            if len(windows := window_set.windows[placed.windows].copy()):
-                windows["start"] -= placed.first_row - len(tail)
-                yield rows, windows
-        checks.note_clipped(self._job, clipped)
+    def _rows(
+        self, workspace: Workspace, market: MarketData, windows: WindowSet
+    ) -> Iterator[_RowsAndRecords]:
+        """Yield each chunk's rows, and its windows with starts that count from the first row."""
+        rows, overflows = np.empty((0, len(self._stats.mean)), ROW_TYPE), 0
+        work = partial(normalised_rows, market, windows, self._stats)
+        results = workspace.run("score", work, windows.chunks, lambda placed: placed.chunk.rows)
+        for placed, (new_rows, count) in zip(windows.chunks, results, strict=True):
+            workspace.release(partial(market.bars.release_before, placed.chunk.instruments[-1]))
+            earlier = rows[-market.window.lookback :]  # windows may begin in the previous chunk
+            rows, overflows = np.concatenate([earlier, new_rows]), overflows + count
+            if len(records := windows.records[placed.records].copy()):
+                records["start"] -= placed.first_row - len(earlier)
+                yield rows, records
+        warn_of_overflows(workspace, overflows)
 
-    def _batches(self, chunks: Iterator[tuple[Floats32, NDArray[np.void]]], size: int) -> Batches:
-        """Full across chunks, so that not even the rounding depends on how those were cut."""
-        window = self._job.settings.window
-        parts: list[tuple[Floats32, NDArray[np.void]]] = []
+    def _batches(self, chunks: Iterator[_RowsAndRecords], size: int) -> Batches:
+        """Fill batches across chunks, so that not even a score's rounding depends on the chunks."""
+        window, parts, room = self._plan.settings.window, list[_RowsAndRecords](), size
 
-        def joined() -> tuple[Floats32, Mask | None]:
-            x, records = (np.concatenate(own) for own in zip(*parts, strict=True))
+        def batch() -> tuple[Floats32, Mask | None]:
+            x, records = map(np.concatenate, zip(*parts, strict=True))
             parts.clear()
             return x, real_bars(records["bars"], window.lookback) if window.padded else None
 
-        room = size
-        for rows, windows in chunks:
+        for rows, records in chunks:
             by_start = windows_by_start(rows, window.lookback)
-            while len(own := windows[:room]):
-                parts.append((by_start[own["start"]], own))
-                windows, room = windows[room:], room - len(own) or size
+            while len(taken := records[:room]):
+                parts.append((by_start[taken["start"]], taken))
+                records, room = records[room:], room - len(taken) or size
                 if room == size:
-                    yield joined()
+                    yield batch()
         if parts:
-            yield joined()
+            yield batch()

@@ -1,75 +1,83 @@
-"""Building a store's windows and statistics again, from bars that are cut off."""
+"""Build a store's windows and statistics again from truncated bars."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from barstore.errors import InputError, NoWindowError
-from barstore.pipeline.builder import checks
-from barstore.pipeline.builder.build import write_store
-from barstore.pipeline.builder.plan import BuildPlan, prepared
-from barstore.pipeline.builder.stored_settings import needed_by, replay_store
-from barstore.pipeline.execution.workspace import Workspace, workspace
+from barstore.pipeline.builder.build import run_build
+from barstore.pipeline.builder.checks import check_windows
+from barstore.pipeline.builder.plan import BuildPlan, plan_build
+from barstore.pipeline.builder.resume import temporary_workspace
+from barstore.pipeline.builder.stages import find_windows, read_bars
+from barstore.pipeline.builder.stored_settings import (
+    features_needed_by,
+    replay_store,
+    stored_interval,
+)
+from barstore.pipeline.execution.workspace import Workspace
+from barstore.pipeline.settings.keywords import BuildOptions
 from barstore.pipeline.sources.open_sources import Source
-from barstore.pipeline.windows.fit_stats import fit
+from barstore.pipeline.windows.fit_stats import fit_stats
 from barstore.store.format.manifest import TAIL, Stats
 from barstore.store.reader import Store
-from barstore.store.tail import BarInterval, Tail
+from barstore.store.tail import Tail
 
 _NO_SPLITS = {"valid_from": None, "test_from": None, "embargo": 0, "labels": None}
 
 
 class Rebuilder:
+    """Runs the build's stages with a store's settings, on its bars up to a given local time."""
+
     def __init__(
         self, store: Store, source: Source, given: Mapping[str, Any], scratch: Path | None
     ) -> None:
-        self.store, self._scratch = store, scratch
-        self._given = {name: own for name, own in given.items() if name != "labels"}
+        self.store, self._scratch = store, scratch or Path(tempfile.gettempdir())
+        self._given = {name: value for name, value in given.items() if name != "labels"}
         self._source = _sources_of(store) if source is None else source
-        memory = Tail.read(store).memory if TAIL in store.manifest.files else None
-        self._interval = BarInterval(memory.step, memory.closed) if memory and memory.step else None
-        refitted = "refitted_from" in store.manifest.report
-        self.tolerance = 2e-4 if refitted else 1e-6
-        """In deviations. A refit rounds its values a second time."""
+        has_tail = TAIL in store.manifest.files
+        self._interval = stored_interval(Tail.read(store).memory) if has_tail else None
+        self.tolerance = 2e-4 if "refitted_from" in store.manifest.report else 1e-6
+        """In standard deviations. It is wider after a refit, which rounds values a second time."""
 
     @contextmanager
-    def rebuilt(self, until: int | None, **changes: Any) -> Iterator[Store | None]:
-        """With the store's statistics. None if the bars up to that local time make no window."""
+    def rebuilt(self, until: int | None, **changes: Unpack[BuildOptions]) -> Iterator[Store | None]:
+        """Give a temporary store with the same statistics, or None if the bars make no window."""
         with tempfile.TemporaryDirectory(".partial", ".audit.", self._scratch) as folder:
             try:
-                with self._job(until, changes) as (job, space):
-                    write_store(job, space, Path(folder))
+                with self._planned(until, dict(changes)) as (plan, workspace):
+                    run_build(plan, workspace, Path(folder))
             except NoWindowError:
                 yield None
             else:
                 yield Store(folder)
 
     def stats(self, until: int) -> Stats:
-        with self._job(until, {"stats_from": None}) as (job, space):
-            market = job.read(space)
-            window_set = job.window_set(space, market, labels=False, fit=True)
-            checks.check_windows(job, market, window_set, needs_fit=False)
-            return fit(space, market, job.settings.window, window_set, [])
+        """Fit the statistics again, on the bars up to `until`."""
+        with self._planned(until, {"stats_from": None}) as (plan, workspace):
+            market = read_bars(plan, workspace)
+            windows = find_windows(plan, workspace, market, labels=False, fit=True)
+            check_windows(plan, market, windows, needs_fit=False)
+            return fit_stats(workspace, market, windows)
 
     @contextmanager
-    def _job(
+    def _planned(
         self, until: int | None, changes: dict[str, Any]
     ) -> Iterator[tuple[BuildPlan, Workspace]]:
-        settings, replayed = replay_store(self.store, self._given, **_NO_SPLITS | changes)
-        scratch = self._scratch or Path(tempfile.gettempdir())
+        settings, kept = replay_store(self.store, self._given, _NO_SPLITS | changes)
         with (
-            needed_by("store", settings),
-            prepared(self._source, settings, scratch, replayed=replayed, until=until) as job,
-            workspace(scratch, job.budget) as space,
+            features_needed_by("store", settings),
+            plan_build(self._source, settings, self._scratch, replayed=kept, until=until) as plan,
+            temporary_workspace(plan, self._scratch) as workspace,
         ):
-            job.interval = self._interval
-            yield job, space
+            yield replace(plan, interval=self._interval), workspace
 
 
 def _sources_of(store: Store) -> list[str]:
-    files = [own["path"] for own in store.manifest.sources if own.get("bytes") is not None]
+    files = [source["path"] for source in store.manifest.sources if source.get("bytes") is not None]
     if len(files) < len(store.manifest.sources):
         raise InputError(
             f"{store.path} was built from bars in memory; give them to the audit as its source"

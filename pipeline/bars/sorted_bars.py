@@ -1,209 +1,115 @@
-"""Each instrument's bars in time order, once each: a list of positions in the spill."""
+"""The interface through which all later stages read bars, wherever the bars are kept."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.errors import InputError
-from barstore.pipeline.bars.spill.reader import Spill, SpillRows
-from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.sources.scan.column_map import Columns
-from barstore.pipeline.sources.scan.scanner import Scanner
-from barstore.store.base.sorted_arrays import (
-    group_starts,
-    groups,
-    key_order,
-    offsets_of,
-    ranges,
-    search,
-    time_slices,
-)
-from barstore.store.base.units import DAY, SECOND, Ints
-from barstore.store.time.trading_days import DayRule, TradingDays
+from barstore.store.base.sorted_arrays import TimesAt, group_starts, offsets_of, ranges, search
+from barstore.store.base.units import DAY, SECOND, Floats, Ints
+from barstore.store.time.trading_days import TradingDays
 
-_SAMPLE = 256
+_SAMPLE_SIZE = 256  # instruments, and bars of each
+
+
+class BarRows(Protocol):
+    """Some bars. Each method returns a new array, which the caller may change."""
+
+    def times(self) -> Ints:
+        """Return each bar's time in microseconds."""
+
+    def hashes(self) -> NDArray[np.uint32]:
+        """Return each bar's hash. The bars must have been read with hashes."""
+
+    def column(self, column: int) -> Floats:
+        """Return the values of one column, with NaN where a value is missing."""
+
+    def columns(self, columns: Sequence[int]) -> Floats:
+        """Return the values of several columns, in the shape (columns, bars)."""
+
+    def subset(self, rows: Ints) -> "BarRows":
+        """Return the bars at these positions."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Bars:
-    """Instrument i has the bars `first[i] : first[i] + counts[i]`."""
+class SortedBars(ABC):
+    """Each instrument's bars in time order, without duplicates.
 
-    spill: Spill
-    positions: NDArray[np.integer]
+    Bars are addressed by number: instrument i has the bars `first[i] : first[i] + counts[i]`.
+    An implementation provides `take` and `release_before`.
+    """
+
+    instruments: list[str]  # sorted by name
     first: Ints
     counts: Ints
     days: TradingDays
-    day_codes: set[int]  # that those were settled from
-    dates: set[int]  # calendar days, where nights make them differ from the marks
+    day_codes: set[int]  # from which `days` was computed
+    dates: set[int]  # calendar days with a bar; filled only for markets with night sessions
     equal_duplicates: int
     overruled_duplicates: int
 
-    @property
-    def instruments(self) -> list[str]:
-        return self.spill.instruments
+    @abstractmethod
+    def take(self, bars: Ints) -> BarRows:
+        """Return the bars with these numbers."""
+
+    @abstractmethod
+    def release_before(self, instrument: int | None) -> None:
+        """Free the storage of all earlier instruments, or with None of all instruments."""
 
     @property
     def calendar(self) -> Ints:
+        """The trading days that have a bar."""
         return self.days.calendar
 
-    def take(self, bars: Ints) -> SpillRows:
-        return self.spill.take(self.positions.take(bars))
+    @property
+    def stops(self) -> Ints:
+        """For each instrument, the number that follows its last bar."""
+        return self.first + self.counts
+
+    @property
+    def rows_read(self) -> int:
+        """The number of rows before duplicates were removed."""
+        return int(self.counts.sum()) + self.equal_duplicates + self.overruled_duplicates
 
     def times(self, bars: Ints) -> Ints:
+        """Return the times of the bars with these numbers."""
         return self.take(bars).times()
 
-    def times_of_day(self, most: int) -> Ints:
-        """Of all bars, or of a sample of this many."""
+    def first_from(self, time: Ints | int, times_at: TimesAt | None = None) -> Ints:
+        """Return each instrument's first bar at or after `time`, or its stop if there is none."""
+        return search(times_at or self.times, self.first, self.stops, time)
+
+    def times_of_day(self, max_bars: int) -> Ints:
+        """Return the local times of day of all bars, or of a random sample of `max_bars`."""
         offsets = offsets_of(self.counts)
-        chosen = np.arange(min(offsets[-1], most))
-        if offsets[-1] > most:
-            chosen = np.sort(np.random.default_rng(0).integers(offsets[-1], size=most))
+        chosen = np.arange(min(offsets[-1], max_bars))
+        if offsets[-1] > max_bars:
+            chosen = np.sort(np.random.default_rng(0).integers(offsets[-1], size=max_bars))
         owner = offsets.searchsorted(chosen, "right") - 1
         return self.days.clock.local(self.times(self.first[owner] + chosen - offsets[owner])) % DAY
 
     def steps(self) -> Ints:
-        """Between bars, among the first few of a spread of instruments. Sorted."""
-        chosen = np.arange(0, len(self.counts), len(self.counts) // _SAMPLE + 1)
-        earlier = ranges(self.first[chosen], np.minimum(self.counts[chosen] - 1, _SAMPLE))
+        """Return the sorted times between the first consecutive bars of sampled instruments."""
+        chosen = np.arange(0, len(self.counts), len(self.counts) // _SAMPLE_SIZE + 1)
+        earlier = ranges(self.first[chosen], np.minimum(self.counts[chosen] - 1, _SAMPLE_SIZE))
         return np.sort(self.times(earlier + 1) - self.times(earlier))
 
-    def bar_seconds(self) -> float | None:
-        """The commonest of the steps; among sparse bars, the shortest that is at all common."""
+    def bar_length(self) -> int:
+        """Estimate the bar length in microseconds, or return 0 if no instrument has two bars.
+
+        It is the most common step between bars. Where trading is so thin that no step is
+        typical, it is the shortest one that makes up 3% of the steps.
+        """
         if not len(steps := self.steps()):
-            return None
+            return 0
         starts = group_starts(steps)
-        shares = np.diff(starts, append=len(steps)) / len(steps)
-        sparse = 0.03 <= shares.max() < 0.4
-        return int(steps[starts[(shares >= 0.03 if sparse else shares).argmax()]]) / SECOND
+        fractions = np.diff(starts, append=len(steps)) / len(steps)
+        sparse = 0.03 <= fractions.max() < 0.4
+        return int(steps[starts[(fractions >= 0.03 if sparse else fractions).argmax()]])
 
-
-@dataclass
-class _Sorted:
-    counts: Ints
-    day_codes: set[int] = field(default_factory=set)
-    dates: set[int] = field(default_factory=set)
-    overruled: int = 0
-
-
-class BarSorter:
-    def __init__(
-        self,
-        space: Workspace,
-        spill: Spill,
-        columns: Columns,
-        rule: DayRule,
-        duplicates: str,
-        scanner: Scanner | None,
-    ) -> None:
-        self._space, self._spill, self._columns = space, spill, columns
-        self._rule, self._duplicates, self._scanner = rule, duplicates, scanner
-        self._offsets = offsets_of(spill.row_counts)
-        self._positions = space.scratch(np.uint32 if self._offsets[-1] < 1 << 32 else np.int64)
-        self._positions.reserve(int(self._offsets[-1]))
-
-    def sort(self) -> Bars:
-        offsets = self._offsets
-        tasks = list(groups(self._spill.row_counts, self._space.budget.chunk_rows))
-        first, counts = np.zeros((2, len(offsets) - 1), np.int64)
-        day_codes, dates = set[int](), set[int]()
-        overruled = 0
-        results = self._space.run(
-            "sort", self._sort, tasks, lambda own: int(offsets[own.stop] - offsets[own.start])
-        )
-        for own, result in zip(tasks, results, strict=True):
-            counts[own.start : own.stop] = result.counts
-            first[own.start : own.stop] = offsets[own.start] + offsets_of(result.counts)[:-1]
-            day_codes |= result.day_codes
-            dates |= result.dates
-            overruled += result.overruled
-        return Bars(
-            spill=self._spill,
-            positions=self._positions.mapped(),
-            first=first,
-            counts=counts,
-            days=self._rule.trading_days(day_codes, self._columns.clock),
-            day_codes=day_codes,
-            dates=dates,
-            equal_duplicates=int(offsets[-1] - counts.sum()) - overruled,
-            overruled_duplicates=overruled,
-        )
-
-    def _sort(self, instruments: range) -> _Sorted:
-        result = _Sorted(np.zeros(len(instruments), np.int64))
-        for positions, counts in self._slices(instruments):
-            times = self._spill.times(positions)
-            rises = times[1:] > times[:-1]
-            rises[np.cumsum(counts)[:-1] - 1] = True
-            if not rises.all():
-                owner = np.repeat(np.arange(len(counts)), counts)
-                order = key_order(owner, times)
-                positions, times = positions[order], times[order]
-                keep, overruled = self._settle(owner + instruments.start, times, positions)
-                positions, counts = positions[keep], np.bincount(owner[keep])
-                result.overruled += overruled
-            result.day_codes.update(self._rule.day_codes(local := self._columns.clock.local(times)))
-            if self._rule.has_nights:
-                result.dates.update((local // DAY)[group_starts(local // DAY)].tolist())
-            self._positions.put(self._offsets[instruments.start] + result.counts.sum(), positions)
-            result.counts += counts
-        return result
-
-    def _slices(self, instruments: range) -> Iterator[tuple[Ints, Ints]]:
-        """Positions, and their count per instrument. One that is too long is cut by time."""
-        starts, rows = self._spill.fragments(instruments)
-        times_at, budget = self._spill.times, self._space.budget
-        if rows.sum() <= budget.whole_rows:
-            yield ranges(starts, rows), self._spill.row_counts[instruments.start : instruments.stop]
-            return
-        ends = starts + rows
-        if (times_at(starts[1:]) > times_at(ends[:-1] - 1)).all():  # the usual case: no overlap
-            for own in groups(rows, budget.chunk_rows):
-                positions = ranges(starts[own.start : own.stop], rows[own.start : own.stop])
-                yield positions, np.array([len(positions)])
-            return
-        for _, until in time_slices(times_at, starts, rows, budget.chunk_rows):
-            stops = search(times_at, starts, ends, until)
-            if len(positions := ranges(starts, stops - starts)):
-                yield positions, np.array([len(positions)])
-            starts = stops
-
-    def _settle(self, owner: Ints, times: Ints, positions: Ints) -> tuple[NDArray[np.bool_], int]:
-        """Which of these sorted rows to keep, and how many of the others differ from theirs."""
-        repeats = (times[1:] == times[:-1]) & (owner[1:] == owner[:-1])
-        keep = np.ones(len(times), np.bool_)
-        keep[slice(None, -1) if self._duplicates == "last" else slice(1, None)] = ~repeats
-        losers, kept = np.flatnonzero(~keep), np.flatnonzero(keep)
-        winners = kept[np.searchsorted(kept, losers) - (self._duplicates != "last")]
-        lost, won = self._spill.take(positions[losers]), self._spill.take(positions[winners])
-        differs = np.zeros(len(losers), np.bool_)
-        for column, name in enumerate(self._columns.values):
-            ours, theirs = won.column(column), lost.column(column)
-            differs |= (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-            if self._duplicates == "error" and differs.any():
-                at = int(differs.argmax())
-                raise self._conflict(
-                    self._spill.instruments[owner[losers[at]]],
-                    int(times[losers[at]]),
-                    positions[[winners[at], losers[at]]],
-                    f"{name} {ours[at]} and {theirs[at]}",
-                )
-        return keep, int(differs.sum())
-
-    def _conflict(self, instrument: str, time: int, positions: Ints, values: str) -> InputError:
-        clock = self._columns.clock
-        day = int(clock.local(np.array([time]))[0] // DAY)
-        paths = {
-            name: None
-            for piece in map(self._spill.piece_at, positions.tolist())
-            if piece and self._scanner
-            for name in self._scanner.tables_holding(piece, instrument, time, day)
-        }
-        return InputError(
-            f"{instrument} has conflicting duplicates at {clock.text(time)} ({values}) in "
-            f"{' and '.join(paths) or 'market time'}; choose one with --duplicates first or "
-            "--duplicates last, or "
-            f"check that the time ({self._columns.time}) and the instrument "
-            f"({self._columns.instrument}) are taken from the right place"
-        )
+    def bar_seconds(self) -> float | None:
+        """Return `bar_length` in seconds, or None if it is unknown."""
+        return self.bar_length() / SECOND or None

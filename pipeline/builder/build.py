@@ -1,84 +1,53 @@
-"""barstore.build: sources to a store."""
+"""`barstore.build`: run all stages, from the sources to a published store."""
 
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 from barstore.atomic_write import nearest_folder, sync, writing
-from barstore.errors import BarstoreWarning
 from barstore.options import StrPath, parsed, path
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.dry_run import estimate
-from barstore.pipeline.builder.plan import BuildPlan, prepared
-from barstore.pipeline.builder.resume import attempt_at, check_destination
+from barstore.pipeline.builder.plan import BuildPlan, plan_build
+from barstore.pipeline.builder.report import Report, describe_build, describe_sources
+from barstore.pipeline.builder.resume import check_destination, resumable_workspace
+from barstore.pipeline.builder.stages import find_windows, read_bars
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import StoredInstruments, record
-from barstore.pipeline.output.new_manifest import manifest_of
-from barstore.pipeline.output.write_store import (
-    data_checksums,
-    index_pieces,
-    reserve_rows,
-    write_index,
-    write_rows,
-)
-from barstore.pipeline.output.write_tail import keep_tail
+from barstore.pipeline.output import write_store
+from barstore.pipeline.output.write_index import index_of
+from barstore.pipeline.output.write_rows import data_checksums, write_rows
 from barstore.pipeline.settings.build_options import BuildSettings
+from barstore.pipeline.settings.keywords import BuildOptions
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
-from barstore.pipeline.windows.find_windows import WindowSet
-from barstore.pipeline.windows.fit_stats import fit
+from barstore.pipeline.windows.fit_stats import fit_stats
 from barstore.pipeline.windows.time_order import TimeOrder
+from barstore.pipeline.windows.window_set import WindowSet
 from barstore.staging import check_free_space, staging_folder
 from barstore.store.base.flat_files import checksums
-from barstore.store.base.units import SECOND
-from barstore.store.format.index import entry_bytes
-from barstore.store.format.manifest import (
-    DATA,
-    HASH_DAYS,
-    HASHES,
-    INDEX,
-    ROW_TYPE,
-    STORE,
-    TAIL,
-    Manifest,
-    Stats,
-)
+from barstore.store.format.manifest import DATA, STORE, Manifest, Stats
 from barstore.store.reader import Store
 from barstore.store.stats.refit_stats import fitted_until
-from barstore.store.tail import BarInterval
 
-_SMALLER_FILES = (INDEX, TAIL, HASHES, HASH_DAYS)
+
+class BuildKeywords(BuildOptions, total=False):
+    """The options of a build, and the keywords of `build` that are not recorded in the store."""
+
+    config: StrPath | None
+    overwrite: bool
+    client: Any
 
 
 @overload
 def build(
-    source: Source,
-    out: StrPath,
-    *,
-    config: StrPath | None = None,
-    overwrite: bool = False,
-    client: Any = None,
-    dry_run: Literal[False] = False,
-    **settings: Any,
+    source: Source, out: StrPath, *, dry_run: Literal[False] = ..., **options: Unpack[BuildKeywords]
 ) -> Store: ...
-
-
 @overload
 def build(
-    source: Source,
-    out: StrPath,
-    *,
-    config: StrPath | None = None,
-    overwrite: bool = False,
-    client: Any = None,
-    dry_run: Literal[True],
-    **settings: Any,
+    source: Source, out: StrPath, *, dry_run: Literal[True], **options: Unpack[BuildKeywords]
 ) -> dict[str, Any]: ...
-
-
 def build(
     source: Source,
     out: StrPath,
@@ -87,9 +56,9 @@ def build(
     overwrite: bool = False,
     client: Any = None,
     dry_run: bool = False,
-    **settings: Any,
+    **options: Unpack[BuildOptions],
 ) -> Store | dict[str, Any]:
-    """Build a store in the new folder `out` and open it.
+    """Build a store in the new folder `out`, and open it.
 
     `source` is a file, a folder or a glob; a pandas or polars frame; an Arrow table, dataset or
     stream; a list of those; or a dict of frames by instrument.
@@ -99,127 +68,89 @@ def build(
     built, and the result is a dict of what the build would make and need. `client` is a Dask
     client, whose workers then do the work.
     """
-    chosen = BuildSettings.of(settings | ({"scheduler": client} if client else {}), config)
+    settings = BuildSettings.of({**options, **({"scheduler": client} if client else {})}, config)
     target: Path = parsed("--out", out, path)
     result: Store | dict[str, Any]
     if dry_run:
         with writing(target):
             STORE.check_destination(target, overwrite=overwrite)
-            with prepared(source, chosen, folder := nearest_folder(target)) as job:
-                result = estimate(job, folder)
+            with plan_build(source, settings, folder := nearest_folder(target)) as plan:
+                result = estimate(plan, folder)
     else:
         with staging_folder(target) as staging:
             check_destination(staging, target, overwrite=overwrite)
-            with prepared(source, chosen, staging.folder) as job, attempt_at(job, staging) as space:
-                manifest = write_store(job, space, staging.result)
-            check_unchanged(job.tables)
+            with (
+                plan_build(source, settings, staging.folder) as plan,
+                resumable_workspace(plan, staging) as workspace,
+            ):
+                manifest = run_build(plan, workspace, staging.result)
+            check_unchanged(plan.sources.tables)
             check_destination(staging, target, overwrite=overwrite)
             staging.publish(manifest.fingerprint, manifest.files)
             result = Store(target)
-    for warning in job.warnings:
-        warnings.warn(warning, BarstoreWarning, stacklevel=2)
+    plan.diagnostics.issue_warnings()
     return result
 
 
-def write_store(job: BuildPlan, space: Workspace, folder: Path) -> Manifest:
-    market, stored_instruments, interval = job.step(space, lambda: _read(job, space, folder))
-    window, stats_source = job.settings.window, job.stats_source
-    window_set = space.step(
-        lambda: job.window_set(space, market, labels=True, fit=stats_source is None)
-    )
+class _Indexed(NamedTuple):
+    stats: Stats
+    report: Report
 
-    def all_but_rows() -> tuple[Stats, dict[str, Any]]:
-        checks.check_windows(job, market, window_set, needs_fit=stats_source is None)
-        checks.check_labels(job, market, window_set)
-        stats = (
-            fit(space, market, window, window_set, job.warnings)
-            if stats_source is None
-            else stats_source.stats
-        )
-        quality = checks.check_quality(job, space, market, job.first_day)
-        total, width = len(window_set.windows), len(stats.mean)
-        if not (folder / DATA).exists():
-            needed = window_set.rows * width * ROW_TYPE.itemsize + total * entry_bytes(
-                window.layout
-            )
-            check_free_space(folder, needed, "the store")
-        reserve_rows(folder / DATA, window_set.rows, width)
-        order = TimeOrder(market, window_set, space.budget.chunk_rows)
-        pieces = index_pieces(market, window_set, order, window.layout)
-        report = checks.report(job, market, window_set) | write_index(
-            space,
-            folder / INDEX,
-            pieces,
-            order.instruments,
-            window,
-            total=total,
-            with_exit=window_set.with_exit,
-        )
-        keep_tail(
-            space, folder / TAIL, market, window, window_set, stored_instruments, interval, total
-        )
-        report |= {"quality": quality, "fitted_until": _fitted_until(job, market, window_set)}
-        space.require(*folder.iterdir())
-        space.release(window_set.window_file.discard)
-        return stats, report
 
-    stats, report = job.step(space, all_but_rows)
-    space.require(*(folder / name for name in (DATA, *_SMALLER_FILES)))
+def run_build(plan: BuildPlan, workspace: Workspace, folder: Path) -> Manifest:
+    """Run the stages in order, and write a complete store into `folder`."""
+    step, fit, small_files = workspace.step, plan.stats_source is None, write_store.SMALL_FILES
+    market = step("read_bars", lambda: _read_bars(plan, workspace, folder))
+    windows = step("find_windows", lambda: find_windows(plan, workspace, market, fit=fit))
+    stats, report = step("write_index", lambda: _index(plan, workspace, folder, market, windows))
+    write_store.require_files(workspace, folder)
     with ThreadPoolExecutor(1) as background:
-        entries = background.map(checksums, [folder / name for name in _SMALLER_FILES])
-        syncs = background.map(sync, [folder / name for name in _SMALLER_FILES])
-        clipped = write_rows(space, folder / DATA, market, window, window_set, stats)
+        entries = background.map(checksums, [folder / name for name in small_files])
+        syncs = background.map(sync, [folder / name for name in small_files])
+        overflows = write_rows(workspace, folder / DATA, market, windows, stats)
         syncs = chain(syncs, background.map(sync, [folder / DATA]))
-        checks.note_clipped(job, clipped)
-        checks.note_empty_splits(report["splits"], job.settings.split, job.warnings)
-        report |= {
-            "missing_cells": {
-                name: window_set.missing_cells[name] for name in window.features or ()
-            },
-            "clipped_cells": clipped,
-            "warnings": job.warnings,
-        }
-        manifest = manifest_of(
-            job.settings.to_json(),
-            stats,
-            {DATA: data_checksums(space, folder / DATA)}
-            | dict(zip(_SMALLER_FILES, entries, strict=True)),
-            windows=len(window_set.windows),
-            rows=window_set.rows,
-            report=report,
-            sources=checks.sources(job, market),
+        warnings = plan.diagnostics.warnings
+        warnings += checks.empty_split_warnings(report["splits"], plan.settings.split)
+        missing = {name: windows.missing_cells[name] for name in market.window.features or ()}
+        report |= {"missing_cells": missing, "clipped_cells": overflows, "warnings": warnings}
+        files = {DATA: data_checksums(workspace, folder / DATA)}
+        files |= zip(small_files, entries, strict=True)
+        settings, sources = market.settings.to_json(), describe_sources(plan, market)
+        manifest = write_store.write_manifest(
+            folder, settings, stats, files, len(windows), report, sources
         )
-        manifest.write(folder)
-        # Freeing gigabytes of scratch takes a while, and can happen as the disk catches up.
-        if space.executor is space.threads:
-            market.bars.spill.discard_before(None)
+        if workspace.is_local:  # freeing gigabytes takes a while, so do it as the disk catches up
+            market.bars.release_before(None)
         list(syncs)
     return manifest
 
 
-def _read(
-    job: BuildPlan, space: Workspace, folder: Path
-) -> tuple[MarketData, StoredInstruments, BarInterval]:
-    read = job.settings.read
-    if not (read.start or read.end or read.instruments or any(space.folder.iterdir())):
-        rows = sum(own.table.rows for own in job.columns.tables if own.table.counted)
-        check_free_space(folder, rows * (16 + 2 * len(job.columns.values)), "reading the bars")
-    market = job.scan(space, hashed=True)
-    plan = job.plan(market)
-    counts = plan.selected_counts() if plan else market.bars.counts
-    stored_instruments = record(space, folder, StoredInstruments({}), market.bars, counts)
-    interval = (
-        plan.interval
-        if plan
-        else BarInterval(round((market.bars.bar_seconds() or 0) * SECOND), False)
+def _read_bars(plan: BuildPlan, workspace: Workspace, folder: Path) -> MarketData:
+    """Read the bars, after checking for free space if the size of the spill is known."""
+    read = plan.settings.read
+    if not (read.start or read.end or read.instruments or any(workspace.folder.iterdir())):
+        rows = sum(mapped.table.rows for mapped in plan.columns.tables if mapped.table.counted)
+        check_free_space(folder, rows * (16 + 2 * len(plan.columns.values)), "reading the bars")
+    return read_bars(plan, workspace, hashes_in=folder)
+
+
+def _index(
+    plan: BuildPlan, workspace: Workspace, folder: Path, market: MarketData, windows: WindowSet
+) -> _Indexed:
+    """Check the windows, fit the statistics, and write the index and the tail."""
+    source = plan.stats_source
+    checks.check_windows(plan, market, windows, needs_fit=source is None)
+    checks.check_labels(plan, market, windows)
+    stats = source.stats if source else fit_stats(workspace, market, windows)
+    quality = checks.check_quality(workspace, market)
+    if not (folder / DATA).exists():
+        check_free_space(folder, write_store.data_and_index_bytes(market, windows), "the store")
+    order = TimeOrder(windows, market.bars.instruments, workspace.budget.chunk_rows)
+    index, report = index_of(market, windows, order, 0), describe_build(plan, market, windows)
+    report |= write_store.write_index_and_tail(workspace, folder, market, windows, index)
+    last_fitted = min(
+        [market.bars.times(market.bars.stops - 1).max(), *(market.splitter().starts - 1)]
     )
-    return job.finish(space, market, plan), stored_instruments, interval
-
-
-def _fitted_until(job: BuildPlan, market: MarketData, window_set: WindowSet) -> str | None:
-    """A local time after which no bar had a part in the statistics."""
-    if job.stats_source is not None:
-        return fitted_until(job.stats_source)
-    bars = market.bars
-    last = min([bars.times(bars.first + bars.counts - 1).max(), *(window_set.splitter.starts - 1)])
-    return market.columns.clock.text(int(last))
+    until = fitted_until(source) if source else market.columns.clock.text(int(last_fitted))
+    workspace.release(windows.record_file.discard)
+    return _Indexed(stats, report | {"quality": quality, "fitted_until": until})

@@ -1,10 +1,9 @@
-"""--dry-run: the build's own first stages, and of large Parquet sources only a few columns."""
+"""--dry-run: run the first stages of a build, and estimate the disk and memory it would need."""
 
 import shutil
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,81 +11,74 @@ from barstore.formatting import size
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.plan import BuildPlan
-from barstore.pipeline.output.bar_hashes import DAY_RECORD
-from barstore.pipeline.sources.scan.column_map import ColumnPositions, Columns
-from barstore.store.base.sorted_arrays import search
-from barstore.store.format.index import entry_bytes
-from barstore.store.format.manifest import ROW_TYPE
+from barstore.pipeline.builder.report import Report, describe_build
+from barstore.pipeline.builder.resume import temporary_workspace
+from barstore.pipeline.builder.stages import find_windows, read_bars
+from barstore.pipeline.output.bar_hashes import DAY_RECORD, HASH_TYPE
+from barstore.pipeline.output.write_store import data_and_index_bytes
+from barstore.pipeline.sources.scan.column_map import ColumnPositions
 
-_FEW_ROWS = 1 << 20
+_SMALL_SOURCE_ROWS = 1 << 20
 
 
-def estimate(job: BuildPlan, folder: Path) -> dict[str, Any]:
-    """What the build would make and need. Exact, unless missing cells drop windows."""
-    with job.workspace(folder) as space:
-        market = job.read(space, _for_labels(job))
-        window_set = job.window_set(space, market, labels=True, fit=False)
-        checks.check_windows(job, market, window_set, needs_fit=job.stats_source is None)
-        checks.check_labels(job, market, window_set)
-        quality = checks.check_quality(job, space, market, job.first_day)
-        report = checks.report(job, market, window_set) | {"quality": quality}
-    features = job.settings.window.features or ()
-    windows, spilled = len(window_set.windows), int(market.bars.spill.row_counts.sum())
-    index_bytes = windows * entry_bytes(job.settings.window.layout)
-    store_bytes = window_set.rows * len(features) * ROW_TYPE.itemsize + index_bytes
-    store_bytes += _for_appending(job, market)
-    # Each cell and time at its widest, and each row's position; packing usually halves this.
-    scratch_bytes = spilled * 8 * (len(job.columns.values) + 3) + window_set.windows.nbytes
-    free_bytes = shutil.disk_usage(folder).free
-    if store_bytes + scratch_bytes > free_bytes:
-        job.warnings.append(f"the build may not fit in the {size(free_bytes)} free in {folder}")
+def estimate(plan: BuildPlan, folder: Path) -> Report:
+    """Return what the build would make and need. It is exact unless missing values drop windows."""
+    reading = _with_label_columns_only(plan)
+    with temporary_workspace(plan, folder) as workspace:
+        market = read_bars(reading, workspace)
+        has_features = set(market.columns.values) >= set(market.window.features or ())
+        windows = find_windows(
+            plan, workspace, market if has_features else market.with_features(())
+        )
+        checks.check_windows(plan, market, windows, needs_fit=plan.stats_source is None)
+        checks.check_labels(plan, market, windows)
+        quality = checks.check_quality(workspace, market)
+        report = describe_build(plan, market, windows) | {"quality": quality}
+    width, warnings = len(plan.columns.values), plan.diagnostics.warnings
+    store_bytes = data_and_index_bytes(market, windows) + _tail_and_hash_bytes(market, width)
+    # Each value and time at its widest, and each row's position; packing usually halves this.
+    scratch_bytes = market.bars.rows_read * 8 * (width + 3) + windows.records.nbytes
+    if store_bytes + scratch_bytes > (free_bytes := shutil.disk_usage(folder).free):
+        warnings.append(f"the build may not fit in the {size(free_bytes)} free in {folder}")
     return {
-        "windows": windows,
-        "rows": window_set.rows,
-        "lookback": job.settings.window.lookback,
-        "features": list(features),
-        "settings": job.settings.to_json(),
+        "windows": len(windows),
+        "rows": windows.rows,
+        "lookback": market.window.lookback,
+        "features": list(market.window.features or ()),
+        "settings": market.settings.to_json(),
         **report,
-        "warnings": job.warnings,
+        "warnings": warnings,
         "store_bytes": store_bytes,
         "scratch_bytes": scratch_bytes,
         "free_bytes": free_bytes,
-        "memory_bytes": job.budget.peak_bytes,
-        "threads": job.budget.threads,
+        "memory_bytes": plan.budget.peak_bytes,
+        "threads": plan.budget.threads,
     }
 
 
-def _for_appending(job: BuildPlan, market: MarketData) -> int:
-    """The bytes of the marks and, at most, of the tail."""
-    bars, window = market.bars, job.settings.window
+def _tail_and_hash_bytes(market: MarketData, width: int) -> int:
+    """Return an upper bound for the files that a store keeps for its next append."""
+    bars, window, dropped = market.bars, market.window, market.drop_counts
     recent = bars.days.begins(int(bars.calendar[-max(window.horizons) - 2 :][0]))
-    stops = bars.first + bars.counts
-    tails = (
-        stops
-        - search(bars.times, bars.first, stops, recent)
-        + window.lookback
-        + len(job.columns.values)
-    )
-    tail = int(np.minimum(tails, bars.counts).sum()) * 8 * (4 + len(job.columns.values))
-    read = (
-        int(bars.counts.sum()) + market.drop_counts["merged"] + market.drop_counts["outside_hours"]
-    )
-    return tail + 4 * read + DAY_RECORD.itemsize * min(read, len(bars.counts) * len(bars.calendar))
+    tail_bars = bars.stops - bars.first_from(recent) + window.lookback + width
+    tail = int(np.minimum(tail_bars, bars.counts).sum()) * 8 * (4 + width)
+    hashed = int(bars.counts.sum()) + dropped["merged"] + dropped["outside_hours"]
+    days = min(hashed, len(bars.counts) * len(bars.calendar))
+    return tail + HASH_TYPE.itemsize * hashed + DAY_RECORD.itemsize * days
 
 
-def _for_labels(job: BuildPlan) -> Columns | None:
-    """None for all columns, where leaving some out would save little."""
-    columns, wanted = job.columns, ("close", *job.settings.window.label_columns)
-    if not columns.all_parquet or columns.factor is not None or columns.total_rows < _FEW_ROWS:
-        return None
+def _with_label_columns_only(plan: BuildPlan) -> BuildPlan:
+    """Leave out the other value columns where that saves time: in large Parquet sources."""
+    columns, wanted = plan.columns, ("close", *plan.settings.window.label_columns)
     kept = [n for n, name in enumerate(columns.values) if name in wanted]
+    is_large = columns.all_parquet and columns.total_rows >= _SMALL_SOURCE_ROWS
+    if not is_large or columns.factor is not None or len(kept) == len(columns.values):
+        return plan
 
     @cache
-    def narrowed(layout: ColumnPositions) -> ColumnPositions:
-        return replace(layout, values=tuple(layout.values[n] for n in kept))
+    def narrowed(positions: ColumnPositions) -> ColumnPositions:
+        return replace(positions, values=tuple(positions.values[n] for n in kept))
 
-    return replace(
-        columns,
-        tables=[replace(own, layout=narrowed(own.layout)) for own in columns.tables],
-        values=tuple(columns.values[n] for n in kept),
-    )
+    tables = [replace(mapped, layout=narrowed(mapped.layout)) for mapped in columns.tables]
+    columns = replace(columns, tables=tables, values=tuple(columns.values[n] for n in kept))
+    return replace(plan, columns=columns, default_features=False)

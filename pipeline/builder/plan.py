@@ -1,201 +1,58 @@
-"""Everything about a build that can be settled, or refused, before a bar is read."""
+"""Plan a build: decide, or reject, everything that can be known before a bar is read."""
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
 
 from barstore.errors import NoWindowError, SettingsError
 from barstore.formatting import counted, listed
 from barstore.options import flag
-from barstore.pipeline.bars import market_time
 from barstore.pipeline.bars.exchange_calendar import Exchange
-from barstore.pipeline.bars.market_data import MarketData, read_market, stop_day
 from barstore.pipeline.execution.dask_client import Cluster, connected
+from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.memory_budget import Budget, plan_budget
-from barstore.pipeline.execution.workspace import Workspace, workspace
+from barstore.pipeline.settings import build_options
 from barstore.pipeline.settings.build_options import BuildSettings, ClusterSpec, WindowSpec
-from barstore.pipeline.sources.change_check import detecting_changes
-from barstore.pipeline.sources.open_sources import Source, open_sources
-from barstore.pipeline.sources.parsing.utc_offsets import Offsets
+from barstore.pipeline.sources.open_sources import Source, Sources, open_sources
 from barstore.pipeline.sources.scan.column_map import Columns, map_columns
 from barstore.pipeline.sources.side_tables.universe import Universe
+from barstore.pipeline.sources.side_tables.values import read_value_table
 from barstore.pipeline.sources.sql.apply_query import query_sources
 from barstore.pipeline.sources.sql.query import check_query, derived_from_history
 from barstore.pipeline.sources.table import Table
-from barstore.pipeline.windows.find_windows import WindowFinder, WindowSet
-from barstore.pipeline.windows.fit_stats import check_features
-from barstore.pipeline.windows.labels import Labeller
 from barstore.store.reader import Store
 from barstore.store.tail import BarInterval
-from barstore.store.time.clock import AS_WRITTEN, day_number, time_of_day
+from barstore.store.time.clock import time_of_day
 from barstore.store.time.trading_days import DayRule
 from barstore.store.value_table import ValueTable
 
-Result = TypeVar("Result")
-
-_OF_STATS = ("features", "log1p", "normalise", "clip")
+_FEATURE_OPTIONS = build_options.options_with_role("feature")
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class BuildPlan:
+    """The inputs of every stage. What a stage detects is in its result, and never in here."""
+
     settings: BuildSettings  # with the features and log1p filled in
-    default_features: bool
-    tables: list[Table]  # the sources, which --sql stands between
-    columns: Columns
+    default_features: bool  # whether the user left the choice of features to barstore
+    sources: Sources  # as given, before --sql
+    columns: Columns  # of the tables to scan, after --sql
     budget: Budget
-    stats_source: Store | None  # of --stats-from
+    cluster: Cluster | None
+    stats_source: Store | None  # from --stats-from
     given_labels: ValueTable | None  # from --labels
+    universe: Universe | None
     exchange: Exchange | None
     rule: DayRule
-    until: int | None  # the last local time of a bar that is read, in an audit
-    interval: BarInterval | None = None  # of the store that the bars are added to, or compared with
-    cluster: Cluster | None
-    inputs: list[str]  # the paths as they were given, but absolute
-    universe: Universe | None
-    notes: list[str]  # what was assumed
-    warnings: list[str]
-
-    def use_features(self, features: tuple[str, ...]) -> None:
-        log1p = tuple(name for name in self.columns.log1p if name in features)
-        window = replace(self.settings.window, features=features, log1p=log1p)
-        self.settings = replace(self.settings, window=window)
-
-    @property
-    def shared(self) -> list[object]:
-        """What every attempt and every worker has its own copy of."""
-        return [*(own.table for own in self.columns.tables), *self.columns.tables]
-
-    def on_cluster(self, space: Workspace) -> AbstractContextManager[None]:
-        """Lets the cluster, if there is one, run the tasks of a workspace with its own folder."""
-        return self.cluster.serving(space, self.shared) if self.cluster else nullcontext()
-
-    @contextmanager
-    def workspace(self, scratch: Path) -> Iterator[Workspace]:
-        """For work that is neither resumed nor kept."""
-        with ExitStack() as stack:
-            if self.cluster:
-                folder = tempfile.TemporaryDirectory(
-                    ".partial", ".scratch.", scratch, ignore_cleanup_errors=True
-                )
-                scratch = Path(stack.enter_context(folder)).absolute()
-            with workspace(scratch, self.budget) as space, self.on_cluster(space):
-                yield space
-
-    def step(self, space: Workspace, compute: Callable[[], Result]) -> Result:
-        """As the workspace's, with what the job learns on the way."""
-        result, self.settings, self.notes[:], self.warnings[:] = space.step(
-            lambda: (compute(), self.settings, list(self.notes), list(self.warnings))
-        )
-        return result
-
-    def read(self, space: Workspace, columns: Columns | None = None) -> MarketData:
-        """The bars in market time: all of their columns, or else these."""
-        market = self.scan(space, columns)
-        return self.finish(space, market, self.plan(market))
-
-    def scan(
-        self,
-        space: Workspace,
-        columns: Columns | None = None,
-        *,
-        hashed: bool = False,
-        offsets: Offsets | None = None,
-    ) -> MarketData:
-        """The bars as the sources have them, but with their nights in true order."""
-        with detecting_changes(self.tables):
-            market = read_market(
-                space,
-                columns or self.columns,
-                self.settings,
-                self.rule,
-                stop_day=stop_day(self.settings, self.until),
-                hashed=hashed,
-                offsets=offsets or Offsets(),
-            )
-        if self.columns.clock.adopted or self.columns.clock.zone == AS_WRITTEN:
-            zone = market.columns.clock.zone
-            self.notes.append(
-                f"days and times follow {zone}, as the timestamps do; --tz sets another zone"
-            )
-        self.notes += market.tally.skipped.sentences("line")
-        if self.exchange:
-            market = market_time.with_schedule(market, self.settings, self.exchange)
-        if market_time.nights_need_moving(market, self.settings.market):
-            market = market_time.with_true_nights(space, market, hashed=hashed)
-            self.notes.append(
-                "night bars carry their trading day's date, and were moved to the eve"
-            )
-            self.settings = replace(
-                self.settings, market=replace(self.settings.market, night_dates="trading")
-            )
-        return market
-
-    def plan(self, market: MarketData) -> market_time.MarketTimePlan | None:
-        """None where the bars' times stay as they are."""
-        spec, trims = (
-            self.settings.market,
-            self.settings.market.day_start and self.settings.read.end,
-        )
-        if not (spec.stamp or spec.resample or self.exchange or trims or self.until is not None):
-            return None
-        plan = market_time.MarketTimePlan(
-            market, self.settings, self.exchange, self.notes, self.interval, self.until
-        )
-        self.settings = replace(self.settings, market=plan.spec)
-        return plan
-
-    def finish(
-        self, space: Workspace, market: MarketData, plan: market_time.MarketTimePlan | None
-    ) -> MarketData:
-        market = plan.apply(space) if plan else market
-        if not market.bars.instruments:
-            if market.drop_counts["outside_hours"]:
-                raise NoWindowError(
-                    f"no bar lies in the hours of --calendar "
-                    f"{self.settings.market.calendar}; check it, and --tz"
-                )
-            raise NoWindowError(
-                f"no bar is of a day up to --end {self.settings.read.end}; widen it"
-            )
-        if self.default_features and market.columns.values == self.columns.values:
-            self._leave_out_empty_columns(market)
-        return market
-
-    def window_set(
-        self, space: Workspace, market: MarketData, *, labels: bool, fit: bool, first_row: int = 0
-    ) -> WindowSet:
-        settings = self.settings
-        if not set(market.columns.values) >= set(settings.window.features or ()):
-            settings = replace(settings, window=replace(settings.window, features=None))
-        labeller = Labeller(market, settings, self.given_labels) if labels else None
-        return WindowFinder(market, settings, labeller, self.universe, fit=fit).window_set(
-            space, first_row
-        )
-
-    def _leave_out_empty_columns(self, market: MarketData) -> None:
-        features = self.columns.features
-        filled = market.bars.spill.row_counts.sum() - market.missing
-        empty = [name for n, name in enumerate(features) if not filled[n]]
-        late = [name for n, name in enumerate(features) if 0 < filled[n] == market.at_the_end(n)]
-        if kept := tuple(name for name in features if name not in empty + late):
-            self.use_features(kept)
-            for words, names in (
-                ("without a single value", empty),
-                ("with a value in the last bar alone", late),
-            ):
-                if names:
-                    self.notes.append(f"columns {words} were left out: {listed(names)}")
-
-    @property
-    def first_day(self) -> int | None:
-        return day_number(start) if (start := self.settings.read.start) else None
+    until: int | None  # in an audit, the last local time of a bar that is read
+    interval: BarInterval | None = None  # of the store that the bars extend or are compared with
+    diagnostics: Diagnostics
 
 
 @contextmanager
-def prepared(
+def plan_build(
     source: Source,
     settings: BuildSettings,
     scratch: Path,
@@ -204,113 +61,94 @@ def prepared(
     until: int | None = None,
     unchanged: Callable[[Table], bool] = lambda _: False,
 ) -> Iterator[BuildPlan]:
-    """`replayed` names the settings that come from a run or a store, and not from the user.
+    """Give the plan, and hold the cluster and the result of --sql (in `scratch`) meanwhile.
 
+    `replayed` names the settings that come from a run or a store, and not from the user.
     Tables that are `unchanged` since an earlier reading are left out, unless that is all of them.
     """
-    notes: list[str] = []
-    warnings: list[str] = []
-    window, spec, market = settings.window, settings.form, settings.market
+    diagnostics, spec, market = Diagnostics(), settings.form, settings.market
     stats_source = Store(settings.split.stats_from) if settings.split.stats_from else None
-    if stats_source is not None:
-        theirs: dict[str, Any] = {
-            name: stats_source.manifest.settings.get(name) for name in _OF_STATS
-        }
-        window = replace(
-            window, **{name: own for name, own in theirs.items() if getattr(window, name) is None}
-        )
+    keep_names = "features" in replayed or bool(stats_source and not settings.window.features)
+    if stats_source:
+        settings = replace(settings, window=_with_stored_features(settings.window, stats_source))
     if spec.sql:
         check_query(spec.sql)
     exchange = Exchange(market.calendar) if market.calendar else None
+    day_start = market.day_start or (exchange.evening_open if exchange else None)
+    rule = DayRule(time_of_day(day_start) if day_start else 0)
     universe = Universe.read(market.universe, spec.time_format) if market.universe else None
-    tz = market.tz or (exchange.zone if exchange else None)
-    beside = {path.resolve() for path in (window.labels, market.universe) if path}
-    sources = open_sources(source, spec, beside, notes, warnings)
-    if any(table.rows and not unchanged(table) for table in sources.tables):
-        sources = replace(sources, tables=[own for own in sources.tables if not unchanged(own)])
-    tables, adjust, queried = sources.tables, market.adjust, None
-    start = market.day_start or (exchange.evening_open if exchange else None)
-    rule = DayRule(time_of_day(start) if start else 0)
+    labels, sources = (
+        settings.window.labels,
+        _open_changed(source, settings, unchanged, diagnostics),
+    )
     with ExitStack() as stack:
         cluster, resources = None, settings.resources
         if scheduler := settings.cluster.scheduler:
             cluster = stack.enter_context(connected(scheduler))
             settings = replace(settings, cluster=ClusterSpec())  # a client cannot be pickled
             resources = replace(resources, threads=resources.threads or cluster.threads)
-        if spec.sql:
+        tables, adjust, notes = sources.tables, market.adjust, diagnostics.notes
+        tz = market.tz or (exchange.zone if exchange else None)
+        if sql := spec.sql:
             folder = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".sql.", scratch))
-            queried = query_sources(
-                sources,
-                settings,
-                Path(folder),
-                tz,
-                rule,
-                notes,
-                replayed="sql" in replayed,
-                until=until,
+            replays = "sql" in replayed
+            query = query_sources(
+                sources, settings, Path(folder), tz, rule, notes, replayed=replays, until=until
             )
-            tables, spec, tz, adjust = [queried.table], queried.spec, queried.zone, queried.adjust
-            if queried.nights_moved:
-                settings = replace(settings, market=replace(market, night_dates="trading"))
+            tables, spec, tz, adjust = [query.table], query.spec, query.zone, query.adjust
+        filled, window = _tables_with_rows(tables, notes), settings.window
         columns = map_columns(
-            _with_rows(tables, notes),
-            spec,
-            window,
-            tz=tz,
-            adjust=adjust,
-            keep_names="features" in replayed
-            or (stats_source is not None and not settings.window.features),
-            notes=notes,
+            filled, spec, window, tz=tz, adjust=adjust, keep_names=keep_names, notes=notes
         )
-        if queried:
-            columns = replace(
-                columns,
-                nights_moved=queried.nights_moved,
-                prices=() if queried.adjusted else columns.prices,
-                unhashed=derived_from_history(settings.form.sql, columns.values),
-            )
-        settings = _with_findings(settings, columns)
-        job = BuildPlan(
-            settings=replace(settings, window=window),
+        if sql:
+            prices, unhashed = columns.prices, derived_from_history(sql, columns.values)
+            columns = replace(columns, prices=() if query.adjusted else prices, unhashed=unhashed)
+            columns = replace(columns, nights_moved=query.nights_moved)
+        budget = plan_budget(
+            resources,
+            files=len(tables),
+            total_rows=columns.total_rows,
+            columns=len(columns.values),
+            lookback=window.lookback,
+            with_pandas=exchange is not None or cluster is not None,
+        )
+        settings = _with_detected_values(settings, columns)
+        if "features" not in replayed:
+            _check_named_features(settings.window)
+        if stats_source:
+            _check_stats_source(stats_source, settings, diagnostics)
+        yield BuildPlan(
+            settings=settings,
             default_features=window.features is None,
-            tables=sources.tables,
+            sources=sources,
             columns=columns,
-            budget=plan_budget(
-                resources,
-                files=len(tables),
-                total_rows=columns.total_rows,
-                columns=len(columns.values),
-                lookback=window.lookback,
-                with_pandas=exchange is not None or cluster is not None,
-            ),
+            budget=budget,
+            cluster=cluster,
             stats_source=stats_source,
-            given_labels=ValueTable.read(window.labels, ("value", "label"))
-            if window.labels
-            else None,
+            given_labels=read_value_table(labels, ("value", "label")) if labels else None,
+            universe=universe,
             exchange=exchange,
             rule=rule,
             until=until,
-            cluster=cluster,
-            inputs=sources.inputs,
-            universe=universe,
-            notes=notes,
-            warnings=warnings,
+            diagnostics=diagnostics,
         )
-        job.use_features(columns.features)
-        check_features(job.settings.window)
-        if stats_source is not None:
-            _check_donor(stats_source, job.settings.window)
-            for name in ("adjust", "resample", "sql"):
-                if bool(stats_source.manifest.settings.get(name)) != bool(
-                    job.settings.to_json()[name]
-                ):
-                    warnings.append(
-                        f"only one of this store and {stats_source.path} has {flag(name)}"
-                    )
-        yield job
 
 
-def _with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
+def side_files_of(settings: BuildSettings) -> list[Path]:
+    """Return the files that a build reads beside the bars."""
+    return [path for path in (settings.window.labels, settings.market.universe) if path]
+
+
+def _open_changed(
+    source: Source, settings: BuildSettings, unchanged: Callable[[Table], bool], log: Diagnostics
+) -> Sources:
+    side_files = {path.resolve() for path in side_files_of(settings)}
+    sources = open_sources(source, settings.form, side_files, log.notes, log.warnings)
+    changed = [table for table in sources.tables if not unchanged(table)]
+    return replace(sources, tables=changed) if any(table.rows for table in changed) else sources
+
+
+def _tables_with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
     if not (with_rows := [table for table in tables if table.rows]):
         others = ", nor has any other source" if len(tables) > 1 else ""
         raise NoWindowError(f"{tables[0].name} is empty: it has no rows{others}; check the export")
@@ -319,26 +157,46 @@ def _with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
     return with_rows
 
 
-def _with_findings(settings: BuildSettings, columns: Columns) -> BuildSettings:
-    """So that later bars are read alike, though they may not show as much."""
+def _with_detected_values(settings: BuildSettings, columns: Columns) -> BuildSettings:
+    """Record what the columns showed, so that later bars, which may show less, are read alike."""
     form, market, clock = settings.form, settings.market, columns.clock
     if clock.adopted and clock.zone != "UTC":
         market = replace(market, tz=clock.zone)
-    return replace(
-        settings,
-        market=market,
-        form=replace(form, time_format=form.time_format or columns.day_pattern),
-    )
+    if columns.nights_moved:
+        market = replace(market, night_dates="trading")
+    log1p = tuple(name for name in columns.log1p if name in columns.features)
+    window = replace(settings.window, features=columns.features, log1p=log1p)
+    form = replace(form, time_format=form.time_format or columns.day_pattern)
+    return replace(settings, window=window, market=market, form=form)
 
 
-def _check_donor(stats_source: Store, window: WindowSpec) -> None:
-    theirs = WindowSpec.pick({name: stats_source.manifest.settings.get(name) for name in _OF_STATS})
-    for name, meaning in zip(
-        _OF_STATS, ("features", "log1p", "normalisers", "limits"), strict=True
-    ):
-        if getattr(window, meaning) != getattr(theirs, meaning):
+def _check_named_features(window: WindowSpec) -> None:
+    for option in ("normalise", "clip"):
+        named = [item.rpartition("=")[0] for item in getattr(window, option) or ()]
+        if unknown := [name for name in named if name and name not in (window.features or ())]:
+            raise SettingsError(
+                f"{flag(option)} names {listed(unknown)}, but the features are "
+                f"{listed(window.features or ())}; choose among those"
+            )
+
+
+def _with_stored_features(window: WindowSpec, store: Store) -> WindowSpec:
+    """Take each feature option that the user left out from the store of --stats-from."""
+    left_out = [name for name in _FEATURE_OPTIONS if getattr(window, name) is None]
+    return replace(window, **{name: getattr(store.settings, name) for name in left_out})
+
+
+def _check_stats_source(store: Store, settings: BuildSettings, diagnostics: Diagnostics) -> None:
+    """Raise if the statistics of --stats-from are for other features than this build's."""
+    window, stored = settings.window, _with_stored_features(WindowSpec(), store)
+    for name in _FEATURE_OPTIONS:
+        per_feature = {"normalise": "normalisers", "clip": "limits"}.get(name, name)
+        if getattr(window, per_feature) != getattr(stored, per_feature):
             raise SettingsError(
                 f"{flag(name)} is {listed(getattr(window, name) or ())}, but the statistics of "
-                f"{stats_source.path} are for {listed(getattr(theirs, name) or ())}; "
+                f"{store.path} are for {listed(getattr(stored, name) or ())}; "
                 f"leave out {flag(name)}"
             )
+    for name in ("adjust", "resample", "sql"):
+        if bool(getattr(store.settings, name)) != bool(settings.to_json()[name]):
+            diagnostics.warnings.append(f"only one of this store and {store.path} has {flag(name)}")

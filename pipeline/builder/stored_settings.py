@@ -1,4 +1,4 @@
-"""Reading bars as a store or a run says. What it says may have been written by anyone."""
+"""Read bars with the settings of a store or a run. Their manifests are not trusted."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,12 +10,13 @@ from barstore.options import flag
 from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.pipeline.sources.scan.column_roles import MissingFeatureError
 from barstore.store.reader import Store
+from barstore.store.tail import AppendState, BarInterval
 
 
 def replay(
     stored: Mapping[str, Any], given: Mapping[str, Any]
 ) -> tuple[BuildSettings, frozenset[str]]:
-    """The settings, and the names of those that the user did not give."""
+    """Return the stored settings overruled by the given ones, and the names of those kept."""
     names = frozenset(stored.keys() - given.keys())
     for name in names & {"sql", "instruments"}:
         if isinstance(stored[name], str) and stored[name].startswith("@"):
@@ -26,24 +27,28 @@ def replay(
     return BuildSettings.of({**stored, **given}, None), names
 
 
+def replay_store(
+    store: Store, given: Mapping[str, Any], changes: Mapping[str, Any]
+) -> tuple[BuildSettings, frozenset[str]]:
+    """Call `replay` with a store's settings and statistics, after applying `changes` to them."""
+    for name in ("universe", "labels"):
+        if name in given and not getattr(store.settings, name):
+            raise SettingsError(
+                f"{store.path} was built without {flag(name)}; drop it, or build the store again"
+            )
+    return replay({**store.manifest.settings, "stats_from": store.path, **changes}, given)
+
+
+def stored_interval(state: AppendState) -> BarInterval | None:
+    """Return the bar interval that a store recorded, or None if its bars showed none."""
+    return BarInterval(state.step, state.closed) if state.step else None
+
+
 @contextmanager
-def needed_by(noun: str, settings: BuildSettings) -> Iterator[None]:
-    """Features that are replayed cannot be chosen again, so a refusal must not advise that."""
+def features_needed_by(noun: str, settings: BuildSettings) -> Iterator[None]:
+    """Reword the error for a missing feature: stored features cannot be chosen again."""
     try:
         yield
     except MissingFeatureError as error:
         features = listed(settings.window.features or (), 40)
         raise InputError(f"{error.problem}; the {noun} needs {features}") from None
-
-
-def replay_store(
-    store: Store, given: Mapping[str, Any], **changes: Any
-) -> tuple[BuildSettings, frozenset[str]]:
-    """With the store's statistics, unless `changes` has another stats_from."""
-    stored = store.manifest.settings
-    for name in ("universe", "labels"):
-        if name in given and not stored.get(name):
-            raise SettingsError(
-                f"{store.path} was built without {flag(name)}; drop it, or build the store again"
-            )
-    return replay(stored | {"stats_from": store.path} | changes, given)

@@ -1,4 +1,7 @@
-"""What every stage works with: an executor, scratch files and the budget that sizes them."""
+"""Run the tasks of a stage, with scratch files, a memory budget and checkpoints.
+
+A stage is a list of independent tasks. Its function must be picklable and safe to run twice.
+"""
 
 import time
 from collections import deque
@@ -7,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 from tqdm import tqdm
 
 from barstore.pipeline.execution.checkpoints import Checkpoints
+from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.memory_budget import Budget
 from barstore.pipeline.execution.scratch_pickle import ScratchPickler
 from barstore.store.base.flat_files import Scratch, unnamed_scratch
@@ -23,120 +27,138 @@ Result = TypeVar("Result")
 State = TypeVar("State")
 
 SECONDS_BETWEEN_SAVES = 0.1
-_SAVING_SHARE = 0.01  # of a stage's time, at most
-
+_MAX_SAVING_FRACTION = 0.01  # of a stage's time
 
 Start = Callable[[Task], Callable[[], Result]]
 """Starts a task, and returns a function that waits for its result."""
 
 
 class Executor(Protocol):
+    """Runs tasks: a pool of threads, or a Dask cluster."""
+
     @property
     def depth(self) -> int:
-        """Tasks to keep under way."""
+        """The number of tasks to keep in flight."""
 
-    def stage(
-        self, work: Callable[[Task], Result]
-    ) -> AbstractContextManager[Start[Task, Result]]: ...
+    def stage(self, work: Callable[[Task], Result]) -> AbstractContextManager[Start[Task, Result]]:
+        """Prepare to run `work`, and give the function that starts one task."""
 
 
 class Threads:
+    """The executor that runs tasks on threads of this process."""
+
     def __init__(self, count: int) -> None:
-        self.depth, self._pool = 2 * count, ThreadPoolExecutor(count, "barstore")
+        self.depth, self.pool = 2 * count, ThreadPoolExecutor(count, "barstore")
 
     @contextmanager
     def stage(self, work: Callable[[Task], Result]) -> Iterator[Start[Task, Result]]:
-        yield lambda task: self._pool.submit(work, task).result
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        """Give the function that submits one task to the pool."""
+        yield lambda task: self.pool.submit(work, task).result
 
 
 class Workspace:
-    def __init__(self, folder: Path, budget: Budget) -> None:
+    """The executor, scratch folder, memory budget and checkpoints that all stages share."""
+
+    def __init__(self, folder: Path, budget: Budget, diagnostics: Diagnostics | None = None):
         self.folder, self.budget = folder, budget
+        self.diagnostics = diagnostics or Diagnostics()
         self.threads = Threads(budget.threads)
         self.executor: Executor = self.threads
-        self.is_dask_worker = False  # as on a worker
+        self.is_dask_worker = False
         self.pickler: ScratchPickler | None = None
         self.open_files = ExitStack()
         self.checkpoints: Checkpoints | None = None
-        # Checkpoints are named by their place in the run, which is the same in every attempt.
-        self._place = [0]
-        self._releases: list[Callable[[], None]] = []
+        self._used_names: set[str] = set()
+        self._releases: list[Callable[[], None]] | None = None  # a list while a step runs
+
+    @property
+    def is_local(self) -> bool:
+        """Whether tasks run in this process, and not on a cluster."""
+        return self.executor is self.threads
 
     def scratch(self, dtype: DTypeLike) -> Scratch:
+        """Return a new, empty array on disk."""
         if self.pickler:
             return self.pickler.scratch(dtype)
         return unnamed_scratch(self.folder, dtype, self.open_files)
 
     def use_named_scratch(self, shared: Sequence[object]) -> ScratchPickler:
-        """From now on, so that others can find it. The folder must be this workspace's own."""
+        """Give scratch files names from now on, so that other processes can open them.
+
+        Nothing else may use the folder. `shared` are objects that every process already has.
+        """
         self.pickler = self.pickler or ScratchPickler(self.folder, [self, *shared], self.open_files)
         return self.pickler
 
     def require(self, *paths: Path) -> None:
+        """Make later checkpoints valid only while these files exist and have not shrunk."""
         if self.checkpoints:
             self.checkpoints.require(*paths)
 
     def release(self, free: Callable[[], None]) -> None:
-        """Frees scratch as soon as no checkpoint needs it: when the step that used it is saved."""
-        if self.executor is not self.threads:
-            return  # a late duplicate of a task may still read it
-        if not self.checkpoints:
+        """Call `free` to delete scratch data, as soon as no checkpoint needs it.
+
+        On a cluster the data stays, because a late duplicate of a task may still read it.
+        """
+        if self.is_local and not self.checkpoints:
             free()
-        elif len(self._place) > 1:
+        elif self.is_local and self._releases is not None:
             self._releases.append(free)
 
-    def step(self, compute: Callable[[], Result]) -> Result:
-        """Its result, from an earlier attempt if that got so far."""
-        name = self._next_name()
-        if self.checkpoints and (saved := self.checkpoints.load(name)):
+    def step(self, name: str, compute: Callable[[], Result]) -> Result:
+        """Return `compute()`, or its checkpointed result when resuming. Steps do not nest.
+
+        The notes and warnings so far are saved and restored with the result.
+        """
+        if saved := self._load(name):
+            self.diagnostics.notes[:], self.diagnostics.warnings[:] = saved[1:]
             return cast(Result, saved[0])
-        self._place.append(0)
+        self._releases = []
         result = compute()
-        self._place.pop()
         if self.checkpoints:
-            self.checkpoints.save(name, [result])
-        while self._releases and len(self._place) == 1:
-            self._releases.pop()()
+            self.checkpoints.save(name, (result, self.diagnostics.notes, self.diagnostics.warnings))
+        releases, self._releases = self._releases, None
+        for free in releases:
+            free()
         return result
 
     def fold(
         self,
         stage: str,
-        work: Callable[[State, Task], Result],
+        work: Callable[[Task], Result],
         tasks: Sequence[Task],
         rows: Callable[[Task], int],
         state: State,
-        absorb: Callable[[State, Task, Result], None],
+        add: Callable[[State, Task, Result], None],
         *,
-        stays: Callable[[Task], bool] = lambda _: False,
-        settled: Callable[[Task], None] = lambda _: None,
+        in_caller: Callable[[Task], bool] = lambda _: False,
+        on_saved: Callable[[Task], None] = lambda _: None,
     ) -> State:
-        """Absorbs each result in turn, from where an earlier attempt left its state.
+        """Run the tasks as `run` does, `add` each result to `state`, and return the state.
 
-        `settled` is told of a task that no attempt will do again, nor any before it.
+        The state is checkpointed under the stage's name, and a resumed attempt continues from it.
+        `on_saved` is called with a task once neither it nor any earlier one can run again.
         """
-        name, done = self._next_name(), 0
-        if self.checkpoints and (saved := self.checkpoints.load(name)):
-            done, state = saved
+        done, state = self._load(stage) or (0, state)
         due, rest = time.monotonic() + SECONDS_BETWEEN_SAVES, tasks[done:]
-        results = self.run(stage, partial(work, state), rest, rows, stays)
+        results = self.run(stage, work, rest, rows, in_caller)
         for number, (task, result) in enumerate(zip(rest, results, strict=True), done + 1):
-            absorb(state, task, result)
+            add(state, task, result)
             if self.checkpoints:
                 if (now := time.monotonic()) < due and number < len(tasks):
                     continue
-                self.checkpoints.save(name, (number, state))
-                due = now + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - now) / _SAVING_SHARE)
-            if self.executor is self.threads:
-                settled(task)
+                self.checkpoints.save(stage, (number, state))
+                pause = (time.monotonic() - now) / _MAX_SAVING_FRACTION
+                due = now + max(SECONDS_BETWEEN_SAVES, pause)
+            if self.is_local:
+                on_saved(task)
         return state
 
-    def _next_name(self) -> str:
-        self._place[-1] += 1
-        return "-".join(map(str, self._place))
+    def _load(self, name: str) -> Any:
+        if name in self._used_names:
+            raise RuntimeError(f"two steps or stages have the checkpoint name {name!r}")
+        self._used_names.add(name)
+        return self.checkpoints and self.checkpoints.load(name)
 
     def run(
         self,
@@ -144,31 +166,28 @@ class Workspace:
         work: Callable[[Task], Result],
         tasks: Sequence[Task],
         rows: Callable[[Task], int],
-        stays: Callable[[Task], bool] = lambda _: False,
+        in_caller: Callable[[Task], bool] = lambda _: False,
         *,
         local: bool = False,
     ) -> Iterator[Result]:
-        """Results in the order of `tasks`, with only a few waiting in memory at a time.
+        """Yield `work(task)` for each task, in order, with only a few results in memory.
 
-        A task that `stays` is run in the caller's thread. A `local` stage keeps to this process.
+        `rows` gives a task's size for the progress bar. A task for which `in_caller` is true
+        runs in the caller's thread. A `local` stage never goes to a cluster.
         """
         pending: deque[tuple[Task, Callable[[], Result]]] = deque()
 
         def oldest() -> Result:
-            task, finish = pending.popleft()
-            result = finish()
-            bar.update(rows(task))
+            task, wait = pending.popleft()
+            result = wait()
+            progress.update(rows(task))
             return result
 
         total, executor = sum(map(rows, tasks)), self.threads if local else self.executor
-        with (
-            tqdm(
-                desc=stage, total=total, unit=" rows", unit_scale=True, disable=None, leave=False
-            ) as bar,
-            executor.stage(work) as start,
-        ):
+        progress = tqdm(None, stage, total, False, unit=" rows", unit_scale=True, disable=None)
+        with progress, executor.stage(work) as start:
             for task in tasks:
-                pending.append((task, partial(work, task) if stays(task) else start(task)))
+                pending.append((task, partial(work, task) if in_caller(task) else start(task)))
                 while len(pending) >= executor.depth:
                     yield oldest()
             while pending:
@@ -176,16 +195,17 @@ class Workspace:
 
 
 def avoid_page_faults(budget: Budget) -> None:
-    """glibc returns freed blocks to the kernel, unless it has seen a larger one freed."""
+    """Allocate and free one large block, after which glibc reuses smaller freed blocks."""
     np.empty(min(30 << 20, budget.run_rows * 128), np.uint8)
 
 
 @contextmanager
-def workspace(folder: Path, budget: Budget) -> Iterator[Workspace]:
+def open_workspace(folder: Path, budget: Budget, diagnostics: Diagnostics) -> Iterator[Workspace]:
+    """Give a workspace, and stop its threads and close its files at the end."""
     avoid_page_faults(budget)
-    space = Workspace(folder, budget)
-    with space.open_files:
+    workspace = Workspace(folder, budget, diagnostics)
+    with workspace.open_files:
         try:
-            yield space
+            yield workspace
         finally:
-            space.threads.close()
+            workspace.threads.pool.shutdown(cancel_futures=True)

@@ -1,6 +1,6 @@
-"""Making a store's successor out of its own files, without copying them.
+"""Extend a store's files for an append, without copying them.
 
-The successor's folder holds hard links to the files that only grow. What is added to their ends
+The new store's folder gets hard links to the files that only grow. What is added to their ends
 lies beyond the sizes in the old manifest, so no reader sees it before the two folders are swapped.
 """
 
@@ -18,14 +18,14 @@ _COPY_BYTES = 1 << 20
 
 
 def roll_back(staging: StagingFolder) -> None:
-    """Undoes whatever an append did to the store before it was cut off."""
+    """Undo whatever an interrupted append did to the store."""
     if staging.result.exists():
         shutil.rmtree(staging.result)
     if not (marker := staging.target / APPENDING).exists():
         return
     files = Manifest.read(staging.target).files
     sizes = {staging.target / name: files[name]["bytes"] for name in GROWING if name in files}
-    if all(map(_is_ours_alone, sizes)):
+    if all(map(_is_unshared, sizes)):
         for path, size in sizes.items():
             os.truncate(path, min(size, path.stat().st_size))
             sync(path)
@@ -33,15 +33,18 @@ def roll_back(staging: StagingFolder) -> None:
 
 
 @contextmanager
-def grown(staging: StagingFolder, old: Manifest, parts: Path) -> Iterator[None]:
-    """Fills the draft's result, but for its manifest. `parts` has the new ends and whole files."""
+def extended(staging: StagingFolder, old: Manifest, parts: Path) -> Iterator[None]:
+    """Put all files but the manifest in the staging folder, and roll back if the block fails.
+
+    The folder `parts` holds the new ends of the growing files, and the new index and tail.
+    """
     store, result = staging.target, staging.result
     check_free_space(store, sum((parts / name).stat().st_size for name in GROWING), "the append")
     try:
         (store / APPENDING).touch()
         sync(store)
         for name in GROWING:
-            if not (_is_ours_alone(store / name) and _linked(store / name, result / name)):
+            if not (_is_unshared(store / name) and _linked(store / name, result / name)):
                 check_free_space(result, old.files[name]["bytes"], f"a copy of {name}")
                 copy_start(store / name, result / name, old.files[name]["bytes"])
             with (parts / name).open("rb") as new, (result / name).open("r+b") as file:
@@ -49,12 +52,12 @@ def grown(staging: StagingFolder, old: Manifest, parts: Path) -> Iterator[None]:
                 shutil.copyfileobj(new, file, _COPY_BYTES)
         for name in (INDEX, TAIL):
             _link_or_copy(parts / name, result / name)
-        ours = {MANIFEST, APPENDING, *old.files}
+        store_files = {MANIFEST, APPENDING, *old.files}
         shutil.copytree(  # whatever else the user keeps there, and the folder's permissions
             store,
             result,
             symlinks=True,
-            ignore=lambda folder, _: ours if Path(folder) == store else (),
+            ignore=lambda folder, _: store_files if Path(folder) == store else (),
             copy_function=_link_or_copy,
             dirs_exist_ok=True,
         )
@@ -66,21 +69,21 @@ def grown(staging: StagingFolder, old: Manifest, parts: Path) -> Iterator[None]:
 
 
 def copy_start(source: Path, target: Path, size: int) -> None:
+    """Copy the first `size` bytes of a file."""
     shutil.copyfile(source, target)
     os.truncate(target, size)
 
 
-def _is_ours_alone(path: Path) -> bool:
-    """Not shared with a snapshot, nor a link to somewhere else."""
+def _is_unshared(path: Path) -> bool:
+    """Return whether a file has no other name, as in a snapshot, and is no symbolic link."""
     return not path.is_symlink() and path.is_file() and path.stat().st_nlink == 1
 
 
 def _linked(source: Path | str, target: Path | str) -> bool:
-    try:
+    with suppress(OSError):
         os.link(source, target)
-    except OSError:
-        return False
-    return True
+        return True
+    return False
 
 
 def _link_or_copy(source: Path | str, target: Path | str) -> None:

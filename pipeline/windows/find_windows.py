@@ -1,7 +1,6 @@
-"""The first pass over the chunks: which windows there are, their labels and their statistics."""
+"""The first pass over the chunks: find the windows, their labels and their statistics."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,75 +9,28 @@ from barstore.errors import InputError
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.memory_budget import STAT_BARS
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.settings.build_options import BuildSettings, WindowSpec
 from barstore.pipeline.sources.side_tables.universe import Universe
-from barstore.pipeline.windows import decisions as windows
+from barstore.pipeline.windows import decisions
 from barstore.pipeline.windows.chunks import Chunk, LoadedChunk, cut_chunks
 from barstore.pipeline.windows.decisions import Mask
-from barstore.pipeline.windows.labels import Labeller
+from barstore.pipeline.windows.labels import Decisions, Labeller
+from barstore.pipeline.windows.window_set import Padding, PlacedChunk, StoredHistory, WindowSet
 from barstore.store.base.flat_files import Scratch
 from barstore.store.base.sorted_arrays import group_starts, offsets_of, stepped_ranges
-from barstore.store.base.units import SECOND, Floats, Ints
+from barstore.store.base.units import SECOND, Ints
 from barstore.store.format.index import NOT_A_TIME
-from barstore.store.splits import Splitter
 from barstore.store.stats.moments import RunningStats
 from barstore.store.time.clock import EARLIEST, day_number
 
-STORED_START, STORED_BARS = "\0start", "\0bars"
-"""In an append, the columns in which the stored bars bring their windows along."""
-LEFT_OUT = ("not_in_universe", "short_history", "long_gap", "missing_cell")
-
-
-def window_record(window: WindowSpec) -> np.dtype[np.void]:
-    numbers = ["time", "start", "exit_time", *(["bars"] if window.padded else [])]
-    columns = dict.fromkeys(numbers, "i8") | dict.fromkeys(window.layout.labels, "f8")
-    return np.dtype(list(columns.items()))
-
-
-@dataclass(frozen=True, eq=False)
-class Padding:
-    """Rows of zeros among a chunk's kept bars."""
-
-    before: Ints  # the kept bars that have some before them
-    total: Ints  # 0, and then the zero rows up to each of those
-
-
-@dataclass(frozen=True, eq=False)
-class PlacedChunk:
-    chunk: Chunk
-    first_row: int  # in the data file
-    first_flag: int  # in Survey.kept
-    first_cover: int  # in Survey.cover
-    padding: Padding
-    windows: slice  # of Survey.windows: those decided in it
-
 
 @dataclass(eq=False)
-class WindowSet:
-    splitter: Splitter
-    stats: RunningStats
-    window_counts: Ints  # per instrument
-    windows: NDArray[np.void] = field(init=False)  # by instrument, then time
-    window_file: Scratch = field(init=False)  # that those are mapped from
-    kept: NDArray[np.uint8] = field(init=False)  # a bit per bar: is it in any window?
-    cover: NDArray[np.int32] = field(init=False)  # training windows per bar, if a fit needs it
-    chunks: list[PlacedChunk] = field(default_factory=list)  # those with rows to write
-    rows: int = 0
-    labelled: int = 0  # at the first horizon
-    with_exit: int = 0  # at any
-    padded: int = 0
-    fitted: int = 0
-    left_out: Counter[str] = field(default_factory=Counter)
-    missing_cells: Counter[str] = field(default_factory=Counter)
+class _ChunkWindows:
+    """One chunk's part of a `WindowSet`, with starts that count from the chunk's first row."""
 
-
-@dataclass(eq=False)
-class _Found:
-    windows: NDArray[np.void]  # with starts that count from the chunk's first row
-    is_new: Mask | bool  # the others are stored already, and keep their starts
-    window_counts: Ints
+    records: NDArray[np.void]
+    counts: Ints
     kept: NDArray[np.uint8]
-    cover: NDArray[np.int32]
+    coverage: NDArray[np.int32]
     padding: Padding
     rows: int
     padded: int
@@ -89,189 +41,171 @@ class _Found:
 
 
 @dataclass(eq=False)
-class _Growing:
-    window_set: WindowSet
-    windows: Scratch
-    kept: Scratch
-    cover: Scratch
+class _Collector:
+    """Joins the chunks' results, in order."""
 
-    def absorb(self, chunk: Chunk, found: _Found) -> None:
-        window_set = self.window_set
-        found.windows["start"] += window_set.rows * found.is_new
-        first = self.windows.append(found.windows)
+    windows: WindowSet
+    records: Scratch
+    kept: Scratch
+    coverage: Scratch
+
+    def add(self, chunk: Chunk, found: _ChunkWindows) -> None:
+        windows = self.windows
+        found.records["start"] += windows.rows
+        decided = slice(self.records.append(found.records), self.records.count)
         if found.rows:
-            flag, cover = self.kept.append(found.kept), self.cover.append(found.cover)
-            decided = slice(first, self.windows.count)
-            window_set.chunks.append(
-                PlacedChunk(chunk, window_set.rows, flag, cover, found.padding, decided)
+            starts = (
+                windows.rows,
+                self.kept.append(found.kept),
+                self.coverage.append(found.coverage),
             )
-        own = slice(chunk.instruments.start, chunk.instruments.stop)
-        window_set.window_counts[own] += found.window_counts
-        window_set.rows += found.rows
-        window_set.padded += found.padded
-        window_set.fitted += found.fitted
-        window_set.labelled += int(np.count_nonzero(~np.isnan(found.windows["label"])))
-        window_set.with_exit += int(np.count_nonzero(found.windows["exit_time"] != NOT_A_TIME))
-        window_set.left_out.update(found.left_out)
-        window_set.missing_cells.update(found.missing_cells)
+            windows.chunks.append(PlacedChunk(chunk, *starts, found.padding, decided))
+        windows.counts[chunk.instruments.start : chunk.instruments.stop] += found.counts
+        windows.rows += found.rows
+        windows.padded += found.padded
+        windows.fitted += found.fitted
+        windows.labelled += int(np.count_nonzero(~np.isnan(found.records["label"])))
+        windows.with_exit += int(np.count_nonzero(found.records["exit_time"] != NOT_A_TIME))
+        windows.left_out.update(found.left_out)
+        windows.missing_cells.update(found.missing_cells)
         for block in found.stats:
-            window_set.stats = window_set.stats.merge(block)
+            windows.stats = windows.stats.merge(block)
 
 
 class WindowFinder:
+    """Searches the bars for windows. With `fit`, it also sums the training statistics."""
+
     def __init__(
         self,
         market: MarketData,
-        settings: BuildSettings,
+        history: StoredHistory,
         labeller: Labeller | None,
         universe: Universe | None,
         *,
         fit: bool,
     ) -> None:
-        self._labeller, self._record = labeller, window_record(settings.window)
-        self._label_names = settings.window.layout.labels
-        self._market, self._window, self._fit = market, settings.window, fit
-        self._refit = fit and not {"robust", "minmax"}.isdisjoint(self._window.normalisers.values())
+        self._market, self._history, self._labeller, self._fit = market, history, labeller, fit
+        self._window = window = market.window
+        integers = ["time", "start", "exit_time", *(["bars"] if window.padded else [])]
+        fields = dict.fromkeys(integers, "i8") | dict.fromkeys(window.layout.labels, "f8")
+        self._record = np.dtype(list(fields.items()))
+        self._keep_coverage = fit and bool({"robust", "minmax"} & {*window.normalisers.values()})
         self._universe = universe and (universe, universe.ids(market.bars.instruments))
-        days = market.bars.days
-        self._deadlines = days.deadlines(settings.window.at or ())
-        self._splitter = Splitter.of(settings.split.boundaries, settings.split.embargo, days)
-        start = settings.read.start
+        days, start = market.bars.days, market.settings.read.start
+        self._deadlines, self._splitter = days.deadlines(window.at or ()), market.splitter()
         self._start = days.begins(day_number(start)) if start else EARLIEST
 
-    def window_set(self, space: Workspace, first_row: int) -> WindowSet:
-        """The new rows will follow `first_row` others."""
-        chunks = cut_chunks(space, self._market, self._window)
+    def find(self, workspace: Workspace) -> WindowSet:
+        """Return the windows of all chunks."""
+        chunks = list(cut_chunks(self._market, workspace.budget))
         stats = RunningStats.empty(len(self._window.features or ()))
-        window_set = WindowSet(
-            self._splitter, stats, np.zeros_like(self._market.bars.counts), rows=first_row
+        counts = np.zeros_like(self._market.bars.counts)
+        files = map(workspace.scratch, (self._record, np.dtype("u1"), np.dtype("i4")))
+        result = _Collector(WindowSet(self._history, stats, counts, self._history.rows), *files)
+        result = workspace.fold(
+            "windows", self._search, chunks, lambda chunk: chunk.rows, result, _Collector.add
         )
-        growing = _Growing(
-            window_set,
-            space.scratch(self._record),
-            space.scratch(np.uint8),
-            space.scratch(np.int32),
-        )
-        growing = space.fold(
-            "windows",
-            lambda _, own: self._window_set(own),
-            chunks,
-            lambda own: own.rows,
-            growing,
-            _Growing.absorb,
-        )
-        window_set = growing.window_set
-        window_set.windows, window_set.kept = growing.windows.mapped(), growing.kept.mapped()
-        window_set.cover, window_set.window_file = growing.cover.mapped(), growing.windows
-        return window_set
+        windows = result.windows
+        windows.records, windows.record_file = result.records.mapped(), result.records
+        windows.kept, windows.coverage = result.kept.mapped(), result.coverage.mapped()
+        return windows
 
-    def _window_set(self, chunk: Chunk) -> _Found:
-        loaded, lookback = LoadedChunk(self._market, self._window, chunk), self._window.lookback
-        own, offsets, times = loaded.own, loaded.offsets, loaded.times
-        stored = None  # by row: NaN for a new bar, the start of a stored window, or else -1
-        if (column := self._market.columns.place(STORED_START)) is not None:
-            stored = loaded.rows.column(column)
-        ends, slots = self._decisions(loaded, chunk, stored)
-        owner = np.repeat(np.arange(len(offsets) - 1), np.diff(np.searchsorted(ends, offsets)))
-        is_own = (ends >= own.start) & (ends < own.stop)
-
-        unusable, missing_cells = self._missing(loaded, chunk, stored)
+    def _search(self, chunk: Chunk) -> _ChunkWindows:
+        loaded, lookback = LoadedChunk(self._market, chunk), self._window.lookback
+        inner, offsets, times = loaded.inner, loaded.offsets, loaded.times
+        ends, slots = self._decisions(loaded)
+        counts = np.diff(np.searchsorted(ends, offsets))
+        owner, end_times = np.repeat(np.arange(len(counts)), counts), times[ends]
         lengths = np.minimum(ends + 1 - offsets[owner], lookback)
-        faults = {}
-        if self._universe:
-            (universe, ids), days = self._universe, self._market.bars.days
-            dates = days.of_local(days.clock.local(times[ends]))
-            faults["not_in_universe"] = ~universe.holds(ids[chunk.instruments.start + owner], dates)
-        faults["short_history"] = lengths < self._window.fewest_bars
-        if gap := self._window.max_gap:
-            pauses = np.diff(times, prepend=times[0]) > gap.total_seconds() * SECOND
-            faults["long_gap"] = windows.holds_any(pauses, ends, lengths - 1)
-        if unusable is not None:
-            faults["missing_cell"] = windows.holds_any(unusable, ends, lengths)
-        good, left_out = times[ends] >= self._start, {}
-        if stored is not None:
-            good &= np.isnan(stored[ends])
-        for reason, fault in faults.items():
-            left_out[reason] = int(np.count_nonzero(good & fault & is_own))
-            good &= ~fault
+        is_inner = (ends >= inner.start) & (ends < inner.stop)
+        is_stored = end_times < np.repeat(self._history.first_new_time[loaded.instruments], counts)
 
+        # A decision gets a window unless there is a reason to leave it out.
+        unusable, missing_cells = self._missing(loaded)
+        good, left_out = (end_times >= self._start) & ~is_stored, {}
+        for reason, applies in self._exclusions(loaded, ends, lengths, owner, unusable).items():
+            left_out[reason] = int(np.count_nonzero(good & applies & is_inner))
+            good &= ~applies
+
+        # The data file keeps the rows that are in a window, and zeros before short windows.
         good_windows = ends[good], lengths[good]
-        cover = windows.coverage(*good_windows, len(times))[own]
-        kept = cover > 0
-        kept_rows = np.flatnonzero(kept)
-        first_rows, zeros = windows.padding(*good_windows, lookback)
-        if chunk.first_bar:  # the instrument's first stretch holds its padding
-            first_rows, zeros = first_rows[:0], zeros[:0]
-        padding = Padding(np.searchsorted(kept_rows, first_rows), offsets_of(zeros))
-        fitted = good & self._splitter.fitted(times[ends])
+        coverage = decisions.coverage(*good_windows, len(times))[inner]
+        kept_rows = np.flatnonzero(kept := coverage > 0)
+        padded_rows, zeros = decisions.padding(*good_windows, lookback)
+        if chunk.first_bar:  # the instrument's first part holds its padding
+            padded_rows, zeros = padded_rows[:0], zeros[:0]
+        padding = Padding(np.searchsorted(kept_rows, padded_rows), offsets_of(zeros))
+        fitted = good & self._splitter.fitted(end_times)
         if not np.array_equal(fitted, good):
-            cover = windows.coverage(ends[fitted], lengths[fitted], len(times))[own]
-        mine = np.flatnonzero((good if stored is None else good | (stored[ends] >= 0)) & is_own)
-        ends, lengths, owner = ends[mine], lengths[mine], owner[mine]
-        found = np.empty(len(mine), self._record)
-        found["time"] = times[ends]
-        # Negative where a window begins in the stretch before, whose rows lie just before these.
-        found["start"] = _kept_before(kept, kept_rows, ends - own.start) - (lookback - 1)
+            coverage = decisions.coverage(ends[fitted], lengths[fitted], len(times))[inner]
+
+        chosen = np.flatnonzero((good | is_stored) & is_inner)
+        ends, lengths, owner = ends[chosen], lengths[chosen], owner[chosen]
+        records = np.empty(len(chosen), self._record)
+        records["time"] = end_times[chosen]
+        # Negative where a window begins in the previous part, whose rows lie just before these.
+        records["start"] = _kept_before(kept, kept_rows, ends - inner.start) - (lookback - 1)
         if self._window.padded:
-            found["start"] += padding.total[np.searchsorted(first_rows, ends, "right")]
-            found["bars"] = lengths
-        if stored is not None:
-            old = np.flatnonzero(~good[mine])
-            found["start"][old] = stored[ends[old]]
-            if self._window.padded:
-                found["bars"][old] = loaded.rows.column(
-                    self._market.columns.values.index(STORED_BARS)
-                )[ends[old]]
+            records["start"] += padding.total[np.searchsorted(padded_rows, ends, "right")]
+            records["bars"] = lengths
         if self._labeller is None:
-            found["label"], found["exit_time"] = np.nan, NOT_A_TIME
+            records["label"], records["exit_time"] = np.nan, NOT_A_TIME
         else:
-            labels, found["exit_time"] = self._labeller.labels(loaded, ends, owner, slots[mine])
-            for name, values in zip(self._label_names, labels, strict=True):
-                found[name] = values
-        return _Found(
-            windows=found,
-            is_new=stored is None or good[mine],
-            window_counts=np.bincount(owner, minlength=len(chunk.instruments)),
+            to_label = Decisions(loaded, ends, chunk.instruments.start + owner, slots[chosen])
+            labels, records["exit_time"] = self._labeller.labels(to_label)
+            for name, values in zip(self._window.layout.labels, labels, strict=True):
+                records[name] = values
+        return _ChunkWindows(
+            records=records,
+            counts=np.bincount(owner, minlength=len(counts)),
             kept=np.packbits(kept),
-            cover=cover if self._refit else np.empty(0, np.int32),
+            coverage=coverage if self._keep_coverage else np.empty(0, np.int32),
             padding=padding,
             rows=len(kept_rows) + int(padding.total[-1]),
             padded=int(np.count_nonzero(lengths < lookback)),
-            fitted=int(np.count_nonzero(fitted & is_own)),
-            stats=_block_stats(loaded, cover) if self._fit else [],
+            fitted=int(np.count_nonzero(fitted & is_inner)),
+            stats=_block_stats(loaded, coverage) if self._fit else [],
             left_out=left_out,
             missing_cells=missing_cells,
         )
 
-    def _decisions(
-        self, loaded: LoadedChunk, chunk: Chunk, stored: Floats | None
-    ) -> tuple[Ints, Ints]:
+    def _decisions(self, loaded: LoadedChunk) -> tuple[Ints, Ints]:
+        """Return the rows of the decision bars, and their slots as `Decisions` defines them."""
         if not (every := self._window.every):
-            return windows.daily_decisions(loaded.times, loaded.offsets, self._deadlines)
-        earlier = self._market.earlier
-        first = chunk.first_loaded + (0 if earlier is None else earlier[chunk.instruments])
-        ends = windows.every_decisions(loaded.offsets, first, self._window.lookback, every)
+            return decisions.daily_decisions(loaded.times, loaded.offsets, self._deadlines)
+        first = loaded.chunk.first_loaded + self._history.omitted_bars[loaded.instruments]
+        ends = decisions.every_decisions(loaded.offsets, first, self._window.lookback, every)
         return ends, np.zeros_like(ends)
 
-    def _missing(
-        self, loaded: LoadedChunk, chunk: Chunk, stored: Floats | None
-    ) -> tuple[Mask | None, dict[str, int]]:
-        """The rows that no window may hold, and how many cells of each feature are missing."""
-        market, policy = self._market, self._window.missing
-        unusable, counts = None, {}
-        for column in loaded.features:
-            if not market.missing[column]:
-                continue
+    def _exclusions(
+        self, loaded: LoadedChunk, ends: Ints, lengths: Ints, owner: Ints, unusable: Mask | None
+    ) -> dict[str, Mask]:
+        """Return, for each reason in `LEFT_OUT`, the decisions that it applies to."""
+        times, days, excluded = loaded.times, self._market.bars.days, {}
+        if self._universe:
+            (universe, ids), dates = self._universe, days.of_local(days.clock.local(times[ends]))
+            excluded["not_in_universe"] = ~universe.holds(ids[loaded.instruments][owner], dates)
+        excluded["short_history"] = lengths < self._window.fewest_bars
+        if max_gap := self._window.max_gap:
+            gaps = np.diff(times, prepend=times[0]) > max_gap.total_seconds() * SECOND
+            excluded["long_gap"] = decisions.holds_any(gaps, ends, lengths - 1)
+        if unusable is not None:
+            excluded["missing_cell"] = decisions.holds_any(unusable, ends, lengths)
+        return excluded
+
+    def _missing(self, loaded: LoadedChunk) -> tuple[Mask | None, dict[str, int]]:
+        """Return the rows that no window may contain, and each feature's new missing values."""
+        market, policy, unusable, counts = self._market, self._window.missing, None, {}
+        if columns := [column for column in loaded.features if market.missing[column]]:
+            is_new = loaded.at_or_after(self._history.first_new_time)
+        for column in columns:
             name, values = market.columns.values[column], loaded.rows.column(column)
             missing = np.isnan(values)
-            new = missing if stored is None else missing & np.isnan(stored)
-            counts[name] = int(np.count_nonzero(new[loaded.own]))
+            counts[name] = int(np.count_nonzero((missing & is_new)[loaded.inner]))
             if policy == "error" and missing.any():
-                row = int(missing.argmax())
-                owner = chunk.instruments[int(np.searchsorted(loaded.offsets, row, "right")) - 1]
+                instrument, time = market.describe_bar(loaded.bars[missing.argmax()])
                 raise InputError(
-                    f"{market.bars.instruments[owner]} has no {name} at "
-                    f"{market.columns.clock.text(int(loaded.times[row]))}, and --missing is error; "
+                    f"{instrument} has no {name} at {time}, and --missing is error; "
                     "correct that bar, or use --missing ffill, drop or mean"
                 )
             if policy != "mean" and missing.any():
@@ -281,6 +215,7 @@ class WindowFinder:
 
 
 def _kept_before(kept: Mask, kept_rows: Ints, rows: Ints) -> Ints:
+    """Count the kept rows before each of `rows`, by the method that is quickest for them."""
     if len(kept_rows) == len(kept):
         return rows
     if 16 * len(rows) < len(kept):
@@ -288,14 +223,12 @@ def _kept_before(kept: Mask, kept_rows: Ints, rows: Ints) -> Ints:
     return offsets_of(kept.view(np.uint8))[rows]
 
 
-def _block_stats(loaded: LoadedChunk, cover: NDArray[np.int32]) -> list[RunningStats]:
-    """Each own row counts once for every training window that it is in."""
-    rows = np.flatnonzero(cover > 0)
-    if not len(rows):
+def _block_stats(loaded: LoadedChunk, coverage: NDArray[np.int32]) -> list[RunningStats]:
+    """Sum each block of bars, counting a row once for every training window that contains it."""
+    if not len(rows := np.flatnonzero(coverage > 0)):
         return []
-    offsets = np.clip(loaded.offsets - loaded.own.start, 0, len(cover))
+    offsets = np.clip(loaded.offsets - loaded.inner.start, 0, len(coverage))
     starts = np.searchsorted(rows, stepped_ranges(offsets[:-1], offsets[1:], STAT_BARS))
     starts = starts[group_starts(starts)]
-    weights = cover[rows].astype(np.float64)
-    values = loaded.values(rows + loaded.own.start)
+    values, weights = loaded.values(rows + loaded.inner.start), coverage[rows].astype(np.float64)
     return RunningStats.of_blocks(values, weights, starts[starts < len(rows)])

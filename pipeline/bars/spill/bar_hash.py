@@ -1,7 +1,7 @@
-"""A 32-bit mark of each bar, by which an append knows the bars that it has seen before.
+"""Compute a 32-bit hash of each bar, by which an append recognises bars that the store has.
 
-It is the top half of a sum of each cell's bits times an odd number that its column's name gives.
-A missing cell adds nothing, so the order of columns and any empty ones make no difference.
+The bits of each value are multiplied by an odd number derived from its column's name, and summed.
+A missing value adds nothing, so column order and empty columns do not change the hash.
 """
 
 from functools import lru_cache
@@ -23,6 +23,7 @@ def _multiplier(name: str) -> int:
 
 
 def hash_bars(batch: BarBatch, columns: Columns) -> NDArray[np.uint32]:
+    """Return the hash of each bar's time and values."""
     total = batch.times.view(np.uint64) * _MIX
     multipliers = [0 if name in columns.unhashed else _multiplier(name) for name in columns.values]
     kernels.add_bits(batch.values, np.array(multipliers, np.uint64), total)

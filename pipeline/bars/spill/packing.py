@@ -1,8 +1,8 @@
-"""Lossless narrowing of spilled bars.
+"""Pack each column of the spill into the narrowest type that keeps its values exactly.
 
-Most prices are a whole number of cents and most volumes fit four bytes, so a row of float64
-usually packs into less than its float32 would take. Every batch is checked to unpack to exactly
-what it was, and moves on to a wider codec if it does not: packing never affects a result.
+Most prices are an integer number of cents and most volumes fit in four bytes, so a packed row is
+usually smaller than in float32. A batch that would not unpack to exactly the same values moves to
+a wider codec, so packing never changes a result.
 """
 
 from dataclasses import dataclass
@@ -21,52 +21,58 @@ _VALUE_CODECS = (
     ("f", 1), ("d", 1),
 )  # fmt: skip
 TIME, HASH = -2, -1
-"""Their places in `Packing.fields`."""
+"""The positions of the time and the hash in `Packing.fields`."""
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A codec for the time and one for each value column, as places in the lists above."""
+    """A codec for the time and one for each value column, as positions in the lists above."""
 
     time: int
     values: tuple[int, ...]
-    hashed: bool = False  # each record also has its row's mark
+    hashed: bool = False  # each record also has its bar's hash
 
     @classmethod
     def narrowest(cls, columns: int, *, hashed: bool = False) -> Self:
+        """Return the packing to try first."""
         return cls(0, (0,) * columns, hashed)
 
     def widest(self) -> "Packing":
+        """Return the packing that holds any bars."""
         values = (len(_VALUE_CODECS) - 1,) * len(self.values)
         return Packing(len(_TIME_CODECS) - 1, values, self.hashed)
 
     @cached_property
     def dtype(self) -> np.dtype[np.void]:
+        """The type of one packed bar."""
         fields = [("time", _TIME_CODECS[self.time][0])]
         fields += [(str(n), _VALUE_CODECS[codec][0]) for n, codec in enumerate(self.values)]
-        return np.dtype(fields + [("mark", "u4")] * self.hashed)
+        return np.dtype(fields + [("hash", "u4")] * self.hashed)
 
     def widened(self, other: "Packing") -> "Packing":
-        return Packing(
-            max(self.time, other.time), tuple(map(max, self.values, other.values)), self.hashed
-        )
+        """Return the packing with the wider of the two codecs for each column."""
+        values = tuple(map(max, self.values, other.values))
+        return Packing(max(self.time, other.time), values, self.hashed)
 
     @cached_property
     def fields(self) -> Ints:
-        """For the kernels: of each value column, the time and the mark."""
-        codecs = [_TIME_CODECS[self.time], *(_VALUE_CODECS[own] for own in self.values), ("I", 1)]
+        """The (byte offset, type, scale) of each value column, then the time, then the hash."""
+        codecs = [_TIME_CODECS[self.time], *(_VALUE_CODECS[n] for n in self.values), ("I", 1)]
         widths = np.array([np.dtype(kind).itemsize for kind, _ in codecs])
         offsets = (np.cumsum(widths) - widths).tolist()
-        time, *values, mark = [
+        time, *values, bar_hash = [
             (offset, ord(kind), scale)
             for offset, (kind, scale) in zip(offsets, codecs, strict=True)
         ]
-        return np.array([*values, time, mark], np.int64)
+        return np.array([*values, time, bar_hash], np.int64)
 
     def pack(
         self, times: Ints, values: list[Floats], records: NDArray[np.void]
     ) -> tuple["Packing", Ints]:
-        """Itself and each column's missing cells; or, if these bars do not fit, one to try next."""
+        """Pack bars into `records`, and return this packing and each column's missing count.
+
+        If the bars do not fit, return a wider packing to try next.
+        """
         missing, (kind, unit) = np.empty(len(values), np.int64), _TIME_CODECS[self.time]
         kernels.pack(values, self.fields[:TIME], records, missing)
         records["time"] = packed = (times // unit).astype(kind)
@@ -76,4 +82,5 @@ class Packing:
         return Packing(time, tuple((self.values + (missing < 0)).tolist()), self.hashed), missing
 
     def times(self, records: NDArray[np.void]) -> Ints:
+        """Return the times of packed bars, in microseconds."""
         return records["time"].astype(np.int64) * _TIME_CODECS[self.time][1]

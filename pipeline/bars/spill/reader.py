@@ -1,12 +1,13 @@
-"""Scanned bars on disk: runs of packed rows, each grouped by instrument and sorted by time.
+"""Read the spill: the temporary files that hold the scanned rows.
 
-A fragment is one instrument's rows in one run. A position is a row's number in the whole spill.
-A segment is a file of runs that share a packing and a range of instrument names.
+As in an external sort, rows are written in sorted runs: each `SpillRun` is ordered by instrument
+and time. A fragment is one instrument's rows in one run, and a position is a row's number in the
+whole spill.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
@@ -25,15 +26,19 @@ FRAGMENT = np.dtype([("instrument", "i4"), ("rows", "i4")])
 
 @dataclass(frozen=True)
 class Segment:
+    """A spill file, whose runs share a packing and a range of instrument names."""
+
     file: Scratch
     packing: Packing
     below: str | None  # its instruments' names all sort before this
-    fragments: Scratch  # its writer's, whose numbers for the instruments they have
+    fragments: Scratch  # the fragment list of the writer that made this file
 
 
 @dataclass(frozen=True, slots=True)
 class SpillRun:
-    piece: ScanTask | None  # None for bars that come from an earlier spill
+    """Rows that were sorted and written together."""
+
+    task: ScanTask | None  # None for bars that come from an earlier spill
     segment: Segment
     rows: range  # in its segment
     fragments: slice
@@ -41,31 +46,38 @@ class SpillRun:
 
 @dataclass(frozen=True, eq=False)
 class SpillRows:
-    """Some rows of the spill. Each call unpacks them anew, into a fresh array."""
+    """Some rows of the spill, as `BarRows`. Each call unpacks them into a new array."""
 
     segments: list[NDArray[np.void]]
     starts: Ints  # each segment's first position
-    fields: Ints  # each segment's
+    fields: Ints  # each segment's `Packing.fields`
     positions: Ints
 
     def times(self) -> Ints:
-        return self._whole(TIME)
+        """Unpack the times."""
+        return self._integers(TIME)
 
     def hashes(self) -> NDArray[np.uint32]:
-        return self._whole(HASH).astype(np.uint32)
+        """Unpack the hashes."""
+        return self._integers(HASH).astype(np.uint32)
 
     def column(self, column: int) -> Floats:
+        """Unpack one value column."""
         return self.columns([column]).ravel()
 
     def columns(self, columns: Sequence[int]) -> Floats:
-        """(columns, rows)"""
+        """Unpack several value columns, in the shape (columns, rows)."""
         values = np.empty((len(columns), len(self.positions)))
         if values.size:
             fields = self.fields.take(columns, axis=1)
             kernels.unpack(self.segments, self.starts, fields, self.positions, values)
         return values
 
-    def _whole(self, field: int) -> Ints:
+    def subset(self, rows: Ints) -> "SpillRows":
+        """Return the rows at these positions."""
+        return replace(self, positions=self.positions[rows])
+
+    def _integers(self, field: int) -> Ints:
         if (values := np.empty_like(self.positions)).size:
             fields = self.fields.take([field], axis=1)
             kernels.unpack_whole(self.segments, self.starts, fields, self.positions, values)
@@ -73,41 +85,49 @@ class SpillRows:
 
 
 class Spill:
-    """The spill for reading, with each instrument's fragments in the order of the sources."""
+    """Reads the spill, with each instrument's fragments in the order of the sources.
+
+    `names` has each writer's instrument names. Rows outside `runs` are ignored: they come from
+    tasks whose results were lost.
+    """
 
     def __init__(
-        self, space: Workspace, runs: Sequence[SpillRun], names: Mapping[Scratch, Sequence[str]]
+        self, workspace: Workspace, runs: Sequence[SpillRun], names: Mapping[Scratch, Sequence[str]]
     ) -> None:
-        """`names` are each writer's. Whatever else a writer has written, only `runs` are read."""
         self._runs = runs
-        sizes, listed = Counter[Segment](), Counter[Scratch]()
+        sizes, fragment_totals = Counter[Segment](), Counter[Scratch]()
         for run in runs:
             sizes[run.segment] = max(sizes[run.segment], run.rows.stop)
-            listed[run.segment.fragments] = max(listed[run.segment.fragments], run.fragments.stop)
+            fragment_totals[run.segment.fragments] = max(
+                fragment_totals[run.segment.fragments], run.fragments.stop
+            )
         self._starts = offsets_of(np.array(list(sizes.values()), np.int64))
         self._bases = dict(zip(sizes, self._starts.tolist(), strict=False))
-        self._records = [own.file.mapped(size) for own, size in sizes.items()]
-        self._fields = np.array([own.packing.fields for own in sizes], np.int64)
+        self._records = [segment.file.mapped(size) for segment, size in sizes.items()]
+        self._fields = np.array([segment.packing.fields for segment in sizes], np.int64)
         self.instruments = sorted(set().union(*names.values()))
-        places = {name: place for place, name in enumerate(self.instruments)}
-        ranks = {own: np.array([places[name] for name in names[own]], np.int64) for own in listed}
-        lists = {own: own.mapped(count) for own, count in listed.items()}
+        ids = {name: number for number, name in enumerate(self.instruments)}
+        ranks = {
+            file: np.array([ids[name] for name in names[file]], np.int64)
+            for file in fragment_totals
+        }
+        lists = {file: file.mapped(count) for file, count in fragment_totals.items()}
 
         def fragments(run: SpillRun) -> tuple[Ints, Ints]:
             found = lists[run.segment.fragments][run.fragments]
             return ranks[run.segment.fragments][found["instrument"]], found["rows"]
 
-        row_counts, fragment_counts = np.zeros((2, len(places)), np.int64)
+        row_counts, fragment_counts = np.zeros((2, len(ids)), np.int64)
         for owners, rows in map(fragments, runs):
             row_counts[owners] += rows
             fragment_counts[owners] += 1
         if not (present := row_counts > 0).all():  # named by a task whose result was lost
             self.instruments = list(compress(self.instruments, present))
-            ranks = {own: (np.cumsum(present) - 1)[rank] for own, rank in ranks.items()}
+            ranks = {file: (np.cumsum(present) - 1)[rank] for file, rank in ranks.items()}
         self._first_fragment = offsets_of(fragment_counts[present])
         self.row_counts = row_counts[present]
         # There can be a fragment for every few rows, so this counting sort goes to disk.
-        directory = space.scratch([("position", "i8"), ("rows", "i8")])
+        directory = workspace.scratch([("position", "i8"), ("rows", "i8")])
         directory.reserve(int(self._first_fragment[-1]))
         self._directory = directory.mapped(writable=True)
         cursor = self._first_fragment[:-1].copy()
@@ -118,21 +138,23 @@ class Spill:
             cursor[owners] += 1
 
     def fragments(self, instruments: range) -> tuple[Ints, Ints]:
-        """The first position and the row count of each fragment of these instruments."""
+        """Return the first position and the row count of each fragment of these instruments."""
         first, stop = self._first_fragment[[instruments.start, instruments.stop]]
         return self._directory["position"][first:stop], self._directory["rows"][first:stop]
 
     def take(self, positions: NDArray[np.integer]) -> SpillRows:
-        return SpillRows(
-            self._records, self._starts, self._fields, np.ascontiguousarray(positions, np.int64)
-        )
+        """Return the rows at these positions."""
+        contiguous = np.ascontiguousarray(positions, np.int64)
+        return SpillRows(self._records, self._starts, self._fields, contiguous)
 
     def times(self, positions: NDArray[np.integer]) -> Ints:
+        """Return the times of the rows at these positions."""
         return self.take(positions).times()
 
-    def piece_at(self, position: int) -> ScanTask | None:
+    def scan_task_at(self, position: int) -> ScanTask | None:
+        """Return the scan task that read the row at this position."""
         return next(
-            run.piece for run in self._runs if position - self._bases[run.segment] in run.rows
+            run.task for run in self._runs if position - self._bases[run.segment] in run.rows
         )
 
     def discard_before(self, instrument: int | None) -> None:

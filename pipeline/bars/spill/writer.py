@@ -1,4 +1,4 @@
-"""From scanned batches to the spill, from many threads at once."""
+"""Write scanned batches to the spill, from many threads at once."""
 
 import threading
 from bisect import bisect_left
@@ -26,28 +26,30 @@ from barstore.store.base.flat_files import Scratch
 from barstore.store.base.sorted_arrays import group_order, group_starts, key_order, offsets_of
 from barstore.store.base.units import Ints
 
-# The store is written in name order, so each range of names can be freed as it is passed, and
-# the store grows into the disk and page cache that the spill leaves.
 _NAME_RANGES = 8
-_MOST_SEGMENTS = 48  # each holds two descriptors; from here on, rows are left unpacked
+"""The spill has separate files for this many ranges of instrument names. The store is written in
+name order, so each range is freed once it is done, and the store reuses its disk and page cache."""
+_MAX_SEGMENTS = 48  # each takes two file descriptors; beyond this, rows are not packed
 
 
 @dataclass
 class Spilled:
-    """What became of a piece's rows."""
+    """The runs that one or more tasks wrote, and what they counted on the way."""
 
-    missing: Ints  # cells, per column
+    missing: Ints  # missing values in each column
     runs: list[SpillRun] = field(default_factory=list)
-    names: dict[Scratch, list[str]] = field(default_factory=dict)  # by writer's fragments
+    names: dict[Scratch, list[str]] = field(default_factory=dict)  # instruments, by writer
     placeholders: int = 0
     inverted: bool = False  # some high is below its low
     night_dates: NightDates = field(default_factory=NightDates)
 
     @classmethod
     def of(cls, columns: Columns) -> "Spilled":
+        """Return an empty result for these columns."""
         return cls(np.zeros(len(columns.values), np.int64))
 
     def update(self, other: "Spilled") -> None:
+        """Add the result of the next task."""
         self.missing = self.missing + other.missing
         self.runs += other.runs
         self.placeholders += other.placeholders
@@ -56,32 +58,39 @@ class Spilled:
         for writer, names in other.names.items():
             self.names[writer] = max(self.names.get(writer, []), names, key=len)
 
-    def read(self, space: Workspace) -> Spill:
-        """The runs must be in the order of the sources."""
-        return Spill(space, self.runs, self.names)
+    def read(self, workspace: Workspace) -> Spill:
+        """Open the spill for reading. The runs must be in the order of the sources."""
+        return Spill(workspace, self.runs, self.names)
 
 
 class SpillWriter:
+    """Drops placeholder rows, then packs, sorts and writes the others."""
+
     def __init__(
-        self, space: Workspace, columns: Columns, *, has_nights: bool = False, hashed: bool = False
+        self,
+        workspace: Workspace,
+        columns: Columns,
+        *,
+        has_nights: bool = False,
+        hashed: bool = False,
     ) -> None:
-        self._space, self._columns, self._has_nights = space, columns, has_nights
+        self._workspace, self._columns, self._has_nights = workspace, columns, has_nights
         # Shared by all threads and only ever widened, so that there are few packings.
         self._packing = Packing.narrowest(len(columns.values), hashed=hashed)
         self._bounds: list[str] | None = None  # between the ranges of names
         self._segments: dict[tuple[int, Packing], Segment] = {}
-        self._fragments = space.scratch(FRAGMENT)
+        self._fragments = workspace.scratch(FRAGMENT)
         self._numbers: dict[str, int] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Each worker gets a writer, and files, of its own."""
+        """Pickle as a new writer, so that each Dask worker writes its own files."""
         make = partial(SpillWriter, has_nights=self._has_nights, hashed=self._packing.hashed)
-        return make, (self._space, self._columns)
+        return make, (self._workspace, self._columns)
 
-    def write(self, piece: ScanTask | None, rows: int, batches: Iterable[BarBatch]) -> Spilled:
-        """`rows` is about how many the batches have."""
-        spilled, capacity = Spilled.of(self._columns), min(self._space.budget.run_rows, rows)
+    def write(self, task: ScanTask | None, rows: int, batches: Iterable[BarBatch]) -> Spilled:
+        """Write the batches of one task, which hold about `rows` rows."""
+        spilled, capacity = Spilled.of(self._columns), min(self._workspace.budget.run_rows, rows)
         close, high, low = map(self._columns.place, ("close", "high", "low"))
         packing, records, filled = self._packing, np.empty(0, self._packing.dtype), 0
         instruments: list[pa.Array] = []
@@ -98,7 +107,7 @@ class SpillWriter:
             while not fits:
                 if needed != packing or filled + len(batch) > len(records):
                     if filled:
-                        self._flush(piece, packing, records[:filled], instruments, spilled)
+                        self._flush(task, packing, records[:filled], instruments, spilled)
                     del records
                     records = np.empty(max(capacity, len(batch)), needed.dtype)
                     packing, filled, instruments = needed, 0, []
@@ -109,17 +118,17 @@ class SpillWriter:
                 with self._lock:
                     self._packing = self._packing.widened(packing)
             if packing.hashed:
-                records["mark"][span] = hash_bars(batch, self._columns)
+                records["hash"][span] = hash_bars(batch, self._columns)
             spilled.missing += missing
             instruments.append(batch.instruments)
             filled += len(batch)
         if filled:
-            self._flush(piece, packing, records[:filled], instruments, spilled)
+            self._flush(task, packing, records[:filled], instruments, spilled)
         return spilled
 
     def _flush(
         self,
-        piece: ScanTask | None,
+        task: ScanTask | None,
         packing: Packing,
         records: NDArray[np.void],
         instruments: list[pa.Array],
@@ -127,7 +136,7 @@ class SpillWriter:
     ) -> None:
         names, codes = _encode(instruments)
         order, rising = _run_order(codes, records["time"].astype(np.int64))
-        if piece and self._columns.clock.zone is None and (self._has_nights or not rising):
+        if task and self._columns.clock.zone is None and (self._has_nights or not rising):
             spilled.night_dates.look(names, codes, packing.times(records))
         if order is not None:
             records, codes = records.take(order), codes[order]
@@ -138,46 +147,47 @@ class SpillWriter:
             fragments["instrument"] = [numbers.setdefault(name, len(numbers)) for name in names]
             if self._bounds is None:
                 self._bounds = names[len(names) // _NAME_RANGES :: len(names) // _NAME_RANGES + 1]
-            bounds = [] if self._space.is_dask_worker else self._bounds
+            bounds = [] if self._workspace.is_dask_worker else self._bounds
             spilled.names[self._fragments] = list(numbers)
         base, offsets = self._fragments.append(fragments), offsets_of(fragments["rows"])
         cuts = [0, *(bisect_left(names, bound) for bound in bounds), len(names)]
         for number, (first, stop) in enumerate(pairwise(cuts)):
-            if len(own := records[offsets[first] : offsets[stop]]):
+            if len(part := records[offsets[first] : offsets[stop]]):
                 segment = self._segment(number, packing, [*bounds, None][number])
-                row = segment.file.append(own)
-                rows = range(row, row + len(own))
-                spilled.runs.append(
-                    SpillRun(piece, segment, rows, slice(base + first, base + stop))
-                )
+                row = segment.file.append(part)
+                rows = range(row, row + len(part))
+                spilled.runs.append(SpillRun(task, segment, rows, slice(base + first, base + stop)))
 
     def _segment(self, name_range: int, packing: Packing, below: str | None) -> Segment:
         with self._lock:
             if (name_range, packing) not in self._segments:
-                file = self._space.scratch(packing.dtype)
+                file = self._workspace.scratch(packing.dtype)
                 self._segments[name_range, packing] = Segment(file, packing, below, self._fragments)
-                if len(self._segments) >= _MOST_SEGMENTS:
+                if len(self._segments) >= _MAX_SEGMENTS:
                     self._packing = packing.widest()
             return self._segments[name_range, packing]
 
 
 def _encode(instruments: list[pa.Array]) -> tuple[list[str], NDArray[np.int32]]:
-    """The sorted names, and each row's place among them."""
+    """Return the sorted instrument names, and each row's index into them."""
     parts, repeats = zip(*map(_without_repeats, instruments), strict=True)
     encoded = pc.dictionary_encode(pa.chunked_array(parts)).chunks
     found = encoded[-1].dictionary.to_pylist()
     numbers = [to_numpy(part, np.int32) for part in encoded]
     if (names := sorted(found)) != found:
-        places = np.argsort(sorted(range(len(found)), key=found.__getitem__))
-        numbers = [places.astype(np.int32)[own] for own in numbers]
+        ranks = np.argsort(sorted(range(len(found)), key=found.__getitem__))
+        numbers = [ranks.astype(np.int32)[ids] for ids in numbers]
     codes = [
-        own if n is None else np.repeat(own, n) for own, n in zip(numbers, repeats, strict=True)
+        ids if n is None else np.repeat(ids, n) for ids, n in zip(numbers, repeats, strict=True)
     ]
     return names, np.concatenate(codes)
 
 
 def _without_repeats(names: pa.Array) -> tuple[pa.Array, Ints | None]:
-    """And how often each stood. Comparing bytes with the row before is quicker than hashing."""
+    """Collapse consecutive equal names, and return them with their repeat counts.
+
+    The counts are None if nothing was collapsed. Comparing bytes is quicker than hashing.
+    """
     offsets, letters = text_offsets(names), text_bytes(names)
     width = int(offsets[1] - offsets[0])
     if len(names) < 64 or names[0] != names[1] or (np.diff(offsets) != width).any():
@@ -188,8 +198,10 @@ def _without_repeats(names: pa.Array) -> tuple[pa.Array, Ints | None]:
 
 
 def _run_order(codes: NDArray[np.int32], times: Ints) -> tuple[Ints | None, bool]:
-    """The order by instrument and time, or None if the rows are in it already; and whether each
-    instrument's times were rising."""
+    """Return the order by instrument and time, and whether each instrument's times were rising.
+
+    The order is None if the rows are sorted already.
+    """
 
     def in_time_order(codes: NDArray[np.int32], times: Ints) -> bool:
         return not ((times[1:] < times[:-1]) & (codes[1:] == codes[:-1])).any()

@@ -1,0 +1,61 @@
+"""Write the manifest of a store after an append."""
+
+from collections import Counter
+from pathlib import Path
+
+from barstore.pipeline.append.join_tail import JoinedBars
+from barstore.pipeline.bars.market_data import DROP_REASONS
+from barstore.pipeline.builder.plan import BuildPlan
+from barstore.pipeline.builder.report import Report, describe_sources
+from barstore.pipeline.output.write_store import write_manifest
+from barstore.store.base.flat_files import checksums
+from barstore.store.format.manifest import GROWING, Manifest
+from barstore.store.reader import Store
+
+_REPLACED = ("instruments", "days", "first_day", "last_day", "labelled", "padded", "splits", "zone")
+
+
+def write_updated_manifest(
+    folder: Path, plan: BuildPlan, store: Store, joined: JoinedBars, new: Report
+) -> Manifest:
+    """Combine the old manifest with the append's report. Notes and warnings stay the build's."""
+    old, current = store.manifest, joined.market.settings.to_json()
+    changed = {name: current[name] for name in ("end", "universe", "labels", "night_dates")}
+    sources = describe_sources(plan, joined.market)
+    read_again = {source["path"] for source in sources if source["bytes"] is not None}
+    sources = [*(source for source in old.sources if source["path"] not in read_again), *sources]
+    files = {
+        name: checksums(folder / name, entry if name in GROWING else None)
+        for name, entry in old.files.items()
+    }
+    report = _summed(old.report, new | {"source_rows": _row_counts(joined)})
+    appended_to = [*old.report.get("appended_to", ()), old.fingerprint]
+    report |= {"files": len(sources), "appended_to": appended_to}
+    settings = old.settings | changed
+    return write_manifest(folder, settings, store.stats, files, new["windows"], report, sources)
+
+
+def _row_counts(joined: JoinedBars) -> Counter[str]:
+    dropped, total = joined.market.drop_counts, joined.market.row_counts()["total"]
+    counts = Counter({reason: dropped[reason] for reason in (*DROP_REASONS, "already_stored")})
+    counts.update(bars=joined.added - joined.completed, merged=joined.completed)
+    counts.update(not_selected=total - counts.total(), total=total)
+    return counts
+
+
+def _summed(old: Report, new: Report) -> Report:
+    report = old | {key: new[key] for key in _REPLACED}
+    for key in ("source_rows", "left_out", "missing_cells"):
+        report[key] = old[key] | {name: old[key].get(name, 0) + n for name, n in new[key].items()}
+    report["quality"] = {
+        kind: {
+            "count": finding["count"] + new["quality"][kind]["count"],
+            "example": finding["example"] or new["quality"][kind]["example"],
+        }
+        for kind, finding in old["quality"].items()
+    }
+    return report | {
+        "decisions": new["windows"] + sum(report["left_out"].values()),
+        "clipped_cells": old["clipped_cells"] + new["clipped_cells"],
+        "inputs": list(dict.fromkeys([*old["inputs"], *new["inputs"]])),
+    }

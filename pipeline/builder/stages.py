@@ -1,0 +1,103 @@
+"""The stages that build, append, audit and predict share: read the bars, then find the windows."""
+
+from pathlib import Path
+
+import numpy as np
+
+from barstore.errors import NoWindowError
+from barstore.formatting import listed
+from barstore.pipeline.bars import market_time
+from barstore.pipeline.bars.market_data import MarketData, read_market
+from barstore.pipeline.bars.market_time import MarketTimePlan
+from barstore.pipeline.builder.plan import BuildPlan
+from barstore.pipeline.execution.workspace import Workspace
+from barstore.pipeline.output.bar_hashes import write_hashes
+from barstore.pipeline.sources.change_check import detecting_changes
+from barstore.pipeline.sources.parsing.utc_offsets import Offsets
+from barstore.pipeline.windows.find_windows import WindowFinder
+from barstore.pipeline.windows.labels import labeller_class
+from barstore.pipeline.windows.window_set import StoredHistory, WindowSet
+from barstore.store.time.clock import AS_WRITTEN
+
+_LONG_HISTORY_BARS = 100
+
+
+def read_bars(plan: BuildPlan, workspace: Workspace, hashes_in: Path | None = None) -> MarketData:
+    """Return the bars in market time. Write their hashes to the folder `hashes_in`, if given."""
+    market = scan_bars(plan, workspace, Offsets(), hashed=hashes_in is not None)
+    conversion = plan_market_time(plan, market)
+    if hashes_in:
+        counts = conversion.selected_counts() if conversion else market.bars.counts
+        market = write_hashes(workspace, hashes_in, market, counts)
+    market = conversion.apply(workspace, market) if conversion else market
+    if not market.bars.instruments:
+        calendar, end = plan.settings.market.calendar, plan.settings.read.end
+        raise NoWindowError(
+            f"no bar lies in the hours of --calendar {calendar}; check the calendar and --tz"
+            if market.drop_counts["outside_hours"]
+            else f"no bar is of a day up to --end {end}; choose a later --end"
+        )
+    return _without_empty_features(plan, market) if plan.default_features else market
+
+
+def scan_bars(plan: BuildPlan, workspace: Workspace, offsets: Offsets, hashed: bool) -> MarketData:
+    """Return the bars with the sources' own times, except that night bars are in true order."""
+    columns, settings, notes = plan.columns, plan.settings, plan.diagnostics.notes
+    with detecting_changes(plan.sources.tables):
+        market = read_market(workspace, columns, settings, plan.rule, plan.until, offsets, hashed)
+    if columns.clock.adopted or columns.clock.zone == AS_WRITTEN:
+        zone = market.columns.clock.zone
+        notes.append(f"days and times follow {zone}, as the timestamps do; --tz sets another zone")
+    notes += market.scan_counts.skipped.sentences("line")
+    if plan.exchange:
+        market = market_time.with_schedule(market, plan.exchange)
+    if market_time.nights_need_moving(market):
+        market = market_time.with_true_nights(workspace, market, hashed=hashed)
+        notes.append("night bars carry their trading day's date, and were moved to their own dates")
+    return market
+
+
+def plan_market_time(plan: BuildPlan, market: MarketData) -> MarketTimePlan | None:
+    """Return how to convert the scanned bars to market time, or None if they are in it already."""
+    spec = market.settings.market
+    needs_exact_end = plan.until is not None or (spec.day_start and market.settings.read.end)
+    if not (spec.stamp or spec.resample or plan.exchange or needs_exact_end):
+        return None
+    return MarketTimePlan(market, plan.exchange, plan.diagnostics.notes, plan.interval, plan.until)
+
+
+def find_windows(
+    plan: BuildPlan,
+    workspace: Workspace,
+    market: MarketData,
+    history: StoredHistory | None = None,
+    *,
+    labels: bool = True,
+    fit: bool = False,
+) -> WindowSet:
+    """Return the windows, with their labels and, with `fit`, the sums for the statistics."""
+    labeller = labeller_class(market.window)(market, plan.given_labels) if labels else None
+    history = history or StoredHistory.empty(len(market.bars.instruments))
+    return WindowFinder(market, history, labeller, plan.universe, fit=fit).find(workspace)
+
+
+def _without_empty_features(plan: BuildPlan, market: MarketData) -> MarketData:
+    """Drop default features without values, or with values only in the instruments' last bars.
+
+    Charting programs export the latter.
+    """
+    bars, features = market.bars, plan.columns.features
+    empty, last_only = list[str](), list[str]()
+    for column, name in enumerate(features):
+        if not (values := bars.rows_read - market.missing[column]):
+            empty.append(name)
+        elif market.missing[column] and bars.counts.max() >= _LONG_HISTORY_BARS:
+            in_last_bars = np.count_nonzero(~np.isnan(bars.take(bars.stops - 1).column(column)))
+            last_only += [name] * int(values == in_last_bars)
+    if not (kept := tuple(name for name in features if name not in empty + last_only)):
+        return market
+    reasons = {"without a single value": empty, "with a value in the last bar alone": last_only}
+    plan.diagnostics.notes.extend(
+        f"columns {why} were left out: {listed(names)}" for why, names in reasons.items() if names
+    )
+    return market.with_features(kept)
