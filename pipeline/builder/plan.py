@@ -71,16 +71,14 @@ def plan_build(
     keep_names = "features" in replayed or bool(stats_source and not settings.window.features)
     if stats_source:
         settings = replace(settings, window=_with_stored_features(settings.window, stats_source))
+    time_format = spec.time_format
     if spec.sql:
         check_query(spec.sql)
     exchange = Exchange(market.calendar) if market.calendar else None
     day_start = market.day_start or (exchange.evening_open if exchange else None)
     rule = DayRule(time_of_day(day_start) if day_start else 0)
-    universe = Universe.read(market.universe, spec.time_format) if market.universe else None
-    labels, sources = (
-        settings.window.labels,
-        _open_changed(source, settings, unchanged, diagnostics),
-    )
+    universe = Universe.read(market.universe, time_format) if market.universe else None
+    sources = _open_changed(source, settings, unchanged, diagnostics)
     with ExitStack() as stack:
         cluster, resources = None, settings.resources
         if scheduler := settings.cluster.scheduler:
@@ -125,7 +123,7 @@ def plan_build(
             budget=budget,
             cluster=cluster,
             stats_source=stats_source,
-            given_labels=read_value_table(labels, ("value", "label")) if labels else None,
+            given_labels=_read_labels(settings.window.labels, time_format, notes),
             universe=universe,
             exchange=exchange,
             rule=rule,
@@ -146,6 +144,12 @@ def _open_changed(
     sources = open_sources(source, settings.form, side_files, log.notes, log.warnings)
     changed = [table for table in sources.tables if not unchanged(table)]
     return replace(sources, tables=changed) if any(table.rows for table in changed) else sources
+
+
+def _read_labels(path: Path | None, time_format: str | None, notes: list[str]) -> ValueTable | None:
+    table = read_value_table(path, ("value", "label"), time_format=time_format) if path else None
+    notes += table.notes if table else []
+    return table
 
 
 def _tables_with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
