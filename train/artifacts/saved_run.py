@@ -1,4 +1,4 @@
-"""A run on disk: a folder, or its export as one text file. docs/format.md has the keys."""
+"""Read and write a run: a folder, or its export as one JSON file. docs/format.md lists the keys."""
 
 import base64
 import json
@@ -11,101 +11,119 @@ import xxhash
 from barstore.atomic_write import MANIFEST, Artifact, staged_file
 from barstore.errors import InputError, OutputError
 from barstore.options import StrPath, one_of, parsed, path
-from barstore.store.format.index_layout import IndexLayout
+from barstore.store.format.schema import StoredSettings
 
-WEIGHTS = {"best": "weights.safetensors", "last": "last.safetensors"}
-DIGESTS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 PENDING = "pending"
+"""The subfolder in which a new run trains until it replaces the old one."""
+
+_WEIGHT_FILES = {"best": "weights.safetensors", "last": "last.safetensors"}
+_CHECKSUM_KEYS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
+_EXPORT_KEY = "weights_base64"
+
 RUN = Artifact(
     noun="run",
     version=2,
-    files=(*WEIGHTS.values(), CHECKPOINT),
+    files=(*_WEIGHT_FILES.values(), CHECKPOINT),
     extras=(METRICS, TENSORBOARD, PENDING),
     command="train",
 )
-_EXPORTED = "weights_base64"
 
 
 @dataclass(frozen=True, eq=False)
 class SavedRun:
-    body: dict[str, Any]
-    weights: bytes  # as safetensors, and checked
+    """A run's manifest and one set of its weights, both verified against their checksums."""
+
+    manifest: dict[str, Any]
+    weights: bytes
+    """The contents of a safetensors file."""
 
     @classmethod
     def read(cls, run: StrPath, which: str = "best") -> Self:
+        """Read a run's folder or its export, with the weights of the "best" or "last" epoch.
+
+        A run of format 1 has only one set of weights, which serves as both.
+        """
         source: Path = parsed("a run", run, path)
         if source.is_file():
-            body = RUN.read_manifest(source, source)
-            if _EXPORTED not in body:
+            manifest = RUN.read_manifest(source, source)
+            if _EXPORT_KEY not in manifest:
                 raise InputError(f"{source} holds no weights; give the run's folder, or its export")
             if which != "best":
-                raise InputError(f"{source} holds one set of weights; drop --weights")
-            name, weights = "its weights", base64.b64decode(body.pop(_EXPORTED))
+                raise InputError(f"{source} holds only one set of weights; leave out --weights")
+            name, weights = _EXPORT_KEY, base64.b64decode(manifest.pop(_EXPORT_KEY))
         else:
             if (source / CHECKPOINT).exists() and not (source / MANIFEST).exists():
                 raise InputError(
-                    f"{source} has not finished training; wait, or go on with `barstore train "
+                    f"{source} has not finished training; wait, or continue with `barstore train "
                     f"STORE --out {source} --resume`"
                 )
-            body = RUN.read_manifest(source)
-            which = which if DIGESTS[which] in body else "best"  # format 1 kept only the last
-            name = WEIGHTS[which]
+            manifest = RUN.read_manifest(source)
+            which = which if _CHECKSUM_KEYS[which] in manifest else "best"
+            name = _WEIGHT_FILES[which]
             try:
                 weights = (source / name).read_bytes()
             except OSError as error:
                 raise RUN.damaged(source, f"{name} is unreadable ({error.strerror})") from None
-        digest = xxhash.xxh3_128_hexdigest(weights)
-        if digest != body[DIGESTS[which]]:
+        checksum = xxhash.xxh3_128_hexdigest(weights)
+        if checksum != manifest[_CHECKSUM_KEYS[which]]:
             raise RUN.damaged(source, f"{name} does not match its checksum")
-        body.pop(DIGESTS["last"], None)
-        return cls(body | {DIGESTS["best"]: digest}, weights)
+        manifest.pop(_CHECKSUM_KEYS["last"], None)
+        return cls(manifest | {_CHECKSUM_KEYS["best"]: checksum}, weights)
 
     @property
-    def record(self) -> dict[str, Any]:
-        """What an evaluation wants to know of it."""
-        training, store = self.body["training"], IndexLayout.of(self.body["store"]["settings"])
-        horizon = training["settings"].get("horizon") or store.horizons[0]
+    def store_settings(self) -> StoredSettings:
+        """The settings of the store that the model was trained on."""
+        return StoredSettings.from_json(self.manifest["store"]["settings"])
+
+    @property
+    def training_summary(self) -> dict[str, Any]:
+        """What an evaluation needs: the `horizon` trained on, and the `history` of the epochs."""
+        training = self.manifest["training"]
+        horizon = training["settings"].get("horizon") or self.store_settings.layout.horizons[0]
         return {"horizon": horizon, "history": training["history"]}
 
     @property
     def checksum(self) -> str:
-        """Of all that decides a score, so a run and its export have the same."""
-        parts = [self.body[key] for key in ("model", "target", "store", DIGESTS["best"])]
+        """A checksum of everything that decides a score. A run and its export have the same one."""
+        parts = [self.manifest[key] for key in ("model", "target", "store", _CHECKSUM_KEYS["best"])]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
-def write_run(folder: Path, body: dict[str, Any], weights: dict[str, bytes]) -> None:
-    """The manifest goes last. A kill before it leaves the checkpoint, which resuming finishes."""
+def write_run(folder: Path, manifest: dict[str, Any], weights: dict[str, bytes]) -> None:
+    """Write the "best" and "last" `weights`, and then the manifest with their checksums.
+
+    If the process is killed before the manifest is written, --resume finishes the run from its
+    checkpoint.
+    """
     for which, data in weights.items():
-        with staged_file(folder / WEIGHTS[which]) as draft:
-            draft.write_bytes(data)
-    digests = {DIGESTS[which]: xxhash.xxh3_128_hexdigest(data) for which, data in weights.items()}
-    with staged_file(folder / MANIFEST) as draft:
-        RUN.write_manifest(draft, body | digests)
+        with staged_file(folder / _WEIGHT_FILES[which]) as staged:
+            staged.write_bytes(data)
+        manifest = manifest | {_CHECKSUM_KEYS[which]: xxhash.xxh3_128_hexdigest(data)}
+    with staged_file(folder / MANIFEST) as staged:
+        RUN.write_manifest(staged, manifest)
 
 
 def export(run: StrPath, out: StrPath, *, weights: str = "best") -> dict[str, Any]:
-    """Write a run as one JSON file, which `predict` takes in its place."""
-    saved = SavedRun.read(run, parsed("--weights", weights, one_of(*WEIGHTS)))
-    target: Path = parsed("--out", out, path)
-    with staged_file(target) as draft:
-        if target.exists() and not _is_export(target):
-            raise OutputError(f"{target} exists and is not an exported run; choose another --out")
-        RUN.write_manifest(
-            draft, saved.body | {_EXPORTED: base64.b64encode(saved.weights).decode()}
-        )
-    return {
-        "out": str(target.absolute()),
-        "bytes": target.stat().st_size,
-        "checksum": saved.checksum,
-    }
+    """Write a run as one JSON file, which `predict` accepts in place of the run's folder.
+
+    `weights` chooses the "best" or the "last" epoch. Return the file's path (`out`), its size
+    (`bytes`) and the run's `checksum`. An existing file is replaced only if it is an export.
+    """
+    saved = SavedRun.read(run, parsed("--weights", weights, one_of(*_WEIGHT_FILES)))
+    file: Path = parsed("--out", out, path)
+    with staged_file(file) as staged:
+        if file.exists() and not _is_export(file):
+            raise OutputError(f"{file} exists and is not an exported run; choose another --out")
+        encoded = base64.b64encode(saved.weights).decode()
+        RUN.write_manifest(staged, saved.manifest | {_EXPORT_KEY: encoded})
+    return {"out": str(file.absolute()), "bytes": file.stat().st_size, "checksum": saved.checksum}
 
 
 def _is_export(file: Path) -> bool:
     try:
-        return _EXPORTED in json.loads(file.read_bytes())
+        return _EXPORT_KEY in json.loads(file.read_bytes())
     except (OSError, ValueError, TypeError):
         return False

@@ -1,4 +1,8 @@
-"""Files of scores: date, instrument, score, as Parquet or CSV, and what made them."""
+"""Write score files (date, instrument, score) as Parquet or CSV, with their provenance.
+
+The provenance records which run and which input made the scores. Parquet holds it in its
+metadata. For a CSV it goes in a JSON file beside it, because many readers reject comments.
+"""
 
 import json
 import warnings
@@ -20,53 +24,52 @@ from barstore.store.value_table import FORMULA
 SCHEMA = pa.schema({"date": pa.timestamp("us"), "instrument": pa.string(), "score": pa.float32()})
 _ROW_GROUP_ROWS = 1 << 16
 _FORMAT = "barstore scores"
-_KEY = b"barstore"
+_METADATA_KEY = b"barstore"
 
 
 def check_destination(out: Path) -> None:
-    """Only an earlier file of scores is replaced."""
+    """Raise `OutputError` unless `out` is a new .parquet or .csv file, or an earlier score file."""
     suffix = out.suffix.lower()
     if suffix not in (".parquet", ".csv"):
         raise OutputError(f"--out {out} must end in .parquet or .csv")
     with writing(out):
-        if out.exists() and not _holds_scores(out, suffix):
+        if out.exists() and not _is_score_file(out, suffix):
             raise OutputError(f"{out} exists and is not a file of scores; choose another --out")
         if suffix == ".csv" and _sidecar(out).exists() and _read_sidecar(out) is None:
             raise OutputError(f"{_sidecar(out)} exists and is not barstore's; choose another --out")
 
 
 def write_scores(
-    pieces: Iterable[pa.RecordBatch],
-    out: Path,
-    provenance: dict[str, Any],
-    *,
-    daily: bool,
+    batches: Iterable[pa.RecordBatch], out: Path, provenance: dict[str, Any], *, daily: bool
 ) -> int:
-    """Returns the number of scores."""
+    """Write `batches` to `out` atomically, and return the number of scores.
+
+    With `daily`, the dates in a CSV have no time of day.
+    """
     record = {"format": _FORMAT, **provenance}
-    with ExitStack() as drafts:
-        draft = drafts.enter_context(staged_file(out))
+    with ExitStack() as stack:
+        staged = stack.enter_context(staged_file(out))
         if out.suffix.lower() == ".parquet":
-            schema = SCHEMA.with_metadata({_KEY: json.dumps(record)})
-            return _write_parquet(pieces, draft, schema)
-        count = _write_csv(pieces, draft, daily)
-        text = json.dumps(record | {"scores": digest(draft)}, indent=1)
-        drafts.enter_context(staged_file(_sidecar(out))).write_text(text + "\n", "utf-8")
+            schema = SCHEMA.with_metadata({_METADATA_KEY: json.dumps(record)})
+            return _write_parquet(batches, staged, schema)
+        count = _write_csv(batches, staged, daily)
+        text = json.dumps(record | {"scores": digest(staged)}, indent=1)
+        stack.enter_context(staged_file(_sidecar(out))).write_text(text + "\n", "utf-8")
         return count
 
 
 def read_provenance(scores: Path) -> dict[str, Any]:
-    """Empty unless barstore wrote this very file."""
+    """Return a score file's provenance, or {} if barstore did not write this exact file."""
     if (record := _read_sidecar(scores)) is not None:
         return record if record.get("scores") == digest(scores) else {}
     try:
-        return dict(json.loads(pq.read_schema(scores).metadata[_KEY]))
+        return dict(json.loads(pq.read_schema(scores).metadata[_METADATA_KEY]))
     except (OSError, KeyError, TypeError, ValueError, pa.ArrowException):
         return {}
 
 
 def _sidecar(scores: Path) -> Path:
-    """A CSV has no place for a record, since readers would trip over a comment."""
+    """Return the path of the JSON file that holds the provenance of a CSV."""
     return scores.with_name(scores.name + ".json")
 
 
@@ -78,7 +81,7 @@ def _read_sidecar(scores: Path) -> dict[str, Any] | None:
     return record if record.get("format") == _FORMAT else None
 
 
-def _holds_scores(path: Path, suffix: str) -> bool:
+def _is_score_file(path: Path, suffix: str) -> bool:
     try:
         schema = pyarrow.csv.open_csv(path).schema if suffix == ".csv" else pq.read_schema(path)
     except (OSError, pa.ArrowException):
@@ -86,36 +89,40 @@ def _holds_scores(path: Path, suffix: str) -> bool:
     return bool(schema.names == SCHEMA.names)
 
 
-def _write_parquet(pieces: Iterable[pa.RecordBatch], path: Path, schema: pa.Schema) -> int:
-    count, group = 0, SCHEMA.empty_table()
+def _write_parquet(batches: Iterable[pa.RecordBatch], path: Path, schema: pa.Schema) -> int:
+    """Write `batches`, joined into row groups of a useful size. Return the number of rows."""
+    count, row_group = 0, SCHEMA.empty_table()
     with pq.ParquetWriter(path, schema) as writer:
-        for piece in pieces:
-            count += len(piece)
-            if len(group) >= _ROW_GROUP_ROWS:
-                writer.write_table(group)
-                group = SCHEMA.empty_table()
-            group = pa.concat_tables([group, pa.table(piece)])
-        writer.write_table(group)
+        for batch in batches:
+            count += len(batch)
+            if len(row_group) >= _ROW_GROUP_ROWS:
+                writer.write_table(row_group)
+                row_group = SCHEMA.empty_table()
+            row_group = pa.concat_tables([row_group, pa.table(batch)])
+        writer.write_table(row_group)
     return count
 
 
-def _write_csv(pieces: Iterable[pa.RecordBatch], path: Path, daily: bool) -> int:
+def _write_csv(batches: Iterable[pa.RecordBatch], path: Path, daily: bool) -> int:
+    """Write `batches`, and return the number of rows.
+
+    An instrument that looks like a formula gets a leading apostrophe. Quotes alone would not stop
+    a spreadsheet from running it.
+    """
     count, escaped = 0, False
     with path.open("wb") as file:
         file.write(",".join(SCHEMA.names).encode() + b"\n")
-        for piece in pieces:
-            dates = piece["date"].cast(pa.date32()) if daily else piece["date"]
-            # Quotes alone do not stop a spreadsheet from running a cell as a formula.
-            names = pc.replace_substring_regex(piece["instrument"], f"^({FORMULA})", r"'\1")
-            escaped |= not names.equals(piece["instrument"])
-            rows = pa.record_batch([dates, names, piece["score"]], names=SCHEMA.names)
+        for batch in batches:
+            dates = batch["date"].cast(pa.date32()) if daily else batch["date"]
+            names = pc.replace_substring_regex(batch["instrument"], f"^({FORMULA})", r"'\1")
+            escaped |= not names.equals(batch["instrument"])
+            rows = pa.record_batch([dates, names, batch["score"]], names=SCHEMA.names)
             pyarrow.csv.write_csv(rows, file, pyarrow.csv.WriteOptions(include_header=False))
-            count += len(piece)
+            count += len(batch)
     if escaped:
-        warnings.warn(
-            "instruments that a spreadsheet would take for formulas were written after an "
-            "apostrophe; a .parquet --out keeps them as they are",
-            BarstoreWarning,
-            stacklevel=3,
+        message = (
+            "some instruments look like spreadsheet formulas, so they were written with a leading "
+            "apostrophe; give a .parquet file as --out to keep them unchanged"
         )
+        warnings.warn(message, BarstoreWarning, stacklevel=3)
     return count

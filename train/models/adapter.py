@@ -1,4 +1,4 @@
-"""Making a model, ours or the user's, and calling any of them the same way."""
+"""Create a built-in model or the user's own, and call either through one interface."""
 
 import importlib.util
 import inspect
@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,143 +17,164 @@ import xxhash
 from torch import nn
 
 from barstore.errors import BarstoreError, BarstoreWarning, SettingsError
+from barstore.store.format.schema import StoredSettings
+from barstore.train.dataset.collate import Batch
 from barstore.train.models.builtin import MODELS
 from barstore.train.runtime.devices import is_out_of_memory
 
 Model = str | nn.Module | type[nn.Module]
-"""As users give it: a built-in name, module:Class, a class, or an object."""
+"""A model as the user gives it: a built-in name, "module:Class", a class or an instance."""
 
 Tensors = dict[str, torch.Tensor]
 
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
 def model_name(model: Model) -> str:
+    """Return the name that a run records for `model`: a built-in name, or "module:Class"."""
     if isinstance(model, str):
         return model
-    kind = model if isinstance(model, type) else type(model)
-    if not issubclass(kind, nn.Module):
-        raise SettingsError(f"model must be a name or a torch.nn.Module, not a {kind.__name__}")
-    return f"{kind.__module__}:{kind.__qualname__}"
+    cls = model if isinstance(model, type) else type(model)
+    if not issubclass(cls, nn.Module):
+        raise SettingsError(f"model must be a name or a torch.nn.Module, not a {cls.__name__}")
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 class Network:
-    def __init__(self, model: Model, keywords: Mapping[str, Any], store: Mapping[str, Any]) -> None:
-        """`store` holds a store's settings."""
-        self.name, self._shape = model_name(model), (store["lookback"], len(store["features"]))
+    """A `torch.nn.Module`, wrapped so that it maps a `Batch` to one float32 output per window.
+
+    A user's model is input like any other, so an exception in it becomes a `SettingsError`.
+    The original exception is kept as the cause.
+    """
+
+    def __init__(self, model: Model, keywords: Mapping[str, Any], settings: StoredSettings) -> None:
+        """Create the module for the windows of a store with `settings`, unless it is an instance.
+
+        `keywords` are passed to the constructor of its class.
+        """
+        if isinstance(settings, dict):  # until profiling passes StoredSettings
+            settings = type("Settings", (), settings)()
+        self.name, self._shape = model_name(model), (settings.lookback, len(settings.features))
         if isinstance(model, str):
-            model = MODELS.get(model) or _imported(model)
-        self.module = model if isinstance(model, nn.Module) else self._made(model, keywords)
+            model = MODELS.get(model) or _import_class(model)
+        self.module = model if isinstance(model, nn.Module) else self._construct(model, keywords)
         self._takes_mask = "mask" in inspect.signature(self.module.forward).parameters
 
-    def _made(self, kind: type[nn.Module], keywords: Mapping[str, Any]) -> nn.Module:
-        # nn.Module's own __init__ claims to take anything, and takes nothing.
-        signature = inspect.signature(
-            kind if kind.__init__ is not nn.Module.__init__ else lambda: 0
-        )
-        known = dict(zip(("lookback", "features"), self._shape, strict=True))
-        given = {name: value for name, value in known.items() if name in signature.parameters}
+    def _construct(self, cls: type[nn.Module], keywords: Mapping[str, Any]) -> nn.Module:
+        """Call `cls` with `keywords`, and with `lookback` and `features` if it accepts them."""
+        # nn.Module.__init__ declares *args and **kwargs, but rejects every argument.
+        signature = inspect.signature(cls if cls.__init__ is not nn.Module.__init__ else lambda: 0)
+        shape = dict(zip(("lookback", "features"), self._shape, strict=True))
+        arguments = {name: size for name, size in shape.items() if name in signature.parameters}
+        arguments |= keywords
         try:
-            signature.bind(**given | dict(keywords))
+            signature.bind(**arguments)
         except TypeError as error:
             raise SettingsError(
-                f"cannot make {self.name}: {error}; it is given `lookback` and `features` if it "
-                "names them, and the rest from --model-args"
+                f"cannot make {self.name}: {error}; barstore passes `lookback` and `features` if "
+                "the constructor names them, so give every other argument with --model-args"
             ) from None
         try:
-            return kind(**given | dict(keywords))
+            return cls(**arguments)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            raise self._failed(f"to be made with {given | dict(keywords)}", error) from error
+            raise self._model_error(f"to be made with {arguments}", error) from error
 
     def prepare(self, device: torch.device, *, padded: bool) -> None:
-        """Move to `device`, and try one batch, which also gives lazy layers their shapes."""
+        """Move the module to `device`, and run it on one batch of zeros.
+
+        This finds a wrong shape early, and gives lazy layers their shapes. `padded` says whether
+        the batches will have a mask.
+        """
         self.device, self._padded = device, padded
         self.module.to(device).eval()
         if padded and not self._takes_mask:
             message = f"{self.name} has no `mask` argument, so it sees padding as zeros"
             warnings.warn(message, BarstoreWarning, stacklevel=2)
-        x, _, *mask = self.blank_batch()
         with torch.no_grad():
-            self(x, mask[0] if mask else None)
+            self(self.zero_batch())
 
-    def blank_batch(self) -> tuple[torch.Tensor, ...]:
+    def zero_batch(self) -> Batch:
+        """Return a batch of two windows of zeros, on the module's device."""
         x = torch.zeros(2, *self._shape, device=self.device)
-        return x, x[:, 0, 0], *([x[..., 0] == 0] if self._padded else [])
+        return Batch(x, x[:, 0, 0], x[..., 0] == 0 if self._padded else None)
 
-    def _failed(self, doing: str, error: Exception) -> Exception:
-        """A user's model is input too. From Python, its own traceback is the cause."""
+    def _model_error(self, action: str, error: Exception) -> SettingsError:
+        """Describe an exception in the model, with the last line outside torch that it passed."""
         frames = traceback.extract_tb(error.__traceback__)[1:]
-        own = [frame for frame in frames if not frame.filename.startswith(_TORCH)]
-        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        reason = str(error).partition("\n")[0]
-        return SettingsError(
-            f"{self.name} fails {doing}{where} ({type(error).__name__}: {reason}); correct that"
-        )
+        frames = [frame for frame in frames if not frame.filename.startswith(_TORCH_FOLDER)]
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        reason = f"{type(error).__name__}: " + str(error).partition("\n")[0]
+        return SettingsError(f"{self.name} fails {action}{where} ({reason}); correct the model")
 
-    def __call__(
-        self,
-        x: torch.Tensor,
-        mask: torch.Tensor | None = None,
-        forward: Callable[..., Any] | None = None,
-    ) -> torch.Tensor:
-        """`forward` stands in for the module, as its compiled form does."""
-        keywords = {"mask": mask} if mask is not None and self._takes_mask else {}
+    def __call__(self, batch: Batch, forward: Callable[..., Any] | None = None) -> torch.Tensor:
+        """Return the module's outputs for `batch`, with shape (windows,).
+
+        `forward` is called in place of the module: its compiled or distributed form.
+        """
+        x = batch.x
+        keywords = {"mask": batch.mask} if batch.mask is not None and self._takes_mask else {}
         try:
-            scores = (self.module if forward is None else forward)(x, **keywords)
+            outputs = (self.module if forward is None else forward)(x, **keywords)
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, BarstoreError):
                 raise
-            raise self._failed(f"on windows of {tuple(x.shape)}", error) from error
-        shapes = [(len(x),), (len(x), 1), *[()] * (len(x) == 1)]  # a bare squeeze() of one window
-        if not isinstance(scores, torch.Tensor) or scores.shape not in shapes:
-            found = tuple(scores.shape) if isinstance(scores, torch.Tensor) else type(scores)
+            raise self._model_error(f"on windows of {tuple(x.shape)}", error) from error
+        # A model that ends with squeeze() returns a scalar for a batch of one window.
+        shapes = [(1,), (1, 1), ()] if len(x) == 1 else [(len(x),), (len(x), 1)]
+        if not isinstance(outputs, torch.Tensor) or outputs.shape not in shapes:
+            found = tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs)
             raise SettingsError(
-                f"{self.name} returns {found} for {len(x)} windows; return one score for each"
+                f"{self.name} returns {found} for {len(x)} windows; return one score per window"
             )
-        return scores.reshape(-1).float()
+        return outputs.reshape(-1).float()
 
     def weights(self) -> Tensors:
-        """Copies, since safetensors takes neither views nor tied tensors."""
+        """Return the state dict, copied to the CPU.
+
+        The copies are needed because safetensors saves neither views nor tied tensors.
+        """
         state = self.module.state_dict()
-        if others := [name for name, value in state.items() if not torch.is_tensor(value)]:
-            raise SettingsError(f"{self.name} keeps {others[0]}, which is no tensor; make it one")
+        for name, value in state.items():
+            if not torch.is_tensor(value):
+                raise SettingsError(f"{name} in the state dict of {self.name} must be a tensor")
         return {name: value.to("cpu", copy=True).contiguous() for name, value in state.items()}
 
-    def load(self, weights: Tensors) -> None:
+    def load_weights(self, weights: Tensors) -> None:
+        """Load a state dict. Raise `SettingsError` if its names or shapes do not match."""
         try:
             self.module.load_state_dict(weights)
         except RuntimeError as error:
             raise SettingsError(
                 f"the run's weights do not fit {self.name}: {str(error).splitlines()[1].strip()}; "
-                "give the model as it was in training"
+                "give the same model as in training"
             ) from None
 
 
-def _imported(name: str) -> type[nn.Module]:
-    module, _, attribute = name.rpartition(":")
-    is_file = module.endswith(".py")
-    # A console script, unlike `python -m`, does not look in the working folder.
-    folder = str(Path(module).absolute().parent if is_file else Path.cwd())
+def _import_class(name: str) -> type[nn.Module]:
+    """Import the model class that "module:Class" or "path/file.py:Class" names."""
+    location, _, class_name = name.rpartition(":")
+    is_file = location.endswith(".py")
+    # The `barstore` command, unlike `python -m`, does not search the working folder.
+    folder = str(Path(location).absolute().parent if is_file else Path.cwd())
     sys.path.insert(0, folder)
     try:
-        found: Any = _run_file(module) if is_file else importlib.import_module(module)
-        for part in attribute.split("."):
-            found = getattr(found, part)
+        module = _import_file(location) if is_file else importlib.import_module(location)
+        cls = attrgetter(class_name)(module)
     except Exception as error:
         raise SettingsError(
             f"cannot import --model {name}: {error}; give module:Class or path/file.py:Class"
         ) from error
     finally:
         sys.path.remove(folder)
-    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise SettingsError(f"--model {name} is not a subclass of torch.nn.Module; name one")
-    return found
+    return cls
 
 
-def _run_file(file: str) -> ModuleType:
-    """Under a name of its own, since another folder may have a model.py too."""
+def _import_file(file: str) -> ModuleType:
+    """Import a file under a name made from its path, since two folders may each have a model.py."""
     name = f"barstore_model_{xxhash.xxh3_64_hexdigest(os.fsencode(Path(file).absolute()))}"
     spec: Any = importlib.util.spec_from_file_location(name, file)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -1,6 +1,11 @@
-"""The built-in models. Each maps windows (batch, lookback, features) to scores (batch,).
+"""The built-in models: a transformer, a GRU and a linear model.
 
-A `mask` is (batch, lookback), and false on padding.
+Each maps windows of shape (batch, lookback, features) to outputs of shape (batch,). A `mask` has
+shape (batch, lookback), and is false on padding.
+
+To add a model, write its class here and list it in `MODELS`. Then list the options that its
+constructor takes in `BUILT_IN`, in train/settings/training_options.py. Saved runs hold the names
+of a model's parameters, so do not rename the attributes of an existing model.
 """
 
 from typing import Any
@@ -10,10 +15,10 @@ from torch import nn
 
 
 class Transformer(nn.Module):
-    """An encoder over the bars, read out at the decision bar."""
+    """A pre-norm transformer encoder with learned positions, read at the decision bar."""
 
     shortcut = True
-    """Compute only that bar in the last layer: the same scores but for rounding, and quicker."""
+    """Compute only the decision bar in the last layer. This is faster; only rounding differs."""
 
     def __init__(
         self,
@@ -39,48 +44,54 @@ class Transformer(nn.Module):
         self.head = nn.Linear(width, 1)
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        """Return one output per window. Attention ignores the padding."""
         bars = self.embed(windows) + self.position
         padding = None if mask is None else ~mask
         for layer in self.layers:
             if layer is self.layers[-1] and self.shortcut:
-                bars = _at_last_bar(layer, bars, padding)
+                bars = _encode_last_bar(layer, bars, padding)
             else:
                 bars = layer(bars, src_key_padding_mask=padding)
-        scores: torch.Tensor = self.head(self.norm(bars[:, -1]))
-        return scores.squeeze(-1)
+        return torch.squeeze(self.head(self.norm(bars[:, -1])), -1)
 
 
-def _at_last_bar(layer: Any, bars: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
+def _encode_last_bar(layer: Any, bars: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
+    """Return `layer(bars)[:, -1:]` without computing the layer's output for the other bars."""
     normed = layer.norm1(bars)
     attended, _ = layer.self_attn(normed[:, -1:], normed, normed, padding, need_weights=False)
     last = bars[:, -1:] + layer.dropout1(attended)
     hidden = layer.dropout(layer.activation(layer.linear1(layer.norm2(last))))
-    encoded: torch.Tensor = last + layer.dropout2(layer.linear2(hidden))
-    return encoded
+    return torch.add(last, layer.dropout2(layer.linear2(hidden)))
 
 
 class GRU(nn.Module):
+    """A gated recurrent network, read at the decision bar."""
+
     def __init__(self, *, features: int, width: int, layers: int, dropout: float) -> None:
         super().__init__()
-        between = dropout if layers > 1 else 0.0
-        self.gru = nn.GRU(features, width, layers, batch_first=True, dropout=between)
+        between_layers = dropout if layers > 1 else 0.0
+        self.gru = nn.GRU(features, width, layers, batch_first=True, dropout=between_layers)
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(width, 1)
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        """Return one output per window.
+
+        Padding is moved to the end of the window, after the state that is read, so it has no
+        effect.
+        """
         if mask is None:
             last = self.gru(windows)[0][:, -1]
-        else:  # padding is rolled to the end, where it comes after the state that is read
-            lookback, bars = mask.shape[1], mask.sum(1)[:, None, None]
-            rolled = (torch.arange(lookback, device=mask.device)[:, None] - bars) % lookback
-            states = self.gru(windows.take_along_dim(rolled, 1))[0]
-            last = states.take_along_dim(bars - 1, 1)[:, 0]
-        scores: torch.Tensor = self.head(self.dropout(last))
-        return scores.squeeze(-1)
+        else:
+            lookback, real_bars = mask.shape[1], mask.sum(1)[:, None, None]
+            order = (torch.arange(lookback, device=mask.device)[:, None] - real_bars) % lookback
+            states = self.gru(windows.take_along_dim(order, 1))[0]
+            last = states.take_along_dim(real_bars - 1, 1)[:, 0]
+        return torch.squeeze(self.head(self.dropout(last)), -1)
 
 
 class Linear(nn.Module):
-    """A weight for each cell. Padding is zeros, and adds nothing."""
+    """A linear model with one weight for each feature of each bar."""
 
     def __init__(self, *, lookback: int, features: int) -> None:
         super().__init__()
@@ -89,8 +100,9 @@ class Linear(nn.Module):
         nn.init.normal_(self.head.weight, std=0.01 / (lookback * features) ** 0.5)
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        scores: torch.Tensor = self.head(windows.flatten(1))
-        return scores.squeeze(-1)
+        """Return one output per window. The mask is not needed, because padding is zeros."""
+        return torch.squeeze(self.head(windows.flatten(1)), -1)
 
 
 MODELS: dict[str, type[nn.Module]] = {"transformer": Transformer, "gru": GRU, "linear": Linear}
+"""The built-in models, by their name in --model."""

@@ -1,4 +1,4 @@
-"""What the model is taught in place of the raw label."""
+"""Transform labels into the targets that a model is trained on."""
 
 import math
 import warnings
@@ -10,14 +10,17 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from barstore.errors import BarstoreWarning
-from barstore.train.metrics import whole_dates
-
-Floats = NDArray[np.floating]
+from barstore.train.metrics import date_slices
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """Raw returns are too small to learn, and too wild. A score is `output * std + mean`."""
+    """The transformation from labels to targets, fitted on the train split and saved in the run.
+
+    Raw returns are hard to learn, because they are small and have large outliers. So labels are
+    clipped between `low` and `high`, and then transformed by `method`, the value of --target.
+    A score is `output * std + mean`, which undoes the method "scale".
+    """
 
     method: str = "scale"
     low: float | None = None
@@ -26,7 +29,8 @@ class Target:
     std: float = 1.0
 
     @classmethod
-    def fit(cls, labels: Floats, method: str, percentiles: tuple[float, ...]) -> Self:
+    def fit(cls, labels: NDArray[np.floating], method: str, percentiles: tuple[float, ...]) -> Self:
+        """Fit to the training labels, clipped at two `percentiles`, or unclipped if none."""
         low = high = None
         if percentiles and method != "rank":
             low, high = np.percentile(labels, percentiles).tolist()
@@ -40,21 +44,20 @@ class Target:
         std = float(clipped.std(ddof=0)) if clipped.min() < clipped.max() else 1.0
         return cls(low=low, high=high, mean=float(clipped.mean()), std=std)
 
-    def of(self, labels: Floats, dates: NDArray[Any]) -> NDArray[np.float32]:
-        """`dates` are the windows' score dates, in the store's order."""
+    def transform(self, labels: NDArray[np.floating], dates: NDArray[Any]) -> NDArray[np.float32]:
+        """Return the target of each label. `dates` are the score dates, in the store's order."""
         targets = np.empty(len(labels), np.float32)
-        for piece in whole_dates(dates):
-            targets[piece] = self._treated(
-                pd.Series(labels[piece]).clip(self.low, self.high), dates[piece]
-            )
+        for part in date_slices(dates):
+            clipped = pd.Series(labels[part]).clip(self.low, self.high)
+            targets[part] = self._apply_method(clipped, dates[part])
         return targets
 
-    def _treated(self, labels: "pd.Series[float]", dates: NDArray[Any]) -> "pd.Series[float]":
+    def _apply_method(self, labels: "pd.Series[float]", dates: NDArray[Any]) -> "pd.Series[float]":
         by_date = labels.groupby(dates)
-        if self.method == "rank":  # centred, with a deviation near 1
+        if self.method == "rank":  # mean 0, and a standard deviation near 1
             return ((by_date.rank() - 0.5) / by_date.transform("size") - 0.5) * math.sqrt(12)
         if self.method == "zscore":
             varies = by_date.transform("max") > by_date.transform("min")
-            spread = by_date.transform("std", ddof=0)
-            return ((labels - by_date.transform("mean")) / spread).where(varies, 0.0)
+            std = by_date.transform("std", ddof=0)
+            return ((labels - by_date.transform("mean")) / std).where(varies, 0.0)
         return (labels - self.mean) / self.std

@@ -1,4 +1,4 @@
-"""checkpoint.safetensors: all that training needs to go on, in one file that is replaced whole."""
+"""Read and write checkpoint.safetensors, which holds everything needed to resume training."""
 
 import json
 from collections import defaultdict
@@ -18,59 +18,73 @@ from barstore.train.models.adapter import Tensors
 
 @dataclass
 class Progress:
-    epoch: int = 0  # those that are finished
-    position: int = 0  # batches of the next one
+    """How far training has come. Checkpoints hold these field names, so do not rename them."""
+
+    epoch: int = 0
+    """The number of finished epochs."""
+    position: int = 0
+    """The number of batches done in the current epoch."""
     step: int = 0
-    loss_sum: float = 0.0  # over its windows so far
+    """The number of optimiser steps done in all epochs."""
+    loss_sum: float = 0.0
+    """The loss, summed over the `windows` of the current epoch so far."""
     windows: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
-    best_epoch: int = 0  # counted from 1, as in the history
+    """The training loss and the validation metrics of each epoch."""
+    best_epoch: int = 0
+    """The epoch with the best validation, counted from 1."""
     metrics_bytes: int = 0
-    ranks: int = 1  # that the position was reached with
+    """The length of metrics.jsonl at this step."""
+    ranks: int = 1
+    """The number of ranks. `position` means something else with another number."""
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
-    fingerprint: str  # the store's
+    """The state of training after one step."""
+
+    fingerprint: str
+    """The fingerprint of the store."""
     settings: dict[str, Any]
     progress: Progress
-    tensors: dict[str, Tensors]  # the learner's state, and the best weights
+    tensors: dict[str, Tensors]
+    """The groups of `TrainStep.state`, and the best weights so far under "best"."""
 
     def write(self, folder: Path) -> None:
-        flat = {f"{part}/{k}": v for part, own in self.tensors.items() for k, v in own.items()}
+        """Replace the checkpoint in `folder` atomically."""
+        flat = {
+            f"{group}/{name}": tensor
+            for group, tensors in self.tensors.items()
+            for name, tensor in tensors.items()
+        }
         record = {"format_version": RUN.version, "fingerprint": self.fingerprint}
         text = json.dumps(record | {"settings": self.settings, "progress": asdict(self.progress)})
         metadata = {"barstore": text, "checksum": _checksum(text, flat)}
-        with staged_file(folder / CHECKPOINT) as draft:
-            draft.write_bytes(safetensors.torch.save(flat, metadata))
+        with staged_file(folder / CHECKPOINT) as staged:
+            staged.write_bytes(safetensors.torch.save(flat, metadata))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the checkpoint in `folder`. Raise `DamageError` if it fails its checksum."""
         file = folder / CHECKPOINT
         try:
             with safetensors.safe_open(file, "pt") as opened:
                 metadata = opened.metadata() or {}
             flat = safetensors.torch.load(file.read_bytes())
-            whole = metadata.get("checksum") == _checksum(metadata.get("barstore", ""), flat)
+            is_intact = metadata.get("checksum") == _checksum(metadata.get("barstore", ""), flat)
         except (OSError, safetensors.SafetensorError):
-            whole = False
-        if not whole:
+            is_intact = False
+        if not is_intact:
             raise DamageError(f"{file} is damaged; restore a copy, or start again with --overwrite")
         record = json.loads(metadata["barstore"])
-        if record["format_version"] > RUN.version:
-            raise InputError(
-                f"{file} has format version {record['format_version']}; upgrade barstore"
-            )
+        if (version := record["format_version"]) > RUN.version:
+            raise InputError(f"{file} has format version {version}; upgrade barstore")
         tensors: dict[str, Tensors] = defaultdict(dict)
-        for key, value in flat.items():
-            part, _, name = key.partition("/")
-            tensors[part][name] = value
-        return cls(
-            fingerprint=record["fingerprint"],
-            settings=record["settings"],
-            progress=Progress(**record["progress"]),
-            tensors=tensors,
-        )
+        for key, tensor in flat.items():
+            group, _, name = key.partition("/")
+            tensors[group][name] = tensor
+        progress = Progress(**record["progress"])
+        return cls(record["fingerprint"], record["settings"], progress, tensors)
 
 
 def _checksum(text: str, tensors: Tensors) -> str:

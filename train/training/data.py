@@ -1,6 +1,4 @@
-"""A store as training sees it: batches with their targets, and a validation."""
-
-from typing import Any
+"""Build the training and validation loaders, and compute validation metrics."""
 
 import numpy as np
 import torch
@@ -11,100 +9,94 @@ from barstore.train.dataset.selection import Filter
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.augment import Augment
 from barstore.train.loading.loader import loader
-from barstore.train.metrics import correlations, finite
+from barstore.train.metrics import correlations, finite_or_none
 from barstore.train.models.targets import Target
 from barstore.train.runtime.distributed import Ranks
+from barstore.train.sampling import samplers
 from barstore.train.sampling.block_sampler import BlockSampler
-from barstore.train.sampling.samplers import (
-    DaySampler,
-    OrderedSampler,
-    Sampler,
-    ShuffledSampler,
-    SizedSampler,
-    WeightedSampler,
-)
+from barstore.train.sampling.samplers import OrderedSampler, Sampler, ShuffledSampler, SizedSampler
 from barstore.train.sampling.sharding import Slices, Turns
 from barstore.train.sampling.weights import balanced_weights, recency_weights
-from barstore.train.scoring.trained_model import TrainedModel, scoring_loader
+from barstore.train.scoring.batch_scorer import BatchScorer, score_on_all_ranks, scoring_loader
 from barstore.train.settings.training_options import AugmentSpec, TrainSettings
 from barstore.train.training.step import LOSSES
 
 
 class TrainingData:
+    """The train and valid splits of a store, ready for the training loop.
+
+    `loader` yields this rank's training batches, which hold targets in place of labels. `target`
+    is the transformation that made them.
+    """
+
     def __init__(
-        self, store: Store, recipe: TrainSettings, device: torch.device, ranks: Ranks
+        self, store: Store, settings: TrainSettings, device: torch.device, ranks: Ranks
     ) -> None:
-        self._ranks = ranks
-        data, self._loss = recipe.data, recipe.step.loss
-        self.store, train = store, WindowDataset(store, "train", horizon=data.horizon)
-        sampler, numbers = _share(train, recipe, ranks), train.selection.numbers()
+        self.store, self._ranks, self._loss = store, ranks, settings.step.loss
+        spec, cache = settings.data, settings.loop.cache
+        train = WindowDataset(store, "train", horizon=spec.horizon)
+        sampler, numbers = _sampler_for_rank(train, settings, ranks), train.selection.numbers()
         labels, dates = train.label_column[numbers], store.score_dates(numbers)
-        by_day = {
-            "--loss ic": self._loss == "ic",
-            f"--target {data.target}": data.target in ("zscore", "rank"),
-        }
-        for name, is_used in by_day.items():
-            if is_used and (dates[1:] != dates[:-1]).all():
+        for flag, value in (("--loss", self._loss), ("--target", spec.target)):
+            if value in ("ic", "zscore", "rank") and (dates[1:] != dates[:-1]).all():
                 raise SettingsError(
-                    f"{name} compares instruments, and {store.path} has one a date; drop it"
+                    f"{flag} {value} needs at least two instruments per date, but {store.path} "
+                    f"has only one; leave out {flag}"
                 )
-        self.target = Target.fit(labels, data.target, data.clip_labels)
+        self.target = Target.fit(labels, spec.target, spec.clip_labels)
         train.label_column = np.zeros(numbers[-1] + 1, np.float32)
-        train.label_column[numbers] = self.target.of(labels, dates)
+        train.label_column[numbers] = self.target.transform(labels, dates)
         augment = None
-        if recipe.augment != AugmentSpec(ramp=recipe.augment.ramp):
-            augment = Augment(**recipe.augment.to_json(), seed=data.seed)
-        feed: dict[str, Any] = {"device": device, "cache": recipe.loop.cache}
-        self.batches = loader(train, sampler=sampler, augment=augment, **feed)
-        self.train_windows = len(train)
-        self.valid_windows = len(
-            Filter(split="valid", labelled=True, horizon=data.horizon).select(store)
-        )
+        if settings.augment != AugmentSpec(ramp=settings.augment.ramp):
+            augment = Augment(**settings.augment.to_json(), seed=spec.seed)
+        self.loader = loader(train, sampler=sampler, augment=augment, device=device, cache=cache)
+        valid_filter = Filter(split="valid", labelled=True, horizon=spec.horizon)
+        self.train_windows, self.valid_windows = len(train), len(valid_filter.select(store))
         if self.valid_windows:
-            valid = WindowDataset(store, "valid", horizon=data.horizon)
-            self._valid = scoring_loader(valid, data.batch_size, ranks, **feed)
-        elif recipe.loop.patience:
+            valid = WindowDataset(store, "valid", horizon=spec.horizon)
+            self._valid_loader = scoring_loader(valid, spec.batch_size, ranks, device, cache)
+        elif settings.loop.patience:
             raise SettingsError(
                 f"--patience needs labelled validation windows, and {store.path} has none; "
                 "build it with --valid-from"
             )
 
-    def validate(self, run: TrainedModel) -> dict[str, float | None]:
+    def validate(self, scorer: BatchScorer) -> dict[str, float | None]:
+        """Return the loss, IC and rank IC on the valid split. Each is None if it is undefined."""
         if not self.valid_windows:
             return dict.fromkeys(("valid_loss", "ic", "rank_ic"))
-        numbers = self._valid.dataset.indices
-        scores = np.concatenate([*run.all_scores(self._valid, self._ranks)])
-        labels, dates = self._valid.dataset.label_column[numbers], self.store.score_dates(numbers)
-        quality = correlations(dates, scores, labels).mean()
-        loss = -quality["ic"]
+        dataset, batches = self._valid_loader.dataset, self._valid_loader.named_batches()
+        scores = np.concatenate([*score_on_all_ranks(scorer, batches, self._ranks)])
+        labels = dataset.label_column[dataset.indices]
+        dates = self.store.score_dates(dataset.indices)
+        mean_ics = correlations(dates, scores, labels).mean()
+        loss = -mean_ics["ic"]
         if self._loss != "ic":
-            outputs = (torch.from_numpy(scores).double() - run.target.mean) / run.target.std
-            targets = torch.from_numpy(run.target.of(labels, dates)).double()
+            outputs = (torch.from_numpy(scores).double() - self.target.mean) / self.target.std
+            targets = torch.from_numpy(self.target.transform(labels, dates)).double()
             loss = LOSSES[self._loss](outputs, targets).item()
-        return {
-            "valid_loss": finite(loss),
-            "ic": finite(quality["ic"]),
-            "rank_ic": finite(quality["rank_ic"]),
-        }
+        metrics = {"valid_loss": loss, "ic": mean_ics["ic"], "rank_ic": mean_ics["rank_ic"]}
+        return {name: finite_or_none(value) for name, value in metrics.items()}
 
 
-def _share(dataset: WindowDataset, recipe: TrainSettings, ranks: Ranks) -> Sampler:
-    whole = _sampler(dataset, recipe, recipe.data.batch_size * ranks.size)
+def _sampler_for_rank(dataset: WindowDataset, settings: TrainSettings, ranks: Ranks) -> Sampler:
+    """Return this rank's part of the sampler: a slice of each batch, or complete dates in turn."""
+    sampler = _make_sampler(dataset, settings, settings.data.batch_size * ranks.size)
     if ranks.size == 1:
-        return whole
-    return Slices(whole, ranks) if isinstance(whole, SizedSampler) else Turns(whole, ranks)
+        return sampler
+    return Slices(sampler, ranks) if isinstance(sampler, SizedSampler) else Turns(sampler, ranks)
 
 
-def _sampler(dataset: WindowDataset, recipe: TrainSettings, batch_size: int) -> Sampler:
-    data, name = recipe.data, recipe.sampler
+def _make_sampler(dataset: WindowDataset, settings: TrainSettings, size: int) -> Sampler:
+    """Return the sampler that --sampler names. `size` is the batch size, summed over the ranks."""
+    name, seed = settings.sampler, settings.data.seed
     if name == "days":
-        return DaySampler(dataset, by_time=not dataset.store.daily, seed=data.seed)
-    if name in ("recency", "balanced"):
-        weights = (
-            recency_weights(dataset, data.half_life)
-            if name == "recency"
-            else balanced_weights(dataset)
-        )
-        return WeightedSampler(dataset, batch_size, weights=weights, seed=data.seed)
-    kind = {"shuffled": ShuffledSampler, "ordered": OrderedSampler, "blocks": BlockSampler}[name]
-    return kind(dataset, batch_size, seed=data.seed)
+        return samplers.DaySampler(dataset, by_time=not dataset.store.daily, seed=seed)
+    if name == "recency":
+        weights = recency_weights(dataset, settings.data.half_life)
+    elif name == "balanced":
+        weights = balanced_weights(dataset)
+    else:
+        classes = {"shuffled": ShuffledSampler, "ordered": OrderedSampler, "blocks": BlockSampler}
+        return classes[name](dataset, size, seed=seed)
+    return samplers.WeightedSampler(dataset, size, weights=weights, seed=seed)

@@ -1,4 +1,4 @@
-"""The training loop. All its state is in the learner and a Progress, so it can stop at any step."""
+"""The training loop: epochs of steps, with validation, checkpoints and early stopping."""
 
 import math
 import signal
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from barstore.errors import InputError, SettingsError
 from barstore.formatting import counted
+from barstore.train.dataset.collate import Batch
 from barstore.train.models.adapter import Tensors
 from barstore.train.runtime.signals import deferred_signals
 from barstore.train.scoring.trained_model import TrainedModel
@@ -21,189 +22,203 @@ from barstore.train.settings.training_options import TrainSettings
 from barstore.train.training.checkpoint import Checkpoint, Progress
 from barstore.train.training.data import TrainingData
 from barstore.train.training.metrics_log import MetricsLog
-from barstore.train.training.step import TrainStep, learning_rate
+from barstore.train.training.step import TrainStep, learning_rate_at
 
 Record = dict[str, Any]
+"""One line of metrics.jsonl."""
 
-STEPS_A_RECORD = 100
-_SECONDS_BETWEEN_READINGS = 0.5  # of the losses, which makes a GPU finish its queue
+STEPS_PER_RECORD = 100
+_BAR_STYLE: dict[str, Any] = {"unit": " batches", "leave": False}
+_SECONDS_BETWEEN_LOSS_READS = 0.5
+"""Losses are not read after every step, because a read waits until the GPU is idle."""
 
 
-class _Pace:
-    """The loss and the speed since it was made."""
+class _Meter:
+    """The windows, the loss and the seconds spent waiting for data, summed since its creation."""
 
     def __init__(self) -> None:
-        self.began, self.waited, self.windows, self.loss_sum = time.perf_counter(), 0.0, 0, 0.0
+        self.started, self.waited, self.windows, self.loss_sum = time.perf_counter(), 0.0, 0, 0.0
 
     def speed(self) -> Record:
-        seconds = time.perf_counter() - self.began
+        seconds = time.perf_counter() - self.started
         return {"windows_per_second": self.windows / seconds, "wait_share": self.waited / seconds}
 
 
-class Loop:
+class TrainingLoop:
+    """Trains a model, and writes checkpoints and metrics to a folder.
+
+    All state is in the `TrainStep`, `progress` and `best_weights`, so training can stop after any
+    step and resume exactly. `saved_step` is the step of the latest checkpoint.
+    """
+
     def __init__(
         self,
         folder: Path,
-        recipe: TrainSettings,
-        lessons: TrainingData,
-        learner: TrainStep,
-        resumed: Checkpoint | None,
+        settings: TrainSettings,
+        data: TrainingData,
+        trainer: TrainStep,
+        resume_from: Checkpoint | None,
     ) -> None:
-        self._folder, self._recipe, self._lessons, self._learner = folder, recipe, lessons, learner
-        self.progress = resumed.progress if resumed else Progress()
-        self.best: Tensors = resumed.tensors["best"] if resumed else {}
-        self.saved_step, self._ranks = self.progress.step, learner.ranks
+        self._folder, self._settings, self._data, self._trainer = folder, settings, data, trainer
+        self.progress = resume_from.progress if resume_from else Progress()
+        self.best_weights: Tensors = resume_from.tensors["best"] if resume_from else {}
+        self.saved_step, self._ranks = self.progress.step, trainer.ranks
         if self.progress.position and self.progress.ranks != self._ranks.size:
             raise SettingsError(
-                f"the checkpoint is within an epoch on {counted(self.progress.ranks, 'rank')}, and "
-                f"this has {self._ranks.size}; resume with as many, or start again with --overwrite"
+                f"{counted(self.progress.ranks, 'rank')} saved the checkpoint within an epoch; "
+                f"resume with as many, not {self._ranks.size}, or start again with --overwrite"
             )
         self.progress.ranks = self._ranks.size
-        if resumed:
-            learner.load_state(resumed.tensors)
-        planned = recipe.loop.epochs * math.ceil(len(lessons.batches) / recipe.step.accumulate)
-        self._steps = min(planned, recipe.loop.max_steps or planned)
-        self._unread: list[tuple[torch.Tensor, int]] = []  # losses, with their windows
-        self._recent = self._whole = _Pace()
-        self._saved_at = self._read_at = time.perf_counter()
+        if resume_from:
+            trainer.load_state(resume_from.tensors)
+        steps = settings.loop.epochs * math.ceil(len(data.loader) / settings.step.accumulate)
+        self._total_steps = min(steps, settings.loop.max_steps or steps)
+        self._unread_losses: list[tuple[torch.Tensor, int]] = []
+        """The loss, still on the device, and the number of windows of each recent step."""
+        self._record_meter = self._epoch_meter = _Meter()
+        self._saved_at = self._losses_read_at = time.perf_counter()
 
-    def run(self, on_epoch: Callable[[Record], None]) -> str:
-        """Returns the setting that ended it."""
-        progress, loop = self.progress, self._recipe.loop
+    def run(self, on_epoch: Callable[[Record], None] | None) -> str:
+        """Train to the end. Return the setting that ended it: epochs, max_steps or patience."""
+        progress, spec = self.progress, self._settings.loop
         if not progress.step:
-            self._save()  # before any other file, since it marks the folder as a run's
+            self._save_checkpoint()  # before any other file, because it marks the folder as a run
         folder = self._folder if self._ranks.is_rank_zero else None
-        with closing(MetricsLog(folder, progress, tensorboard=loop.tensorboard)) as journal:
-            while progress.epoch < loop.epochs:
-                if loop.patience and progress.epoch - progress.best_epoch >= loop.patience:
+        with closing(MetricsLog(folder, progress, tensorboard=spec.tensorboard)) as log:
+            while progress.epoch < spec.epochs:
+                if spec.patience and progress.epoch - progress.best_epoch >= spec.patience:
                     return "patience"
-                if progress.step >= self._steps and not progress.position:
+                if progress.step >= self._total_steps and not progress.position:
                     return "max_steps"
-                if not self._train(journal):
-                    continue  # a signal, whose handler lets training go on
-                is_whole = progress.position == len(self._lessons.batches)
-                speed = self._whole.speed()  # before the validation, which is no part of it
+                if not self._train_epoch(log):
+                    continue  # a signal arrived, and its handler did not stop the program
+                epoch_is_complete = progress.position == len(self._data.loader)
+                speed = self._epoch_meter.speed()  # measured first, to leave out the validation
                 record = self._validate() | speed
-                journal.write("epoch", record)
-                if is_whole:  # otherwise the checkpoint stays within the epoch, to go on from
-                    progress.epoch, progress.metrics_bytes = progress.epoch + 1, journal.size
+                log.write("epoch", record)
+                if epoch_is_complete:  # otherwise keep the checkpoint from within the epoch
+                    progress.epoch, progress.metrics_bytes = progress.epoch + 1, log.size
                     progress.position, progress.loss_sum, progress.windows = 0, 0.0, 0
-                    self._save()
-                on_epoch(record)
-                if not is_whole:
+                    self._save_checkpoint()
+                if on_epoch:
+                    on_epoch(record)
+                if not epoch_is_complete:
                     return "max_steps"
         return "epochs"
 
-    def _train(self, journal: MetricsLog) -> bool:
-        """The rest of the epoch, as far as the steps go. False if a signal cut it short."""
-        progress, recipe, loader = self.progress, self._recipe, self._lessons.batches
+    def _train_epoch(self, log: MetricsLog) -> bool:
+        """Train until the epoch or the steps run out. Return False if a signal stopped it."""
+        progress, settings, loader = self.progress, self._settings, self._data.loader
         loader.set_epoch(progress.epoch, progress.position)
-        self._learner.network.module.train()
-        self._recent, self._whole = _Pace(), _Pace()
-        title = f"epoch {progress.epoch + 1}/{recipe.loop.epochs}"
-        bar = tqdm(
-            None,
-            title,
-            len(loader),
-            leave=False,
-            initial=progress.position,
-            unit=" batches",
-            disable=None if self._ranks.is_rank_zero else True,
+        self._trainer.network.module.train()
+        self._record_meter, self._epoch_meter = _Meter(), _Meter()
+        title = f"epoch {progress.epoch + 1}/{settings.loop.epochs}"
+        hide = None if self._ranks.is_rank_zero else True  # None: show it only in a terminal
+        progress_bar = tqdm(
+            desc=title, total=len(loader), initial=progress.position, disable=hide, **_BAR_STYLE
         )
-        with deferred_signals() as caught, bar, closing(iter(loader)) as batches:
-            while progress.step < self._steps and progress.position < len(loader):
-                asked = time.perf_counter()
-                group = list(islice(batches, recipe.step.accumulate))
-                now, own = time.perf_counter(), sum(len(batch[0]) for batch in group)
-                # Signals and clocks differ, and all ranks must stop, read and save together.
-                windows, stops, reads, saves = self._ranks.sum(
-                    [
-                        own,
-                        len(caught),
-                        now > self._read_at + _SECONDS_BETWEEN_READINGS,
-                        now >= self._saved_at + recipe.loop.checkpoint_seconds,
-                    ]
-                )
-                if stops:
-                    caught[:] = caught or [signal.SIGTERM]
+        with (
+            deferred_signals() as signals,
+            progress_bar,
+            closing(loader.named_batches()) as batches,
+        ):
+            while progress.step < self._total_steps and progress.position < len(loader):
+                asked_at = time.perf_counter()
+                group = list(islice(batches, settings.step.accumulate))
+                now, local_windows = time.perf_counter(), sum(len(batch.x) for batch in group)
+                read_due = now > self._losses_read_at + _SECONDS_BETWEEN_LOSS_READS
+                save_due = now >= self._saved_at + settings.loop.checkpoint_seconds
+                # Signals and clocks differ between ranks, but all ranks must act together.
+                totals = self._ranks.sum([local_windows, len(signals), read_due, save_due])
+                windows, must_stop, must_read, must_save = map(int, totals)
+                if must_stop:
+                    signals[:] = signals or [signal.SIGTERM]
                     break
-                rate = learning_rate(recipe.step, progress.step, self._steps)
-                self._recent.waited += now - asked
-                self._whole.waited += now - asked
-                self._unread.append((self._learner.step(group, rate, int(windows)), int(windows)))
-                taken = min(recipe.step.accumulate, len(loader) - progress.position)
-                progress.step, progress.position = progress.step + 1, progress.position + taken
-                bar.update(taken)
-                self._keep_books(journal, bar, rate, reads=bool(reads), saves=bool(saves))
-            self._save()
-        return not caught
+                self._record_meter.waited += now - asked_at
+                self._epoch_meter.waited += now - asked_at
+                self._take_step(group, windows, log)
+                progress_bar.update(progress.position - progress_bar.n)
+                if must_read:
+                    self._read_losses()
+                    progress_bar.set_postfix_str(self._status())
+                if must_save:
+                    self._save_checkpoint()
+            self._save_checkpoint()
+        return not signals
 
-    def _keep_books(
-        self, journal: MetricsLog, bar: "tqdm[Any]", rate: float, *, reads: bool, saves: bool
-    ) -> None:
-        progress = self.progress
-        if progress.step % STEPS_A_RECORD == 0:
+    def _take_step(self, batches: list[Batch], windows: int, log: MetricsLog) -> None:
+        """Train on `batches`, advance `progress`, and write a step record if one is due."""
+        progress, spec = self.progress, self._settings.step
+        learning_rate = learning_rate_at(spec, progress.step, self._total_steps)
+        self._unread_losses.append((self._trainer.step(batches, learning_rate, windows), windows))
+        progress.step += 1
+        progress.position = min(progress.position + spec.accumulate, len(self._data.loader))
+        if progress.step % STEPS_PER_RECORD == 0:
             self._read_losses()
-            recent, self._recent = self._recent, _Pace()
-            place = {"epoch": progress.epoch + 1, "step": progress.step}
-            loss = {"loss": recent.loss_sum / recent.windows, "learning_rate": rate}
-            journal.write("step", place | loss | recent.speed())
-            progress.metrics_bytes = journal.size
-        if reads:
-            self._read_losses()
-            pace = "{windows_per_second:,.0f} windows/s, waiting {wait_share:.1%}"
-            mean = progress.loss_sum / progress.windows
-            bar.set_postfix_str(f"loss {mean:.4f}, {pace.format_map(self._whole.speed())}")
-        if saves:
-            self._save()
+            meter, self._record_meter = self._record_meter, _Meter()
+            record = self._loss_record(meter) | {"learning_rate": learning_rate}
+            log.write("step", record | meter.speed())
+            progress.metrics_bytes = log.size
+
+    def _loss_record(self, totals: Progress | _Meter) -> Record:
+        """Return the first keys of every record: the epoch, the step and the mean loss."""
+        loss = totals.loss_sum / totals.windows
+        return {"epoch": self.progress.epoch + 1, "step": self.progress.step, "loss": loss}
+
+    def _status(self) -> str:
+        text = "loss {loss:.4f}, {windows_per_second:,.0f} windows/s, waiting {wait_share:.1%}"
+        return text.format_map(self._loss_record(self.progress) | self._epoch_meter.speed())
 
     def _read_losses(self) -> None:
-        unread, self._unread, self._read_at = self._unread, [], time.perf_counter()
-        losses = self._ranks.sum(torch.stack([own for own, _ in unread]).tolist()) if unread else []
-        for number, (loss, (_, windows)) in enumerate(zip(losses, unread, strict=True), 1):
+        """Copy the unread losses from the device into the totals. Raise if one is not finite."""
+        unread, self._unread_losses = self._unread_losses, []
+        self._losses_read_at = time.perf_counter()
+        if not unread:
+            return
+        losses = self._ranks.sum(torch.stack([loss for loss, _ in unread]).tolist())
+        first_step = self.progress.step - len(unread) + 1
+        for step, (loss, (_, windows)) in enumerate(zip(losses, unread, strict=True), first_step):
             if not math.isfinite(loss):
-                raise self._diverged("loss is", self.progress.step - len(unread) + number)
-            for tally in (self.progress, self._recent, self._whole):
-                tally.loss_sum += loss * windows
-                tally.windows += windows
+                raise self._diverged(f"the loss is not finite at step {step:,}")
+            for totals in (self.progress, self._record_meter, self._epoch_meter):
+                totals.loss_sum += loss * windows
+                totals.windows += windows
 
-    def _diverged(self, what: str, step: int) -> InputError:
+    def _diverged(self, problem: str) -> InputError:
         return InputError(
-            f"the {what} not finite at step {step:,}; lower --learning-rate, set --clip-grad, use "
-            f"--precision fp32, or look for extreme features with `barstore inspect "
-            f"{self._lessons.store.path}` and build with those in --log1p"
+            f"{problem}; lower --learning-rate, set --clip-grad, use --precision fp32, or look for "
+            f"extreme features with `barstore inspect {self._data.store.path}` and build with "
+            "those in --log1p"
         )
 
     def _validate(self) -> Record:
-        progress = self.progress
-        self._learner.share_buffers()
-        record = {
-            "epoch": progress.epoch + 1,
-            "step": progress.step,
-            "loss": progress.loss_sum / progress.windows,
-            **self._lessons.validate(TrainedModel(self._learner.network, self._lessons.target)),
-        }
-        best = progress.history[progress.best_epoch - 1] if progress.history else record
+        """Validate, add the result to the history, and keep the weights if they are the best."""
+        progress, network = self.progress, self._trainer.network
+        self._trainer.broadcast_buffers()
+        metrics = self._data.validate(TrainedModel(network, self._data.target))
+        record = self._loss_record(progress) | metrics
+        best = progress.history[progress.best_epoch - 1] if progress.history else None
         progress.history.append(record)
-        if best is record or not self._lessons.valid_windows or _merit(record) > _merit(best):
-            progress.best_epoch, self.best = len(progress.history), self._learner.network.weights()
+        if best is None or not self._data.valid_windows or _quality(record) > _quality(best):
+            progress.best_epoch, self.best_weights = len(progress.history), network.weights()
         return record
 
-    def _save(self) -> None:
+    def _save_checkpoint(self) -> None:
+        """Write a checkpoint. Raise instead if training diverged, so the last good one is kept."""
         self._read_losses()
-        if not self._learner.is_finite():
-            raise self._diverged("weights are", self.progress.step)
-        checkpoint = Checkpoint(
-            fingerprint=self._lessons.store.fingerprint,
-            settings=self._recipe.to_json(),
-            progress=self.progress,
-            tensors=self._learner.state() | {"best": self.best},
-        )
+        if not self._trainer.weights_are_finite():
+            raise self._diverged(f"the weights are not finite at step {self.progress.step:,}")
+        fingerprint, settings = self._data.store.fingerprint, self._settings.to_json()
+        tensors = self._trainer.state() | {"best": self.best_weights}
+        checkpoint = Checkpoint(fingerprint, settings, self.progress, tensors)
         self._ranks.on_rank_zero(lambda: checkpoint.write(self._folder))
         self.saved_step, self._saved_at = self.progress.step, time.perf_counter()
 
 
-def _merit(record: Record) -> tuple[float, float]:
-    """The rank IC, and where there is none, as with one instrument, the loss."""
+def _quality(record: Record) -> tuple[float, float]:
+    """Return a key that is larger for a better epoch: the rank IC, then minus the validation loss.
+
+    The loss decides where there is no rank IC, as with one instrument.
+    """
     rank_ic, loss = record["rank_ic"], record["valid_loss"]
     return -math.inf if rank_ic is None else rank_ic, -math.inf if loss is None else -loss

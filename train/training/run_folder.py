@@ -1,4 +1,4 @@
-"""Where a run is kept while it trains, and whether training may start or go on there."""
+"""Check that training may start or resume in a folder, and publish the finished run there."""
 
 import shutil
 import warnings
@@ -8,33 +8,30 @@ from typing import Any
 from barstore.atomic_write import MANIFEST, remove_partial_files, writing
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.store.reader import Store
-from barstore.train.artifacts.saved_run import (
-    CHECKPOINT,
-    METRICS,
-    PENDING,
-    RUN,
-    TENSORBOARD,
-    write_run,
-)
+from barstore.train.artifacts import saved_run
+from barstore.train.artifacts.saved_run import CHECKPOINT, METRICS, PENDING, RUN, TENSORBOARD
 from barstore.train.training.checkpoint import Checkpoint
 
 
 class RunFolder:
-    """`working` holds the checkpoint and metrics: the run itself, or a folder inside the one that
-    it will replace, which stays whole until then.
+    """The folder that --out names, while a model trains.
+
+    The checkpoint and the metrics go to `working`. That is `out` itself, unless an earlier run is
+    being replaced. Then it is a subfolder, so the earlier run is usable until training ends.
+    `checkpoint` is the checkpoint to resume from, or None.
     """
 
     def __init__(self, out: Path, store: Store, *, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
-            raise SettingsError("--resume goes on and --overwrite starts again; give only one")
+            raise SettingsError("--resume continues a run, --overwrite replaces it; give only one")
         self.out, self.checkpoint = out, None
-        has_run, pending = (out / MANIFEST).exists(), (out / PENDING / CHECKPOINT).exists()
-        self.working = out / PENDING if pending or (overwrite and has_run) else out
+        has_run, has_pending = (out / MANIFEST).exists(), (out / PENDING / CHECKPOINT).exists()
+        self.working = out / PENDING if has_pending or (overwrite and has_run) else out
         if resume and (self.working / CHECKPOINT).exists():
             self.checkpoint = Checkpoint.read(self.working)
-            if (theirs := self.checkpoint.fingerprint) != store.fingerprint:
+            if (fingerprint := self.checkpoint.fingerprint) != store.fingerprint:
                 raise InputError(
-                    f"{out} was training on a store with the fingerprint {theirs}, and "
+                    f"{out} was training on a store with the fingerprint {fingerprint}, and "
                     f"{store.path} has {store.fingerprint}; give that store, or use --overwrite"
                 )
         elif (out / CHECKPOINT).exists() and not has_run and not overwrite:
@@ -43,26 +40,27 @@ class RunFolder:
             with writing(out):
                 RUN.check_destination(out, overwrite=overwrite or resume)
             if resume and has_run:
-                raise InputError(f"{out} has no {CHECKPOINT} to go on from; use --overwrite")
-            if resume:  # so that a job that gets restarted can always say --resume
+                raise InputError(f"{out} has no {CHECKPOINT} to resume from; use --overwrite")
+            if resume:  # only a warning, so that a job that may be restarted can always pass it
                 message = f"{out} has no checkpoint, so training starts from the beginning"
                 warnings.warn(message, BarstoreWarning, stacklevel=3)
         self._is_new = not self.working.exists()
 
-    def was_published(self, checkpoint: Checkpoint) -> bool:
-        """Whether training ended at this checkpoint, and was not cut off there."""
+    def finished_at(self, step: int) -> bool:
+        """Return whether training ended normally at `step`, and was not interrupted there."""
         if self.working != self.out or not (self.out / MANIFEST).exists():
             return False
-        last = RUN.read_manifest(self.out)["training"]["history"][-1]
-        return bool(last.get("step") == checkpoint.progress.step)
+        return bool(RUN.read_manifest(self.out)["training"]["history"][-1].get("step") == step)
 
     def discard_if_new(self) -> bool:
+        """Delete the working folder if this training created it. Return whether it did."""
         if self._is_new:
             shutil.rmtree(self.working, ignore_errors=True)
         return self._is_new
 
-    def publish(self, body: dict[str, Any], weights: dict[str, bytes]) -> None:
-        write_run(self.out, body, weights)
+    def publish(self, manifest: dict[str, Any], weights: dict[str, bytes]) -> None:
+        """Write the finished run to `out`, and move the checkpoint and the metrics there."""
+        saved_run.write_run(self.out, manifest, weights)
         if self.working != self.out:
             with writing(self.out):
                 shutil.rmtree(self.out / TENSORBOARD, ignore_errors=True)

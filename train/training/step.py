@@ -1,4 +1,4 @@
-"""One step of training, and the state that steps carry."""
+"""One optimiser step: the losses, the learning rate schedule, and the state kept between steps."""
 
 import math
 from collections import defaultdict
@@ -16,14 +16,17 @@ from barstore.train.models.adapter import Network, Tensors
 from barstore.train.runtime.distributed import ALONE, Ranks
 from barstore.train.settings.training_options import BUILT_IN, StepSpec
 
-_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def negative_ic(scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Of one day's batch. A day of one window, or of equal labels, gives 0 and no gradient."""
-    scores, targets = scores - scores.mean(), targets - targets.mean()
-    spread = scores.square().mean() * targets.square().mean()
-    return -(scores * targets).mean() / (spread + 1e-24).sqrt()
+def negative_ic(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Return minus the Pearson correlation of one date's outputs and targets.
+
+    A date with one window, or with equal targets, has a loss of 0 and no gradient.
+    """
+    outputs, targets = outputs - outputs.mean(), targets - targets.mean()
+    variance_product = outputs.square().mean() * targets.square().mean()
+    return -(outputs * targets).mean() / (variance_product + 1e-24).sqrt()
 
 
 LOSSES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
@@ -31,33 +34,37 @@ LOSSES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "huber": functional.huber_loss,
     "ic": negative_ic,
 }
+"""The loss functions, by their name in --loss."""
 
 
-def learning_rate(spec: StepSpec, step: int, steps: int) -> float:
-    """For step number `step` of `steps`, counted from 0."""
+def learning_rate_at(spec: StepSpec, step: int, total_steps: int) -> float:
+    """Return the learning rate for `step`, counted from 0: a linear warm-up, then --schedule."""
     if step < spec.warmup_steps:
         return spec.learning_rate * (step + 1) / spec.warmup_steps
-    done = (step - spec.warmup_steps) / max(steps - spec.warmup_steps, 1)
-    shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return spec.learning_rate * shares[spec.schedule]
+    done = (step - spec.warmup_steps) / max(total_steps - spec.warmup_steps, 1)
+    factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return spec.learning_rate * factors[spec.schedule]
 
 
-def _compiled(module: torch.nn.Module) -> Callable[..., Any]:
+def _compile(module: torch.nn.Module) -> Callable[..., Any]:
+    """Return `torch.compile(module)`, wrapped so that a compiler failure is a `SettingsError`."""
     from torch._dynamo.exc import TorchDynamoException
 
-    forward = torch.compile(module)
+    compiled = torch.compile(module)
 
-    def explained(*args: Any, **keywords: Any) -> Any:
+    def forward(x: torch.Tensor, **keywords: torch.Tensor) -> Any:
         try:
-            return forward(*args, **keywords)
+            return compiled(x, **keywords)
         except TorchDynamoException as error:
             reason = str(error).splitlines()[0][:200]
             raise SettingsError(f"torch.compile failed ({reason}); use --no-compile") from error
 
-    return explained
+    return forward
 
 
 class TrainStep:
+    """A network with its Adam optimiser and gradient scaler, on one of the ranks."""
+
     def __init__(
         self,
         network: Network,
@@ -68,67 +75,78 @@ class TrainStep:
         ranks: Ranks = ALONE,
     ) -> None:
         self.network, self.ranks, self._spec, self._device = network, ranks, spec, device
-        self._parameters = [own for own in network.module.parameters() if own.requires_grad]
+        module, self._no_sync = network.module, cast(Any, nullcontext)
+        self._parameters = [tensor for tensor in module.parameters() if tensor.requires_grad]
         if not self._parameters:
             raise SettingsError(f"{network.name} has no parameter to train; give it one")
         self._optimiser = torch.optim.Adam(self._parameters, spec.learning_rate)
         self._scaler = torch.amp.GradScaler(device.type, enabled=spec.precision == "fp16")
-        module, self._without_sync = network.module, cast(Any, nullcontext)
         if ranks.size > 1:
             module = DistributedDataParallel(
                 module,
-                broadcast_buffers=False,  # or a rank with a batch more than the others would wait
+                broadcast_buffers=False,  # with True, a rank that has an extra batch would hang
                 find_unused_parameters=network.name not in BUILT_IN,
             )
-            self._without_sync = module.no_sync
-        self._forward = _compiled(module) if compile else module
+            self._no_sync = module.no_sync
+        self._forward = _compile(module) if compile else module
 
-    def step(self, batches: Sequence[Batch], rate: float, windows: int = 0) -> torch.Tensor:
-        """As on one batch of all the `windows` that the ranks have between them.
+    def step(
+        self, batches: Sequence[Batch], learning_rate: float, windows: int = 0
+    ) -> torch.Tensor:
+        """Update the weights once, as if the batches of all ranks were a single batch.
 
-        Returns this rank's part of the loss, on its device, since reading it stalls.
+        `windows` is the size of that batch; by default, the number of windows in `batches`. A rank
+        with no batch uses a dummy of weight 0, because all ranks must exchange gradients.
+
+        Return this rank's part of the loss. It stays on the device, since reading it would wait
+        for the GPU.
         """
-        spec, windows = self._spec, windows or sum(len(batch[0]) for batch in batches)
+        spec, windows = self._spec, windows or sum(len(batch.x) for batch in batches)
+        autocast_type = _AUTOCAST_TYPES[spec.precision]
         self._optimiser.zero_grad()
         losses = []
-        # A rank without a batch still takes part in the exchange of gradients.
-        for number, (x, targets, *mask) in enumerate(batches or [self.network.blank_batch()], 1):
-            with self._without_sync() if number < len(batches) else nullcontext():
-                with torch.autocast(
-                    self._device.type, _TYPES[spec.precision], spec.precision != "fp32"
-                ):
-                    scores = self.network(x, mask[0] if mask else None, self._forward)
-                loss = LOSSES[spec.loss](scores, targets) * (len(x) / windows if batches else 0)
-                summed = loss * self.ranks.size if self.ranks.size > 1 else loss  # DDP averages
-                torch.autograd.backward(self._scaler.scale(summed))
+        for number, batch in enumerate(batches or [self.network.zero_batch()], 1):
+            with self._no_sync() if number < len(batches) else nullcontext():
+                with torch.autocast(self._device.type, autocast_type, autocast_type is not None):
+                    outputs = self.network(batch, self._forward)
+                weight = len(batch.x) / windows if batches else 0
+                loss = LOSSES[spec.loss](outputs, batch.target) * weight
+                # DistributedDataParallel averages the ranks' gradients, but their sum is needed.
+                rank_loss = loss * self.ranks.size if self.ranks.size > 1 else loss
+                torch.autograd.backward(self._scaler.scale(rank_loss))
             losses.append(loss.detach())
         if spec.clip_grad is not None:
             self._scaler.unscale_(self._optimiser)
             torch.nn.utils.clip_grad_norm_(self._parameters, spec.clip_grad)
-        self._optimiser.param_groups[0]["lr"] = rate
+        self._optimiser.param_groups[0]["lr"] = learning_rate
         self._scaler.step(self._optimiser)
         self._scaler.update()
         return torch.stack(losses).sum()
 
-    def is_finite(self) -> bool:
-        return all(own.isfinite().all() for own in self._parameters)
+    def weights_are_finite(self) -> bool:
+        """Return whether no trained parameter holds NaN or infinity."""
+        return all(tensor.isfinite().all() for tensor in self._parameters)
 
-    def share_buffers(self) -> None:
-        """Such as running means: all ranks take the leader's, which are those that are saved."""
+    def broadcast_buffers(self) -> None:
+        """Copy rank 0's buffers, such as running means, to every rank. Rank 0's are saved."""
         for buffer in self.network.module.buffers() if self.ranks.size > 1 else ():
             buffer.copy_(self.ranks.on_rank_zero(buffer.cpu))
 
     def state(self) -> dict[str, Tensors]:
-        moments = self._optimiser.state_dict()["state"]
-        random = {"cpu": torch.get_rng_state()}
+        """Return the state of the model, the optimiser, the scaler and all random generators.
+
+        Every rank must call this. Rank 0's generators are "cpu" and "cuda", rank 1's are "cpu1"
+        and "cuda1", and so on.
+        """
+        generators = {"cpu": torch.get_rng_state()}
         if self._device.type == "cuda":
-            random["cuda"] = torch.cuda.get_rng_state(self._device)
+            generators["cuda"] = torch.cuda.get_rng_state(self._device)
         return {
             "model": self.network.weights(),
             "optimiser": {
-                f"{place}.{name}": value.cpu().contiguous()
-                for place, own in moments.items()
-                for name, value in own.items()
+                f"{parameter_number}.{name}": value.cpu().contiguous()
+                for parameter_number, moments in self._optimiser.state_dict()["state"].items()
+                for name, value in moments.items()
             },
             "scaler": {
                 name: torch.tensor(value, dtype=torch.float64 if type(value) is float else None)
@@ -136,23 +154,22 @@ class TrainStep:
             },
             "random": {
                 f"{name}{rank or ''}": state
-                for rank, own in enumerate(self.ranks.gather(random))
-                for name, state in own.items()
+                for rank, rank_generators in enumerate(self.ranks.gather(generators))
+                for name, state in rank_generators.items()
             },
         }
 
     def load_state(self, state: dict[str, Tensors]) -> None:
-        self.network.load(state["model"])
+        """Restore what `state()` returned. A generator that was not saved is left unchanged."""
+        self.network.load_weights(state["model"])
         moments: dict[int, Tensors] = defaultdict(dict)
         for key, value in state["optimiser"].items():
-            place, _, name = key.partition(".")
-            moments[int(place)][name] = value
+            parameter_number, _, name = key.partition(".")
+            moments[int(parameter_number)][name] = value
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
-        self._scaler.load_state_dict({name: own.item() for name, own in state["scaler"].items()})
-        cpu, cuda = (
-            state["random"].get(f"{own}{self.ranks.rank or ''}") for own in ("cpu", "cuda")
-        )
-        if cpu is not None:
-            torch.set_rng_state(cpu)
-        if self._device.type == "cuda" and cuda is not None:
-            torch.cuda.set_rng_state(cuda, self._device)
+        self._scaler.load_state_dict({key: value.item() for key, value in state["scaler"].items()})
+        generators, suffix = state["random"], self.ranks.rank or ""
+        if f"cpu{suffix}" in generators:
+            torch.set_rng_state(generators[f"cpu{suffix}"])
+        if self._device.type == "cuda" and f"cuda{suffix}" in generators:
+            torch.cuda.set_rng_state(generators[f"cuda{suffix}"], self._device)
