@@ -1,3 +1,5 @@
+"""Scoring stores and raw bars, score files, exports, and runs of earlier formats."""
+
 import json
 import shutil
 import sys
@@ -14,11 +16,14 @@ import barstore
 from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.model_commands.predict import score_to_file
 from barstore.train.artifacts.saved_run import RUN
+from barstore.train.artifacts.score_file import read_provenance
+from barstore.train.dataset.collate import Batch
+from barstore.train.scoring.batch_scorer import BATCHES_PER_GROUP, score_in_groups
 from markets import ROOT, days, ragged, write
 
 CODES = ["000001", "1", "1E5", "NA"]
 BARS = days(**{code: 1000 * n + np.arange(1, 21) for n, code in enumerate(CODES)})
-RUN2 = [0.000454, 0.223096, 0.020323, 0.18353, 0.038497, 0.167054]
+RUN_2_SCORES = [0.000454, 0.223096, 0.020323, 0.18353, 0.038497, 0.167054]
 SMALL = {"epochs": 1, "batch_size": 16, "width": 8, "feed_forward": 8, "device": "cpu"}
 
 
@@ -47,6 +52,8 @@ def assert_same_scores(found, expected):
 
 
 class LastValue(torch.nn.Linear):
+    """Returns the first feature of the decision bar, so a score identifies its window."""
+
     def forward(self, windows):
         return windows[:, -1, 0] + 0 * self.bias
 
@@ -66,7 +73,10 @@ def test_each_score_decodes_to_its_own_key(store, source, tmp_path, batch_size, 
 
 
 @pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(n, marks=() if n in (0, 3, 6, 9) else pytest.mark.exhaustive) for n in range(12)],
+)
 def test_bars_score_as_their_store_does_however_they_are_cut(seed, build, shrink, tmp_path):
     rng = np.random.default_rng(seed)
     bars = ragged(rng)
@@ -83,13 +93,37 @@ def test_bars_score_as_their_store_does_however_they_are_cut(seed, build, shrink
     run = barstore.train_model(store, tmp_path / "run", target="raw", max_steps=2, **SMALL)
     expected = barstore.predict(run, store)
     assert expected["score"].std() > 0.01
-    whole = barstore.predict(run, source, batch_size=24)
-    assert_same_scores(whole, expected)
-    assert barstore.predict(run, source, batch_size=24, memory="200MB", chunk_size=1).equals(whole)
+    from_bars = barstore.predict(run, source, batch_size=24)
+    assert_same_scores(from_bars, expected)
+    assert barstore.predict(run, source, batch_size=24, memory="200MB", chunk_size=1).equals(
+        from_bars
+    )
     shrink(chunk_rows=16, run_rows=50, batch_rows=25)
-    assert barstore.predict(run, source, batch_size=24).equals(whole)
+    assert barstore.predict(run, source, batch_size=24).equals(from_bars)
     late = expected[expected["date"] >= "2024-03-12"]
     assert_same_scores(barstore.predict(run, source, start="2024-03-12"), late)
+
+
+def test_any_batch_scorer_gets_each_batch_once_and_in_order():
+    class FirstValue:
+        def score(self, batches):
+            return np.concatenate([batch.x[:, 0, 0].numpy() for batch in batches])
+
+    count = 2 * BATCHES_PER_GROUP + 1
+    batches = [Batch(x, torch.empty(0)) for x in torch.arange(count).reshape(count, 1, 1, 1)]
+    groups = list(score_in_groups(FirstValue(), batches))
+    assert list(map(len, groups)) == [BATCHES_PER_GROUP, BATCHES_PER_GROUP, 1]
+    assert np.concatenate(groups).tolist() == list(range(count))
+
+
+def test_scores_that_are_not_finite_are_counted_in_a_warning(store, tmp_path):
+    class Infinite(LastValue):
+        def forward(self, windows):
+            return super().forward(windows) / 0
+
+    run = barstore.train_model(store, tmp_path / "run", model=LastValue(1, 1), epochs=1)
+    with pytest.warns(BarstoreWarning, match=f"{len(store)} windows held values too extreme"):
+        barstore.predict(run, store, model=Infinite(1, 1))
 
 
 def test_new_bars_take_the_runs_statistics_and_their_last_day_is_scored(
@@ -161,16 +195,23 @@ def test_scores_record_the_run_and_the_input(run, store, source, tmp_path):
     other = barstore.train_model(store, tmp_path / "other", seed=1, **SMALL)
     to_file(run, store, tmp_path / "a.parquet")
     to_file(run, source, tmp_path / "b.csv")
-    of_store = json.loads(pq.read_schema(tmp_path / "a.parquet").metadata[b"barstore"])
-    of_bars = json.loads((tmp_path / "b.csv.json").read_text())
-    assert of_store["input"] == {"kind": "store", "checksum": store.fingerprint}
+    from_store = json.loads(pq.read_schema(tmp_path / "a.parquet").metadata[b"barstore"])
+    from_bars = json.loads((tmp_path / "b.csv.json").read_text())
+    assert from_store["input"] == {"kind": "store", "checksum": store.fingerprint}
     digest = xxhash.xxh3_128_hexdigest(xxhash.xxh3_128_hexdigest(source.read_bytes()).encode())
-    assert of_bars["input"] == {"kind": "bars", "files": 1, "checksum": digest}
+    assert from_bars["input"] == {"kind": "bars", "files": 1, "checksum": digest}
     assert (
-        of_store["run"]
-        == of_bars["run"]
+        from_store["run"]
+        == from_bars["run"]
         != to_file(other, store, tmp_path / "c.csv")["run_checksum"]
     )
+
+
+def test_an_edited_csv_loses_its_provenance(run, store, tmp_path):
+    checksum = to_file(run, store, out := tmp_path / "scores.csv")["run_checksum"]
+    assert read_provenance(out)["run"] == checksum
+    out.write_text(out.read_text() + "2024-04-01,A,1\n")
+    assert read_provenance(out) == {}
 
 
 def test_a_formula_stays_text_in_a_csv_and_is_read_back(run, store, build, tmp_path):
@@ -182,7 +223,7 @@ def test_a_formula_stays_text_in_a_csv_and_is_read_back(run, store, build, tmp_p
         assert barstore.evaluate(tmp_path / "s.csv", formula)["coverage"] == 1
 
 
-def test_a_store_that_differs_from_the_run_is_refused_with_both_sides(run, build):
+def test_a_store_that_differs_from_the_run_raises_with_both_sides(run, build):
     with pytest.raises(BarstoreError, match="lookback: it has 4, and the run was trained on 3"):
         barstore.predict(run, build(BARS, lookback=4))
     with pytest.raises(BarstoreError, match=r"statistics .* --stats-from"):
@@ -191,6 +232,12 @@ def test_a_store_that_differs_from_the_run_is_refused_with_both_sides(run, build
         BarstoreError, match=r"features: it has \['close', 'a'\], and .* \['close'\]"
     ):
         barstore.predict(run, build(BARS.assign(a=BARS["close"]), lookback=3))
+
+
+def test_a_store_with_a_clip_that_the_run_lacks_raises(run, source, build):
+    clipped = build(source, lookback=3, valid_from="2024-03-25", clip=1)
+    with pytest.raises(BarstoreError, match=r"statistics \(clip\): it has \[1.0\], .* None"):
+        barstore.predict(run, clipped)
 
 
 def test_bars_that_cannot_be_scored_are_explained(run, store, tmp_path):
@@ -205,23 +252,23 @@ def test_bars_that_cannot_be_scored_are_explained(run, store, tmp_path):
         (tmp_path / "nowhere", {}, "nowhere does not exist"),
         (store, {"tz": "UTC"}, "--tz is for reading bars"),
         (store, {"lookback": 5}, "unknown setting 'lookback'"),
-        (store, {"model": "gru"}, "holds barstore's own transformer; drop --model"),
+        (store, {"model": "gru"}, "holds the built-in model transformer; leave out --model"),
     ):
         with pytest.raises(BarstoreError, match=message):
             barstore.predict(run, source, **settings)
 
 
-def test_damaged_weights_are_refused(run, store, tmp_path):
+def test_damaged_weights_raise(run, store, tmp_path):
     barstore.export(run, text := tmp_path / "model.json")
-    whole, weights = text.read_text(), run / "weights.safetensors"
+    intact, weights = text.read_text(), run / "weights.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
     with pytest.raises(BarstoreError, match=r"weights\.safetensors does not match its checksum"):
         barstore.predict(run, store)
-    for damaged in (whole[:-900], whole[:-900] + whole[-899:]):
+    for damaged in (intact[:-900], intact[:-900] + intact[-899:]):
         text.write_text(damaged)
-        with pytest.raises(BarstoreError, match=r"model\.json is damaged") as refusal:
+        with pytest.raises(BarstoreError, match=r"model\.json is damaged") as raised:
             barstore.predict(text, store)
-        assert refusal.value.exit_code == 1
+        assert raised.value.exit_code == 1
 
 
 def test_export_replaces_only_an_export(run):
@@ -242,14 +289,14 @@ def test_a_users_model_is_imported_only_when_they_name_it(store, tmp_path, monke
         "    def forward(self, x):\n"
         "        return self.first(x.flatten(1)).sum(1)\n"
     )
-    run = barstore.train_model(store, "own", model="my_net:Net", model_args='{"hidden": 5}')
+    run = barstore.train_model(store, "custom", model="my_net:Net", model_args='{"hidden": 5}')
     del sys.modules["my_net"]
     with pytest.raises(BarstoreError, match="my_net:Net, which is imported only if you name it"):
         barstore.predict(run, store)
     with pytest.raises(BarstoreError, match="add --model my_net:Net"):
-        barstore.train_model(store, "own", resume=True)
-    body = RUN.read_manifest(tmp_path / "own")
-    forged = shutil.copytree("own", tmp_path / "forged")
+        barstore.train_model(store, "custom", resume=True)
+    body = RUN.read_manifest(tmp_path / "custom")
+    forged = shutil.copytree("custom", tmp_path / "forged")
     RUN.write_manifest(
         forged / "manifest.json", body | {"model": body["model"] | {"kind": "my_net:Net"}}
     )
@@ -265,8 +312,8 @@ def test_a_users_model_is_imported_only_when_they_name_it(store, tmp_path, monke
     ("name", "expected"),
     [
         ("run-1", [0.073138, 0.925136, 0.110439, 0.063079, 0.116452, 0.452563]),
-        ("run-2", RUN2),
-        ("run-2.json", RUN2),
+        ("run-2", RUN_2_SCORES),
+        ("run-2.json", RUN_2_SCORES),
     ],
 )
 def test_a_run_of_each_format_gives_its_scores(tmp_path, name, expected):

@@ -1,3 +1,5 @@
+"""Models, targets, losses, validation, and the errors of `barstore.train_model`."""
+
 import json
 from pathlib import Path
 
@@ -6,7 +8,6 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file
-from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import barstore
@@ -14,14 +15,18 @@ from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.model_commands.predict import score_to_file
 from barstore.synthetic import write_market
 from barstore.train import metrics
+from barstore.train.models.builtin import MODELS
 from barstore.train.models.targets import Target
 from barstore.train.runtime.devices import without_tf32
-from barstore.train.settings.training_options import StepSpec
+from barstore.train.settings.training_options import BUILT_IN, StepSpec
 from barstore.train.training import data, loop
-from barstore.train.training import step as learner
+from barstore.train.training.step import learning_rate_at, negative_ic
 from markets import days, keyed
 
-NORMED = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.BatchNorm1d(18), torch.nn.Linear(18, 1))
+BATCH_NORM = torch.nn.Sequential(
+    torch.nn.Flatten(), torch.nn.BatchNorm1d(18), torch.nn.Linear(18, 1)
+)
+THREE_STEPS = {"width": 8, "layers": 1, "batch_size": 128, "max_steps": 3, "device": "cpu"}
 
 
 def weights(run, name="weights"):
@@ -29,7 +34,14 @@ def weights(run, name="weights"):
 
 
 @pytest.fixture(scope="module")
+def default_weights(keyed_store, tmp_path_factory):
+    out = tmp_path_factory.mktemp("default") / "run"
+    return weights(barstore.train_model(keyed_store, out, **THREE_STEPS))
+
+
+@pytest.fixture(scope="module")
 def planted(tmp_path_factory):
+    """Return a store of synthetic bars in which a feature predicts the label."""
     folder = tmp_path_factory.mktemp("planted")
     calendar = write_market(folder / "bars", instruments=40, days=50, seed=0)
     return barstore.build(folder / "bars", folder / "store", lookback=16, valid_from=calendar[-12])
@@ -52,13 +64,13 @@ def test_the_planted_signal_is_learned(planted, tmp_path, settings, device):
     quick = {"model": "linear", "epochs": 3, "batch_size": 64, "learning_rate": 0.01}
     run = barstore.train_model(planted, tmp_path / "run", device=device, **quick | settings)
     assert run["rank_ic"] > 0.3
-    judged = barstore.evaluate(barstore.predict(run, planted), planted)
-    assert (judged["ic"], judged["rank_ic"]) == pytest.approx((run["ic"], run["rank_ic"]), abs=1e-4)
+    result = barstore.evaluate(barstore.predict(run, planted), planted)
+    assert (result["ic"], result["rank_ic"]) == pytest.approx((run["ic"], run["rank_ic"]), abs=1e-4)
 
 
 def test_one_seed_gives_the_same_run_and_leaves_the_global_generator_alone(train):
     before = torch.get_rng_state()
-    one, same, other = (train(seed=seed, dropout=0.1) for seed in (0, 0, 1))
+    one, same, other = (train(seed=seed, dropout=0.1, max_steps=3) for seed in (0, 0, 1))
     assert weights(one) == weights(same) != weights(other)
     assert Path(one, "manifest.json").read_text() == Path(same, "manifest.json").read_text()
     assert torch.equal(torch.get_rng_state(), before)
@@ -80,14 +92,21 @@ def test_one_seed_gives_the_same_run_and_leaves_the_global_generator_alone(train
     ],
     ids=str,
 )
-def test_each_setting_has_an_effect(train, setting):
-    assert weights(train(max_steps=3, **setting)) != weights(train(max_steps=3))
+def test_each_setting_has_an_effect(keyed_store, default_weights, tmp_path, setting):
+    run = barstore.train_model(keyed_store, tmp_path / "run", **THREE_STEPS | setting)
+    assert weights(run) != default_weights
+
+
+def test_every_built_in_model_has_its_options_listed():
+    assert MODELS.keys() == BUILT_IN.keys()
 
 
 def test_training_sees_nothing_after_the_split(train, build):
     bars, settings = keyed(), {"lookback": 6, "valid_from": "2024-05-13"}
     changed = bars.assign(close=bars["close"].where(bars["date"] < "2024-05-13", bars["a"] * 9))
-    one, other = (train(store=build(own, **settings)) for own in (bars, changed))
+    one, other = (
+        train(store=build(source, **settings), model="linear") for source in (bars, changed)
+    )
     assert weights(one, "last") == weights(other, "last")
 
 
@@ -98,12 +117,12 @@ def test_accumulating_equals_a_larger_batch(train):
     )
     assert small["history"][-1]["step"] == large["history"][-1]["step"]
     torch.testing.assert_close(
-        *(load_file(Path(own, "last.safetensors")) for own in (small, large))
+        *(load_file(Path(run, "last.safetensors")) for run in (small, large))
     )
 
 
 def test_the_best_epoch_is_kept_beside_the_last_and_patience_stops(train, keyed_store, monkeypatch):
-    def scripted():
+    def script_validation():
         values = iter([0.1, 0.3, None, 0.3, 0.9])
         monkeypatch.setattr(
             data.TrainingData,
@@ -111,18 +130,14 @@ def test_the_best_epoch_is_kept_beside_the_last_and_patience_stops(train, keyed_
             lambda *_: dict.fromkeys(["ic", "rank_ic"], next(values)) | {"valid_loss": 1},
         )
 
-    scripted()
-    run = train(epochs=9, patience=2)
-    assert (run["best_epoch"], len(run["history"]), run["stopped_by"], run["ic"]) == (
-        2,
-        4,
-        "patience",
-        0.3,
-    )
-    scripted()
-    assert weights(run) == weights(train(epochs=2), "last") != weights(run, "last")
+    script_validation()
+    run = train(model="linear", epochs=9, patience=2)
+    assert (run["best_epoch"], run["ic"]) == (2, 0.3)
+    assert (len(run["history"]), run["stopped_by"]) == (4, "patience")
+    script_validation()
+    assert weights(run) == weights(train(model="linear", epochs=2), "last") != weights(run, "last")
     best, last = (
-        barstore.predict(run, keyed_store, weights=own)["score"] for own in ("best", "last")
+        barstore.predict(run, keyed_store, weights=which)["score"] for which in ("best", "last")
     )
     assert not np.allclose(best, last)
 
@@ -132,9 +147,27 @@ def test_with_one_instrument_the_validation_loss_decides(train, build):
     store = build(days(A=closes), lookback=3, valid_from="2024-05-13")
     run = train(store=store, epochs=6, learning_rate=0.05)
     assert run["ic"] is None
-    assert run["best_epoch"] == 1 + np.argmin([own["valid_loss"] for own in run["history"]])
-    with pytest.raises(BarstoreError, match="--loss ic compares instruments"):
+    assert run["best_epoch"] == 1 + np.argmin([epoch["valid_loss"] for epoch in run["history"]])
+    with pytest.raises(BarstoreError, match="--loss ic needs at least two instruments"):
         train(store=store, loss="ic")
+    with pytest.raises(BarstoreError, match="--target rank needs at least two instruments"):
+        train(store=store, target="rank")
+
+
+def test_without_a_valid_split_the_last_epoch_is_kept_and_patience_is_an_error(train, build):
+    store = build(days(A=range(1, 9)), lookback=3)
+    assert train(store=store, model="linear")["best_epoch"] == 2
+    with pytest.raises(BarstoreError, match="--patience needs labelled validation windows"):
+        train(store=store, patience=1)
+
+
+def test_the_validation_loss_compares_outputs_with_targets(train, keyed_store):
+    run = train(model="linear", epochs=1)
+    target = json.loads(Path(run, "manifest.json").read_text())["target"]
+    table = keyed_store.index.assign(score=barstore.predict(run, keyed_store)["score"])
+    valid = table.query("split == 'valid'").dropna(subset="label")
+    errors = (valid["score"] - valid["label"].clip(target["low"], target["high"])) / target["std"]
+    assert run["history"][0]["valid_loss"] == pytest.approx((errors**2).mean(), rel=1e-4)
 
 
 def test_a_users_object_is_left_with_the_best_weights(train):
@@ -149,8 +182,8 @@ def test_the_horizon_chooses_the_labels_and_evaluate_follows_it(train, build, tm
     store = build(keyed(), lookback=6, horizon="1,3", valid_from="2024-05-13")
     run = train(store=store, horizon=3)
     score_to_file(run, store, tmp_path / "s.parquet", None, {})
-    judged = barstore.evaluate(tmp_path / "s.parquet", store)
-    assert (judged["horizon"], judged["ic"]) == (3, pytest.approx(run["ic"], abs=1e-5))
+    result = barstore.evaluate(tmp_path / "s.parquet", store)
+    assert (result["horizon"], result["ic"]) == (3, pytest.approx(run["ic"], abs=1e-5))
     assert weights(run) != weights(train(store=store))
 
 
@@ -158,10 +191,10 @@ def test_evaluate_follows_a_default_horizon_too_or_says_that_it_cannot(train, bu
     def store(horizon):
         return build(keyed(), lookback=6, horizon=horizon, valid_from="2024-05-13")
 
-    run = train(store=(own := store("3,1")))
-    scores = barstore.predict(run, own)
+    run = train(store=(trained_on := store("3,1")), max_steps=1)
+    scores = barstore.predict(run, trained_on)
     assert barstore.evaluate(scores, store("1,3"), run=run)["horizon"] == 3
-    with pytest.warns(BarstoreWarning, match="learned --horizon 3"):
+    with pytest.warns(BarstoreWarning, match="trained on --horizon 3"):
         assert barstore.evaluate(scores, store(2), run=run)["horizon"] == 2
 
 
@@ -182,7 +215,7 @@ def test_two_files_of_one_name_are_two_models(train, tmp_path):
 def test_rare_labels_are_not_clipped_away():
     with pytest.warns(BarstoreWarning, match="would make every label 0"):
         target = Target.fit(labels := np.float64(np.arange(500) == 7), "raw", (1, 99))
-    assert target.of(labels, np.zeros(500)).sum() == 1
+    assert target.transform(labels, np.zeros(500)).sum() == 1
 
 
 def test_tf32_is_turned_off_only_for_a_while():
@@ -194,10 +227,10 @@ def test_tf32_is_turned_off_only_for_a_while():
 
 
 def test_metrics_go_to_a_file_and_to_tensorboard(train, monkeypatch):
-    monkeypatch.setattr(loop, "STEPS_A_RECORD", 10)
+    monkeypatch.setattr(loop, "STEPS_PER_RECORD", 10)
     run = train(tensorboard=True, schedule="linear")  # 13 steps an epoch
     lines = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
-    assert [(own["kind"], own["step"]) for own in lines] == [
+    assert [(line["kind"], line["step"]) for line in lines] == [
         ("step", 10),
         ("epoch", 13),
         ("step", 20),
@@ -205,9 +238,11 @@ def test_metrics_go_to_a_file_and_to_tensorboard(train, monkeypatch):
     ]
     assert lines[2]["learning_rate"] == pytest.approx(1e-3 * (1 - 19 / 26))
     assert lines[3].items() >= run["history"][1].items()
-    assert all(own["windows_per_second"] > 0 and 0 < own["wait_share"] < 1 for own in lines)
+    assert all(line["windows_per_second"] > 0 and 0 < line["wait_share"] < 1 for line in lines)
     board = EventAccumulator(str(Path(run, "tensorboard"))).Reload().Scalars("epoch/rank_ic")
-    assert_allclose([own.value for own in board], [own["rank_ic"] for own in run["history"]], 1e-6)
+    assert_allclose(
+        [event.value for event in board], [epoch["rank_ic"] for epoch in run["history"]], 1e-6
+    )
 
 
 def test_compiling_trains_the_same_module_under_the_same_names(train, monkeypatch):
@@ -222,10 +257,10 @@ def test_compiling_trains_the_same_module_under_the_same_names(train, monkeypatc
         train(model="linear", compile=True)
 
 
-def test_the_gpu_share_is_set_or_warned_of(train, device):
+def test_the_gpu_memory_fraction_is_set_or_warned_of(train, device):
     if device == "cpu":
         with pytest.warns(BarstoreWarning, match="does nothing on cpu"):
-            train(gpu_memory_fraction=0.5)
+            train(gpu_memory_fraction=0.5, max_steps=1)
     else:
         train(gpu_memory_fraction=0.5, device=device)
         assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.5)
@@ -234,41 +269,44 @@ def test_the_gpu_share_is_set_or_warned_of(train, device):
 def test_flags_overrule_the_config(train, tmp_path):
     config = tmp_path / "train.toml"
     config.write_text('learning-rate = 0.01\nseed = 4\nclip_labels = [5, 95]\nloss = "huber"')
-    expected = train(learning_rate=0.01, seed=5, clip_labels="5,95", loss="huber")
-    assert weights(train(config=config, seed=5)) == weights(expected)
+    expected = train(learning_rate=0.01, seed=5, clip_labels="5,95", loss="huber", max_steps=3)
+    assert weights(train(config=config, seed=5, max_steps=3)) == weights(expected)
     config.write_text("learning_rte = 0.01")
     with pytest.raises(BarstoreError, match=r"'learning_rte' in .*did you mean 'learning_rate'"):
         train(config=config)
 
 
-def test_targets_equal_scipys(monkeypatch):
+def test_targets_equal_their_definitions(monkeypatch):
     monkeypatch.setattr(metrics, "_WINDOWS_AT_ONCE", 7)
     labels = np.random.default_rng(0).standard_t(2, 101).round(1)
     dates, clipped = np.arange(101) // 10, np.clip(labels, *np.percentile(labels, [5, 95]))
 
-    def treated(method):
-        return Target.fit(labels, method, (5, 95)).of(labels, dates)
+    def targets(method):
+        return Target.fit(labels, method, (5, 95)).transform(labels, dates)
 
-    assert_allclose(treated("raw"), clipped, rtol=1e-6)
-    assert_allclose(treated("scale"), stats.zscore(clipped), atol=1e-6)
-    by_day = stats.zscore(clipped[:100].reshape(10, 10), 1)
-    assert_allclose(treated("zscore"), [*by_day.ravel(), 0], atol=1e-6)
-    ranks = (stats.rankdata(labels[:100].reshape(10, 10), axis=1) - 5.5) / 10 * 12**0.5
-    assert_allclose(treated("rank"), [*ranks.ravel(), 0], atol=1e-6)
+    assert_allclose(targets("raw"), clipped, rtol=1e-6)
+    assert_allclose(targets("scale"), (clipped - clipped.mean()) / clipped.std(), atol=1e-6)
+    by_day = clipped[:100].reshape(10, 10)
+    by_day = (by_day - by_day.mean(1, keepdims=True)) / by_day.std(1, keepdims=True)
+    assert_allclose(targets("zscore"), [*by_day.ravel(), 0], atol=1e-6)
+    raw = labels[:100].reshape(10, 10)
+    centred_ranks = np.sign(raw[:, :, None] - raw[:, None, :]).sum(2) / 2
+    ranks = centred_ranks / 10 * 12**0.5
+    assert_allclose(targets("rank"), [*ranks.ravel(), 0], atol=1e-6)
 
 
 def test_the_ic_loss_is_minus_pearsons_and_harmless_on_one_window():
     scores, targets = torch.randn(2, 50, generator=torch.Generator().manual_seed(0))
-    assert learner.negative_ic(scores, targets) == pytest.approx(
-        -stats.pearsonr(scores, targets)[0], abs=1e-6
+    assert negative_ic(scores, targets) == pytest.approx(
+        -np.corrcoef(scores.numpy(), targets.numpy())[0, 1], abs=1e-6
     )
-    learner.negative_ic(alone := torch.ones(1, requires_grad=True), torch.ones(1)).backward()
+    negative_ic(alone := torch.ones(1, requires_grad=True), torch.ones(1)).backward()
     assert alone.grad == 0
 
 
 def test_the_schedule_rises_and_then_falls():
     spec = StepSpec(learning_rate=1, warmup_steps=2, schedule="cosine")
-    rates = [learner.learning_rate(spec, step, 5) for step in range(5)]
+    rates = [learning_rate_at(spec, step, 5) for step in range(5)]
     assert rates == pytest.approx([0.5, 1, 1, 0.75, 0.25])
 
 
@@ -286,7 +324,7 @@ def test_the_schedule_rises_and_then_falls():
         ),
         ({"model": "nowhere/model.py:Net"}, "cannot import .*No such file"),
         (
-            {"model": NORMED, "batch_size": 400},
+            {"model": BATCH_NORM, "batch_size": 400},
             r"fails on windows of \(1, 6, 3\).*more than 1 value",
         ),
         ({"model": print}, "must be a name or a torch.nn.Module"),
