@@ -1,6 +1,8 @@
-"""Your own model under barstore's trainer: python custom_model.py STORE RUN
+"""Train and evaluate your own model with barstore's training loop.
 
-The command line takes it too:
+    python custom_model.py STORE RUN
+
+The same model also works from the command line:
 
     barstore train STORE --out RUN --model custom_model.py:Convolution
     barstore predict RUN STORE --out scores.parquet --model custom_model.py:Convolution
@@ -15,13 +17,15 @@ import barstore
 
 
 class Convolution(nn.Module):
+    """A convolution over the bars. barstore passes `features`, the number of features."""
+
     def __init__(self, features: int, width: int = 16) -> None:
         super().__init__()
         self.bars = nn.Sequential(nn.Conv1d(features, width, 3, padding=1), nn.GELU())
         self.head = nn.Linear(width, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """(batch, lookback, features) to (batch, 1)."""
+        """Map windows of shape (batch, lookback, features) to scores of shape (batch, 1)."""
         return self.head(self.bars(x.transpose(1, 2)).mean(2))
 
 

@@ -1,6 +1,8 @@
-"""Score one day from raw bars, each evening: python daily_scores.py RUN BARS DAY FOLDER
+"""Score one day from raw bars, as a job that runs each evening would.
 
-No store is needed. Only as much history is decoded as that day's windows take.
+    python daily_scores.py RUN BARS DAY FOLDER
+
+No store is needed. barstore decodes only the history that this day's windows need.
 """
 
 import sys
@@ -11,7 +13,7 @@ import barstore
 run, bars, day, folder = sys.argv[1:]
 try:
     scores = barstore.predict(run, bars, start=day, end=day)
-except barstore.BarstoreError as error:  # such as a holiday, or bars that have not arrived
+except barstore.BarstoreError as error:  # for example, a holiday or bars that arrive late
     sys.exit(f"no scores for {day}: {error}")
 
 Path(folder).mkdir(parents=True, exist_ok=True)

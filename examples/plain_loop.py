@@ -1,4 +1,7 @@
-"""Your own PyTorch loop, fed by barstore: python plain_loop.py STORE"""
+"""Train with your own PyTorch loop, and use barstore to load the batches and to evaluate.
+
+python plain_loop.py STORE
+"""
 
 import sys
 
@@ -16,7 +19,7 @@ optimiser = torch.optim.Adam(model.parameters(), lr=0.03)
 
 for _ in range(5):
     for x, y in barstore.watch(batches):
-        loss = torch.nn.functional.mse_loss(model(x.mean(1))[:, 0], 100 * y)  # in percent
+        loss = torch.nn.functional.mse_loss(model(x.mean(1))[:, 0], 100 * y)  # returns in percent
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -24,6 +27,6 @@ for _ in range(5):
 with torch.inference_mode():
     scores = torch.cat([model(x.mean(1))[:, 0] for x, _ in barstore.loader(valid)])
 
-# With several decisions a day, a score's date is the index's `time`.
+# If the store has several decisions a day, use the index's `time` column as the date.
 table = store.index.loc[valid.indices, ["date", "instrument"]].assign(score=scores.cpu().numpy())
 print("validation rank IC", barstore.evaluate(table, store)["rank_ic"])
