@@ -153,7 +153,11 @@ def test_each_stated_limit_is_refused(build, saved):
     for source, settings, message in [
         (bars, {"lookback": 1_000_001}, "--lookback .*1,000,000"),
         (bars, {"features": [f"f{n}" for n in range(4097)]}, "4,096"),
-        (saved(header + b"1" * (3 << 20), "long.csv"), {}, r"long\.csv.* line .*(1,048,576 bytes|1 MiB)"),
+        (
+            saved(header + b"1" * (3 << 20), "long.csv"),
+            {},
+            r"long\.csv.* line .*(1,048,576 bytes|1 MiB)",
+        ),
         (saved(repeats, "A.csv.gz"), {}, "200 times"),
     ]:
         with pytest.raises(BarstoreError, match=message):
