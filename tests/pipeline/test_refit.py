@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import barstore
 from barstore import BarstoreError
 from grids import seeds
-from markets import ROOT, assert_same_windows, contents, keyed, ragged, random_settings, raw
+from markets import ROOT, assert_same_windows, contents, days, keyed, ragged, random_settings, raw
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 
@@ -49,6 +49,21 @@ def test_boundaries_stay_unless_given_and_a_refitted_store_takes_more_bars(build
     barstore.refit(store, store.path, valid_from="2024-05-06", test_from="none", overwrite=True)
     rebuilt = build(bars, lookback=4, valid_from="2024-05-06")
     assert_same_windows(barstore.append(store.path, bars), rebuilt, 1e-4)
+
+
+def test_padding_stays_zero_under_new_statistics(build, tmp_path):
+    store = build(days(A=[1, 3, 8, 20]), lookback=2, min_lookback=1)
+    refitted = barstore.refit(store, tmp_path / "refitted", valid_from="2024-03-06")
+    assert_allclose(refitted.stats.mean, [5 / 3], 1e-5)
+    assert refitted.windows(slice(None))[0, 0, 0] == 0
+
+
+def test_statistics_from_before_an_append_or_from_another_store_are_fitted_again(build):
+    bars = days(A=[1, 2, 3, 6])
+    early = build(bars[:2], lookback=1)
+    for store in (build(bars, lookback=1, stats_from=early.path), barstore.append(early, bars)):
+        assert_allclose(store.stats.mean, [1.5])
+        assert_allclose(barstore.refit(store, store.path, overwrite=True).stats.mean, [3], 1e-5)
 
 
 def test_a_store_of_format_1_is_refitted(tmp_path):

@@ -185,6 +185,16 @@ def test_drift_is_warned_of(build):
     with pytest.warns(BarstoreWarning, match=r"drifted.* close .*\+1.* deviations"):
         after = barstore.append(store, days(A=[None] * 4 + [1200]))
     assert_array_equal(after.stats.mean, store.stats.mean)
+    with pytest.warns(BarstoreWarning, match=r"drifted.* close .*8\.5 times"):
+        barstore.append(store, days(A=[None] * 5 + [5, 17]))  # the same mean, but a wider spread
+
+
+def test_another_bar_interval_or_only_new_instruments_are_warned_of(build):
+    store = build(trading(DATES[:2], "09:31-10:00"), lookback=2)
+    with pytest.warns(BarstoreWarning, match=r"1 min.* 5 min"):
+        barstore.append(store, trading(DATES[2:3], "09:35-11:30", step="5min"))
+    with pytest.warns(BarstoreWarning, match=r"\(Z\).*\(A\)"):
+        barstore.append(store, trading(DATES[3:4], "09:31-10:00", names="Z"))
 
 
 def test_a_reader_keeps_its_view_and_a_snapshot_and_other_files_stay(build, tmp_path):

@@ -155,10 +155,11 @@ class Scenario:
             assert may_be_absent or self.out.name == "new"
             with pytest.raises(BarstoreError, match=r"same command again|barstore build"):
                 barstore.open(self.out)
+        has_scratch = any(Path().glob(".*.partial/work"))
         try:
             self.call()
-        except BarstoreError as error:  # the first run was stopped while it was cleaning up
-            assert found == self.new_fingerprint
+        except BarstoreError as error:  # the first run had finished, but for its last removals
+            assert found == self.new_fingerprint and not has_scratch
             assert "--overwrite" in str(error)
         assert barstore.verify(self.out)["fingerprint"] == self.new_fingerprint
         assert set(Path().iterdir()) == self.final_names
@@ -212,6 +213,11 @@ def test_ctrl_c_or_a_full_disk_at_any_step(scenario, error, every_step, monkeypa
                 scenario.call()
         except (KeyboardInterrupt, BarstoreError):
             interruptions += 1
+        # Unlike a killed append, an interrupted one removes what it had added to the store.
+        if (manifest := barstore.open("store").manifest).fingerprint == scenario.old_fingerprint:
+            assert (
+                Path("store/windows.f32").stat().st_size == manifest.files["windows.f32"]["bytes"]
+            )
         scenario.check_and_rerun()
     assert interruptions >= 2
 

@@ -77,9 +77,13 @@ def test_bars_without_a_close_give_a_store_without_labels(build):
         (1, "train train purged purged valid purged purged test test"),
     ],
 )
-def test_a_label_that_crosses_a_boundary_is_purged(build, embargo, splits):
+@pytest.mark.parametrize("at_midnight", [False, True])  # then bars lie exactly on the boundaries
+def test_a_label_that_crosses_a_boundary_is_purged(build, embargo, splits, at_midnight):
+    bars = days(A=range(1, 10))
+    if at_midnight:
+        bars = bars.assign(date=bars["date"].dt.normalize())
     boundaries = {"valid_from": "2024-03-08", "test_from": "2024-03-13"}
-    store = build(days(A=range(1, 10)), lookback=1, embargo=embargo, **boundaries)
+    store = build(bars, lookback=1, embargo=embargo, **boundaries)
     assert store.index["split"].tolist() == splits.split()
     assert store.stats.mean == [2.5]
 
