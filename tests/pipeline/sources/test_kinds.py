@@ -127,6 +127,10 @@ def test_a_database_says_which_tables_it_has(build, tmp_path):
         (lambda: pd.DataFrame({"close": [1]}), "has no time column"),
         (lambda: BARS.pivot(index="date", columns="instrument"), r"\.stack\(\)"),
         (lambda: iter([BARS[:5], BARS[5:].drop(columns="close")]), "a later batch .* 'close'"),
+        (
+            lambda: iter([BARS[:5], BARS[5:].assign(date=BARS["date"].dt.tz_localize("UTC"))]),
+            "a later batch .* 'date'",
+        ),
         (lambda: iter([BARS[:5], "x"]), "gave a str"),
         (
             lambda: minutes(A=[1, 2, 3]).assign(close=[1, 2.5, "x"]),

@@ -12,6 +12,9 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
+from barstore.pipeline.sources.find_files import find_files
+from barstore.pipeline.sources.formats.parquet import ParquetTable
+from barstore.pipeline.sources.table import Bounds, Request
 from markets import contents, days, minutes, raw, run_barstore, write
 
 CODES = ["000001", "1", "1E5", "NA"]
@@ -177,3 +180,21 @@ def test_dates_beyond_nanoseconds_and_daily_bars_are_read(build):
     bars = pa.table({"date": dates, "code": ["A", "A"], "close": [1, 2]})
     store = build(bars, lookback=1, end="9999-12-31")
     assert store.index["date"].dt.year.tolist() == [1500, 2400]
+
+
+@pytest.mark.parametrize("time", ["2024-03-10 02:30", "2024-11-03 01:30"])
+def test_a_local_time_that_the_zone_skips_or_repeats_is_refused(build, time):
+    bars = minutes(A=[1, 2])
+    zoned = bars.assign(date=bars["date"].dt.tz_localize("America/New_York"))
+    local = minutes(B=[1]).assign(date=pd.Timestamp(time))
+    with pytest.raises(BarstoreError, match="America/New_York skips or repeats"):
+        build([zoned, local], **EACH_BAR)
+
+
+def test_only_row_groups_that_lie_outside_the_bounds_are_skipped(tmp_path):
+    """Each row group has two rows. The last one is kept so that its null can be reported."""
+    dates = pa.array([1, 1, 1, 2, 3, 3, 4, 4, 4, None], pa.date32())
+    path = write(pa.table({"date": dates, "row": range(10)}), tmp_path / "a", row_group_size=2)
+    request = Request((1,), bounds=Bounds(time=0, first_day=2, stop_day=4))
+    blocks = ParquetTable(find_files([path], [])[0]).blocks(request)
+    assert [block.columns[0].to_pylist() for block in blocks] == [[2, 3], [4, 5], [8, 9]]

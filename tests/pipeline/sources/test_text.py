@@ -16,7 +16,7 @@ import barstore
 from barstore import BarstoreError, BarstoreWarning
 from barstore.pipeline.bars import market_data
 from barstore.pipeline.sources.formats import csv_file, text_decoding
-from markets import contents, notes, raw, trading
+from markets import contents, decided, notes, raw, trading
 
 EACH_BAR = {"lookback": 1, "every": 1}
 BARS = trading(["2024-03-01", "2024-03-15"], "09:31-09:33", "13:01-13:02", names=["000001", "NA"])
@@ -320,3 +320,33 @@ def test_rename_can_take_a_name_from_another_column(build, saved):
     source = saved("time,close,adj\n2024-03-01 09:31,1,5\n2024-03-01 09:32,2,6\n")
     store = build(source, rename="adj=close", **EACH_BAR)
     assert (store.features, raw(store)) == (["close"], [[5], [6]])
+
+
+def test_two_unclosed_quotes_do_not_join_their_lines(build, saved):
+    source = saved(inserted('2024-03-02 09:31:00,"A,3,1\n2024-03-02 09:32:00,A",3,1'))
+    with pytest.raises(BarstoreError, match="line 5: a quote is opened"):
+        build(source, **EACH_BAR)
+
+
+def test_a_column_of_digits_with_leading_zeros_is_not_a_feature(build, saved):
+    source = saved("time,close,sector\n2024-03-01 09:31,1,007\n2024-03-01 09:32,2,110\n")
+    assert build(source, **EACH_BAR).features == ["close"]
+
+
+def test_twelve_am_is_midnight_and_twelve_pm_is_noon(build, saved):
+    source = saved("time,close\n2024-03-01 12:05 AM,1\n2024-03-01 12:05 PM,2\n")
+    assert decided(build(source, **EACH_BAR)) == ["03-01 00:05", "03-01 12:05"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ("2024-03-01 09:31", "2024-03-01 09:32+08:00", "not a time like the first row's"),
+        ("2024-03-01 09:31+08:00", "2024-03-01 09:32", "not a time like the first row's"),
+        ("1709285460000", "1709285520", "not epoch ms like the first row"),
+        ("1709285460000", "1.70929E+12", "not a time like the first row's"),
+    ],
+)
+def test_a_time_in_another_form_than_the_first_is_refused(build, saved, first, second, message):
+    with pytest.raises(BarstoreError, match=f"line 3: .*{message}"):
+        build(saved(f"time,close\n{first},1\n{second},2\n"), **EACH_BAR)

@@ -127,6 +127,13 @@ def test_a_pattern_takes_the_instrument_from_any_path(build, saved):
         build(source, instrument_pattern=r"x-(\w+)-v2", **EACH_BAR)
 
 
+def test_tdx_binary_prices_equal_those_of_its_text_files(build, saved):
+    binary = saved(tdx((301, 571, 10.59), (301, 572, 10.601)), "a.lc1")
+    text = saved("time,close\n2024-03-01 09:31,10.59\n2024-03-01 09:32,10.601\n", "a.csv")
+    stores = [build(source, features="close", **EACH_BAR) for source in (binary, text)]
+    assert stores[0].stats.mean.tolist() == stores[1].stats.mean.tolist()
+
+
 def test_tdx_files_are_checked(build, saved):
     for content, message in (
         (tdx((301, 571, 1))[:-1], "truncated"),
