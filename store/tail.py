@@ -108,7 +108,7 @@ class Tail:
         try:
             reader, _ = map_ipc(store.path / TAIL)
             state = AppendState(**json.loads(reader.schema.metadata[b"barstore"]))
-            lengths = set(map(len, (state.instruments, state.last_read, state.totals)))
+            lengths = {len(state.instruments), len(state.last_read), len(state.totals)}
             if reader.schema != _schema(len(state.values)) or len(lengths) > 1:
                 raise ValueError("it does not have the columns of a tail")
             if not 0 <= state.settled <= len(store) or max(map(abs, state.day_marks)) > 1 << 23:

@@ -95,7 +95,7 @@ def refitted(store: Store, cover: NDArray[np.int32], warnings: list[str], map: M
             stored = store.rows[first : first + size].take(rows, axis=0)
 
             def column(n: int) -> Floats:
-                values = stored[:, n] * old.std[n] + old.mean[n]
+                values: Floats = stored[:, n] * old.std[n] + old.mean[n]
                 if not np.isnan(fills[n]):
                     values[stored[:, n] == fills[n]] = np.nan
                 return values

@@ -100,6 +100,21 @@ def test_a_rebuilt_store_is_read_as_it_was_or_refused(store, tmp_path):
         pickle.loads(pickled)
 
 
+def test_a_store_that_is_replaced_while_it_is_opened_is_opened_again(build, store, monkeypatch):
+    other = build(days(A=[7, 8, 9], B=[3, 2, 1]), lookback=2)
+    expected = other.fingerprint, raw(other)
+
+    def replace_then_map(*arguments):
+        if other.path.exists():
+            shutil.rmtree(store.path)
+            other.path.rename(store.path)
+        return map_index(*arguments)
+
+    monkeypatch.setattr("barstore.store.reader.map_index", replace_then_map)
+    opened = barstore.open(store.path)
+    assert (opened.fingerprint, raw(opened)) == expected
+
+
 def test_checksums_cover_every_block(build, monkeypatch):
     monkeypatch.setattr(flat_files, "BLOCK_BYTES", 100)
     store = build(minutes(A=range(1, 61)), lookback=2, every=1)
