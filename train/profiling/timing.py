@@ -115,7 +115,7 @@ def _wait_for(device: torch.device) -> None:
 
 def training_step(dataset: WindowDataset, device: torch.device) -> Step:
     """Return a function that takes one step of `barstore train` on a new default model."""
-    settings, spec = dataset.store.manifest.settings, StepSpec()
+    settings, spec = dataset.store.settings, StepSpec()
     network = Network("transformer", ModelSpec().to_manifest()["settings"], settings)
     network.module.to(device)
     trainer = TrainStep(network, spec, device)

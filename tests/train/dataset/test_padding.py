@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -52,7 +54,9 @@ def test_a_dry_run_counts_the_padding(tmp_path):
 @pytest.mark.parametrize("name", ["transformer", "gru"])
 def test_the_model_does_not_see_padding(name, training):
     settings = ModelSpec(model=name).to_manifest()["settings"]
-    model = Network(name, settings, {"lookback": 4, "features": "ab"}).module.train(training)
+    model = Network(name, settings, SimpleNamespace(lookback=4, features="ab")).module.train(
+        training
+    )
     x, mask = torch.randn(3, 4, 2), torch.arange(4) >= torch.tensor([[0], [1], [3]])
     with torch.inference_mode(not training):
         torch.testing.assert_close(model(x, mask), model(x * mask[..., None], mask))
