@@ -3,11 +3,9 @@
 This module does not import numpy, so that `--help` starts quickly.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
-
-from barstore.formatting import counted
+from typing import Self
 
 NEWEST_VERSION = 3
 MAX_LOOKBACK = 1_000_000
@@ -29,13 +27,6 @@ class IndexLayout:
         horizons = (horizon,) if isinstance(horizon, int) else tuple(horizon)
         return cls(padded=min_lookback not in (None, lookback), horizons=horizons)
 
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        """Return the layout of raw settings."""
-        return cls.for_windows(
-            settings["lookback"], settings.get("min_lookback"), settings["horizon"]
-        )
-
     @property
     def labels(self) -> list[str]:
         """The name of the label column of each horizon."""
@@ -56,23 +47,3 @@ def by_feature(
     """
     values = dict(item.rpartition("=")[::2] for item in given or ())
     return {name: values.get(name, values.get("", default)) for name in features}
-
-
-def is_daily(settings: Mapping[str, Any]) -> bool:
-    """Whether an instrument has at most one decision a day."""
-    return not settings["every"] and len(settings["at"] or ()) < 2
-
-
-def counts_bars(settings: Mapping[str, Any]) -> bool:
-    """Whether horizons are in bars, and not in trading days."""
-    closes = settings.get("label") in (None, "close") and not settings.get("labels")
-    return closes and bool(settings["every"])
-
-
-def label_text(settings: Mapping[str, Any], horizon: int) -> str:
-    """Return a phrase for the label of raw settings."""
-    span = counted(horizon, "bar" if counts_bars(settings) else "trading day")
-    if settings.get("labels"):
-        return f"a label of your own, with an exit after {span}"
-    price = {"close": "", "next-open": " from the next open", "vwap": " from the next day's VWAP"}
-    return f"the return over {span}{price[settings.get('label') or 'close']}"
