@@ -1,4 +1,4 @@
-"""Noticing that a source is no longer what it was."""
+"""Detect source files that change while they are being read."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,17 +9,18 @@ from barstore.pipeline.sources.table import File, Table
 
 
 def check_unchanged(tables: Iterable[Table]) -> None:
+    """Raise if a file was modified, replaced or removed since it was opened."""
     files = {table.file for table in tables if table.file}
-    listings = {own.entry for own in files if own.entry}
-    objects = {own for entry in listings for own in expand(entry, [])}
+    s3_sources = {file.entry for file in files if file.entry}
+    current_objects = {file for source in s3_sources for file in expand(source, [])}
     for file in files:
-        if not (file in objects if file.url else _is_as_it_was(file)):
+        if not (file in current_objects if file.url else _is_unchanged(file)):
             raise InputError(
-                f"{file.name} changed while it was being read; run this again once it is whole"
+                f"{file.name} changed while it was being read; run this again once it is complete"
             ) from None
 
 
-def _is_as_it_was(file: File) -> bool:
+def _is_unchanged(file: File) -> bool:
     try:
         now = file.path.stat()
     except OSError:
@@ -29,7 +30,10 @@ def _is_as_it_was(file: File) -> bool:
 
 @contextmanager
 def detecting_changes(tables: Iterable[Table]) -> Iterator[None]:
-    """A change also explains whatever else went wrong in reading."""
+    """Check for changed files when the block ends, or when it raises an `InputError`.
+
+    A change is reported in place of that error, because it is the likely cause.
+    """
     try:
         yield
     except InputError:

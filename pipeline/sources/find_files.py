@@ -1,9 +1,10 @@
-"""Which files the sources name."""
+"""Expand paths, folders, globs and S3 URLs into the list of files to read."""
 
 import glob
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -20,31 +21,35 @@ TDX = (".lc1", ".lc5")
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xls")
 PACKED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 SUFFIXES = (*PARQUET, *TDX, *TEXT, ".feather", ".arrow", ".arrows", ".ipc", ".zip", ".duckdb")
+"""The suffixes that are searched for in folders and globs. A new file format adds its own."""
 
 
 def suffix_of(name: str) -> str:
-    """In lower case, and beneath any compression."""
+    """Return a file name's suffix in lower case, ignoring compression: `.csv` for `A.CSV.gz`."""
     suffixes = Path(name.lower()).suffixes or [""]
     return suffixes[-2] if suffixes[-1] in PACKED and len(suffixes) > 1 else suffixes[-1]
 
 
 def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
-    """Every file once, sorted by path: the order in which --duplicates counts them."""
+    """Return each file once, sorted by path, which is the order that `--duplicates` uses.
+
+    Files that are skipped because of their suffix are added to `others`.
+    """
     files: list[File] = []
     for entry in entries:
         if not (found := list(expand(os.fspath(entry), others))):
-            held = f", only others such as {min(others).name}" if others else ""
+            example = f", only others such as {min(others).name}" if others else ""
             raise InputError(
-                f"{entry} has no Parquet files, CSV files or other bars{held}; check the path"
+                f"{entry} has no Parquet files, CSV files or other bars{example}; check the path"
             )
         files += found
-    files.sort(key=lambda own: (own.name, own.found), reverse=True)
-    by_target = {own.url or own.path.resolve(): own for own in files}
-    return sorted(by_target.values(), key=lambda own: own.name)
+    files.sort(key=lambda file: (file.name, file.found), reverse=True)
+    by_target = {file.url or file.path.resolve(): file for file in files}
+    return sorted(by_target.values(), key=lambda file: file.name)
 
 
 def absolute(entry: StrPath) -> str:
-    """An entry that names the same files from any working folder."""
+    """Return a path or pattern that names the same files from any working folder."""
     if s3.is_url(entry):
         return str(entry)
     pattern, here = os.path.expanduser(entry), str(Path.cwd())  # noqa: PTH111
@@ -52,114 +57,109 @@ def absolute(entry: StrPath) -> str:
 
 
 def described(path: Path, depth: int = 1, *, found: bool = False) -> File:
+    """Return the `File` for a local path, with its present size and times."""
     try:
-        status = path.stat()
+        stat = path.stat()
     except OSError as error:
-        raise unreadable(path, error) from None
-    return File(
-        path, status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns, depth, found
-    )
+        raise _unreadable(path, error) from None
+    return File(path, stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns, depth, found)
 
 
-def unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(
-        f"{path} cannot be read: {error.strerror}; check the path and its permissions"
-    )
+def _unreadable(path: Path, cause: OSError) -> Exception:
+    return InputError(f"{path} cannot be read: {cause.strerror}; check the path and permissions")
 
 
 def head(file: File) -> bytes:
-    """Its first bytes, which tell its kind."""
+    """Return a file's first 12 bytes, which identify its format."""
     if not (file.url or file.path.is_file()):
         raise InputError(f"{file.name} is not a regular file; save the bars to one first")
     try:
         with file.open() if file.url else file.path.open("rb", buffering=0) as stream:
             return bytes(stream.read(12))
     except OSError as error:
-        raise file.blame(error) if file.url else unreadable(file.path, error) from None
+        raise file.blame(error) if file.url else _unreadable(file.path, error) from None
 
 
 def expand(entry: str, others: list[Path]) -> Iterator[File]:
-    """`others` gets the files that were passed over for their kind."""
-    return _objects(entry, others) if s3.is_url(entry) else _files(entry, others)
+    """Yield the files of one path, pattern or URL. Those with other suffixes go to `others`."""
+    return _s3_objects(entry, others) if s3.is_url(entry) else _local_files(entry, others)
 
 
-def _objects(entry: str, others: list[Path]) -> Iterator[File]:
-    top = s3.fixed_part(entry).count("/") + 1
+def _s3_objects(entry: str, others: list[Path]) -> Iterator[File]:
+    fixed_parts = s3.fixed_part(entry).count("/") + 1
     for found in s3.matching(entry):
         parts, named = found.url.split("/"), found.url == entry
-        path, depth = Path("/", *parts[2:]), 2 if named else len(parts) - top + 1
-        if not named and any(map(_is_hidden, parts[top:])):
+        path, depth = Path("/", *parts[2:]), 2 if named else len(parts) - fixed_parts + 1
+        if not named and any(map(_is_hidden, parts[fixed_parts:])):
             continue
         file = File(path, found.size, found.modified_ns, 0, 0, depth, not named, found.url, entry)
-        unhashed = not (path.suffix or path.name.startswith("_")) and found.size
-        if named or suffix_of(path.name) in SUFFIXES or (unhashed and head(file)[:4] == b"PAR1"):
+        no_suffix = not (path.suffix or path.name.startswith("_")) and found.size
+        if named or suffix_of(path.name) in SUFFIXES or (no_suffix and head(file)[:4] == b"PAR1"):
             yield file
         elif not path.name.startswith("_"):
             others.append(path)
 
 
 def _is_hidden(name: str) -> bool:
+    """Return whether a name is hidden, or is one of the work folders of Spark and Delta Lake."""
     return name.startswith(".") or name in ("_temporary", "_delta_log")
 
 
-def _files(entry: str, others: list[Path]) -> Iterator[File]:
+def _local_files(entry: str, others: list[Path]) -> Iterator[File]:
     pattern = os.path.expanduser(entry)  # noqa: PTH111 (Path would turn "" into ".")
+    fixed_parts = Path(pattern).absolute().parts
     if os.path.lexists(pattern):
-        matches, top = [pattern], Path(pattern).absolute().parts
+        matches = [pattern]
     elif not glob.has_magic(pattern):
         raise InputError(f"{entry or repr(entry)} does not exist; check the path")
     elif matches := glob.glob(pattern, recursive=True):  # noqa: PTH207
-        top = (*takewhile(lambda own: not glob.has_magic(own), Path(pattern).absolute().parts),)
+        fixed_parts = tuple(takewhile(lambda part: not glob.has_magic(part), fixed_parts))
     else:
         raise InputError(f"no file matches {entry}; check the pattern")
     for match in matches:
         path = Path(match).absolute()
         if match == pattern and not path.is_dir():
-            yield described(path, 2)  # named outright, so whatever its suffix
+            yield described(path, 2)  # the user named this file, so any suffix will do
             continue
         for file in _walk(path, set()) if path.is_dir() else [path]:
-            if suffix_of(file.name) in SUFFIXES or _starts_like_parquet(file):
-                yield described(file, len(file.parts) - len(top) + 1, found=True)
+            if suffix_of(file.name) in SUFFIXES or _is_parquet_without_suffix(file):
+                yield described(file, len(file.parts) - len(fixed_parts) + 1, found=True)
             elif not file.name.startswith("_"):
                 others.append(file)
 
 
-def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
-    """Files below `folder`, through links, but for hidden ones, stores and Spark's own."""
-    if (real := folder.resolve()) in above or (above and (folder / DATA).exists()):
+def _walk(folder: Path, parents: set[Path]) -> Iterator[Path]:
+    """Yield the files below `folder`, following links. Skip hidden files, stores and link loops."""
+    if (target := folder.resolve()) in parents or (parents and (folder / DATA).exists()):
         return
     try:
-        children = list(folder.iterdir())
+        children = [child for child in folder.iterdir() if not _is_hidden(child.name)]
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}; check its permissions") from None
     for child in children:
-        if not _is_hidden(child.name):
-            yield from _walk(child, above | {real}) if child.is_dir() else [child]
+        yield from _walk(child, parents | {target}) if child.is_dir() else [child]
 
 
-def _starts_like_parquet(path: Path) -> bool:
-    """Hive and Athena write their parts without a suffix."""
-    if path.suffix or path.name.startswith("_") or not path.is_file():
-        return False
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"PAR1"
-    except OSError:
-        return False
+def _is_parquet_without_suffix(path: Path) -> bool:
+    """Recognise the Parquet files of Hive and Athena, which have no suffix."""
+    with suppress(InputError):
+        if not (path.suffix or path.name.startswith("_")):
+            return head(described(path)).startswith(b"PAR1")
+    return False
 
 
 def checksum_of(files: Iterable[File], threads: int) -> str:
-    """XXH3-128 of the files' own hex digests, end to end. Names and folders take no part."""
+    """Return the XXH3-128 of the files' joined hex digests. Their paths do not affect it."""
 
-    def read(file: File) -> str:
+    def digest(file: File) -> str:
         hasher = xxhash.xxh3_128()
         try:
             with file.buffered() as stream:
                 while data := stream.read(1 << 20):
                     hasher.update(data)
         except OSError as error:
-            raise file.blame(error) if file.url else unreadable(file.path, error) from None
+            raise file.blame(error) if file.url else _unreadable(file.path, error) from None
         return hasher.hexdigest()
 
     with ThreadPoolExecutor(threads) as pool:
-        return xxhash.xxh3_128_hexdigest("".join(pool.map(read, files)).encode())
+        return xxhash.xxh3_128_hexdigest("".join(pool.map(digest, files)).encode())

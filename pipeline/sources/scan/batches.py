@@ -1,10 +1,8 @@
-"""From a table's block to a batch of bars: the one place where cells become keys and floats."""
+"""Turn a table's block into a batch of bars: parse it, filter it and adjust its prices."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +16,10 @@ from barstore.store.base.arrow_numpy import from_numpy, repeated, to_numpy
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.time.clock import AS_WRITTEN, Clock
 
-Result = TypeVar("Result")
-
 
 @dataclass(frozen=True)
 class RowFilter:
-    """The rows to read, by calendar day."""
+    """The calendar days and the instruments to read. None means no limit."""
 
     first_day: int | None = None
     stop_day: int | None = None  # the day after the last
@@ -32,14 +28,17 @@ class RowFilter:
 
 @dataclass(frozen=True)
 class BarBatch:
-    times: Ints
+    """Bars in the order of their source, one array for each column."""
+
+    times: Ints  # in microseconds, on `Columns.clock`
     instruments: pa.Array
-    values: list[Floats]  # NaN for null
+    values: list[Floats]  # in the order of `Columns.values`; NaN where missing
 
     def __len__(self) -> int:
         return len(self.times)
 
     def where(self, keep: NDArray[np.bool_]) -> "BarBatch":
+        """Return the bars for which `keep` is true."""
         if keep.all():
             return self
         rows = np.flatnonzero(keep)
@@ -49,97 +48,82 @@ class BarBatch:
 
 @dataclass
 class ScanCounts:
-    """What a scan learns beside the bars."""
+    """What a scan collects besides bars: rows per table, UTC offsets and skipped lines."""
 
     rows: Counter[Table] = field(default_factory=Counter)
     offsets: Offsets = field(default_factory=Offsets)
     skipped: Remarks = field(default_factory=Remarks)
 
     def update(self, other: "ScanCounts") -> None:
+        """Add the counts of another scan task."""
         self.rows.update(other.rows)
         self.offsets.update(other.offsets)
         self.skipped.update(other.skipped)
 
 
-def in_cells(
-    table: Table, block: Block, positions: Sequence[int], read: Callable[[], Result]
-) -> Result:
-    try:
-        return read()
-    except CellError as error:
-        raise table.refusal(block.place(error.row), positions, error.problem) from None
-
-
-def read_times(own: MappedTable, block: Block, clock: Clock) -> Reading:
-    """With offsets only where the clock is still to be made from them."""
-    form, columns = own.layout.time_format, block.columns[: len(own.layout.time)]
-
-    def read() -> Reading:
-        times, offsets = form.read(columns, clock)
+def read_times(mapped: MappedTable, block: Block, clock: Clock) -> Reading:
+    """Return a block's times, and their UTC offsets if the clock is still to be made from them."""
+    layout = mapped.layout
+    with mapped.table.locating_errors(block, layout.time):
+        times, offsets = layout.time_format.read(block.columns[: len(layout.time)], clock)
         if offsets is None or clock.zone == AS_WRITTEN:
             return times, offsets
         if clock.adopted and (differs := clock.local(times) - times != offsets).any():
             problem = f"has another offset than {clock.zone}; name the exchange's zone with --tz"
             raise CellError(int(differs.argmax()), problem)
-        return times, None
-
-    return in_cells(own.table, block, own.layout.time, read)
+    return times, None
 
 
-def read_instruments(own: MappedTable, block: Block) -> pa.Array:
-    keys = len(block.columns) - len(own.layout.values)
-    if keys == len(own.layout.time):
-        return repeated(str(own.instrument), len(block.columns[0]))
-    instruments = as_text(block.columns[keys - 1])
-    in_cells(own.table, block, [own.layout.instrument or 0], lambda: check_filled(instruments))
+def read_instruments(mapped: MappedTable, block: Block) -> pa.Array:
+    """Return the instrument of each row as text, from its column or from the table's path."""
+    key_count = len(block.columns) - len(mapped.layout.values)
+    if key_count == len(mapped.layout.time):
+        return repeated(str(mapped.instrument), len(block.columns[0]))
+    with mapped.table.locating_errors(block, [mapped.layout.instrument or 0]):
+        check_filled(instruments := as_text(block.columns[key_count - 1]))
     return instruments
 
 
 def to_batch(
-    own: MappedTable, block: Block, columns: Columns, selection: RowFilter, tally: ScanCounts
+    mapped: MappedTable, block: Block, columns: Columns, selection: RowFilter, counts: ScanCounts
 ) -> BarBatch:
-    """`block` has the layout's columns in order; DuckDB adds the path's instrument to them."""
-    table, layout, clock = own.table, own.layout, columns.clock
-    times, offsets = read_times(own, block, clock)
-    cells = block.columns[len(block.columns) - len(layout.values) :]
-    values = [
-        in_cells(table, block, [position], lambda: columns.numbers.floats(column))  # noqa: B023
-        for position, column in zip(layout.values, cells, strict=True)
-    ]
-    batch = BarBatch(times, read_instruments(own, block), values)
-    keep = np.ones(len(batch), np.bool_)
+    """Return the selected rows of a block as bars.
+
+    `block` has the columns of the table's layout, in order. A block from DuckDB always has an
+    instrument column, even if the path names the instrument.
+    """
+    table, layout, clock = mapped.table, mapped.layout, columns.clock
+    times, offsets = read_times(mapped, block, clock)
+    values = []
+    for position, column in zip(layout.values, block.columns[-len(layout.values) :], strict=True):
+        with table.locating_errors(block, [position]):
+            values.append(columns.numbers.floats(column))
+    instruments = read_instruments(mapped, block)
+    keep = np.ones(len(times), np.bool_)
     if selection.instruments is not None:
-        encoded = batch.instruments.dictionary_encode()
-        wanted = np.array(
-            [name in selection.instruments for name in encoded.dictionary.to_pylist()]
-        )
-        keep = wanted[to_numpy(encoded.indices, np.int32)]
-    for day, test in ((selection.first_day, np.greater_equal), (selection.stop_day, np.less)):
+        encoded = instruments.dictionary_encode()
+        wanted = [name in selection.instruments for name in encoded.dictionary.to_pylist()]
+        keep = np.array(wanted)[to_numpy(encoded.indices, np.int32)]
+    for day, compare in ((selection.first_day, np.greater_equal), (selection.stop_day, np.less)):
         if day is not None:
-            keep &= (
-                test(times, clock.midnight(day))
-                if offsets is None
-                else test(times + offsets, day * DAY)
-            )
+            keep &= compare(times, clock.midnight(day) if offsets is None else day * DAY - offsets)
     if offsets is not None:
-        tally.offsets.add(times[keep], offsets[keep], table.name)
-    if (factor := columns.factor) is not None:
-        close = None if columns.close is None else values[columns.close]
-        adjusting = partial(
-            adjust,
-            values,
-            columns.prices,
-            factor,
-            keep if close is None else keep & (abs(close) > 0),
-        )
-        in_cells(table, block, [layout.values[factor]], adjusting)
-    return batch.where(keep)
+        counts.offsets.add(times[keep], offsets[keep], table.name)
+    if columns.factor is not None:
+        traded = keep if columns.close is None else keep & (abs(values[columns.close]) > 0)
+        with table.locating_errors(block, [layout.values[columns.factor]]):
+            adjust_prices(values, columns.prices, columns.factor, traded)
+    return BarBatch(times, instruments, values).where(keep)
 
 
-def adjust(
+def adjust_prices(
     values: list[Floats], prices: Sequence[int], factor: int, traded: NDArray[np.bool_]
 ) -> None:
-    """In the list. Every row that `traded` must have a factor."""
+    """Multiply the price columns in `values` by the factor column, replacing them in the list.
+
+    Raise if a `traded` row has no positive, finite factor. A price of 0 means no trading, so it
+    stays 0 whatever its factor.
+    """
     factors = values[factor]
     unusable = ~((factors > 0) & (factors < np.inf))
     if (wrong := unusable & traded).any():
@@ -149,31 +133,32 @@ def adjust(
             f"holds {factors[row]}, which cannot adjust a price; give every bar its cumulative "
             "factor, as --sql can with an ASOF JOIN",
         )
+    factors = np.where(unusable, np.nan, factors)
     with np.errstate(all="ignore"):
-        for place in prices:  # a placeholder stays 0, whatever its factor
-            adjusted = values[place] * np.where(unusable, np.nan, factors)
-            values[place] = np.where(values[place] == 0, 0, adjusted)
+        for n in prices:
+            values[n] = np.where(values[n] == 0, 0, values[n] * factors)
 
 
-def coalesced(batches: Iterable[BarBatch], rows: int) -> Iterator[BarBatch]:
-    """Small files give small batches, and each batch costs the same few hundred calls."""
-    held: list[BarBatch] = []
-    count = 0
+def join_small_batches(batches: Iterable[BarBatch], rows: int) -> Iterator[BarBatch]:
+    """Join consecutive batches until each has at least a quarter of `rows` rows.
+
+    Small files give small batches, and a batch costs a few hundred calls whatever its size.
+    """
+    pending, count = list[BarBatch](), 0
     for batch in filter(len, batches):
-        held.append(batch)
-        count += len(batch)
-        if 4 * count >= rows:
-            yield _joined(held)
-            held, count = [], 0
-    if held:
-        yield _joined(held)
+        pending.append(batch)
+        if 4 * (count := count + len(batch)) >= rows:
+            yield _concatenate(pending)
+            pending, count = [], 0
+    if pending:
+        yield _concatenate(pending)
 
 
-def _joined(batches: list[BarBatch]) -> BarBatch:
+def _concatenate(batches: list[BarBatch]) -> BarBatch:
     if len(batches) == 1:
         return batches[0]
     return BarBatch(
-        np.concatenate([own.times for own in batches]),
-        pa.concat_arrays([own.instruments for own in batches]),
-        [np.concatenate(column) for column in zip(*(own.values for own in batches), strict=True)],
+        np.concatenate([batch.times for batch in batches]),
+        pa.concat_arrays([batch.instruments for batch in batches]),
+        list(map(np.concatenate, zip(*(batch.values for batch in batches), strict=True))),
     )

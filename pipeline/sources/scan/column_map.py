@@ -1,4 +1,4 @@
-"""How all tables are read as one: their keys, their clock and the values wanted of them."""
+"""Map the columns of all tables to one set of features, on one clock."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,14 +13,8 @@ from barstore.formatting import listed
 from barstore.pipeline.settings.build_options import WindowSpec
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.formats.parquet import ParquetTable
-from barstore.pipeline.sources.parsing import column_names
-from barstore.pipeline.sources.parsing.column_names import SPELLINGS
-from barstore.pipeline.sources.parsing.detect_time_format import (
-    choose_clock,
-    day_pattern,
-    describe,
-    time_formats,
-)
+from barstore.pipeline.sources.parsing import column_names, detect_time_format
+from barstore.pipeline.sources.parsing.column_names import SPELLINGS, folded
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.scan.column_roles import Header
@@ -32,68 +26,75 @@ from barstore.store.time.clock import Clock
 
 @dataclass(frozen=True)
 class ColumnPositions:
-    """Where a table keeps what is read, by position: DuckDB folds the case of names."""
+    """The columns to read from a table. They go by position, as DuckDB ignores the case of names."""
 
     schema_id: int
-    time: tuple[int, ...]
+    time: tuple[int, ...]  # one column, or a date and a time of day
     time_format: TimeFormat
     instrument: int | None  # None when the path names the instrument
-    values: tuple[int, ...]
+    values: tuple[int, ...]  # in the order of `Columns.values`
 
     @property
     def positions(self) -> tuple[int, ...]:
+        """All of the positions: the time, the instrument if it has a column, then the values."""
         return (*self.time, *([] if self.instrument is None else [self.instrument]), *self.values)
 
 
 @dataclass(frozen=True, slots=True)
 class MappedTable:
+    """A table, with the columns to read from it."""
+
     table: Table
     layout: ColumnPositions
-    instrument: str | None  # from the path
+    instrument: str | None  # of every row, if no column holds it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
+    """All that a scan needs to read every table as bars with the same values."""
+
     tables: list[MappedTable]
     clock: Clock
     numbers: NumberFormat
     features: tuple[str, ...]
     log1p: tuple[str, ...]
-    values: tuple[str, ...]  # the features, then what only labels and --adjust need
-    factor: int | None  # among the values
-    prices: tuple[int, ...]  # those that the factor is still to multiply
-    day_pattern: str | None
-    nights_moved: bool = False  # by the view of --sql
+    values: tuple[str, ...]  # the features, then the columns that only labels and --adjust need
+    factor: int | None  # the position of the --adjust column in `values`
+    prices: tuple[int, ...]  # the positions in `values` that the scan multiplies by the factor
+    day_pattern: str | None  # a --time-format that records the detected order of day and month
+    nights_moved: bool = False  # True if --sql has already given night bars their true dates
     unhashed: frozenset[str] = frozenset()  # values that vary with how much history --sql is given
-    time: str  # as the first table names it
-    instrument: str
+    time: str  # the name of the time column in the first table, for the summary
+    instrument: str  # where the first table's instrument was found, for the summary
 
     @property
     def total_rows(self) -> int:
-        """An estimate, unless every table is `counted`."""
-        return sum(own.table.rows for own in self.tables)
+        """The number of rows in all tables. It is an estimate unless each table is `counted`."""
+        return sum(mapped.table.rows for mapped in self.tables)
 
     @property
     def all_parquet(self) -> bool:
-        """Then leaving out columns or days saves time."""
-        return all(isinstance(own.table, ParquetTable) for own in self.tables)
+        """Whether every table is Parquet, so that reading fewer columns or days saves time."""
+        return all(isinstance(mapped.table, ParquetTable) for mapped in self.tables)
 
     @property
     def has_trading_dates(self) -> bool:
-        """The date beside the time of day is called the trading day."""
+        """Whether the time is in two columns, of which the date is named as the trading day."""
         date, joined, _ = self.time.partition(" and ")
-        return bool(joined) and column_names.folded(date) in column_names.TRADING_DAY_NAMES
+        return bool(joined) and folded(date) in column_names.TRADING_DAY_NAMES
 
     @property
     def close(self) -> int | None:
+        """The position of the close in `values`, or None if the bars have none."""
         return self.place("close")
 
     def place(self, name: str) -> int | None:
+        """Return the position of a column in `values`, or None if it is not read."""
         return self.values.index(name) if name in self.values else None
 
 
 def headers_of(tables: Sequence[Table], spec: FormatSpec) -> list[Header]:
-    """One for each table, shared by those of one schema."""
+    """Return the header of each table. Tables with the same schema share one."""
     known: dict[tuple[int, bool], Header] = {}
     for table in tables:
         if (key := (id(table.schema), table.instrument is None)) not in known:
@@ -102,27 +103,30 @@ def headers_of(tables: Sequence[Table], spec: FormatSpec) -> list[Header]:
 
 
 def instruments_of(
-    tables: Sequence[Table],
-    headers: Sequence[Header],
-    forms: Sequence[TimeFormat],
-    spec: FormatSpec,
+    tables: Sequence[Table], headers: list[Header], formats: list[TimeFormat], spec: FormatSpec
 ) -> list[tuple[str | None, str]]:
-    """Each table's instrument unless a column holds it, and where that is."""
-    namer = InstrumentNamer(spec, tables, by_folder=all(own.instrument is None for own in headers))
+    """Return each table's instrument (None if a column holds it), and where it was found."""
+    by_folder = all(header.instrument is None for header in headers)
+    namer = InstrumentNamer(spec, tables, by_folder=by_folder)
     return [
-        namer.name(table, partial(_first_year, table, header, form))
+        namer.name(table, partial(_first_year, table, header, time_format))
         if header.instrument is None
         else (None, header.names[header.instrument])
-        for table, header, form in zip(tables, headers, forms, strict=True)
+        for table, header, time_format in zip(tables, headers, formats, strict=True)
     ]
 
 
-def _first_year(table: Table, header: Header, form: TimeFormat) -> int:
+def _first_year(table: Table, header: Header, time_format: TimeFormat) -> int:
     try:
-        times, _ = form.read([table.head(n)[:1] for n in header.time], Clock(None))
+        times, _ = time_format.read([table.head(n)[:1] for n in header.time], Clock(None))
     except CellError:
-        return 0  # the scan will say where
+        return 0  # the scan will report the bad value with its row
     return int(times.astype("M8[us]").astype("M8[Y]").astype(np.int64)[0]) + 1970
+
+
+def format_notes(formats: Sequence[TimeFormat]) -> list[str]:
+    """Return a note for each assumption that these time formats make."""
+    return sorted(set(filter(None, map(detect_time_format.describe, set(formats)))))
 
 
 def map_columns(
@@ -135,82 +139,75 @@ def map_columns(
     keep_names: bool,
     notes: list[str],
 ) -> Columns:
-    """With `keep_names`, features are called what an earlier store called them."""
+    """Choose the features, and find their columns, the time and the instrument in each table.
+
+    With `keep_names`, the features keep the names in `window`, as an earlier store has them.
+    Otherwise they get their standard names. Assumptions are added to `notes`.
+    """
     headers = headers_of(tables, spec)
-    distinct = list(dict.fromkeys(headers))
-    first = distinct[0]
-    times = [(own, header.time) for own, header in zip(tables, headers, strict=True)]
-    forms = time_formats(times, spec.time_format)
+    distinct, first = list(dict.fromkeys(headers)), headers[0]
+    time_columns = [(table, header.time) for table, header in zip(tables, headers, strict=True)]
+    formats = detect_time_format.time_formats(time_columns, spec.time_format)
     if adjust and (adjust := first.standard_name(adjust)) not in first.positions:
         raise first.lacks(f"column {adjust!r}", "give --adjust the column of factors")
-    if window.features is None:
+    if (features := window.features) is None:
         features = _default_features(distinct, adjust, notes)
     else:
-        features = tuple(own if keep_names else first.standard_name(own) for own in window.features)
+        features = features if keep_names else tuple(map(first.standard_name, features))
         if repeated := {name for name in features if features.count(name) > 1}:
             raise SettingsError(f"--features names {listed(repeated)} twice; name each once")
-    replace(window, features=features)  # refuses too many, before any work is done for each
+    replace(window, features=features)  # raises if there are too many, before any work on each
     has_close = any("close" in header.positions for header in distinct)
     for header, name in product(distinct, window.label_columns):
         if name not in header.positions:
             raise header.lacks(f"column {name!r}", f"--label {window.label} needs it")
     extras = [*["close"] * has_close, *window.label_columns, *([adjust] if adjust else [])]
     values = tuple(dict.fromkeys([*features, *extras]))
+    prices = [name for name in values if adjust and name != adjust and is_price(name)]
 
     @cache
-    def layout(header: Header, form: TimeFormat) -> ColumnPositions:
-        positions = tuple(header.value_position(name) for name in values)
-        return ColumnPositions(
-            id(header.table.schema), header.time, form, header.instrument, positions
-        )
+    def layout(header: Header, time_format: TimeFormat) -> ColumnPositions:
+        schema_id, positions = id(header.table.schema), tuple(map(header.value_position, values))
+        return ColumnPositions(schema_id, header.time, time_format, header.instrument, positions)
 
-    layouts = [layout(header, form) for header, form in zip(headers, forms, strict=True)]
-    named = instruments_of(tables, headers, forms, spec)
-    notes += _notes(distinct, values, spec, adjust)
-    notes += sorted({said for form in set(forms) if (said := describe(form))})
-    if examples := [(own, name) for own, (name, _) in zip(tables, named, strict=True) if name]:
-        notes.append(f"the instrument of {examples[0][0].short_name} is {examples[0][1]}")
+    layouts = list(map(layout, headers, formats))
+    instruments, origins = zip(*instruments_of(tables, headers, formats, spec), strict=True)
+    mapped = list(map(MappedTable, tables, layouts, instruments))
+    notes += _column_notes(distinct, values, spec, adjust) + format_notes(formats)
+    if example := next((each for each in mapped if each.instrument), None):
+        notes.append(f"the instrument of {example.table.short_name} is {example.instrument}")
     return Columns(
-        tables=[
-            MappedTable(table, own, name)
-            for table, own, (name, _) in zip(tables, layouts, named, strict=True)
-        ],
-        clock=choose_clock(dict(zip(forms, tables, strict=True)), tz),
+        tables=mapped,
+        clock=detect_time_format.choose_clock(dict(zip(formats, tables, strict=True)), tz),
         numbers=NumberFormat(spec.decimal, spec.na_values or ()),
         features=features,
         log1p=_choose_log1p(window.log1p, features, first),
         values=values,
         factor=values.index(adjust) if adjust else None,
-        prices=tuple(
-            n for n, own in enumerate(values) if adjust and own != adjust and is_price(own)
-        ),
-        day_pattern=day_pattern(times, forms),
+        prices=tuple(map(values.index, prices)),
+        day_pattern=detect_time_format.day_pattern(time_columns, formats),
         time=" and ".join(first.names[n] or "the first column" for n in first.time),
-        instrument=named[0][1],
+        instrument=origins[0],
     )
 
 
-def _notes(
+def _column_notes(
     headers: Sequence[Header], values: Sequence[str], spec: FormatSpec, adjust: str | None
 ) -> list[str]:
+    """Return notes on renamed columns, unused `--rename` pairs and price adjustment."""
     renamed = {
         f"{header.table.schema.names[position]!r} as {name}": None
         for header in headers
         for name, position in header.positions.items()
-        if name in values
-        and column_names.folded(name) != column_names.folded(header.table.schema.names[position])
+        if name in values and folded(name) != folded(header.table.schema.names[position])
     }
     notes = [f"columns are read under other names: {listed(renamed)}"] if renamed else []
     wanted = {pair.rpartition("=")[0] for pair in spec.rename or ()}
-    if unused := sorted(wanted.difference(*(own.renamed for own in headers))):
+    if unused := sorted(wanted.difference(*(header.renamed for header in headers))):
         notes.append(f"--rename names columns that no source has: {listed(unused)}")
-    factors = [
-        name
-        for name in headers[0].positions
-        if column_names.folded(name) in column_names.FACTOR_NAMES
-    ]
+    factors = [name for name in headers[0].positions if folded(name) in column_names.FACTOR_NAMES]
     if adjust:
-        notes.append(f"{adjust} multiplies {listed(own for own in values if is_price(own))}")
+        notes.append(f"{adjust} multiplies {listed(filter(is_price, values))}")
     elif factors:
         notes.append(f"prices are as written; if they are raw, --adjust {factors[0]} adjusts them")
     return notes
@@ -219,20 +216,19 @@ def _notes(
 def _default_features(
     headers: Sequence[Header], adjust: str | None, notes: list[str]
 ) -> tuple[str, ...]:
-    """Numeric anywhere, or a price or size: a table in which such a column is not is an error."""
+    """Return the columns that are numeric in any table, or are named as a price or volume.
+
+    If another table holds something else in such a column, the scan raises an error.
+    """
     chosen: dict[str, bool] = {}
-    spelled: dict[str, str] = {}
+    first_spelling: dict[str, str] = {}
     for header in headers:
         for name, position in header.positions.items():
-            kind = header.types[position]
-            if (
-                name not in chosen
-                and spelled.get(column_names.folded(name), name) not in header.positions
-            ):
-                name = spelled.get(column_names.folded(name), name)
-            spelled.setdefault(column_names.folded(name), name)
-            if pa.types.is_null(kind):  # in text, only so far
-                wanted = not header.table.typed
+            earlier = first_spelling.setdefault(folded(name), name)
+            if name not in chosen and earlier not in header.positions:
+                name = earlier
+            if pa.types.is_null(kind := header.types[position]):
+                wanted = not header.table.typed  # in a text file, later rows may have values
             else:
                 wanted = is_number(kind) or name in SPELLINGS
             wanted = wanted and column_names.is_value(name) and name != adjust
@@ -250,6 +246,7 @@ def _default_features(
 def _choose_log1p(
     wanted: Sequence[str] | None, features: Sequence[str], header: Header
 ) -> tuple[str, ...]:
+    """Return the features that `--log1p` names, or by default those that are sizes."""
     if wanted is None:
         return tuple(filter(is_size, features))
     chosen = [name if name in features else header.standard_name(name) for name in wanted]

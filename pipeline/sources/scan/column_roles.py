@@ -1,4 +1,4 @@
-"""Which column of one schema is the time, the instrument and each value."""
+"""Decide which columns of one schema hold the time, the instrument and each value."""
 
 from functools import cached_property
 
@@ -8,23 +8,29 @@ from barstore.errors import InputError
 from barstore.formatting import listed
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.parsing import column_names
-from barstore.pipeline.sources.parsing.column_names import SPELLINGS, folded
+from barstore.pipeline.sources.parsing.column_names import CLOCK_NAMES, SPELLINGS, folded, spelling
 from barstore.pipeline.sources.parsing.detect_time_format import role_of
 from barstore.pipeline.sources.parsing.time_text import LOOKS_LIKE_TIME
-from barstore.pipeline.sources.table import Table, is_number, is_text
+from barstore.pipeline.sources.table import Table, is_number, is_text, without_advice
 
-_NAME_IT = "name the timestamps with --time-column"
+_TIME_ADVICE = "name the timestamps with --time-column"
 
 
 class MissingFeatureError(InputError):
+    """A table lacks a column that is needed as a feature or for the labels."""
+
     @property
     def problem(self) -> str:
-        """The message without its advice, which is for a build."""
-        return str(self).rpartition("; ")[0]
+        """The message without its advice, which suits only a build."""
+        return without_advice(self)
 
 
 class Header:
-    """`table` is one that has the schema: it gives samples, and its name to errors."""
+    """The column names of one schema after `--rename`, and the role of each column.
+
+    `table` is any table with that schema. It supplies sample values, and its name for errors.
+    A column whose name `--rename` gives to another one gets the name "", and is ignored.
+    """
 
     def __init__(self, table: Table, spec: FormatSpec) -> None:
         self.table, self._spec = table, spec
@@ -37,115 +43,98 @@ class Header:
                 f"{len(self.names)} columns with --columns, such as time,open,high,low,close,volume"
             )
         pairs = [pair.rpartition("=") for pair in spec.rename or ()]
-        moves = {n: new.strip() for old, _, new in pairs for n in self.named(old.strip())}
+        new_names = {n: new.strip() for old, _, new in pairs for n in self.named(old.strip())}
         self.renamed = {old for old, _, _ in pairs if self.named(old.strip())}
-        taken = set(map(folded, moves.values()))
-        self.names = [  # a column that gives up its name is passed over, like one without any
-            moves.get(n, "" if folded(name) in taken else name) for n, name in enumerate(self.names)
-        ]
+        taken = set(map(folded, new_names.values()))
+        kept = ["" if folded(name) in taken else name for name in self.names]
+        self.names = [new_names.get(n, name) for n, name in enumerate(kept)]
 
     def named(self, name: str) -> list[int]:
-        exact = [position for position, own in enumerate(self.names) if own == name]
-        return exact or [n for n, own in enumerate(self.names) if folded(own) == folded(name)]
+        """Return the positions of the columns with exactly this name, or else with a loose match."""
+        exact = [n for n, other in enumerate(self.names) if other == name]
+        return exact or [n for n, other in enumerate(self.names) if folded(other) == folded(name)]
 
     def lacks(self, what: str, advice: str) -> InputError:
+        """Return an error that says which column is missing, and lists those that exist."""
         found = listed(filter(None, self.names))
         return InputError(f"{self.table.name} has no {what} (it has {found}); {advice}")
 
     @cached_property
     def time(self) -> tuple[int, ...]:
-        """One position; or two, of a date and a time of day."""
+        """The position of the time column, or the positions of a date and a time of day."""
         if wanted := self._spec.time_column:
             parts = [wanted] if self.named(wanted) else wanted.split(",", 1)
             if lacking := [part for part in parts if not self.named(part.strip())]:
-                raise self.lacks(f"column {lacking[0]!r}", _NAME_IT)
+                raise self.lacks(f"column {lacking[0]!r}", _TIME_ADVICE)
             return tuple(self.named(part.strip())[0] for part in parts)
-        found = [
-            n
-            for n, name in enumerate(self.names)
-            if column_names.spelling(name) in column_names.TIME_NAMES
-        ]
-        clocks = [
-            n for n, name in enumerate(self.names) if folded(name) in column_names.CLOCK_NAMES
-        ]
+        names = list(enumerate(self.names))
+        found = [n for n, name in names if spelling(name) in column_names.TIME_NAMES]
+        clocks = [n for n, name in names if folded(name) in CLOCK_NAMES]
         found += [n for n in clocks if found and n not in found and self._role(n) == "clock"]
-        found = found or [n for n, name in enumerate(self.names) if self._is_time_index(n, name)]
+        found = found or [n for n, name in names if self._is_time_index(n, name)]
         if not found:
-            raise self.lacks("time column", _NAME_IT)
+            raise self.lacks("time column", _TIME_ADVICE)
         if len(found) == 1:
             return (found[0],)
         plain = [n for n in found if folded(self.names[n]) in column_names.PLAIN_TIME_NAMES]
         roles = {n: self._role(n) for n in found}
-        for among in (plain, found):
-            times, dates, clocks = (
-                [n for n in among if roles[n] == own] for own in ("time", "date", "clock")
-            )
-            if times:
+        for candidates in (plain, found):
+            if times := [n for n in candidates if roles[n] == "time"]:
                 return (self._best(times),)
+            dates, clocks = ([n for n in candidates if roles[n] == r] for r in ("date", "clock"))
             if dates and clocks:
                 return self._best(dates), self._best(clocks)
         return (self._best(plain or found),)
 
     def _is_time_index(self, position: int, name: str) -> bool:
-        kind = self.types[position]
-        if not column_names.is_index(name) or not (is_text(kind) or pa.types.is_temporal(kind)):
-            return False
-        return not is_text(kind) or bool(
-            LOOKS_LIKE_TIME.fullmatch(self.table.first(position) or "")
-        )
+        """Return whether a column is an unnamed pandas index that holds times."""
+        if column_names.is_index(name) and is_text(self.types[position]):
+            return bool(LOOKS_LIKE_TIME.fullmatch(self.table.first(position) or ""))
+        return column_names.is_index(name) and pa.types.is_temporal(self.types[position])
 
     def _role(self, position: int) -> str:
-        kind = self.types[position]
+        """Return "time", "date", "clock" (a time of day) or "other", from the first values."""
+        kind, name = self.types[position], folded(self.names[position])
         if not (is_text(kind) or is_number(kind) or pa.types.is_temporal(kind)):
             return "other"
-        if folded(self.names[position]) in ("day", "minute", "t", "dt") and is_number(kind):
-            role = role_of(self.table, position)  # these may well be features
-            is_clock = role == "clock" and folded(self.names[position]) in column_names.CLOCK_NAMES
+        role = role_of(self.table, position)
+        if name in ("day", "minute", "t", "dt") and is_number(kind):  # these may be features
+            is_clock = role == "clock" and name in CLOCK_NAMES
             return role if is_clock or len(str(self.table.first(position))) >= 8 else "other"
-        if pa.types.is_timestamp(kind) and folded(self.names[position]) not in ("time", "datetime"):
-            head = self.table.head(position).drop_null()
-            if all(not (own.hour or own.minute or own.second) for own in head.to_pylist()):
-                return "date"
-        return role_of(self.table, position)
+        if pa.types.is_timestamp(kind) and name not in ("time", "datetime"):
+            times = self.table.head(position).drop_null().to_pylist()
+            return (
+                role if any(time.hour or time.minute or time.second for time in times) else "date"
+            )
+        return role
 
     def _best(self, found: list[int]) -> int:
-        """A clock that can be read as it stands beats an epoch, and anything beats `date`."""
+        """Choose one of several time columns, or raise if two are equally good.
+
+        Text and timestamps are preferred to epoch numbers, and any other name to `date`.
+        """
 
         def rank(n: int) -> tuple[bool, bool, bool]:
-            stamp, written = pa.types.is_timestamp(self.types[n]), not is_number(self.types[n])
-            return (
-                written,
-                stamp and folded(self.names[n]) != "date",
-                folded(self.names[n]) != "date",
-            )
+            kind, not_date = self.types[n], folded(self.names[n]) != "date"
+            return not is_number(kind), pa.types.is_timestamp(kind) and not_date, not_date
 
         best = [n for n in found if rank(n) == max(map(rank, found))]
         if len(best) > 1:
             both = " and ".join(repr(self.names[n]) for n in best)
-            raise InputError(f"{self.table.name}: {both} could each be the bar's time; {_NAME_IT}")
+            problem = f"{both} could each be the bar's time"
+            raise InputError(f"{self.table.name}: {problem}; {_TIME_ADVICE}")
         return best[0]
 
     @cached_property
     def instrument(self) -> int | None:
+        """The position of the instrument column, or None if the instrument comes from elsewhere."""
         wanted = self._spec.instrument_column
         if self.table.instrument is not None or (self._spec.instrument_pattern and self.table.file):
             return None
-        found = [
-            n
-            for name in ([wanted] if wanted else column_names.INSTRUMENT_NAMES)
-            for n in self.named(name)
-        ]
-        if not found and not wanted:  # the other level of a (time, instrument) index
-            found = [
-                n
-                for n, name in enumerate(self.names)
-                if name.startswith("__index_level_")
-                and (
-                    is_text(self.types[n])
-                    or (pa.types.is_integer(self.types[n]) and self.table.levels == 2)
-                )
-                and n not in self.time
-            ]
+        names = [wanted] if wanted else column_names.INSTRUMENT_NAMES
+        found = [n for name in names for n in self.named(name)]
+        if not found and not wanted:
+            found = [n for n in range(len(self.names)) if self._is_instrument_index(n)]
         if not found:
             return None
         kind = self.types[found[0]]
@@ -156,33 +145,45 @@ class Header:
             )
         return found[0]
 
+    def _is_instrument_index(self, n: int) -> bool:
+        """Return whether column `n` is the unnamed instrument of a (time, instrument) index."""
+        kind = self.types[n]
+        suits = is_text(kind) or (pa.types.is_integer(kind) and self.table.levels == 2)
+        return self.names[n].startswith("__index_level_") and suits and n not in self.time
+
     @cached_property
     def positions(self) -> dict[str, int]:
-        """The other columns, by the name that each has as a feature."""
+        """The position of every column but the time and the instrument, by its feature name."""
         return self.values_but({*self.time, self.instrument})
 
     def values_but(self, keys: set[int | None]) -> dict[str, int]:
-        found = {n: name for n, name in enumerate(self.names) if name and n not in keys}
-        spelled = {column_names.spelling(name): n for n, name in reversed(found.items())}
-        spelled |= {folded(name): n for n, name in reversed(found.items())}
-        spelled |= {name: n for n, name in found.items() if name in SPELLINGS}
-        shorts = [own for own in column_names.SHORT_SPELLINGS if set(own.values()) <= set(spelled)]
+        """Return the position of every column not in `keys`, by its feature name.
+
+        Prices and volumes get their standard names, such as `close` for `close_price`.
+        """
+        names = {n: name for n, name in enumerate(self.names) if name and n not in keys}
+        spelled = {spelling(name): n for n, name in reversed(names.items())}
+        spelled |= {folded(name): n for n, name in reversed(names.items())}
+        spelled |= {name: n for n, name in names.items() if name in SPELLINGS}
+        shorts = [s for s in column_names.SHORT_SPELLINGS if set(s.values()) <= set(spelled)]
         for standard, spellings in SPELLINGS.items():
-            spellings += tuple(own[standard] for own in shorts if standard in own)
-            if places := [spelled[spelling] for spelling in spellings if spelling in spelled]:
-                found[places[0]] = standard
-        positions = {name: n for n, name in found.items()}
-        if repeated := [name for n, name in found.items() if positions[name] != n]:
+            spellings += tuple(short[standard] for short in shorts if standard in short)
+            if matches := [spelled[name] for name in spellings if name in spelled]:
+                names[matches[0]] = standard
+        positions = {name: n for n, name in names.items()}
+        if repeated := [name for n, name in names.items() if positions[name] != n]:
             raise InputError(f"{self.table.name} has two columns named {repeated[0]!r}; rename one")
         return positions
 
     def standard_name(self, name: str) -> str:
+        """Return the feature name of the column that a user calls `name`, or else `name`."""
         if name in self.positions:
             return name
         found = self.named(name)
-        return next((own for own, n in self.positions.items() if [n] == found), name)
+        return next((standard for standard, n in self.positions.items() if [n] == found), name)
 
     def value_position(self, name: str) -> int:
+        """Return the position of a value column. Raise if it is absent or cannot hold numbers."""
         if (position := self.positions.get(self.standard_name(name))) is None:
             advice = "choose among those with --features"
             if name == "close":

@@ -1,4 +1,4 @@
-"""The instrument of a table that has no such column, from its path."""
+"""Find the instrument of a table that has no instrument column, mostly from its path."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,49 +7,52 @@ from urllib.parse import unquote
 from barstore.errors import InputError
 from barstore.formatting import duration, listed
 from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.pipeline.sources import find_files
+from barstore.pipeline.sources.find_files import PACKED, SUFFIXES, TDX, suffix_of
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.table import Table
 
-UNNAMED = "unnamed"
-
-_EDGE, _END = r"(?:^|(?<=[-_#./ ]))", r"(?=$|[-_#./ ])"
+_START, _END = r"(?:^|(?<=[-_#./ ]))", r"(?=$|[-_#./ ])"
 _YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
 _DATE = re.compile(
     rf"(?<!\d){_YEAR}(?:{_MONTH}{_DAY}(?:[T_]?\d{{4}}(?:\d\d)?(?!\d))?|[-_./]{_MONTH}(?:[-_./]{_DAY})?"
     rf"|-?Q[1-4])(?!\d)|(?<!\d)\d\d([-.])\d\d\1{_YEAR}(?!\d)"
 )
-_PERIOD = re.compile(rf"{_EDGE}({_YEAR}){_MONTH}?{_END}")  # or else a code, such as 200012
-_LENGTH = re.compile(
-    rf"{_EDGE}(?:(\d{{1,3}})[-_ ]?((?i:min(?:ute)?s?|hours?|h)|m|分钟线?)"
+_YEAR_OR_MONTH = re.compile(rf"{_START}({_YEAR}){_MONTH}?{_END}")  # 200012 may also be a code
+_BAR_LENGTH = re.compile(
+    rf"{_START}(?:(\d{{1,3}})[-_ ]?((?i:min(?:ute)?s?|hours?|h)|m|分钟线?)"
     rf"|(?<=[-_#. ])([MH])(1|2|3|4|5|10|15|30)){_END}"
 )
-_FILLER = re.compile(
+_GENERIC_NAME = re.compile(
     r"(?i)(part|data|chunk|bars?|file|batch|shard|export|output|ohlcv?|klines?|candles|minutes?"
     r"|quotes|prices|history|csv|parquet|raw|spot|daily|monthly)([-_. ]?\d.*)?|\w+=.*|\d+_\d+|\.*"
 )
-_PREFIX = re.compile(r"^(?:HISTDATA_COM|DAT)_(?:ASCII|MT|NT|XLSX)_")
-_SUFFIX = re.compile(r"(?i)[-_#. ](minutes?|bars|data|klines?|ohlcv|candles|part[-_]?\d+)$")
-
-FirstYear = Callable[[], int]
+_VENDOR_PREFIX = re.compile(r"^(?:HISTDATA_COM|DAT)_(?:ASCII|MT|NT|XLSX)_")
+_GENERIC_ENDING = re.compile(r"(?i)[-_#. ](minutes?|bars|data|klines?|ohlcv|candles|part[-_]?\d+)$")
 
 
 class InstrumentNamer:
-    def __init__(self, spec: FormatSpec, tables: Sequence[Table], *, by_folder: bool) -> None:
-        """Without `by_folder`, a file's own name must say: other files have a column for it."""
-        self._spec, self._alone, self._by_folder = spec, len(tables) == 1, by_folder
-        stems = (_stem(table.naming[-1]) for table in tables if table.naming)
-        self._codes = any(
-            stem.isdigit() and len(stem) in (4, 6) and not _PERIOD.match(stem) for stem in stems
-        )
-        self._lengths: dict[str, tuple[int, Table]] = {}
+    """Names the instrument of each table, and checks that its files have one bar length.
 
-    def name(self, table: Table, first_year: FirstYear) -> tuple[str, str]:
-        """The instrument, and where it was found."""
+    Without `by_folder`, only a file's name can give the instrument, not its folder's name. That
+    is for sources in which other files have an instrument column.
+    """
+
+    def __init__(self, spec: FormatSpec, tables: Sequence[Table], *, by_folder: bool) -> None:
+        self._spec, self._single_table, self._by_folder = spec, len(tables) == 1, by_folder
+        stems = (_stem(table.naming[-1]) for table in tables if table.naming)
+        numbers = (stem for stem in stems if stem.isdigit() and len(stem) in (4, 6))
+        self._has_numeric_codes = not all(map(_YEAR_OR_MONTH.match, numbers))
+        self._bar_seconds: dict[str, tuple[int, Table]] = {}
+
+    def name(self, table: Table, first_year: Callable[[], int]) -> tuple[str, str]:
+        """Return the instrument, and a phrase that says where it was found.
+
+        `first_year` gives the year of the first bar. It tells a year in the path from a code.
+        """
         instrument, origin = self._find(table, first_year)
-        if seconds := _declared_seconds(table):
-            known, other = self._lengths.setdefault(instrument, (seconds, table))
+        if seconds := _bar_seconds_in_path(table):
+            known, other = self._bar_seconds.setdefault(instrument, (seconds, table))
             if known != seconds:
                 raise InputError(
                     f"{other.name} holds bars of {duration(known)} and {table.name} bars of "
@@ -58,25 +61,24 @@ class InstrumentNamer:
                 )
         return instrument, origin
 
-    def _find(self, table: Table, first_year: FirstYear) -> tuple[str, str]:
+    def _find(self, table: Table, first_year: Callable[[], int]) -> tuple[str, str]:
         wanted, pattern = self._spec.instrument_column, self._spec.instrument_pattern
         if pattern and table.file:
             return _by_pattern(table, pattern), "--instrument-pattern"
         if table.instrument is not None:
             return table.instrument, "the Ticker line" if table.file else "the dict's keys"
         keys = [column_names.folded(wanted)] if wanted else column_names.INSTRUMENT_NAMES
-        for folder in reversed(
-            (table.file.path.parent.parts if table.file else ()) + table.naming[:-1]
-        ):
-            key, _, value = folder.partition("=")
+        folders = (table.file.path.parent.parts if table.file else ()) + table.naming[:-1]
+        for key, _, value in (folder.partition("=") for folder in reversed(folders)):
             if column_names.folded(key) in keys and value:
                 if value == "__HIVE_DEFAULT_PARTITION__":
                     raise InputError(f"{table.name} holds rows with no instrument; leave it out")
                 return unquote(value), f"{key}= folders"
         if not wanted and table.naming and (found := self._in_path(table, first_year)):
             return found
-        if not wanted and self._alone:
-            return _stem(table.naming[-1]) if table.naming else UNNAMED, "nowhere: all are one"
+        if not wanted and self._single_table:
+            name = _stem(table.naming[-1]) if table.naming else "unnamed"
+            return name, "nowhere: all rows are one instrument"
         what = f"column {wanted!r}" if wanted else "instrument column"
         advice = "or its place in the path with --instrument-pattern"
         raise InputError(
@@ -84,46 +86,41 @@ class InstrumentNamer:
             f"--instrument-column, {advice if table.file else 'or give a dict by instrument'}"
         )
 
-    def _in_path(self, table: Table, first_year: FirstYear) -> tuple[str, str] | None:
-        """The last part that says more than a date, a bar length or a word such as `data`."""
+    def _in_path(self, table: Table, first_year: Callable[[], int]) -> tuple[str, str] | None:
+        """Use the last part of the path that is more than a date, a bar length or a generic word."""
 
-        def without_period(found: re.Match[str]) -> str:
-            is_code = self._codes and found[0] == stem
+        def remove_if_date(found: re.Match[str]) -> str:
+            is_code = self._has_numeric_codes and found[0] == stem
             return "" if not is_code and abs(int(found[1]) - first_year()) <= 1 else found[0]
 
-        *folders, stem = (_stem(part) for part in table.naming)
-        whole = "/".join([*folders, stem])
-        undated = _PERIOD.sub(without_period, _DATE.sub(lambda own: "/" * own[0].count("/"), whole))
-        *folders, last = undated.split("/")
-        if isinstance(table, ParquetTable) and last == stem and not _FILLER.fullmatch(stem):
-            return stem, "file names"  # whole, as stores built by earlier releases have it
-        if name := _bare(last):
+        *folders, stem = map(_stem, table.naming)
+        undated = _DATE.sub(lambda date: "/" * date[0].count("/"), "/".join([*folders, stem]))
+        *folders, last = _YEAR_OR_MONTH.sub(remove_if_date, undated).split("/")
+        if isinstance(table, ParquetTable) and last == stem and not _GENERIC_NAME.fullmatch(stem):
+            return stem, "file names"  # unshortened, as in the stores of earlier releases
+        if name := _instrument_in(last):
             return name, "file names"
-        if self._by_folder and not (self._alone and last == stem):
-            return next(
-                ((name, "folder names") for name in map(_bare, folders[::-1]) if name), None
-            )
+        if self._by_folder and not (self._single_table and last == stem):
+            for name in filter(None, map(_instrument_in, reversed(folders))):
+                return name, "folder names"
         return None
 
 
 def _stem(name: str) -> str:
-    while (
-        suffix := "." + name.rpartition(".")[2].lower()
-    ) in find_files.SUFFIXES + find_files.PACKED:
-        if len(name) <= len(suffix):
-            break
-        name = name[: -len(suffix)]
-    return name
+    """Remove the suffixes of formats and compressions, but keep others, as in `000001.SZ`."""
+    stem, _, suffix = name.rpartition(".")
+    return _stem(stem) if stem and f".{suffix.lower()}" in SUFFIXES + PACKED else name
 
 
-def _bare(part: str) -> str:
-    name = re.sub(r"([-_#. ])[-_#. ]+", r"\1", _LENGTH.sub("", _PREFIX.sub("", part)))
-    name = _SUFFIX.sub("", name.strip("-_#. "))
-    return "" if _FILLER.fullmatch(name) else name
+def _instrument_in(part: str) -> str:
+    """Return a part of a path without bar lengths and generic words. It may be empty."""
+    name = _BAR_LENGTH.sub("", _VENDOR_PREFIX.sub("", part))
+    name = _GENERIC_ENDING.sub("", re.sub(r"([-_#. ])[-_#. ]+", r"\1", name).strip("-_#. "))
+    return "" if _GENERIC_NAME.fullmatch(name) else name
 
 
 def _by_pattern(table: Table, pattern: str) -> str:
-    """Tried on the file's name, and then on ever more of the folders above it."""
+    """Try the pattern on the file's name, and then with one more parent folder at a time."""
     parts = table.name.replace("\\", "/").split("/")
     for depth in range(1, len(parts) + 1):
         if (found := re.search(pattern, "/".join(parts[-depth:]))) and found[1]:
@@ -134,10 +131,11 @@ def _by_pattern(table: Table, pattern: str) -> str:
     )
 
 
-def _declared_seconds(table: Table) -> int | None:
-    if table.naming and (suffix := find_files.suffix_of(table.naming[-1])) in find_files.TDX:
+def _bar_seconds_in_path(table: Table) -> int | None:
+    """Return the bar length that the path states, such as 300 for `5min` or `.lc5`."""
+    if table.naming and (suffix := suffix_of(table.naming[-1])) in TDX:
         return 60 * int(suffix[-1])
-    if found := _LENGTH.search("/".join(table.naming[::-1]).replace("=", "_")):
+    if found := _BAR_LENGTH.search("/".join(table.naming[::-1]).replace("=", "_")):
         unit = (found[2] or found[3]).lower()
         return int(found[1] or found[4]) * (3_600 if unit.startswith("h") else 60)
     return None

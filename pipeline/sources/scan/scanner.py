@@ -1,8 +1,7 @@
-"""The scan: pieces of the sources, streamed as batches of bars."""
+"""Divide the tables into scan tasks, and stream each task as batches of bars."""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -20,81 +19,86 @@ from barstore.pipeline.sources.scan.batches import (
     BarBatch,
     RowFilter,
     ScanCounts,
-    coalesced,
+    join_small_batches,
     to_batch,
 )
 from barstore.pipeline.sources.scan.column_map import ColumnPositions, Columns, MappedTable
 from barstore.pipeline.sources.table import Block, Bounds, Request, Table, is_text
 from barstore.store.time.clock import day_text
 
-_TABLES_PER_PIECE = 64
-_NANOSECOND_DAYS = range(-106_000, 106_000)  # a later or earlier bound overflows such a column
+_MAX_TABLES_PER_TASK = 64
+_NANOSECOND_DAYS = range(-106_000, 106_000)  # other days overflow a column of nanoseconds
 
 
 @dataclass(frozen=True)
 class ScanTask:
-    """What one task reads: whole tables of one layout, or a part of one table."""
+    """What one task reads: complete tables with the same layout, or a span of one table."""
 
     tables: tuple[MappedTable, ...]
     selection: RowFilter
-    rows: int  # about
+    rows: int  # an estimate
     span: range | None = None
 
     @property
     def one_pass(self) -> bool:
+        """Whether the rows can be read only once."""
         return self.tables[0].table.one_pass
 
     @property
     def in_memory(self) -> bool:
+        """Whether only this process can read the rows."""
         return self.tables[0].table.in_memory
 
 
 def plan_scan_tasks(
     tables: Sequence[MappedTable], selection: RowFilter, rows: int
 ) -> list[ScanTask]:
-    """Pieces of about `rows` rows, in the order of the tables and their rows."""
-    pieces: list[ScanTask] = []
+    """Return tasks of about `rows` rows each, in the order of the tables and their rows."""
+    tasks: list[ScanTask] = []
     wanted = selection.instruments
-    for own in tables:
-        if wanted is not None and own.instrument is not None and own.instrument not in wanted:
+    for mapped in tables:
+        table, instrument = mapped.table, mapped.instrument
+        if wanted is not None and instrument is not None and instrument not in wanted:
             continue
-        if own.table.rows > rows:
-            pieces += [
-                ScanTask((own,), selection, size, span) for span, size in own.table.parts(rows)
-            ]
+        if table.rows > rows:
+            tasks += [ScanTask((mapped,), selection, n, span) for span, n in table.parts(rows)]
         elif (
-            pieces
-            and (last := pieces[-1]).span is None
-            and last.tables[0].layout is own.layout
-            and _reader_of(last.tables[0].table) == _reader_of(own.table)
-            and last.rows + own.table.rows <= rows
-            and len(last.tables) < _TABLES_PER_PIECE
+            tasks
+            and (last := tasks[-1]).span is None
+            and last.tables[0].layout is mapped.layout
+            and _reader_of(last.tables[0].table) == _reader_of(table)
+            and last.rows + table.rows <= rows
+            and len(last.tables) < _MAX_TABLES_PER_TASK
         ):
-            pieces[-1] = ScanTask((*last.tables, own), selection, last.rows + own.table.rows)
+            tasks[-1] = ScanTask((*last.tables, mapped), selection, last.rows + table.rows)
         else:
-            pieces.append(ScanTask((own,), selection, own.table.rows))
-    return pieces
+            tasks.append(ScanTask((mapped,), selection, table.rows))
+    return tasks
 
 
 def _reader_of(table: Table) -> tuple[type, bool]:
+    """Return what decides how a table is read: its format, and whether it is on S3."""
     return type(table), bool(table.file and table.file.url)
 
 
 def _bounds(layout: ColumnPositions, selection: RowFilter) -> Bounds:
-    """A day wider on each side for times in UTC, which may be of another day."""
+    """Return the bounds of a selection. Zoned times are stored in UTC, so they get a day's margin."""
     native, margin = layout.time_format.kind == "native", bool(layout.time_format.zone)
-    first, stop = selection.first_day, selection.stop_day
     return Bounds(
         layout.time[0] if native and len(layout.time) == 1 else None,
-        -math.inf if first is None else first - margin,
-        math.inf if stop is None else stop + margin,
+        -math.inf if selection.first_day is None else selection.first_day - margin,
+        math.inf if selection.stop_day is None else selection.stop_day + margin,
         None if selection.instruments is None else layout.instrument,
         selection.instruments or frozenset(),
     )
 
 
 class Scanner:
-    """Reads pieces from any thread. Each has a DuckDB connection of its own for Parquet."""
+    """Runs scan tasks, from any thread.
+
+    DuckDB reads local Parquet files, with a connection for each running task. Every other table
+    is read through `Table.blocks`.
+    """
 
     def __init__(self, columns: Columns, budget: Budget) -> None:
         self._columns, self._budget = columns, budget
@@ -103,57 +107,61 @@ class Scanner:
     def __reduce__(self) -> tuple[Any, ...]:
         return Scanner, (self._columns, self._budget)
 
-    def batches(self, piece: ScanTask, tally: ScanCounts) -> Iterator[BarBatch]:
-        table, time = piece.tables[0].table, piece.tables[0].layout.time[-1]
-        is_duration = pa.types.is_duration(table.schema.types[time])  # to DuckDB, a bare number
+    def batches(self, task: ScanTask, counts: ScanCounts) -> Iterator[BarBatch]:
+        """Yield the selected bars of a task in order, and add to `counts` on the way."""
+        table, time = task.tables[0].table, task.tables[0].layout.time[-1]
+        is_duration = pa.types.is_duration(table.schema.types[time])  # DuckDB would drop its unit
         by_duckdb = isinstance(table, ParquetTable) and not (is_duration or table.source.url)
-        read = self._by_duckdb if by_duckdb else self._by_table
-        return coalesced(read(piece, tally), self._budget.batch_rows)
+        read = self._read_with_duckdb if by_duckdb else self._read_blocks
+        return join_small_batches(read(task, counts), self._budget.batch_rows)
 
-    def tables_holding(self, piece: ScanTask, instrument: str, time: int, day: int) -> list[str]:
-        if len(piece.tables) == 1:
-            return [piece.tables[0].table.name]
-        narrowed = replace(piece, selection=RowFilter(day, day + 1, frozenset([instrument])))
-        return [
-            own.table.name
-            for own in piece.tables
-            if sum(
-                np.count_nonzero(batch.times == time)
-                for batch in self.batches(replace(narrowed, tables=(own,)), ScanCounts())
-            )
-        ]
+    def tables_holding(self, task: ScanTask, instrument: str, time: int, day: int) -> list[str]:
+        """Return the names of the task's tables that hold one bar, for an error message."""
+        if len(task.tables) == 1:
+            return [task.tables[0].table.name]
+        narrowed = replace(task, selection=RowFilter(day, day + 1, frozenset([instrument])))
+
+        def holds_bar(mapped: MappedTable) -> bool:
+            batches = self.batches(replace(narrowed, tables=(mapped,)), ScanCounts())
+            return sum(time in batch.times for batch in batches) > 0
+
+        return [mapped.table.name for mapped in task.tables if holds_bar(mapped)]
 
     def close(self) -> None:
+        """Close the idle DuckDB connections."""
         while not self._idle.empty():
             self._idle.get().close()
 
-    def _by_table(self, piece: ScanTask, tally: ScanCounts) -> Iterator[BarBatch]:
-        layout, budget = piece.tables[0].layout, self._budget
+    def _read_blocks(self, task: ScanTask, counts: ScanCounts) -> Iterator[BarBatch]:
+        layout = task.tables[0].layout
         request = Request(
             layout.positions,
             frozenset(layout.values),
-            piece.span,
-            budget.batch_rows,
-            budget.duckdb_bytes,
-            tally.skipped,
-            _bounds(layout, piece.selection),
+            task.span,
+            self._budget.batch_rows,
+            self._budget.duckdb_bytes,
+            counts.skipped,
+            _bounds(layout, task.selection),
         )
-        for own in piece.tables:
-            for block in own.table.blocks(request):
-                tally.rows[own.table] += len(block.columns[0])
-                yield to_batch(own, block, self._columns, piece.selection, tally)
+        for mapped in task.tables:
+            for block in mapped.table.blocks(request):
+                counts.rows[mapped.table] += len(block.columns[0])
+                yield to_batch(mapped, block, self._columns, task.selection, counts)
 
-    def _by_duckdb(self, piece: ScanTask, tally: ScanCounts) -> Iterator[BarBatch]:
-        selection = replace(piece.selection, instruments=None)  # the query has seen to those
+    def _read_with_duckdb(self, task: ScanTask, counts: ScanCounts) -> Iterator[BarBatch]:
+        selection = replace(task.selection, instruments=None)  # the query filters instruments
         try:
-            with self._connection() as connection:
-                # sql() streams, where execute() would hold the whole result.
-                query = connection.sql(self._query(piece))
-                for batch in filter(len, query.to_arrow_reader(self._budget.batch_rows)):
-                    block = Block(batch.columns, lambda _: "in some row")
-                    yield to_batch(piece.tables[0], block, self._columns, selection, tally)
+            try:
+                connection = self._idle.get_nowait()
+            except Empty:
+                connection = connect(self._budget.duckdb_bytes)
+            query = connection.sql(self._query(task))  # execute() would hold the entire result
+            for batch in filter(len, query.to_arrow_reader(self._budget.batch_rows)):
+                block = Block(batch.columns, lambda _: "in some row")
+                yield to_batch(task.tables[0], block, self._columns, selection, counts)
+            self._idle.put(connection)  # not after a failure, which leaves its result open
         except (duckdb.Error, pa.ArrowException, OSError, InputError) as error:
-            name, reason = piece.tables[0].table.name, first_line(error)
+            name, reason = task.tables[0].table.name, first_line(error)
             if "Out of Memory" in reason:
                 raise SettingsError(
                     f"{name} has pages too large to decode within --memory; raise it, lower "
@@ -161,48 +169,41 @@ class Scanner:
                 ) from None
             if "Too many open files" in reason:
                 raise SettingsError(
-                    f"{name} cannot be opened beside the files that this process has open; "
+                    f"{name} cannot be opened, because this process has too many open files; "
                     "raise `ulimit -n`, or lower --threads"
                 ) from None
-            for _ in self._by_table(piece, ScanCounts()):  # which knows the file and the row
+            for _ in self._read_blocks(task, ScanCounts()):  # its error names the file and row
                 pass
             if isinstance(error, InputError):
                 raise
             raise InputError(f"{name} is damaged ({reason}); fetch it again") from None
 
-    @contextmanager
-    def _connection(self) -> Iterator[Connection]:
-        try:
-            connection = self._idle.get_nowait()
-        except Empty:
-            connection = connect(self._budget.duckdb_bytes)
-        yield connection
-        self._idle.put(connection)  # not after a failure, which leaves its result open
+    def _query(self, task: ScanTask) -> str:
+        """Return the SQL that selects the time, the instrument and the values of a task.
 
-    def _query(self, piece: ScanTask) -> str:
-        """Selects the time, the instrument and the values."""
-        layout, selection = piece.tables[0].layout, piece.selection
+        Rows without a time or an instrument pass its filters, so that they are reported.
+        """
+        layout, selection = task.tables[0].layout, task.selection
         time, instrument = f"c{layout.time[0]}", f"c{layout.instrument}::VARCHAR"
         if layout.instrument is None:
-            names = ", ".join(quoted(str(own.instrument)) for own in piece.tables)
-            instrument = f"[{names}][file_index::BIGINT + 1]" if len(piece.tables) > 1 else names
+            names = ", ".join(quoted(str(mapped.instrument)) for mapped in task.tables)
+            instrument = f"[{names}][file_index::BIGINT + 1]" if len(task.tables) > 1 else names
         filters = []
-        if rows := piece.span:
+        if rows := task.span:
             filters.append(f"file_row_number >= {rows.start} AND file_row_number < {rows.stop}")
-        # Rows without a key pass these filters, to be reported instead of lost.
         if selection.instruments is not None:
             names = ", ".join(map(quoted, sorted(selection.instruments)))
             filters.append(f"({instrument} IN ({names}) OR {instrument} IS NULL)")
         if layout.time_format.kind == "native" and len(layout.time) == 1:
-            for test, day in ((">=", selection.first_day), ("<", selection.stop_day)):
+            for operator, day in ((">=", selection.first_day), ("<", selection.stop_day)):
                 if day is not None and day in _NANOSECOND_DAYS:
                     bound = day_text(day)
                     if layout.time_format.zone:
                         bound = f"{np.datetime64(self._columns.clock.midnight(day), 'us')}+00"
-                    filters.append(f"({time} {test} '{bound}' OR {time} IS NULL)")
-        kinds = piece.tables[0].table.schema.types
+                    filters.append(f"({time} {operator} '{bound}' OR {time} IS NULL)")
+        kinds = task.tables[0].table.schema.types
         columns = [*(f"c{position}" for position in layout.time), instrument]
         columns += [f"c{n}" if is_text(kinds[n]) else f"c{n}::DOUBLE" for n in layout.values]
-        files = [own.table for own in piece.tables if isinstance(own.table, ParquetTable)]
+        files = [mapped.table for mapped in task.tables if isinstance(mapped.table, ParquetTable)]
         where = " AND ".join(filters) or "true"
         return f"SELECT {', '.join(columns)} FROM {from_clause(files)} WHERE {where}"

@@ -16,7 +16,7 @@ from barstore.store.base.units import Ints
 from barstore.store.time.clock import Clock
 
 
-def open_side_table(path: Path, separator: str | None = None) -> Table:
+def open_file(path: Path, separator: str | None = None) -> Table:
     """Return the only table in a file. The content decides the format, whatever the file's name.
 
     The options that describe the bars' files, such as `--encoding`, do not apply to it.

@@ -16,11 +16,7 @@ from barstore.pipeline.sources.parsing.column_names import INSTRUMENT_NAMES, TIM
 from barstore.pipeline.sources.parsing.detect_time_format import describe, time_formats
 from barstore.pipeline.sources.parsing.numbers import NumberFormat, decimal_mark
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat, check_filled
-from barstore.pipeline.sources.side_tables.side_table import (
-    find_columns,
-    local_times,
-    open_side_table,
-)
+from barstore.pipeline.sources.side_tables.side_table import find_columns, local_times, open_file
 from barstore.pipeline.sources.table import (
     Block,
     CellError,
@@ -55,9 +51,9 @@ def read_value_table(
     """
     table = _open(source, value_names[0])
     time, instrument, value = positions = (
-        _find_column(table, TIME_NAMES, 4),
-        _find_column(table, INSTRUMENT_NAMES, 4),
-        _find_column(table, value_names, len(value_names)),
+        _choose_column(table, TIME_NAMES, 4),
+        _choose_column(table, INSTRUMENT_NAMES, 4),
+        _choose_column(table, value_names, len(value_names)),
     )
     block = _read_all(table, request := Request(positions, batch_rows=1 << 30))
     notes = [note for note in table.assumptions if "separated" not in note]
@@ -93,7 +89,7 @@ def _open(source: object, value_name: str) -> Table:
     problems = []
     for separator in (None, *",;\t|"):
         try:
-            return open_side_table(Path(str(source)), separator)
+            return open_file(Path(str(source)), separator)
         except InputError as error:
             problems.append(re.sub(f"^{re.escape(str(source))} ", "it ", without_advice(error)))
     raise InputError(
@@ -102,7 +98,7 @@ def _open(source: object, value_name: str) -> Table:
     )
 
 
-def _find_column(table: Table, names: tuple[str, ...], plain_count: int) -> int:
+def _choose_column(table: Table, names: tuple[str, ...], plain_count: int) -> int:
     """Return the position of the one column that has the best of `names`.
 
     An exact match for one of the first `plain_count` names wins over a loose one, so that

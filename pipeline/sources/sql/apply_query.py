@@ -1,6 +1,8 @@
-"""The sources under --sql: staged in market time, so that ORDER BY time is the true order."""
+"""Apply `--sql` to the sources: write the view `bars`, cut it at `--end`, and run the query.
 
-from collections.abc import Callable
+Night bars first get their true dates, so that `ORDER BY time` gives the order of trading.
+"""
+
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.open_sources import Sources
 from barstore.pipeline.sources.parsing.night_dates import NightDates, true_times
-from barstore.pipeline.sources.sql.bars_view import View
+from barstore.pipeline.sources.sql.bars_view import BarsView
 from barstore.pipeline.sources.sql.query import run_query
 from barstore.store.base.arrow_numpy import from_numpy, to_numpy
 from barstore.store.base.units import DAY, SECOND, Ints
@@ -24,34 +26,35 @@ from barstore.store.time.trading_days import DayRule
 
 @dataclass(frozen=True)
 class Queried:
-    """The result, and how it is to be read."""
+    """The result of the query, with the settings by which it is read as bars."""
 
     table: ParquetTable
     spec: FormatSpec
     zone: str | None
-    adjust: str | None
-    adjusted: bool  # its prices already
-    nights_moved: bool
+    adjust: str | None  # the column of factors, if the scan needs one
+    adjusted: bool  # True if the prices are already multiplied by the factor
+    nights_moved: bool  # True if night bars already have their true dates
 
 
 @dataclass
-class _Seen:
+class _TimesSeen:
+    """Collects the dates and the last local time of the bars while the view is written."""
+
     rule: DayRule
     nights: NightDates = field(default_factory=NightDates)
     day_codes: set[int] = field(default_factory=set)
     dates: set[int] = field(default_factory=set)
     last: int = 0
 
-    def watch(self, instruments: pa.Array | None, local: Ints) -> None:
+    def observe(self, instruments: pa.Array | None, local: Ints) -> None:
         self.last = max(self.last, int(local.max()))
         if self.rule.has_nights:
             self.day_codes.update(self.rule.day_codes(local))
             self.dates.update((local // DAY).tolist())
         if instruments is not None:
             encoded = instruments.dictionary_encode()
-            self.nights.look(
-                encoded.dictionary.to_pylist(), to_numpy(encoded.indices, np.int32), local
-            )
+            ids = to_numpy(encoded.indices, np.int32)
+            self.nights.look(encoded.dictionary.to_pylist(), ids, local)
 
 
 def query_sources(
@@ -65,44 +68,50 @@ def query_sources(
     replayed: bool,
     until: int | None,
 ) -> Queried:
+    """Run `--sql` over the sources, with scratch files in `folder`.
+
+    The query sees no bar after `--end`, nor after the local time `until`. The view has already
+    applied the format options, so only those that name a column of the result, and the time
+    format, are returned.
+    """
     spec, market = settings.form, settings.market
-    staged, adjusted, moved = None, False, False
+    view_file, adjusted, moved = None, False, False
     if tables := [table for table in sources.tables if table.rows]:
-        view, seen = View(tables, spec, tz, market.adjust), _Seen(rule)
-        view.write(staged := folder / "bars.parquet", seen.watch)
+        view, seen = BarsView(tables, spec, tz, market.adjust), _TimesSeen(rule)
+        view.write(view_file := folder / "bars.parquet", seen.observe)
         notes += view.notes
-        tz, adjusted = view.zone or tz, view.adjusts
-        moved = view.has_keys and not view.zone and seen.nights.need_moving(market)
+        tz, adjusted = view.zone or tz, view.adjusts_prices
+        moved = view.has_times and not view.zone and seen.nights.need_moving(market)
         dates = np.array(sorted(seen.dates), np.int64)
         stop = LATEST if until is None else until + (market.stamp != "start")
-        if (end := settings.read.end) and view.has_keys:
-            days = rule.trading_days(
-                {2 * day + 1 for day in seen.dates} if moved else seen.day_codes, Clock(None)
-            )
+        if (end := settings.read.end) and view.has_times:
+            day_codes = {2 * day + 1 for day in seen.dates} if moved else seen.day_codes
+            days = rule.trading_days(day_codes, Clock(None))
             stop = min(stop, days.begins(day_number(end) + 1) + SECOND * (market.stamp == "end"))
         if moved or seen.last >= stop:
-            move = (lambda own: true_times(own, rule.start, dates)) if moved else (lambda own: own)
-            staged = _restaged(staged, move, stop)
+            view_file = _rewrite_view(view_file, stop, rule, dates if moved else None)
     table = run_query(
         spec.sql or "",
-        staged,
+        view_file,
         sources.databases,
         folder,
         zone=tz,
         memory_bytes=query_bytes(settings.resources),
         replayed=replayed,
     )
-    if staged:
-        staged.unlink()
-    # The view has had the other settings. These hold again where the query kept their columns.
+    if view_file:
+        view_file.unlink()
     given = (spec.time_column, spec.instrument_column, market.adjust)
-    time, instrument, factor = (own if own in table.schema.names else None for own in given)
+    time, instrument, factor = (name if name in table.schema.names else None for name in given)
     spec = FormatSpec(time_column=time, instrument_column=instrument, time_format=spec.time_format)
     return Queried(table, spec, tz, factor if adjusted else market.adjust, adjusted, moved)
 
 
-def _restaged(old: Path, move: Callable[[Ints], Ints], stop: int) -> Path:
-    """With its times moved, and without those at or after the local time `stop`."""
+def _rewrite_view(old: Path, stop: int, rule: DayRule, trading_dates: Ints | None) -> Path:
+    """Replace the view's file with one that ends before the local time `stop`.
+
+    If `trading_dates` are given, night bars are first moved to their true dates.
+    """
     new = old.with_stem("cut")
     with (
         pq.ParquetFile(old, pre_buffer=False) as source,
@@ -110,9 +119,11 @@ def _restaged(old: Path, move: Callable[[Ints], Ints], stop: int) -> Path:
     ):
         for group in range(source.num_row_groups):
             bars = source.read_row_group(group, use_threads=False)
-            kind = bars.schema.field(0)
-            times = move(to_numpy(bars.column(0).combine_chunks(), np.int64))
-            bars = bars.set_column(0, kind, from_numpy(times, kind.type))
-            writer.write_table(bars.filter(Clock(kind.type.tz).local(times) < stop))
+            time = bars.schema.field(0)
+            times = to_numpy(bars.column(0).combine_chunks(), np.int64)
+            if trading_dates is not None:
+                times = true_times(times, rule.start, trading_dates)
+                bars = bars.set_column(0, time, from_numpy(times, time.type))
+            writer.write_table(bars.filter(Clock(time.type.tz).local(times) < stop))
     old.unlink()
     return new

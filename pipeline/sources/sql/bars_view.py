@@ -1,9 +1,8 @@
-"""The view `bars` that --sql sees: all sources, tidied into one scratch Parquet file."""
+"""Write all sources to one scratch Parquet file, which `--sql` sees as the view `bars`."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,24 +12,19 @@ import pyarrow.parquet as pq
 from barstore.errors import InputError
 from barstore.formatting import first_line
 from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.pipeline.sources.parsing import column_names
-from barstore.pipeline.sources.parsing.detect_time_format import (
-    choose_clock,
-    describe,
-    time_formats,
+from barstore.pipeline.sources.parsing.column_names import (
+    INSTRUMENT_NAMES,
+    PLAIN_TIME_NAMES,
+    SPELLINGS,
 )
+from barstore.pipeline.sources.parsing.detect_time_format import choose_clock, time_formats
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
-from barstore.pipeline.sources.scan.batches import adjust, in_cells, read_instruments, read_times
-from barstore.pipeline.sources.scan.column_map import (
-    ColumnPositions,
-    MappedTable,
-    headers_of,
-    instruments_of,
-)
+from barstore.pipeline.sources.scan import column_map
+from barstore.pipeline.sources.scan.batches import adjust_prices, read_instruments, read_times
 from barstore.pipeline.sources.scan.column_roles import Header
 from barstore.pipeline.sources.table import (
-    Block,
+    CellError,
     Remarks,
     Request,
     Table,
@@ -39,195 +33,163 @@ from barstore.pipeline.sources.table import (
     is_text,
 )
 from barstore.store.base.arrow_numpy import from_numpy
-from barstore.store.base.units import Ints
+from barstore.store.base.units import Floats, Ints
 from barstore.store.format.feature_kinds import is_price
 from barstore.store.time.clock import AS_WRITTEN, Clock
 
-_GROUP_CELLS = 1 << 19
+_VALUES_PER_ROW_GROUP = 1 << 19
+_SELECTS_ALL_COLUMNS = re.compile(r"(?i)(select|,|\.)\s*\*|columns\s*\(|^\s*(from|table)\b")
+_DEFINES_INSTRUMENT = re.compile(rf"(?i)\bas \"?({'|'.join(INSTRUMENT_NAMES)})\b")
 
-Watch = Callable[[pa.Array | None, Ints], None]
-
-
-@dataclass(frozen=True)
-class _Keys:
-    """Absent where the query has to say which column is the time, or the instrument."""
-
-    forms: list[TimeFormat] | None = None
-    instruments: list[str | None] | None = None
+BlockObserver = Callable[[pa.Array | None, Ints], None]
+"""Is called with each block's instruments, if they are known, and its local times."""
 
 
-class View:
+class BarsView:
+    """The columns of the view `bars`, with the time and the instrument parsed where possible.
+
+    If the time or the instrument cannot be detected, its column is passed on like any other, and
+    the query must name it. Only the columns that the query may use are written.
+    """
+
     def __init__(
         self, tables: Sequence[Table], spec: FormatSpec, tz: str | None, adjust: str | None
     ) -> None:
-        self._tables, self._headers, self._query = tables, headers_of(tables, spec), spec.sql or ""
+        self._tables, self._query = tables, spec.sql or ""
+        self._headers = headers = column_map.headers_of(tables, spec)
         self._numbers = NumberFormat(spec.decimal, spec.na_values or ())
-        self._keys, self._clock, headers = _Keys(), Clock(None), self._headers
+        self._formats: list[TimeFormat] = []  # for each table; empty if no time was detected
+        self._instruments: list[str | None] = []  # likewise; None if a column holds it
         with suppress(InputError):
-            times = [(own, header.time) for own, header in zip(tables, headers, strict=True)]
-            self._keys = _Keys(forms := time_formats(times, spec.time_format))
-            named = instruments_of(tables, headers, forms, spec)
-            if named[0][0] is None or not self._mentions_as(column_names.INSTRUMENT_NAMES):
-                self._keys = _Keys(forms, [name for name, _ in named])
-        if self._keys.forms:
-            self._clock = choose_clock(dict(zip(self._keys.forms, tables, strict=True)), tz)
+            times = [(table, header.time) for table, header in zip(tables, headers, strict=True)]
+            self._formats = time_formats(times, spec.time_format)
+            found = column_map.instruments_of(tables, headers, self._formats, spec)
+            if found[0][0] is None or not _DEFINES_INSTRUMENT.search(self._query):
+                self._instruments = [name for name, _ in found]
+        self.has_times, self.notes = bool(self._formats), column_map.format_notes(self._formats)
+        examples = dict(zip(self._formats, tables, strict=False))
+        self._clock = choose_clock(examples, tz) if self.has_times else Clock(None)
         zone = self._clock.zone
         self.zone = zone if zone and zone != AS_WRITTEN and zone[0] not in "+-" else None
-        """DuckDB knows only named zones; with any other, the view has local times."""
-        self.notes = sorted({said for own in self._keys.forms or () if (said := describe(own))})
-        self._places = {own: self._values_of(own) for own in dict.fromkeys(headers)}
-        self._factor = (
-            self._headers[0].standard_name(adjust) if adjust and self._keys.forms else None
-        )
-        self._kinds = self._choose_values()
-        self.adjusts = self._factor in self._kinds
-        self.has_keys = bool(self._keys.forms)
+        """The zone of the view's times. DuckDB knows only named zones; None means local times."""
+        self._positions = {header: self._values_of(header) for header in dict.fromkeys(headers)}
+        self._factor = headers[0].standard_name(adjust) if adjust and self.has_times else None
+        self._types = self._choose_types()
+        self.adjusts_prices = self._factor in self._types
 
-    def write(self, path: Path, watch: Watch) -> None:
-        """The time is the first column. `watch` sees each block's instruments and local times."""
-        first, keys = self._headers[0], []
-        if self._keys.forms:
-            own = first.names[first.time[-1]]
-            keys.append(
-                (
-                    self._called(own, "time", *column_names.PLAIN_TIME_NAMES),
-                    pa.timestamp("us", self.zone),
-                )
-            )
-        if self._keys.instruments:
-            own = "" if first.instrument is None else first.names[first.instrument]
-            keys.append((self._called(own, *column_names.INSTRUMENT_NAMES[:4]), pa.string()))
-        own_names = {name: first.names[n] for name, n in self._places[first].items()}
-        values = [
-            (self._called(own_names.get(own, own), own), kind) for own, kind in self._kinds.items()
-        ]
-        schema, skipped = pa.schema([*keys, *values]), Remarks()
-        held, count = [], 0
+    def write(self, path: Path, observe: BlockObserver) -> None:
+        """Write the view's rows as Parquet. If `has_times`, the time is the first column."""
+        first, fields = self._headers[0], []
+        if self.has_times:
+            name = self._name_used(first.names[first.time[-1]], "time", *PLAIN_TIME_NAMES)
+            fields.append((name, pa.timestamp("us", self.zone)))
+        if self._instruments:
+            name = "" if first.instrument is None else first.names[first.instrument]
+            fields.append((self._name_used(name, *INSTRUMENT_NAMES[:4]), pa.string()))
+        for name, kind in self._types.items():
+            fields.append((self._name_used(first.names[self._positions[first][name]], name), kind))
+        schema, skipped, pending, count = pa.schema(fields), Remarks(), [], 0
         with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
             for number in range(len(self._tables)):
-                for columns in self._columns(number, watch, skipped):
-                    held.append(pa.record_batch(columns, schema))
-                    count += len(columns[0]) * len(columns)
-                    if count >= _GROUP_CELLS:
-                        writer.write_table(pa.Table.from_batches(held))
-                        held, count = [], 0
-            writer.write_table(pa.Table.from_batches(held, schema))
+                for columns in self._read_table(number, observe, skipped):
+                    pending.append(pa.record_batch(columns, schema))
+                    if (count := count + len(columns[0]) * len(columns)) >= _VALUES_PER_ROW_GROUP:
+                        writer.write_table(pa.Table.from_batches(pending))
+                        pending, count = [], 0
+            writer.write_table(pa.Table.from_batches(pending, schema))
         self.notes += skipped.sentences("line")
 
     def _mentions(self, name: str) -> bool:
+        """Return whether the query uses `name` as a column, not as an alias, type or function."""
         word = re.escape(name.replace('"', '""'))
-        return bool(
-            name and re.search(rf"(?i)(?<!\w)(?<!as )(?<!::){word}(?![\w(]| ')", self._query)
-        )
+        pattern = rf"(?i)(?<!\w)(?<!as )(?<!::){word}(?![\w(]| ')"
+        return bool(name and re.search(pattern, self._query))
 
-    def _mentions_as(self, words: Sequence[str]) -> bool:
-        return bool(re.search(rf"(?i)\bas \"?({'|'.join(words)})\b", self._query))
-
-    def _called(self, own: str, standard: str, *others: str) -> str:
-        """A column answers to whichever of its names the query uses."""
-        taken = {name.lower() for name in self._kinds} - {standard.lower()}
-        free = [name for name in (own, standard, *others) if name and name.lower() not in taken]
-        return next(filter(self._mentions, free), standard if standard in free else own)
+    def _name_used(self, original: str, standard: str, *others: str) -> str:
+        """Return the name of a column in the view: the one that the query uses, if any."""
+        taken = {name.lower() for name in self._types} - {standard.lower()}
+        free = [
+            name for name in (original, standard, *others) if name and name.lower() not in taken
+        ]
+        return next(filter(self._mentions, free), standard if standard in free else original)
 
     def _values_of(self, header: Header) -> dict[str, int]:
-        keys: set[int | None] = set(header.time) if self._keys.forms else set()
-        return header.values_but(keys | {header.instrument if self._keys.instruments else None})
+        keys: set[int | None] = set(header.time) if self.has_times else set()
+        return header.values_but(keys | {header.instrument if self._instruments else None})
 
-    def _choose_values(self) -> dict[str, pa.DataType]:
-        """Those that the query may use, each with a type that holds every table's."""
-        everything = re.search(
-            r"(?i)(select|,|\.)\s*\*|columns\s*\(|^\s*(from|table)\b", self._query
-        )
-        found: dict[str, set[pa.DataType]] = {}
-        for header, places in self._places.items():
-            for name, n in places.items():
-                if (
-                    everything
-                    or name == self._factor
-                    or self._mentions(name)
-                    or self._mentions(header.names[n])
-                ):
-                    kind = header.types[n]
-                    is_amount = name in column_names.SPELLINGS and is_text(kind)
-                    is_amount |= bool(self._factor) and (name == self._factor or is_price(name))
-                    untyped = pa.types.is_null(kind)
-                    kind = (
-                        pa.float64()
-                        if is_amount or untyped
-                        else pa.string()
-                        if is_text(kind)
-                        else kind
-                    )
-                    found.setdefault(name, set()).add(kind)
-        for header, places in self._places.items():
-            if lacking := [name for name in found if name not in places]:
-                raise header.lacks(f"column {lacking[0]!r}", "leave that out of --sql, or the file")
-        return {
-            name: next(iter(kinds))
-            if len(kinds) == 1
-            else pa.float64()
-            if any(map(is_number, kinds))
-            else pa.string()
-            for name, kinds in found.items()
-        }
+    def _choose_types(self) -> dict[str, pa.DataType]:
+        """Return the value columns that the query may use, each with a type that fits all tables."""
+        selects_all = _SELECTS_ALL_COLUMNS.search(self._query)
+        types: dict[str, pa.DataType] = {}
+        for header, positions in self._positions.items():
+            for name, n in positions.items():
+                is_needed = selects_all or name == self._factor
+                if is_needed or self._mentions(name) or self._mentions(header.names[n]):
+                    kind = self._view_type(name, header.types[n])
+                    if (earlier := types.setdefault(name, kind)) != kind:
+                        numeric = is_number(earlier) or is_number(kind)
+                        types[name] = pa.float64() if numeric else pa.string()
+        for header, positions in self._positions.items():
+            if lacking := [name for name in types if name not in positions]:
+                advice = "remove it from --sql, or leave the file out"
+                raise header.lacks(f"column {lacking[0]!r}", advice)
+        return types
 
-    def _columns(self, number: int, watch: Watch, skipped: Remarks) -> Iterator[list[pa.Array]]:
-        table, header, keys = self._tables[number], self._headers[number], self._keys
-        places = tuple(self._places[header][name] for name in self._kinds)
-        layout = ColumnPositions(0, (), TimeFormat("native"), None, places)
-        if keys.forms:
-            layout = replace(layout, time=header.time, time_format=keys.forms[number])
-        if keys.instruments:
-            layout = replace(layout, instrument=header.instrument)
-        own = MappedTable(table, layout, keys.instruments[number] if keys.instruments else None)
-        kinds = list(self._kinds.values())
-        numbers = frozenset(
-            n for n, kind in zip(places, kinds, strict=True) if kind == pa.float64()
-        )
+    def _view_type(self, name: str, kind: pa.DataType) -> pa.DataType:
+        """Return the type in the view for one table's column. Prices as text become floats."""
+        is_adjusted = self._factor and (name == self._factor or is_price(name))
+        if is_adjusted or pa.types.is_null(kind) or (name in SPELLINGS and is_text(kind)):
+            return pa.float64()
+        return pa.string() if is_text(kind) else kind
+
+    def _read_table(
+        self, number: int, observe: BlockObserver, skipped: Remarks
+    ) -> Iterator[list[pa.Array]]:
+        """Yield the view's columns for each block of one table."""
+        table, header = self._tables[number], self._headers[number]
+        types = {self._positions[header][name]: kind for name, kind in self._types.items()}
+        time_format = self._formats[number] if self.has_times else TimeFormat("native")
+        time = header.time if self.has_times else ()
+        instrument = header.instrument if self._instruments else None
+        layout = column_map.ColumnPositions(0, time, time_format, instrument, tuple(types))
+        name = self._instruments[number] if self._instruments else None
+        mapped = column_map.MappedTable(table, layout, name)
+        numbers = frozenset(n for n, kind in types.items() if kind == pa.float64())
         for block in table.blocks(Request(layout.positions or (0,), numbers, skipped=skipped)):
-            cells = block.columns[len(block.columns) - len(places) :]
-            columns = [
-                self._as(table, block, *each) for each in zip(places, cells, kinds, strict=True)
-            ]
-            if self.adjusts:
-                columns = self._adjusted(table, block, places, columns)
-            if keys.instruments:
-                columns.insert(0, read_instruments(own, block))
-            if keys.forms:
-                times, offsets = read_times(own, block, self._clock)
+            columns = block.columns[len(block.columns) - len(types) :]
+            for n, (position, kind) in enumerate(types.items()):
+                with table.locating_errors(block, [position]):
+                    columns[n] = self._convert(columns[n], kind)
+            if self._factor and self.adjusts_prices:
+                with table.locating_errors(block, [self._positions[header][self._factor]]):
+                    self._adjust(columns, list(self._types).index(self._factor))
+            if self._instruments:
+                columns.insert(0, read_instruments(mapped, block))
+            if self.has_times:
+                times, offsets = read_times(mapped, block, self._clock)
                 local = self._clock.local(times) if offsets is None else times + offsets
-                columns.insert(
-                    0, from_numpy(times if self.zone else local, pa.timestamp("us", self.zone))
-                )
-                watch(columns[1] if keys.instruments else None, local)
+                observe(columns[0] if self._instruments else None, local)
+                time_type = pa.timestamp("us", self.zone)
+                columns.insert(0, from_numpy(times if self.zone else local, time_type))
             yield columns
 
-    def _adjusted(
-        self, table: Table, block: Block, places: tuple[int, ...], columns: list[pa.Array]
-    ) -> list[pa.Array]:
-        kinds = list(self._kinds)
-        factor = kinds.index(self._factor or "")
-        prices = [n for n, name in enumerate(kinds) if is_price(name) and n != factor]
-        values = [
-            self._numbers.floats(own) if n in (*prices, factor) else np.empty(0)
-            for n, own in enumerate(columns)
-        ]
-        traded = abs(values[prices[0] if prices else factor]) > 0
-        in_cells(table, block, [places[factor]], lambda: adjust(values, prices, factor, traded))
-        return [
-            pa.array(values[n], mask=np.isnan(values[n])) if n in prices else own
-            for n, own in enumerate(columns)
-        ]
+    def _adjust(self, columns: list[pa.Array], factor: int) -> None:
+        """Multiply the prices among the value columns by the factor, replacing them in the list."""
+        prices = [n for n, name in enumerate(self._types) if is_price(name) and n != factor]
+        values = [self._numbers.floats(columns[n]) for n in (*prices, factor)]
+        adjust_prices(values, range(len(prices)), len(prices), traded=abs(values[0]) > 0)
+        for n, adjusted in zip(prices, values, strict=False):
+            columns[n] = _with_nulls(adjusted)
 
-    def _as(
-        self, table: Table, block: Block, position: int, column: pa.Array, kind: pa.DataType
-    ) -> pa.Array:
+    def _convert(self, column: pa.Array, kind: pa.DataType) -> pa.Array:
         if kind == pa.float64():
-            values = in_cells(table, block, [position], lambda: self._numbers.floats(column))
-            return pa.array(values, mask=np.isnan(values))  # SQL skips NULL, and spreads NaN
+            return _with_nulls(self._numbers.floats(column))
         try:
             return as_text(column) if kind == pa.string() else column.cast(kind)
         except pa.ArrowException as error:
-            raise table.refusal(
-                block.place(0), [position], f"is not {kind} ({first_line(error)}); convert it"
-            ) from None
+            raise CellError(0, f"is not {kind} ({first_line(error)}); convert it") from None
+
+
+def _with_nulls(values: Floats) -> pa.Array:
+    """Turn NaN into NULL. SQL's aggregates skip NULL, but one NaN makes their result NaN."""
+    return pa.array(values, mask=np.isnan(values))

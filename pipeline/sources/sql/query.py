@@ -1,4 +1,4 @@
-"""--sql: a user's query, run once. Its result is then read like any Parquet file."""
+"""Check the query of `--sql`, and run it once. Its result is read like any Parquet file."""
 
 import glob
 import re
@@ -11,15 +11,16 @@ import duckdb
 from barstore.errors import InputError, SettingsError
 from barstore.formatting import first_line, listed
 from barstore.pipeline.sources.find_files import described
-from barstore.pipeline.sources.formats.duckdb_file import Connection, attach, connect, quoted
+from barstore.pipeline.sources.formats.duckdb_file import attach, connect, quoted
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing.column_names import SPELLINGS
 
 
 def check_query(query: str) -> None:
+    """Raise unless the query is exactly one valid SELECT statement."""
     with closing(connect(32 << 20)) as connection:
         try:
-            kinds = [own.type for own in connection.extract_statements(query)]
+            kinds = [statement.type for statement in connection.extract_statements(query)]
         except duckdb.Error as error:
             raise SettingsError(f"--sql is not valid ({first_line(error)}); correct it") from None
     if kinds != [duckdb.StatementType.SELECT]:
@@ -27,18 +28,19 @@ def check_query(query: str) -> None:
 
 
 def uses_history(query: str | None) -> bool:
-    """Whether a row of its result may depend on other bars than its own."""
+    """Return whether a row of the result may depend on more than one bar."""
     across_rows = re.search(r"(?i)\b(over|group\s+by|qualify)\b", query or "")
     return bool(across_rows) or len(re.findall(r"(?i)\bbars\b(?!\.)", query or "")) > 1
 
 
 def derived_from_history(query: str | None, values: Iterable[str]) -> frozenset[str]:
+    """Return the columns that may depend on earlier bars. Prices and volumes are assumed not to."""
     return frozenset(values).difference(SPELLINGS) if uses_history(query) else frozenset()
 
 
 def run_query(
     sql: str,
-    staged: Path | None,
+    view_file: Path | None,
     databases: list[Path],
     folder: Path,
     *,
@@ -46,18 +48,29 @@ def run_query(
     memory_bytes: int,
     replayed: bool,
 ) -> ParquetTable:
-    """A query that is `replayed` from a run or a store sees only the sources."""
+    """Run the query, with `view_file` as the view `bars`, and write its result in `folder`.
+
+    A query that is `replayed` from a run or a store may not be the user's, so it can read nothing
+    but the sources.
+    """
     result = folder / "result.parquet"
     with closing(connect(memory_bytes, folder / "spill")) as connection:
         try:
             if zone and zone[0] not in "+-":
                 connection.execute(f"SET TimeZone = {quoted(zone)}")
-            if staged:
-                path = quoted(glob.escape(str(staged)))
+            if view_file:
+                path = quoted(glob.escape(str(view_file)))
+                rows = f"read_parquet({path}, hive_partitioning = false)"
+                connection.execute(f"CREATE VIEW bars AS FROM {rows}")
+            aliases = [f"source{number}" for number in range(len(databases))]
+            for database, alias in zip(databases, aliases, strict=True):
+                attach(connection, database, alias)
+            connection.execute(f"SET search_path = {quoted(','.join(['memory', *aliases]))}")
+            if replayed:
                 connection.execute(
-                    f"CREATE VIEW bars AS FROM read_parquet({path}, hive_partitioning = false)"
+                    f"SET allowed_directories = [{quoted(str(folder))}]; "
+                    "SET enable_external_access = false; SET lock_configuration = true"
                 )
-            _offer(connection, databases, folder, replayed=replayed)
             query = connection.sql(sql)
             folded = [name.lower() for name in query.columns]
             if twice := {name for name in folded if folded.count(name) > 1}:
@@ -66,26 +79,15 @@ def run_query(
                 )
             query.write_parquet(str(result), row_group_size=1 << 16)
         except duckdb.Error as error:
-            columns = connection.sql("FROM bars").columns if staged else []
-            raise _failure(error, columns, replayed=replayed) from None
+            columns = connection.sql("FROM bars").columns if view_file else []
+            raise _query_error(error, columns, replayed=replayed) from None
     table = ParquetTable(described(result))
     table.name, table.file = "the result of --sql", None
     return table
 
 
-def _offer(connection: Connection, databases: list[Path], folder: Path, *, replayed: bool) -> None:
-    aliases = [f"source{number}" for number in range(len(databases))]
-    for path, alias in zip(databases, aliases, strict=True):
-        attach(connection, path, alias)
-    connection.execute(f"SET search_path = {quoted(','.join(['memory', *aliases]))}")
-    if replayed:
-        connection.execute(
-            f"SET allowed_directories = [{quoted(str(folder))}]; "
-            "SET enable_external_access = false; SET lock_configuration = true"
-        )
-
-
-def _failure(error: duckdb.Error, columns: list[str], *, replayed: bool) -> Exception:
+def _query_error(error: duckdb.Error, columns: list[str], *, replayed: bool) -> Exception:
+    """Return the error to show for a failed query. `columns` are those of the view."""
     reason = first_line(error)
     if replayed and isinstance(error, duckdb.PermissionException):
         return SettingsError(
