@@ -65,8 +65,9 @@ def described(path: Path, depth: int = 1, *, found: bool = False) -> File:
     return File(path, stat.st_size, stat.st_mtime_ns, stat.st_ino, stat.st_ctime_ns, depth, found)
 
 
-def _unreadable(path: Path, cause: OSError) -> Exception:
-    return InputError(f"{path} cannot be read: {cause.strerror}; check the path and permissions")
+def _unreadable(path: Path, error: OSError) -> InputError:
+    advice = "check the path and its permissions"
+    return InputError(f"{path} cannot be read: {error.strerror}; {advice}")
 
 
 def head(file: File) -> bytes:

@@ -167,10 +167,10 @@ def open_sources(
         raise skipped[0][1] if skipped else InputError("the sources hold no bars; check the path")
     other_files += [path for path, _ in skipped if suffix_of(path.name) in _MAYBE_NOTES]
     if other_files:
-        notes.append(f"files of other kinds were passed over, such as {min(other_files)}")
+        notes.append(f"files of other kinds were skipped, such as {min(other_files)}")
     if errors := [error for path, error in skipped if suffix_of(path.name) not in _MAYBE_NOTES]:
         example = without_advice(errors[0])
-        warnings.append(f"passed over {counted(len(errors), 'file')} without bars: {example}")
+        warnings.append(f"skipped {counted(len(errors), 'file')} without bars: {example}")
     assumptions = Remarks()
     for table in tables:
         for assumption in table.assumptions:

@@ -94,8 +94,8 @@ def to_batch(
     """
     table, layout, clock = mapped.table, mapped.layout, columns.clock
     times, offsets = read_times(mapped, block, clock)
-    values = []
-    for position, column in zip(layout.values, block.columns[-len(layout.values) :], strict=True):
+    values, key_count = [], len(block.columns) - len(layout.values)
+    for position, column in zip(layout.values, block.columns[key_count:], strict=True):
         with table.locating_errors(block, [position]):
             values.append(columns.numbers.floats(column))
     instruments = read_instruments(mapped, block)

@@ -26,7 +26,7 @@ from barstore.store.time.clock import Clock
 
 @dataclass(frozen=True)
 class ColumnPositions:
-    """The columns to read from a table. They go by position, as DuckDB ignores the case of names."""
+    """The columns to read from a table. Positions are used because DuckDB ignores case."""
 
     schema_id: int
     time: tuple[int, ...]  # one column, or a date and a time of day

@@ -50,7 +50,7 @@ class Header:
         self.names = [new_names.get(n, name) for n, name in enumerate(kept)]
 
     def named(self, name: str) -> list[int]:
-        """Return the positions of the columns with exactly this name, or else with a loose match."""
+        """Return the positions of the columns with exactly this name, or else a similar one."""
         exact = [n for n, other in enumerate(self.names) if other == name]
         return exact or [n for n, other in enumerate(self.names) if folded(other) == folded(name)]
 

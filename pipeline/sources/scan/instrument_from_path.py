@@ -87,7 +87,7 @@ class InstrumentNamer:
         )
 
     def _in_path(self, table: Table, first_year: Callable[[], int]) -> tuple[str, str] | None:
-        """Use the last part of the path that is more than a date, a bar length or a generic word."""
+        """Use the path's last part that is more than a date, a bar length or a generic word."""
 
         def remove_if_date(found: re.Match[str]) -> str:
             is_code = self._has_numeric_codes and found[0] == stem

@@ -82,7 +82,7 @@ def _reader_of(table: Table) -> tuple[type, bool]:
 
 
 def _bounds(layout: ColumnPositions, selection: RowFilter) -> Bounds:
-    """Return the bounds of a selection. Zoned times are stored in UTC, so they get a day's margin."""
+    """Return a selection's bounds. Zoned times are stored in UTC, so they get a day's margin."""
     native, margin = layout.time_format.kind == "native", bool(layout.time_format.zone)
     return Bounds(
         layout.time[0] if native and len(layout.time) == 1 else None,

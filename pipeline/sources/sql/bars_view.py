@@ -118,7 +118,7 @@ class BarsView:
         return header.values_but(keys | {header.instrument if self._instruments else None})
 
     def _choose_types(self) -> dict[str, pa.DataType]:
-        """Return the value columns that the query may use, each with a type that fits all tables."""
+        """Return the value columns that the query may use, with types that fit all tables."""
         selects_all = _SELECTS_ALL_COLUMNS.search(self._query)
         types: dict[str, pa.DataType] = {}
         for header, positions in self._positions.items():

@@ -83,7 +83,7 @@ def test_what_is_skipped_or_assumed_gets_a_note(saved, content, note):
     assert re.search(f"scores.csv: .*{note}", only_note)
 
 
-@pytest.mark.parametrize("suffix", ["gz", "bz2", "zst", "xz", "zip"])
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "zst", "lz4", "xz", "zip"])
 def test_a_csv_file_may_be_compressed(tmp_path, suffix):
     path = tmp_path / f"scores.csv.{suffix}"
     if suffix == "zip":
