@@ -52,8 +52,6 @@ class Network:
 
         `keywords` are passed to the constructor of its class.
         """
-        if isinstance(settings, dict):  # until profiling passes StoredSettings
-            settings = type("Settings", (), settings)()
         self.name, self._shape = model_name(model), (settings.lookback, len(settings.features))
         if isinstance(model, str):
             model = MODELS.get(model) or _import_class(model)
