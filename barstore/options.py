@@ -220,12 +220,6 @@ def day(value: Any) -> dt.date:
     raise ValueError("a whole day such as 2024-03-01")
 
 
-def check_days(start: dt.date | None, end: dt.date | None) -> None:
-    """Raise SettingsError if both days are given and `start` is after `end`."""
-    if start and end and start > end:
-        raise SettingsError(f"--start {start} is after --end {end}; swap them")
-
-
 def _quantity(value: Any, units: Mapping[str, int], expected: str) -> float:
     """Parse a positive number with a unit, such as "1.5h", and return it in the base unit."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())

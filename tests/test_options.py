@@ -1,5 +1,6 @@
 """The declarations of the options: their parsers, their roles and their typed keywords."""
 
+import ast
 import datetime as dt
 import typing
 from dataclasses import dataclass, fields
@@ -17,6 +18,7 @@ from barstore.store.format.schema import StoredSettings
 from barstore.train.settings import keywords as model_keywords
 from barstore.train.settings import run_options, training_options
 from barstore.train.settings.training_options import TrainSettings
+from markets import ROOT
 
 READING_GROUPS = (
     build_options.ReadSpec,
@@ -51,6 +53,20 @@ def test_the_typed_keywords_are_exactly_the_options(keywords, groups):
     assert hints.keys() == option_names(*groups) - {"model"}  # a parameter of its own
     assert not keywords.__required_keys__
     assert all(hint is typing.Any or type(None) in typing.get_args(hint) for hint in hints.values())
+
+
+def test_no_public_function_takes_untyped_keywords():
+    folders = ("barstore", "store", "pipeline", "train")
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    keywords = {
+        f"{path.relative_to(ROOT)}:{node.lineno} {node.name}": ast.unparse(node.args.kwarg)
+        for path in paths
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef) and node.args.kwarg
+        if not node.name.startswith("_") or node.name.endswith("__")
+    }
+    assert len(keywords) > 10
+    assert [place for place, text in keywords.items() if text.endswith((": Any", ": object"))] == []
 
 
 def test_every_build_option_has_a_role():
@@ -140,6 +156,24 @@ def test_sizes_are_decimal_or_binary(size, expected):
 def test_an_invalid_value_is_rejected_with_its_flag(name, value):
     with pytest.raises(SettingsError, match=f"^--{name.replace('_', '-')} must be "):
         BuildSettings.of({name: value}, None)
+
+
+def test_a_range_may_be_a_single_day_and_a_minimum_may_equal_the_lookback():
+    values = {"start": "2024-03-01", "end": "2024-03-01", "lookback": 8, "min_lookback": 8}
+    assert not BuildSettings.of(values, None).window.padded
+
+
+def test_files_that_a_later_command_reads_are_recorded_by_absolute_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recorded = BuildSettings.of({"universe": "u.csv", "labels": "l.csv"}, None).to_json()
+    assert recorded["universe"] == str(tmp_path / "u.csv")
+    assert recorded["labels"] == str(tmp_path / "l.csv")
+
+
+def test_the_percentiles_for_clipping_labels_must_differ():
+    assert training_options.DataSpec(clip_labels="none").clip_labels == ()
+    with pytest.raises(SettingsError, match="two rising percentiles"):
+        training_options.DataSpec(clip_labels=[5, 5])
 
 
 def test_an_option_without_a_flag_is_named_by_its_keyword():

@@ -22,15 +22,13 @@ from barstore.cli.options import CommandWithOptionHelp
 from barstore.errors import BarstoreError, BarstoreWarning
 from barstore.machine import launched_rank
 
+_MODEL_COMMANDS = ("train", "predict", "evaluate", "export", "tune")
 COMMANDS = {
     **{name: f"store_commands.{name}" for name in ("build", "inspect")},
     **dict.fromkeys(("append", "refit"), "store_commands.update"),
     **dict.fromkeys(("verify", "audit"), "store_commands.check"),
     **dict.fromkeys(("push", "pull"), "store_commands.push_pull"),
-    **{
-        name: f"model_commands.{name}"
-        for name in ("train", "predict", "evaluate", "export", "tune")
-    },
+    **{name: f"model_commands.{name}" for name in _MODEL_COMMANDS},
     "demo": "demo",
 }
 """The module below `barstore.cli` that defines each command, as a function of the same name."""

@@ -18,7 +18,6 @@ from barstore.options import (
     Settings,
     StrPath,
     byte_count,
-    check_days,
     day,
     gather,
     integer,
@@ -170,7 +169,8 @@ class ReadSpec(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_days(self.start, self.end)
+        if self.start and self.end and self.start > self.end:
+            raise SettingsError(f"--start {self.start} is after --end {self.end}; swap them")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import pytest
 import barstore
 from barstore import synthetic
 from barstore.cli.app import COMMANDS
+from barstore.cli.summary import quality_lines
 from markets import days, ragged, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:prices jump overnight")
@@ -88,6 +90,16 @@ def test_the_summary_describes_the_settings(cli, source, tmp_path):
     assert summary["normalise"] == "zscore; clipped at 4.0"
     assert "of 4 bars or more" in summary["padded"]
     assert re.search(r"the return over 2 bars; .* --horizon 5$", summary["labels"])
+
+
+def test_missing_days_suggest_a_calendar_only_if_there_is_none(cli, build):
+    bars = days(A=[1, 2, 3]).drop(index=1)
+    assert "add --calendar" in cli("inspect", build(bars, lookback=1).path).stdout
+    findings = {"missing_days": {"count": 1, "example": "2024-03-05"}}
+    settings = SimpleNamespace(calendar="XSHG")
+    assert list(quality_lines(findings, settings)) == [
+        ("quality", "1 missing day without any bar: 2024-03-05")
+    ]
 
 
 def test_a_dry_run_predicts_the_build_and_leaves_nothing(cli, tmp_path):

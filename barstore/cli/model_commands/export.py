@@ -11,15 +11,14 @@ from barstore.formatting import size
 
 _WEIGHTS_HELP = """Which weights to export: best (from the epoch with the best validation result) or
 last (from the last epoch). Default: best."""
+_Weights = Annotated[str, Option(metavar="best|last", help=_WEIGHTS_HELP, show_default=False)]
 
 
 def export(
     run: RunPath,
     out: Annotated[str, Option(metavar="FILE.json", help="JSON file to write.")],
     *,
-    weights: Annotated[
-        str, Option(metavar="best|last", help=_WEIGHTS_HELP, show_default=False)
-    ] = "best",
+    weights: _Weights = "best",
     as_json: AsJson = False,
 ) -> None:
     """Write a trained run as one JSON file that predict can use.

@@ -15,15 +15,14 @@ from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.train.settings.keywords import PredictOptions
 from barstore.train.settings.run_options import PredictSpec
 
+_GROUPS = (PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, ClusterSpec)
 _SOURCES_HELP = "A store, or files, folders or globs of raw bars, as for barstore build."
 _OUT_HELP = "A .parquet or .csv file to write, with the columns date, instrument and score."
 _MODEL_HELP = """Class of your own model, as it was given to barstore train. It is required if the
 run was trained with one. Default: the run's built-in model."""
 
 
-@with_settings(
-    PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, ClusterSpec, stored_in="run"
-)
+@with_settings(*_GROUPS, stored_in="run")
 def predict(
     run: RunPath,
     sources: Annotated[list[str], Argument(metavar="STORE|SOURCE", help=_SOURCES_HELP)],

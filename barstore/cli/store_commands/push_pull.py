@@ -24,7 +24,7 @@ def push(
 ) -> None:
     """Upload a store or a run to S3 object storage.
 
-    Only the blocks that the destination does not have yet are sent; --overwrite sends all.
+    Only the blocks that the destination does not have yet are sent; --overwrite sends all of them.
 
     \b
     Example:
