@@ -60,7 +60,7 @@ def refused(cli, tmp_path, monkeypatch):
         ("--valid-from 2024-03-05 --test-from 2024-03-05", "must be before --test-from"),
         ("--start 2024-03-05 --valid-from 2024-03-05", "is not after --start"),
         ("--embargo 1", "needs a boundary"),
-        ("--lookback 2 --max-gap 1h", "above --max-gap"),
+        ("--lookback 2 --max-gap 1h", "a gap longer than --max-gap"),
         ("--memory lots", "a size such as 512MB"),
         ("--memory 10MB", "give at least --memory"),
         ("--missing zero", "one of ffill, drop, mean, error"),
