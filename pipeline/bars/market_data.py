@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.bars.spill.sorter import BarSorter
 from barstore.pipeline.bars.spill.writer import Spilled, SpillWriter
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.settings.build_options import BuildSettings, WindowSpec
+from barstore.pipeline.settings.build_options import BuildSettings, MarketSpec, WindowSpec
 from barstore.pipeline.sources.parsing.night_dates import NightDates
 from barstore.pipeline.sources.parsing.utc_offsets import Offsets
 from barstore.pipeline.sources.scan.batches import RowFilter, ScanCounts
@@ -53,16 +53,15 @@ class MarketData:
         """The settings of windows and labels."""
         return self.settings.window
 
-    def with_settings(self, **groups: Any) -> Self:
-        """Return the market with these groups of settings replaced."""
-        return replace(self, settings=replace(self.settings, **groups))
+    def with_spec(self, spec: MarketSpec) -> Self:
+        """Return the market with these settings of market time."""
+        return replace(self, settings=replace(self.settings, market=spec))
 
     def with_features(self, features: tuple[str, ...]) -> Self:
         """Return the market with only these of its features."""
         log1p = tuple(name for name in self.window.log1p or () if name in features)
-        return self.with_settings(
-            window=replace(self.window, features=features or None, log1p=log1p)
-        )
+        window = replace(self.window, features=features or None, log1p=log1p)
+        return replace(self, settings=replace(self.settings, window=window))
 
     def splitter(self) -> Splitter:
         """Return what assigns windows to the train, valid and test splits."""

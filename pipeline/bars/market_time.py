@@ -52,7 +52,7 @@ def with_true_nights(workspace: Workspace, market: MarketData, *, hashed: bool) 
         return replace(bars, times=true_times(bars.times, rule.start, dates)), {}
 
     moved = rewrite_bars(workspace, market, change, replace(rule, known=dates), hashed=hashed)
-    return moved.with_settings(market=replace(market.settings.market, night_dates="trading"))
+    return moved.with_spec(replace(market.settings.market, night_dates="trading"))
 
 
 class MarketTimePlan:
@@ -122,7 +122,7 @@ class MarketTimePlan:
     def apply(self, workspace: Workspace, market: MarketData) -> MarketData:
         """Convert `market`, which holds all or some of the bars that this plan was made for."""
         market = rewrite_bars(workspace, market, self._convert, self.rule, self._end_times)
-        return replace(market.with_settings(market=self.spec), interval=self.interval)
+        return replace(market.with_spec(self.spec), interval=self.interval)
 
     def selected_counts(self) -> Ints:
         """Return how many bars of each instrument are not after --end."""
