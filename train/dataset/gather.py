@@ -37,7 +37,7 @@ class WindowGatherer:
         self, rows: torch.Tensor, lookback: int, columns: Columns, rescalers: Sequence[Rescaler]
     ) -> None:
         count, width = rows.shape
-        self.device = rows.device
+        self.device, self._window_bytes = rows.device, 4 * lookback * width
         self._rows = rows  # this reference keeps a cached copy alive
         self._rescalers = [
             replace(each, coefficients=torch.as_tensor(each.coefficients, device=rows.device))
@@ -61,7 +61,8 @@ class WindowGatherer:
         if self._rescalers and mask is not None:  # padding must stay 0
             x.mul_(mask.to(x.device, non_blocking=True)[..., None])
         if self._columns is not None:
-            x = self._select(x.flatten(0, 1), 1, self._columns, buffers).unflatten(0, x.shape[:2])
+            chosen = self._select(x.flatten(0, 1), 1, self._columns, buffers)
+            x = chosen.view(*x.shape[:2], len(self._columns))
         return Batch(x, labels, mask, fields or None)
 
     def _should_stream(self, count: int) -> bool:
@@ -71,7 +72,7 @@ class WindowGatherer:
         several cores to copy with.
         """
         is_final = not self._rescalers and self._columns is None and self._rows.is_cpu
-        is_large = 4 * count * self._by_start.shape[1:].numel() >= _STREAM_BYTES
+        is_large = count * self._window_bytes >= _STREAM_BYTES
         return is_large and is_final and _stream is not None and torch.get_num_threads() == 1
 
     def _select(
@@ -115,9 +116,10 @@ def cached_rows(
         copy = torch.from_numpy(aligned_array(shape[0] * shape[1]).reshape(shape))
     else:
         copy = torch.empty(shape, dtype=torch.float32, device=device)
-    step = max(_COPY_BYTES // store.rows[0].nbytes, 1)
-    for target, part in zip(copy.split(step), mapped_rows(store).split(step), strict=True):
-        target.copy_(part if columns is None else part[:, list(columns)])
+    rows, step = mapped_rows(store), max(_COPY_BYTES // store.rows[0].nbytes, 1)
+    for first in range(0, len(rows), step):
+        part = rows[first : first + step]
+        copy[first : first + step] = part if columns is None else part[:, list(columns)]
     _caches[key] = copy
     return copy
 

@@ -21,8 +21,7 @@ def recency_weights(dataset: DatasetOrSubset, half_life: float) -> NDArray[np.fl
     calendar_days = np.arange(dates[0], dates[-1] + 2, dtype=dates.dtype)
     trading_day = np.cumsum(np.diff(dates.searchsorted(calendar_days)) > 0, dtype=np.int32)
     days = np.concatenate([trading_day[part - dates[0]] for part in dataset.values_in_parts(dates)])
-    by_day: NDArray[np.float64] = np.exp2(np.arange(-days.max(), 1) / half_life)
-    return by_day[days]
+    return np.asarray(np.exp2(np.arange(-days.max(), 1) / half_life)[days])
 
 
 def balanced_weights(
@@ -37,9 +36,9 @@ def balanced_weights(
     dataset = as_window_dataset(dataset)
     parts = dataset.values_in_parts(dataset.label_column)
     classes = np.concatenate([np.where(np.isnan(y), 0, 1 + bounds.searchsorted(y)) for y in parts])
-    by_class: NDArray[np.float64] = 1 / np.maximum(np.bincount(classes), 1)
+    by_class = 1 / np.maximum(np.bincount(classes), 1)
     by_class[0] = 0
-    return by_class[classes]
+    return np.asarray(by_class[classes])
 
 
 def _parse_edges(value: ArrayLike) -> NDArray[np.float64]:
