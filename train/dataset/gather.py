@@ -71,9 +71,10 @@ class WindowGatherer:
         That is 30% quicker for a large batch, unless the batch is read again at once or torch has
         several cores to copy with.
         """
+        if count * self._window_bytes < _STREAM_BYTES or _stream is None:
+            return False
         is_final = not self._rescalers and self._columns is None and self._rows.is_cpu
-        is_large = count * self._window_bytes >= _STREAM_BYTES
-        return is_large and is_final and _stream is not None and torch.get_num_threads() == 1
+        return is_final and torch.get_num_threads() == 1
 
     def _select(
         self, source: torch.Tensor, axis: int, indices: torch.Tensor, buffers: Buffers

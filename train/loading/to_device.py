@@ -11,12 +11,12 @@ class Transfer:
     """Moves batches to a device other than a CUDA GPU, with ordinary blocking copies."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._is_cpu = device, device.type == "cpu"
 
     def send(self, gather: Callable[[], Batch]) -> Batch:
         """Call `gather` and return its batch on the device. This runs on a prefetch thread."""
         batch = gather()
-        return batch if self.device.type == "cpu" else batch.to(self.device)
+        return batch if self._is_cpu else batch.to(self.device)
 
     def receive(self, batch: Batch) -> None:
         """Make a batch from `send` safe to use. This runs on the thread of the training loop."""

@@ -50,6 +50,14 @@ def test_filters_choose_the_same_windows_as_a_query(keyed_store, options, query,
     assert_is_from(keyed_store, dataset[:])
 
 
+def test_a_label_that_ends_exactly_at_the_limit_is_left_out(build):
+    store = build(minutes(A=[1, 2, 3, 4]), lookback=1, every=1)
+    second_exit = int(store.entries.exit_time.view(np.int64)[1])
+    for limit, expected in ((second_exit, [0]), (second_exit + 1, [0, 1])):
+        chosen = selection.Filter(labelled=True, exit_before=limit).select(store)
+        assert chosen.numbers().tolist() == expected
+
+
 @pytest.mark.parametrize("cache", ["none", "ram"])
 def test_fewer_features_and_bars_are_cut_from_the_whole_window(keyed_store, cache):
     dataset = WindowDataset(keyed_store, features=["b", "close"], lookback=4)

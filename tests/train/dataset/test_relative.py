@@ -29,6 +29,12 @@ def test_prices_are_relative_to_the_decision_close(build, device, cache):
     assert_allclose(next(iter(torch.utils.data.DataLoader(dataset, 8)))[0], x.cpu(), atol=1e-6)
 
 
+def test_prices_are_zero_where_the_close_is_not_positive(build):
+    store = build(days(A=[10, -5, 20]), lookback=2)
+    x, _ = barstore.WindowDataset(store, relative=True, labelled=False)[:]
+    assert_allclose(x[..., 0], [[0, 0], [-5 / 20 - 1, 0]], atol=1e-5)
+
+
 def test_only_the_named_features_change(build):
     store = build(BARS, lookback=2)
     x, _ = barstore.WindowDataset(store, relative=["close"])[0]

@@ -70,6 +70,12 @@ def test_it_is_a_function_of_seed_epoch_step_and_rank(ones):
         assert not torch.equal(changed(0, 0, 0, 0), changed(*other))
 
 
+def test_a_loader_augments_with_its_samplers_rank(dataset):
+    augment, sampler = Augment(jitter=1), barstore.OrderedSampler(dataset, 2, rank=1, world_size=2)
+    batch = next(iter(barstore.loader(dataset, sampler=sampler, augment=augment, device="cpu")))
+    assert torch.equal(batch["x"], augment(dataset[[1, 3]], 0, 0, rank=1)["x"])
+
+
 def test_persistent_workers_a_resumed_loader_and_a_whole_one_agree(dataset):
     augment, before = Augment(**EVERYTHING), contents(dataset.store)
     sampler = barstore.ShuffledSampler(dataset, 64)

@@ -1,13 +1,14 @@
 """Every test that takes `device` runs on CUDA too, where there is a GPU."""
 
 import contextlib
-import gc
 import os
 import pickle
 import shutil
 import subprocess
 import sys
 import threading
+import time
+import weakref
 from functools import partial
 from itertools import count, islice
 
@@ -166,12 +167,13 @@ def test_loading_leaves_the_global_generator_alone(dataset):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_cache_is_freed_with_its_loader(dataset, device):
-    gc.collect()
+def test_a_cache_is_freed_with_its_loader(keyed_store, device):
+    dataset = barstore.WindowDataset(keyed_store, features="a,close,b")  # no other test's cache
     list(loader := barstore.loader(dataset, 50, device=device, cache="device"))
-    assert len(gather._caches) == 1
+    cache = weakref.ref(loader.gatherer._rows)
+    assert any(cache() is rows for rows in gather._caches.values())
     del loader
-    assert not gather._caches
+    assert cache() is None
 
 
 def test_loaders_of_one_store_share_one_cache(keyed_store, device):
@@ -260,6 +262,15 @@ def test_a_store_that_is_copied_over_is_never_read_as_a_mix(private_store, build
     for read in (partial(list, started), partial(list, DataLoader(dataset)), lambda: dataset[0]):
         with pytest.raises(BarstoreError, match="while in use"):
             read()
+
+
+def test_a_store_that_is_copied_over_is_noticed_before_the_epoch_ends(private_store, build):
+    other = build(days(A=range(200, 1, -1)), lookback=2)
+    next(batches := iter(barstore.loader(barstore.WindowDataset(private_store), 1, threads=0)))
+    shutil.copyfile(other.path / "windows.f32", private_store.path / "windows.f32")
+    time.sleep(0.11)
+    with pytest.raises(BarstoreError, match="while in use"):
+        next(batches)
 
 
 def test_a_store_that_is_touched_or_deleted_can_still_be_loaded(private_store):

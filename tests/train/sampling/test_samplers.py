@@ -22,7 +22,7 @@ from barstore import (
 from barstore.store import page_cache
 from barstore.train.dataset import window_dataset as dataset_module
 from barstore.train.sampling import permutations, weights
-from markets import flat, numbers
+from markets import days, flat, numbers
 
 SIZED = {
     "ordered": OrderedSampler,
@@ -148,6 +148,32 @@ def test_a_state_of_other_settings_is_refused_with_both_sides(dataset):
             other.load_state_dict(state)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changed"),
+    [
+        ("weighted", {"draws": 99}),
+        ("weighted", {"weights": [2, 1]}),
+        ("blocks", {"block": 400}),
+        ("blocks", {"buffer": 4000}),
+        ("days", {"shuffle": False}),
+        ("days", {"by_time": True}),
+    ],
+)
+def test_a_state_holds_each_samplers_own_arguments(dataset, kind, changed):
+    make = partial(WeightedSampler, weights=[1, 2]) if kind == "weighted" else SAMPLERS[kind]
+    pair = Subset(dataset, [0, 1])
+    with pytest.raises(BarstoreError, match=f"saved with {next(iter(changed))}"):
+        make(pair, **changed).load_state_dict(make(pair).state_dict())
+
+
+def test_one_ranks_state_resumes_every_rank(dataset):
+    first, second = (ShuffledSampler(dataset, 16, rank=rank, world_size=2) for rank in (0, 1))
+    expected = list(second)
+    list(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert list(second) == expected[3:]
+
+
 @pytest.mark.parametrize("count", [2, 3, 16, 17, 1000, 99_991])
 def test_the_computed_shuffle_is_a_permutation_whose_parts_agree(count, monkeypatch):
     monkeypatch.setattr(permutations, "MAX_LISTED_ITEMS", 0)
@@ -194,8 +220,8 @@ def test_weights_work_beyond_two_to_the_24_windows():
 
 def test_recency_halves_by_trading_days(dataset):
     dates = dataset.store.index["date"]
-    days = dates.rank(method="dense").to_numpy()[dataset.indices]
-    assert_allclose(barstore.recency_weights(dataset, 5), 0.5 ** ((days.max() - days) / 5))
+    day = dates.rank(method="dense").to_numpy()[dataset.indices]
+    assert_allclose(barstore.recency_weights(dataset, 5), 0.5 ** ((day.max() - day) / 5))
 
 
 def test_balance_gives_each_class_the_same_weight(keyed_store):
@@ -204,6 +230,11 @@ def test_balance_gives_each_class_the_same_weight(keyed_store):
     given = barstore.balanced_weights(dataset, [-0.5, 3])
     classes = [labels <= -0.5, (labels > -0.5) & (labels <= 3), labels > 3, np.isnan(labels)]
     assert_allclose([given[members].sum() for members in classes], [1, 1, 1, 0])
+
+
+def test_balance_counts_a_flat_label_as_down(build):
+    dataset = barstore.WindowDataset(build(days(A=[2, 1, 1, 2]), lookback=1))
+    assert barstore.balanced_weights(dataset).tolist() == [0.5, 0.5, 1]
 
 
 def test_blocks_are_read_a_buffer_at_a_time_and_hinted_first(dataset, monkeypatch):
