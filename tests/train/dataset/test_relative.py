@@ -30,8 +30,8 @@ def test_prices_are_relative_to_the_decision_close(build, device, cache):
 
 
 def test_prices_are_zero_where_the_close_is_not_positive(build):
-    store = build(days(A=[10, -5, 20]), lookback=2)
-    x, _ = barstore.WindowDataset(store, relative=True, labelled=False)[:]
+    store = build(days(A=[10, -5, 20, 30]), lookback=2)
+    x, _ = barstore.WindowDataset(store, relative=True, labelled=False)[:2]
     assert_allclose(x[..., 0], [[0, 0], [-5 / 20 - 1, 0]], atol=1e-5)
 
 
