@@ -57,19 +57,21 @@ class Opener:
     """Opens files as tables, and shares detection work between files that look alike.
 
     Without `trust_suffix`, a name that ends in `.parquet` or `.lc1` does not decide the format.
+    `content_class` supplies the bytes of text files that are not inside a zip file.
     """
 
-    def __init__(self, spec: FormatSpec, *, trust_suffix: bool = True) -> None:
+    def __init__(
+        self, spec: FormatSpec, *, trust_suffix: bool = True, content_class: type[Content] = Content
+    ) -> None:
         self._spec, self._sniffer, self._archives = spec, Sniffer(spec), Archives()
-        self._trust_suffix = trust_suffix
+        self._trust_suffix, self._content_class = trust_suffix, content_class
         self._schemas: dict[bytes, pa.Schema] = {}
         self._fetched: dict[File, Table] = {}
         self.databases: list[Path] = []
 
     def fetch_footers(self, files: list[File]) -> None:
         """Open the Parquet objects on S3 in parallel, because each takes a round trip or two."""
-        objects = [file for file in files if file.url and file.size]
-        wanted = [file for file in objects if suffix_of(file.path.name) in PARQUET]
+        wanted = [f for f in files if f.url and f.size and suffix_of(f.path.name) in PARQUET]
         pool = ThreadPoolExecutor(s3.REQUESTS_AT_ONCE)
         try:
             self._fetched = dict(zip(wanted, pool.map(ParquetTable, wanted), strict=True))
@@ -112,7 +114,7 @@ class Opener:
             raise NotBarsError(f"{path} is a spreadsheet's workbook; save its sheet as CSV")
         else:
             compressions = (name for start, name in COMPRESSIONS.items() if head.startswith(start))
-            yield self._open_text(file, Content(file, next(compressions, None)))
+            yield self._open_text(file, self._content_class(file, next(compressions, None)))
 
     def _open_text(self, file: File, content: Content) -> Table:
         return TextTable(file, content, self._sniffer, self._spec.encoding)

@@ -1,6 +1,9 @@
 """Open a table that does not hold bars, and find its columns by name."""
 
-from collections.abc import Sequence
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,6 +11,7 @@ import pyarrow as pa
 from barstore.errors import InputError
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.find_files import described
+from barstore.pipeline.sources.formats.text_decoding import MAX_EXPANSION, Content, TextDecoder
 from barstore.pipeline.sources.open_sources import Opener
 from barstore.pipeline.sources.parsing.column_names import spelling
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
@@ -16,12 +20,33 @@ from barstore.store.base.units import Ints
 from barstore.store.time.clock import Clock
 
 
-def open_file(path: Path, separator: str | None = None) -> Table:
+class JoinedLines(Content):
+    """A text file in which each line break inside a quoted cell is replaced by a space.
+
+    The CSV reader needs each row on one line, but a spreadsheet may save a note of several.
+    This holds the entire file in memory.
+    """
+
+    @contextmanager
+    def opened(self) -> Iterator[io.BytesIO]:
+        """Open the changed text, as UTF-8."""
+        with super().opened() as stream:
+            decoder, _ = TextDecoder.from_head(stream.read(1 << 15), None, self.name)
+        with super().opened() as stream:
+            blocks = decoder.blocks(stream, None, MAX_EXPANSION * self.file.size)
+            data = b"".join(block for block, _ in blocks)
+        quoted_cell = rb'(?<![^,;\t|\n])"(?:[^"]|"")*+"'
+        yield io.BytesIO(re.sub(quoted_cell, lambda cell: re.sub(rb"\r?\n", b" ", cell[0]), data))
+
+
+def open_file(path: Path, separator: str | None = None, content: type[Content] = Content) -> Table:
     """Return the only table in a file. The content decides the format, whatever the file's name.
 
     The options that describe the bars' files, such as `--encoding`, do not apply to it.
     """
-    opener = Opener(FormatSpec(separator=separator, decimal="."), trust_suffix=False)
+    opener = Opener(
+        FormatSpec(separator=separator, decimal="."), trust_suffix=False, content_class=content
+    )
     table, *others = opener.tables(described(path))
     if others:
         raise InputError(f"{path} must hold one table, but has {len(others) + 1}; unpack it first")

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 from barstore.errors import InputError
 from barstore.formatting import listed
 from barstore.pipeline.sources.formats.dataframes import table_of
+from barstore.pipeline.sources.formats.text_decoding import Content
 from barstore.pipeline.sources.parsing.column_names import INSTRUMENT_NAMES, TIME_NAMES
 from barstore.pipeline.sources.parsing.detect_time_format import describe, time_formats
 from barstore.pipeline.sources.parsing.numbers import NumberFormat, decimal_mark
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat, check_filled
-from barstore.pipeline.sources.side_tables.side_table import find_columns, local_times, open_file
+from barstore.pipeline.sources.side_tables import side_table
 from barstore.pipeline.sources.table import (
     Block,
     CellError,
@@ -49,13 +50,8 @@ def read_value_table(
     of day is ignored. `time_format` applies only to dates that do not start with the year.
     The result's `notes` say which lines were skipped and what was assumed.
     """
-    table = _open(source, value_names[0])
-    time, instrument, value = positions = (
-        _choose_column(table, TIME_NAMES, 4),
-        _choose_column(table, INSTRUMENT_NAMES, 4),
-        _choose_column(table, value_names, len(value_names)),
-    )
-    block = _read_all(table, request := Request(positions, batch_rows=1 << 30))
+    table, request, block = _load(source, value_names)
+    time, instrument, value = request.positions
     notes = [note for note in table.assumptions if "separated" not in note]
     notes += request.skipped.sentences("line")
     try:
@@ -78,24 +74,29 @@ def read_value_table(
     )
 
 
-def _open(source: object, value_name: str) -> Table:
-    """Return the table of a frame or a file.
+def _load(source: object, value_names: tuple[str, ...]) -> tuple[Table, Request, Block]:
+    """Read the three columns of a frame or a file.
 
-    An ignored column that holds lists, such as `1,2,3`, can mislead the detection of the
-    separator. So each usual separator is tried before the file is given up.
+    Ignored columns must not stop a CSV file from being read. One that holds lists such as `1,2,3`
+    can mislead the detection of the separator, and one that holds notes may have line breaks. So
+    after a failure, each usual separator is tried, and then joined lines. If all fail, the first
+    error is raised.
     """
     if table := table_of(source, "the DataFrame"):
-        return table
-    problems = []
-    for separator in (None, *",;\t|"):
+        return _read_all(table, value_names)
+    errors, table = [], None
+    for content, separator in product((Content, side_table.JoinedLines), (None, *",;\t|")):
         try:
-            return open_file(Path(str(source)), separator)
+            table = side_table.open_file(Path(str(source)), separator, content)
+            if content is not Content:
+                table.assumptions += ("line breaks inside quoted cells are read as spaces",)
+            return _read_all(table, value_names)
         except InputError as error:
-            problems.append(re.sub(f"^{re.escape(str(source))} ", "it ", without_advice(error)))
-    raise InputError(
-        f"cannot read {source} ({problems[0]}); it must be a Parquet or CSV file of date, "
-        f"instrument and {value_name}"
-    )
+            problem = re.sub(f"^{re.escape(str(source))} ", "it ", without_advice(error))
+            advice = f"it must be a Parquet or CSV file of date, instrument and {value_names[0]}"
+            unreadable = InputError(f"cannot read {source} ({problem}); {advice}")
+            errors.append(error if table else unreadable)
+    raise errors[0]
 
 
 def _choose_column(table: Table, names: tuple[str, ...], plain_count: int) -> int:
@@ -106,7 +107,7 @@ def _choose_column(table: Table, names: tuple[str, ...], plain_count: int) -> in
     """
     exact = [name.strip().lower() for name in table.schema.names]
     found = [exact.index(name) for name in names[:plain_count] if name in exact]
-    found = found or find_columns(table, names)
+    found = found or side_table.find_columns(table, names)
     if not found or exact.count(exact[found[0]]) > 1:
         raise InputError(
             f"{table.name} needs one column named {names[0]!r} (it has "
@@ -115,15 +116,19 @@ def _choose_column(table: Table, names: tuple[str, ...], plain_count: int) -> in
     return found[0]
 
 
-def _read_all(table: Table, request: Request) -> Block:
-    """Return all rows as one block, so that a column is read the same way throughout."""
+def _read_all(table: Table, value_names: tuple[str, ...]) -> tuple[Table, Request, Block]:
+    """Read time, instrument and value as one block, so that each is parsed one way throughout."""
+    keys = [_choose_column(table, names, 4) for names in (TIME_NAMES, INSTRUMENT_NAMES)]
+    value = _choose_column(table, value_names, len(value_names))
+    request = Request((*keys, value), batch_rows=1 << 30)
     if not (blocks := list(table.blocks(request)) if table.rows else []):
         raise InputError(f"{table.name} has no rows; check what wrote it")
     starts = [0, *accumulate(len(block.columns[0]) for block in blocks)]
+    places = [block.place for block in blocks]
 
     def place(row: int) -> str:
         number = bisect_right(starts, row) - 1
-        return blocks[number].place(row - starts[number])
+        return places[number](row - starts[number])
 
     columns = []
     for parts in zip(*(block.columns for block in blocks), strict=True):
@@ -133,27 +138,25 @@ def _read_all(table: Table, request: Request) -> Block:
         if not table.typed:  # `predict` writes an apostrophe before what looks like a formula
             column = pc.replace_substring_regex(column, f"^'({FORMULA})", r"\1")
         columns.append(column.combine_chunks())
-    for block in blocks:
-        block.columns.clear()  # only their row numbers are still needed
-    return Block(columns, place)
+    return table, request, Block(columns, place)
 
 
 def _read_times(
     table: Table, position: int, column: pa.Array, wanted: str | None, notes: list[str]
 ) -> Ints:
     """Return local times. Epoch numbers and text in UTC raise: their local day is unknown."""
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        return local_times(column, TimeFormat("native", getattr(column.type, "tz", None)))
+    if pa.types.is_timestamp(kind := column.type) or pa.types.is_date(kind):
+        return side_table.local_times(column, TimeFormat("native", getattr(kind, "tz", None)))
     if _YEAR_FIRST.fullmatch(str(column[0]).strip()):
         text = pc.utf8_trim_whitespace(as_text(column))
         text = pc.replace_substring_regex(text, f"^({_DATE_AND_HOUR})$", r"\1:00")
-        return local_times(text, TimeFormat("text", None, "ymd"))
+        return side_table.local_times(text, TimeFormat("text", None, "ymd"))
     [time_format] = time_formats([(table, (position,))], wanted)
     if time_format.zone in ("UTC", "+00:00"):
         raise CellError(0, f"holds {str(column[0])!r}, which is in UTC; {_TIME_ADVICE}")
     notes += filter(None, [describe(time_format)])
     notes += ["times are read as local, without their offsets"] * bool(time_format.zone)
-    return local_times(column, time_format)
+    return side_table.local_times(column, time_format)
 
 
 def _read_instruments(column: pa.Array) -> pa.Array:

@@ -12,11 +12,7 @@ import pyarrow.parquet as pq
 from barstore.errors import InputError
 from barstore.formatting import first_line
 from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.pipeline.sources.parsing.column_names import (
-    INSTRUMENT_NAMES,
-    PLAIN_TIME_NAMES,
-    SPELLINGS,
-)
+from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.detect_time_format import choose_clock, time_formats
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
@@ -39,7 +35,7 @@ from barstore.store.time.clock import AS_WRITTEN, Clock
 
 _VALUES_PER_ROW_GROUP = 1 << 19
 _SELECTS_ALL_COLUMNS = re.compile(r"(?i)(select|,|\.)\s*\*|columns\s*\(|^\s*(from|table)\b")
-_DEFINES_INSTRUMENT = re.compile(rf"(?i)\bas \"?({'|'.join(INSTRUMENT_NAMES)})\b")
+_DEFINES_INSTRUMENT = re.compile(rf"(?i)\bas \"?({'|'.join(column_names.INSTRUMENT_NAMES)})\b")
 
 BlockObserver = Callable[[pa.Array | None, Ints], None]
 """Is called with each block's instruments, if they are known, and its local times."""
@@ -81,11 +77,11 @@ class BarsView:
         """Write the view's rows as Parquet. If `has_times`, the time is the first column."""
         first, fields = self._headers[0], []
         if self.has_times:
-            name = self._name_used(first.names[first.time[-1]], "time", *PLAIN_TIME_NAMES)
-            fields.append((name, pa.timestamp("us", self.zone)))
+            names = (first.names[first.time[-1]], "time", *column_names.PLAIN_TIME_NAMES)
+            fields.append((self._name_used(*names), pa.timestamp("us", self.zone)))
         if self._instruments:
             name = "" if first.instrument is None else first.names[first.instrument]
-            fields.append((self._name_used(name, *INSTRUMENT_NAMES[:4]), pa.string()))
+            fields.append((self._name_used(name, *column_names.INSTRUMENT_NAMES[:4]), pa.string()))
         for name, kind in self._types.items():
             fields.append((self._name_used(first.names[self._positions[first][name]], name), kind))
         schema, skipped, pending, count = pa.schema(fields), Remarks(), [], 0
@@ -138,7 +134,8 @@ class BarsView:
     def _view_type(self, name: str, kind: pa.DataType) -> pa.DataType:
         """Return the type in the view for one table's column. Prices as text become floats."""
         is_adjusted = self._factor and (name == self._factor or is_price(name))
-        if is_adjusted or pa.types.is_null(kind) or (name in SPELLINGS and is_text(kind)):
+        is_text_price = name in column_names.SPELLINGS and is_text(kind)
+        if is_adjusted or pa.types.is_null(kind) or is_text_price:
             return pa.float64()
         return pa.string() if is_text(kind) else kind
 

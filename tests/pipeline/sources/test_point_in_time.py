@@ -1,3 +1,5 @@
+"""`--universe` and `--adjust`: who was a member, and what a price was worth, on each day."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +18,7 @@ BARS = days(**{"001": [1, 2, 3, 4, 5], "B": [11, 12, 13, 14, 15], "C": [7] * 5})
         "date,code\n2024-03-05,001\n2024-03-06,001\n2024-03-08,001\n2024-03-07,B\n2024-03-08,B\n",
         "Instrument;Start;End\n001;20240305;20240306\nB;20240307;\n001;20240308;99991231\nZ;20240305;\n",
         "001\t2024-03-05\t2024-03-05\n001\t2024-03-05\t2024-03-06\n001\t2024-03-08\t2030-01-01\nB\t2024-03-07\t2030-01-01\n",
+        "2024-03-05,001\n2024-03-06,001\n2024-03-08,001\n2024-03-07,B\n2024-03-08,B\n",
         pd.DataFrame(
             {
                 "symbol": ["001", "001", "B"],
@@ -47,14 +50,27 @@ def test_members_decide_and_their_windows_look_further_back(build, saved, tmp_pa
     ("content", "message"),
     [
         ("code,weight\n001,0.5\n", "name them date and instrument"),
+        ("date,code,active\n2024-03-05,B,0\n", "column 'active', but every row counts"),
+        ("date,code\n", "one table with rows"),
+        ("date,code\n2024-03-05,B\n2024-03-05,\n", "line 3: column 'code' is empty"),
+        ("code,start,end\nB,2024-03-07,later\n", "line 2: column 'end' .* not a date"),
         ("code,start,end\nB,2024-03-07,2024-03-01\n", "line 2: column 'end' .* before the start"),
         ("code,start,end\nB,2024-03-07,\nC,soon,\n", "line 3: column 'start' holds 'soon'"),
         ("date,code\n2024-03-05,1\n", "it has '1'.*with '001'"),
     ],
 )
-def test_a_universe_that_cannot_be_meant_is_refused(build, saved, content, message):
+def test_a_universe_with_a_mistake_is_explained(build, saved, content, message):
     with pytest.raises(BarstoreError, match=message):
         build(BARS, lookback=1, universe=saved(content, "u.csv"))
+
+
+def test_labels_and_the_universe_accept_the_same_vendor_headers(build, saved):
+    content = "Export\ntrade_date;ts_code;label\n20240304;001;0,5\n20240305;B;-2,25\nTotal;;\n"
+    path = saved(content, "both.csv")
+    with pytest.warns(BarstoreWarning, match="no member"):
+        store = build(BARS, lookback=1, universe=path, labels=path)
+    assert store.index["label"].tolist() == [0.5, -2.25]
+    assert "below the table" in " ".join(store.manifest.report["notes"])
 
 
 def test_predict_keeps_to_the_universe_unless_told(build, train, saved, tmp_path):
@@ -65,31 +81,31 @@ def test_predict_keeps_to_the_universe_unless_told(build, train, saved, tmp_path
 
 
 def split_bars():
-    """Worth the same throughout, and traded at half the price from the third day."""
+    """Return bars without a stock split, and the same bars with a 2-for-1 split on day three."""
     bars = trading(pd.bdate_range("2024-03-04", periods=5).date, "09:31-09:34")
-    whole = bars.assign(
+    unsplit = bars.assign(
         open=bars["close"] - 1, volume=10.0, amount=bars["close"] * 10, rsi=50 + bars.index
     )
     factor = np.where(bars["date"] < "2024-03-06", 1.0, 2.0)
-    return whole, whole.assign(
-        close=whole["close"] / factor, open=whole["open"] / factor, factor=factor
+    return unsplit, unsplit.assign(
+        close=unsplit["close"] / factor, open=unsplit["open"] / factor, factor=factor
     )
 
 
 @pytest.mark.parametrize("label", ["close", "next-open"])
 def test_a_split_is_no_return(build, label, recwarn):
-    whole, traded = split_bars()
+    unsplit, traded = split_bars()
     store = build(traded, lookback=6, adjust="factor", label=label)
-    assert contents(store) == contents(build(whole, lookback=6, label=label))
-    assert not [own for own in recwarn if "split" in str(own.message)]
+    assert contents(store) == contents(build(unsplit, lookback=6, label=label))
+    assert not [warning for warning in recwarn if "split" in str(warning.message)]
 
 
 def test_a_vwap_label_is_adjusted_too(build):
-    whole, traded = split_bars()
+    unsplit, traded = split_bars()
     traded["volume"] *= traded["factor"]
     labels = [
-        build(own, lookback=1, label="vwap", adjust=f).index["label"]
-        for own, f in ((whole, None), (traded, "factor"))
+        build(bars, lookback=1, label="vwap", adjust=factor).index["label"]
+        for bars, factor in ((unsplit, None), (traded, "factor"))
     ]
     assert_allclose(*labels)
 
@@ -108,8 +124,10 @@ def test_a_bar_without_a_factor_is_refused(build):
 
 
 def test_only_prices_are_adjusted_and_a_query_sees_them_so(build):
-    whole, traded = (own.assign(close_ret=own.index, is_open=own.index % 2) for own in split_bars())
+    unsplit, traded = (
+        bars.assign(close_ret=bars.index, is_open=bars.index % 2) for bars in split_bars()
+    )
     sql = "SELECT *, close / lag(close) OVER (ORDER BY time) AS move FROM bars"
     assert contents(build(traded, lookback=1, adjust="factor", sql=sql)) == contents(
-        build(whole, lookback=1, sql=sql)
+        build(unsplit, lookback=1, sql=sql)
     )

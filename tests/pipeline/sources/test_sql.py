@@ -1,4 +1,7 @@
+"""`--sql`: what the view `bars` holds, and what a query may do."""
+
 import duckdb
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -13,20 +16,20 @@ BY_TIME = "OVER (PARTITION BY instrument ORDER BY {})"
 @pytest.mark.parametrize(("time", "amount"), [("date", "money"), ("time", "amount")])
 def test_a_derived_feature_equals_one_made_beforehand(build, saved, time, amount):
     sql = f"SELECT *, {amount} - lag(close) {BY_TIME.format(time)} AS x FROM bars"
-    made = BARS.assign(x=BARS["money"] - BARS.groupby("instrument")["close"].shift())
-    for name, own in BARS.groupby("instrument"):
+    precomputed = BARS.assign(x=BARS["money"] - BARS.groupby("instrument")["close"].shift())
+    for name, bars in BARS.groupby("instrument"):
         folder = saved(
-            own.drop(columns="instrument").to_csv(index=False, sep=";"), f"{name}.csv"
+            bars.drop(columns="instrument").to_csv(index=False, sep=";"), f"{name}.csv"
         ).parent
-    expected = contents(build(made, lookback=1))
+    expected = contents(build(precomputed, lookback=1))
     for source in (folder, iter([BARS[:2], BARS[2:]])):
         assert contents(build(source, as_is=True, sql=sql, lookback=1)) == expected
 
 
 def test_a_query_can_name_the_keys_itself(build):
-    odd = BARS.set_axis(["stamp", "who", "px", "money"], axis=1)
+    renamed = BARS.set_axis(["stamp", "who", "px", "money"], axis=1)
     sql = "SELECT stamp AS time, who AS instrument, px AS close, money FROM bars;"
-    assert contents(build(odd, sql=sql, lookback=1)) == contents(build(BARS, lookback=1))
+    assert contents(build(renamed, sql=sql, lookback=1)) == contents(build(BARS, lookback=1))
 
 
 def test_a_query_sees_local_days_and_nothing_after_the_end(build):
@@ -35,6 +38,18 @@ def test_a_query_sees_local_days_and_nothing_after_the_end(build):
     store = build(zoned, sql=sql, tz="Asia/Tokyo", end="2024-03-06", lookback=1, features="h,top")
     assert decided(store) == ["03-05 00:00"] * 2 + ["03-06 00:00"] * 2
     assert (raw(store, 0), raw(store, 1)) == ([[0]] * 4, [[2], [30]] * 2)
+
+
+def test_a_column_whose_type_differs_between_sources_is_read_as_numbers(build):
+    parts = [BARS[:3].assign(x=np.int32(2)), BARS[3:].assign(x="2.5")]
+    store = build(parts, as_is=True, sql="SELECT *, x * 2 AS y FROM bars", features="y", lookback=3)
+    assert raw(store) == [[4] * 3, [5] * 3]
+
+
+def test_a_missing_value_is_null_so_that_aggregates_skip_it(build):
+    bars = BARS.assign(money=[1, np.nan, 3, 1, 3, 2])
+    store = build(bars, sql="SELECT *, avg(money) OVER () AS y FROM bars", features="y", lookback=3)
+    assert raw(store) == [[2] * 3] * 2
 
 
 def test_a_query_joins_the_tables_of_a_database(build, tmp_path):
@@ -67,9 +82,9 @@ def test_a_bad_query_is_refused_and_leaves_nothing(tmp_path, monkeypatch, sql, m
 
 
 def test_a_replayed_query_sees_only_the_sources(build, train, tmp_path):
-    own = "SELECT *, close * 2 AS x FROM bars"
-    store = build(BARS, sql=own, lookback=1)
-    run = train(store, out := tmp_path / "run", model="linear") and out
+    doubled = "SELECT *, close * 2 AS x FROM bars"
+    store = build(BARS, sql=doubled, lookback=1)
+    train(store, run := tmp_path / "run", model="linear")
     pd.testing.assert_frame_equal(barstore.predict(run, BARS), barstore.predict(run, store))
 
     other = write(pd.DataFrame({"x": [1.0]}), tmp_path / "other.parquet")

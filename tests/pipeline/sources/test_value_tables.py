@@ -23,6 +23,9 @@ from barstore.train.artifacts.score_file import SCHEMA, write_scores
 
 HEADER = "date,instrument,score\n"
 PLAIN = HEADER + "2024-03-01,000001,1.5\n2024-03-04,NA,\n"
+WITH_LONG_NOTES = (
+    'date,instrument,score,note\n2024-03-01,000001,1.5,"a ""b"",\r\nc"\n2024-03-04,NA,,"d\ne"\n'
+)
 EXPECTED = {("2024-03-01", "000001"): 1.5, ("2024-03-04", "NA"): None}
 COLUMNS = {
     "date": ["2024-03-01", "2024-03-04"],
@@ -70,6 +73,8 @@ def test_csv_files_as_people_save_them_need_no_note(saved, content):
     [
         ("日期,股票代码,score\n2024年3月1日,000001,1.5\n2024年3月4日,NA,\n".encode("gbk"), "GBK"),
         (PLAIN.encode("utf-16"), "UTF-16"),
+        (WITH_LONG_NOTES, "line breaks"),
+        (gzip.compress(WITH_LONG_NOTES.encode("utf-16"), mtime=0), "line breaks"),
         ("Scores of model 7\nExported: 2024-04-01\n\n" + PLAIN, "above"),
         (PLAIN + "Total,,1.5\n", "below.*Total"),
         ("date;code;score\n2024-03-01;000001;1,5\n2024-03-04;NA;\n", "decimal comma"),
@@ -199,6 +204,7 @@ def test_equal_duplicates_count_once(saved):
         ("2024-03-01,A,1\n2024-03-01,B,1\n2024-03-01,A,2", "lines 2 and 4: A has two values"),
         ("2024-03-01,A,1\n2024-03-01,A,", "lines 2 and 3: A has two values"),
         ("2024-03-01,A,1\n2024-03-01,B,1\n2024-03-01,C", "line 4: it has 2 cells"),
+        ('2024-03-01,A,1\n2024-03-01,"B,1\n2024-03-01,C,1', "line 3: a quote is opened"),
         ("2024-03-01,A", "cannot read"),
         ("", "has no rows"),
     ],
