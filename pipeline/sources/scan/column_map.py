@@ -207,7 +207,7 @@ def _column_notes(
         notes.append(f"--rename names columns that no source has: {listed(unused)}")
     factors = [name for name in headers[0].positions if folded(name) in column_names.FACTOR_NAMES]
     if adjust:
-        notes.append(f"{adjust} multiplies {listed(filter(is_price, values))}")
+        notes.append(f"{adjust} multiplies {listed(name for name in values if is_price(name))}")
     elif factors:
         notes.append(f"prices are as written; if they are raw, --adjust {factors[0]} adjusts them")
     return notes
