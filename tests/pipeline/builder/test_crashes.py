@@ -95,7 +95,9 @@ class Scenario:
         bars = keyed().query("instrument < '000002' and date < '2024-04-01'")
         for is_late, part in bars.groupby(bars["date"] > "2024-03-25 11:00"):
             part.reset_index(drop=True).to_feather("late.feather" if is_late else "early.feather")
-        self.old_fingerprint = barstore.build("early.feather", "store", lookback=2).fingerprint
+        # A rebuild replaces larger files, so a size check cannot tell them from finished work.
+        settings = {"lookback": 9, "every": 1} if name == "rebuild" else {"lookback": 2}
+        self.old_fingerprint = barstore.build("early.feather", "store", **settings).fingerprint
         self.start = self.snapshot()
         self.new_fingerprint = self.call().fingerprint
         assert self.new_fingerprint != self.old_fingerprint
