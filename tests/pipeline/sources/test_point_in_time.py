@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
+from barstore.pipeline.sources.side_tables import universe as universe_module
 from markets import contents, days, decided, raw, trading, write
 
 BARS = days(**{"001": [1, 2, 3, 4, 5], "B": [11, 12, 13, 14, 15], "C": [7] * 5})
@@ -64,6 +65,17 @@ def test_a_universe_with_a_mistake_is_explained(build, saved, content, message):
         build(BARS, lookback=1, universe=saved(content, "u.csv"))
 
 
+def test_periods_may_nest_and_may_be_merged_while_reading(tmp_path, monkeypatch):
+    monkeypatch.setattr(universe_module, "_ROWS_BEFORE_MERGING", 1)
+    starts, ends = np.array([[1, 2, 9, 8, 8], [5, 3, 9, 8, 8]], "M8[D]").astype("M8[s]")
+    periods = pd.DataFrame({"code": "A", "start": starts, "end": ends})
+    periods.to_parquet(path := tmp_path / "u.parquet", row_group_size=2)
+    universe, all_days = universe_module.Universe.read(path, None), np.arange(11)
+    is_member = universe.holds(universe.ids(["A"] * 11), all_days)
+    assert all_days[is_member].tolist() == [1, 2, 3, 4, 5, 8, 9]
+    assert universe.empty_days(all_days).tolist() == [0, 6, 7, 10]
+
+
 def test_labels_and_the_universe_accept_the_same_vendor_headers(build, saved):
     content = "Export\ntrade_date;ts_code;label\n20240304;001;0,5\n20240305;B;-2,25\nTotal;;\n"
     path = saved(content, "both.csv")
@@ -115,12 +127,15 @@ def test_an_unadjusted_split_gets_a_warning(build):
         build(split_bars()[1], lookback=1)
 
 
-def test_a_bar_without_a_factor_is_refused(build):
+@pytest.mark.parametrize("factor", [np.nan, 0.0, np.inf])
+def test_a_traded_bar_needs_a_usable_factor_and_a_placeholder_does_not(build, factor):
     traded = split_bars()[1]
-    traded.loc[[2, 6], "factor"] = np.nan
-    traded.loc[2, "close"] = 0
-    with pytest.raises(BarstoreError, match="row 7: column 'factor' holds nan"):
-        build(traded, lookback=1, adjust="factor")
+    traded.loc[2, ["close", "factor"]] = 0, factor
+    settings = {"lookback": 4, "adjust": "factor", "features": "close"}
+    assert contents(build(traded, **settings)) == contents(build(traded.drop(2), **settings))
+    traded.loc[6, "factor"] = factor
+    with pytest.raises(BarstoreError, match=f"row 7: column 'factor' holds {factor}"):
+        build(traded, **settings)
 
 
 def test_only_prices_are_adjusted_and_a_query_sees_them_so(build):
