@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Time builds from each kind of file, those from CSV beside DuckDB's bare scan of the same files.
+"""Time a build from each file format, and compare CSV builds with DuckDB's scan of the same files.
 
     bench_inputs.py FOLDER [--days 20] [--rounds 3] [--only csv-day,feather]
 
-The benchmark market is written to FOLDER in each form on first use. Every build gets 512 MB and
+The benchmark market is written to FOLDER in each format on first use. Every build gets 512 MB and
 256 open files, and must give the fingerprint of the first. Exits with 1 if not. Needs Linux.
 """
 
@@ -36,13 +36,13 @@ def copy(query: str, name: str, options: str = "") -> Callable[[pa.Table, Path],
 
 
 def small_files(bars: pa.Table, out: Path) -> None:
-    """Two or more days of one instrument each, for 10,000 files or a few more."""
+    """Write about 10,000 CSV files, each with a few days of one instrument."""
     frame = bars.to_pandas()
     days = frame["date"].dt.normalize().factorize()[0]
     parts = days * -(-10_000 // frame["instrument"].nunique()) // (days.max() + 1)
-    for (name, _), own in frame.groupby(["instrument", parts]):
-        path = out / f"{name}-{own['date'].iloc[0]:%Y%m%d}.csv"
-        own.drop(columns="instrument").to_csv(path, index=False)
+    for (name, _), part in frame.groupby(["instrument", parts]):
+        path = out / f"{name}-{part['date'].iloc[0]:%Y%m%d}.csv"
+        part.drop(columns="instrument").to_csv(path, index=False)
 
 
 def feather(bars: pa.Table, out: Path) -> None:
@@ -57,7 +57,7 @@ def database(bars: pa.Table, out: Path) -> None:
 
 
 BY_DAY = "FORMAT csv, PARTITION_BY day"
-FORMS = {
+FORMATS = {
     "parquet": copy(f"SELECT *, {DAY} FROM bars", "days", "FORMAT parquet, PARTITION_BY day"),
     "csv-day": copy(f"SELECT *, {DAY} FROM bars", "days", BY_DAY),
     "csv-one": copy("FROM bars", "bars.csv", "FORMAT csv"),
@@ -69,8 +69,8 @@ FORMS = {
 }
 
 
-def race(source: Path, rounds: int) -> tuple[float, float, float | None, str]:
-    """Median seconds, peak megabytes, the bare scan's seconds, and the fingerprint."""
+def time_builds(source: Path, rounds: int) -> tuple[float, float, float | None, str]:
+    """Return the median seconds, peak megabytes, seconds of the bare scan, and fingerprint."""
     out = source.with_name("store")
     build = [sys.executable, "-m", "barstore", "build", str(source), "--out", str(out)]
     ours, bare = [], []
@@ -91,21 +91,21 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--days", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default=",".join(FORMS))
+    parser.add_argument("--only", default=",".join(FORMATS))
     args = parser.parse_args()
     chosen = args.only.split(",")
-    if lacking := [name for name in chosen if not (args.folder / name).exists()]:
+    if missing := [name for name in chosen if not (args.folder / name).exists()]:
         bars = pa.concat_tables(make_market.market(1200, args.days, 0, by_time=False))
-        for name in lacking:
+        for name in missing:
             (args.folder / name).mkdir(parents=True)
-            FORMS[name](bars, args.folder / name)
+            FORMATS[name](bars, args.folder / name)
         del bars
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    fingerprints, within = set(), True
+    fingerprints, within_budget = set(), True
     for name in chosen:
-        seconds, peak, scan, fingerprint = race(args.folder / name, args.rounds)
+        seconds, peak, scan, fingerprint = time_builds(args.folder / name, args.rounds)
         fingerprints.add(fingerprint)
-        within &= peak <= 512
-        beside = f"{seconds / scan:6.2f}x the bare scan's {scan:.1f} s" if scan else ""
-        print(f"{name:12}{seconds:6.1f} s{peak:5.0f} MB  {fingerprint[:8]}{beside}", flush=True)
-    sys.exit(not within or len(fingerprints) > 1)
+        within_budget &= peak <= 512
+        comparison = f"{seconds / scan:6.2f}x the bare scan's {scan:.1f} s" if scan else ""
+        print(f"{name:12}{seconds:6.1f} s{peak:5.0f} MB  {fingerprint[:8]}{comparison}", flush=True)
+    sys.exit(not within_budget or len(fingerprints) > 1)

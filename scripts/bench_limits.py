@@ -4,7 +4,7 @@
     bench_limits.py FOLDER [--only day,days-x10]
 
 Markets are generated in FOLDER on first use. All of them take 11 GB, and the largest build
-another 17 GB. Exits with 1 if a build passes its budget. Needs Linux.
+another 17 GB. Exits with 1 if a build exceeds --memory. Needs Linux.
 """
 
 import argparse
@@ -35,7 +35,7 @@ def shuffled(out: Path) -> None:
 
 
 def noise(instruments: int, bars: int, columns: int, missing: float) -> Callable[[Path], None]:
-    """The worst case: values that do not pack, in random order within each file."""
+    """Return a writer of the worst case: incompressible values, shuffled within each file."""
 
     def write(out: Path) -> None:
         out.mkdir()
@@ -74,13 +74,13 @@ CASES = [
 
 
 def run(market: Path, memory: str, flags: list[str]) -> tuple[float, float, int]:
-    """Seconds, peak megabytes and the budget in megabytes."""
+    """Build once, and return the seconds, the peak megabytes and the budget in megabytes."""
     out = market.with_name("store")
     command = [sys.executable, "-m", "barstore", "build", str(market), "--out", str(out)]
     command += ["--lookback", "240", *flags, "--memory"]
     if memory == "least":
-        refusal = subprocess.run([*command, "1MB"], capture_output=True, text=True).stderr
-        memory = re.findall(r"\d+MB", refusal)[-1]
+        error = subprocess.run([*command, "1MB"], capture_output=True, text=True).stderr
+        memory = re.findall(r"\d+MB", error)[-1]
     try:
         seconds, peak_mib = measure([*command, memory])
     finally:
@@ -94,15 +94,15 @@ if __name__ == "__main__":
     parser.add_argument("--only", default=",".join(MARKETS))
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    within = True
+    within_budget = True
     for name, memory, flags in CASES:
         if name in args.only.split(","):
             if not (args.folder / name).exists():
                 MARKETS[name](args.folder / name)
             seconds, peak, budget = run(args.folder / name, memory, flags)
-            within &= peak <= budget
+            within_budget &= peak <= budget
             print(
                 f"{name:16}{seconds:7.1f} s{peak:6.0f} of {budget} MB  {' '.join(flags)}",
                 flush=True,
             )
-    sys.exit(not within)
+    sys.exit(not within_budget)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What a training loop feels of the loader: waits, the first batch, memory, and a cold disk.
+"""Measure the loader as a training loop sees it: waiting, start-up, memory and cold reads.
 
     bench_loader.py STORE [--rounds 5]
 
@@ -28,7 +28,7 @@ EPOCHS = 10
 
 
 def wait_percent(path: Path, epoch: int) -> float:
-    """Of a process's first or later epoch, up to STEPS batches, with its first batch included."""
+    """Return the percentage of this epoch's first STEPS steps that was spent waiting for data."""
     for file in path.iterdir():
         np.memmap(file, np.uint8, "r")[::4096].sum()  # into the page cache, and unmapped again
     watched = barstore.watch(loader(WindowDataset(path), BATCH, shuffle=True), quiet=True)
@@ -46,7 +46,7 @@ def first_batch_seconds(path: Path, sampler: Callable) -> float:
 
 
 def growth_megabytes(path: Path) -> float:
-    """Of memory other than mapped files, from the second epoch to the last."""
+    """Return how much memory grows from the second epoch to the last, ignoring mapped files."""
     batches, held = loader(WindowDataset(path), BATCH, shuffle=True), []
     for _ in range(EPOCHS):
         for _ in islice(batches, 10 * STEPS):
@@ -57,7 +57,7 @@ def growth_megabytes(path: Path) -> float:
 
 
 def cold_seconds(path: Path, sampler: Callable | None) -> float:
-    """For one epoch or, without a sampler, for touching each page of the data file in turn."""
+    """Time an epoch from a cold page cache. Without a sampler, time reading the file in order."""
     with (path / "windows.f32").open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     dataset = WindowDataset(path)

@@ -1,1 +1,1 @@
-"""barstore beside its peers. Run it with scripts/bench."""
+"""Benchmark barstore against its peers, the other tools that do the same job. See scripts/bench."""

@@ -50,9 +50,9 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; all by default")
     add("--data", type=Path, metavar="FOLDER", help="keep markets here, and reuse them")
-    add("--quick", action="store_true", help="tiny sizes, to see that all runs; writes no docs")
-    add("--rounds", type=int, help="turns for each contestant: 3, or 1 with --quick")
-    add("--device", choices=["cuda", "cpu"], default="cuda", help="of gpu; cpu writes no docs")
+    add("--quick", action="store_true", help="use tiny sizes, as a smoke test; writes no docs")
+    add("--rounds", type=int, help="timings of each tool: 3, or 1 with --quick")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="for gpu; cpu writes no docs")
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
@@ -70,9 +70,9 @@ def run(section: str, args: argparse.Namespace, data: Path) -> Figures | None:
 
 
 def main() -> None:
-    args, results, alarms = arguments(), {}, []
+    args, results, problems = arguments(), {}, []
     os.environ.update(OFFLINE, PYTHONPATH=str(SCRIPTS))
-    # Not /tmp, which is memory on many systems: nothing there is ever cold.
+    # Not /tmp, which is memory on many systems: a cold read cannot be measured there.
     with tempfile.TemporaryDirectory(prefix="barstore-bench-", dir="/var/tmp") as temporary:
         data = (args.data or Path(temporary)).resolve()
         data.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def main() -> None:
             try:
                 figures = run(section, args, data)
             except Failure as problem:
-                alarms.append(f"The {section} section did not finish; {problem}")
+                problems.append(f"The {section} section did not finish; {problem}")
                 continue
             if figures is None:
                 continue
@@ -92,10 +92,10 @@ def main() -> None:
             seconds = time.perf_counter() - started
             print(f"\n{TABLES[section](figures)}\n\nThat took {seconds:.0f} s.\n")
             if MISMATCH in json.dumps(figures):
-                alarms.append(f"{MISMATCH} in {section}: a peer's windows are not barstore's.")
+                problems.append(f"{MISMATCH} in {section}: a peer's windows are not barstore's.")
     if results and not args.quick:
         print(targets(results))
-    sys.exit("\n".join(alarms) or None)
+    sys.exit("\n".join(problems) or None)
 
 
 if __name__ == "__main__":

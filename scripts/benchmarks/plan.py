@@ -14,10 +14,12 @@ LOOKBACK = 240
 CORES = len(os.sched_getaffinity(0))
 
 Figures = dict[str, Any]
-"""As kept in docs/performance.json. A row without figures has a `problem` instead."""
+"""Results as stored in docs/performance.json. A row that failed has only a `problem`."""
 
 
 class Size(NamedTuple):
+    """The size of a synthetic market."""
+
     instruments: int
     days: int
 
@@ -30,6 +32,8 @@ FULL, SMALL, GROWTH = Size(1200, 60), Size(100, 30), Size(300, 30)
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Plan:
+    """The folders and sizes of one section's run."""
+
     data: Path
     """Where markets are kept."""
     scratch: Path
@@ -41,16 +45,16 @@ class Plan:
     """For qlib and pytorch-forecasting, which index every bar in memory."""
     growth: Size = GROWTH
     seconds: float = 1.0
-    """The length of one timing of a feed."""
+    """The length of one timing in the feed section."""
     batch_size: int = 512
 
     def market(self, size: Size, folder: Path | None = None) -> Path:
         path = (folder or self.data) / f"market-{size.instruments}x{size.days}"
         if not path.exists():
-            draft = self.scratch / "market"  # an interrupted market must not be reused
+            partial = self.scratch / "market"  # an interrupted market must not be reused
             sizes = ["--instruments", size.instruments, "--days", size.days]
-            measure([sys.executable, "-m", "make_market", draft, *sizes])
-            shutil.move(draft, path)
+            measure([sys.executable, "-m", "make_market", partial, *sizes])
+            shutil.move(partial, path)
         return path
 
     def store(self, size: Size) -> Path:
@@ -61,6 +65,7 @@ class Plan:
 
 
 def build_command(market: Path, out: Path, lookback: int = LOOKBACK) -> Command:
+    """Return the command that builds the benchmark store."""
     return [
         sys.executable, "-m", "barstore", "build", market, "--out", out, "--lookback", lookback,
         "--features", ",".join(FEATURES), "--log1p", ",".join(LOG1P), "--memory", "512MB",

@@ -1,4 +1,4 @@
-"""Child processes: their time and memory, and why they failed. Needs Linux."""
+"""Run child processes, and report their time, their memory and why they failed. Needs Linux."""
 
 import json
 import re
@@ -16,10 +16,10 @@ Command = list[Any]
 
 
 class Failure(Exception):
-    """Why a contestant has no figures, in one line fit for a table."""
+    """The reason why a tool has no results, short enough for a table cell."""
 
 
-def family(pid: int) -> list[psutil.Process]:
+def process_tree(pid: int) -> list[psutil.Process]:
     try:
         root = psutil.Process(pid)
         return [root, *root.children(recursive=True)]
@@ -28,25 +28,25 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def held_mib(pid: int) -> float:
-    """Anonymous and shared pages. File pages are left out, since the kernel can reclaim them."""
+    """Return the memory of a process tree, without file pages, which the kernel can reclaim."""
     kibibytes = 0
-    for process in family(pid):
+    for process in process_tree(pid):
         with suppress(OSError):
             status = Path(f"/proc/{process.pid}/status").read_text()
             kibibytes += sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
     return kibibytes / 1024
 
 
-def end(child: subprocess.Popen) -> None:
+def kill_tree(child: subprocess.Popen) -> None:
     if child.poll() is None:
-        for process in family(child.pid):
+        for process in process_tree(child.pid):
             with suppress(psutil.Error):
                 process.kill()
     child.wait()
 
 
 def failure(log: IO[str], code: int | None) -> Failure:
-    """The last error in a child's output, without this machine's paths."""
+    """Return the last error in a child's output, without this machine's paths."""
     if code is not None and code < 0:
         return Failure(f"killed by signal {-code}")
     log.seek(0)
@@ -59,7 +59,7 @@ def failure(log: IO[str], code: int | None) -> Failure:
 
 
 def measure(command: Command, timeout_seconds: float = float("inf")) -> tuple[float, float]:
-    """Seconds and peak MiB of a command and its children."""
+    """Run a command, and return its seconds and the peak MiB of it and its children."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         started, peak = time.perf_counter(), 0.0
         child = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log)
@@ -70,14 +70,14 @@ def measure(command: Command, timeout_seconds: float = float("inf")) -> tuple[fl
                 peak = max(peak, held_mib(child.pid))
                 time.sleep(0.03)
         finally:
-            end(child)
+            kill_tree(child)
         if child.returncode:
             raise failure(log, child.returncode)
         return time.perf_counter() - started, peak
 
 
 def killed(command: Command, after_seconds: float) -> bool:
-    """Whether it was still running when its time came."""
+    """Run a command and kill it after this time. Return False if it had already finished."""
     words, nowhere = [str(word) for word in command], subprocess.DEVNULL
     try:
         subprocess.run(words, stdout=nowhere, stderr=nowhere, timeout=after_seconds, check=True)
@@ -106,4 +106,4 @@ class Server:
         return json.loads(line)
 
     def close(self) -> None:
-        end(self._child)
+        kill_tree(self._child)

@@ -1,1 +1,1 @@
-"""The other tools that barstore is measured beside."""
+"""The other tools that barstore is compared with."""

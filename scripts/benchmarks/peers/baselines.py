@@ -1,12 +1,12 @@
-"""What people do today, and the floor: one z-scored window per instrument at each close.
+"""Simple builds for comparison: one z-scored window per instrument at each close.
 
     python -m benchmarks.peers.baselines pandas|polars|floor MARKET OUT_FILE LOOKBACK
 
-pandas  The usual cure for running out of memory: query 50 instruments at a time.
+pandas  The usual way to avoid running out of memory: query 50 instruments at a time.
 polars  A careful one-off script: fast, but it holds the whole market in memory.
 floor   No windows at all: DuckDB scans the columns once, then a file of the right size is written.
 
-They skip labels, checksums and input checks, so the comparison leans in their favour.
+They skip labels, checksums and input checks, so the comparison favours them.
 """
 
 import os
@@ -33,9 +33,9 @@ def with_pandas(market: str, out: Path, lookback: int) -> None:
             ).df()
             bars[LOG1P] = np.log1p(bars[LOG1P])
             windows = []
-            for _, own in bars.groupby("instrument", sort=False):
-                values = np.ascontiguousarray(own[FEATURES].to_numpy("float32"))
-                days = own["date"].to_numpy().astype("datetime64[D]")
+            for _, rows in bars.groupby("instrument", sort=False):
+                values = np.ascontiguousarray(rows[FEATURES].to_numpy("float32"))
+                days = rows["date"].to_numpy().astype("datetime64[D]")
                 stops = np.flatnonzero(np.r_[days[1:] != days[:-1], True]) + 1
                 windows += [values[stop - lookback : stop] for stop in stops if stop >= lookback]
             del bars

@@ -1,6 +1,6 @@
-"""The ways to feed shuffled windows, each with the quickest settings that its manual gives.
+"""Methods of loading shuffled windows, each with the fastest settings that its manual gives.
 
-A way's batches start with the windows, as (batch, lookback, features) or flattened.
+The first item of each batch holds the windows, as (batch, lookback, features) or flattened.
 """
 
 import os
@@ -24,8 +24,8 @@ DRAWS = 100_000  # an epoch of the small market alone would be over before worke
 
 
 @dataclass(frozen=True)
-class Order:
-    """What a way is asked for. `path` is the folder that its files are in."""
+class LoadSettings:
+    """The folder that holds a method's files, and the batch size and workers that it must use."""
 
     path: Path
     batch_size: int
@@ -37,7 +37,7 @@ class Order:
 
 
 def write_plain(store: Path, folder: Path) -> None:
-    """The train split as two arrays, from which each peer writes its own format."""
+    """Write the train split as two arrays, from which each peer writes its own format."""
     dataset = barstore.WindowDataset(store)
     folder.mkdir()
     labels = []
@@ -67,7 +67,7 @@ class PerSample(Dataset):
 
 
 class Fetched(Dataset):
-    """Whole batches by one call each. Every process opens the files for itself."""
+    """A Dataset that fetches a batch in one call. Each process opens the files for itself."""
 
     def __init__(self, opener: Callable[[], Callable[[np.ndarray], Any]]) -> None:
         self._fetch = cache(lambda pid: opener())
@@ -78,7 +78,7 @@ class Fetched(Dataset):
 
 @dataclass(frozen=True)
 class Repeated:
-    """Makes an iterator anew for each epoch."""
+    """An iterable that makes a new iterator for each epoch."""
 
     epoch: Callable[[], Iterator]
 
@@ -86,34 +86,36 @@ class Repeated:
         return self.epoch()
 
 
-def batched(opener: Callable[[], Callable], count: int, order: Order) -> Iterable:
+def batched(opener: Callable[[], Callable], count: int, settings: LoadSettings) -> Iterable:
     def shuffled() -> Iterator[np.ndarray]:
-        return (items.numpy() for items in torch.randperm(count).split(order.batch_size))
+        return (items.numpy() for items in torch.randperm(count).split(settings.batch_size))
 
     dataset = Fetched(opener)
-    if not order.workers:
+    if not settings.workers:
         return Repeated(lambda: map(dataset.__getitem__, shuffled()))
-    return DataLoader(dataset, batch_size=None, sampler=Repeated(shuffled), **order.keywords)
+    return DataLoader(dataset, batch_size=None, sampler=Repeated(shuffled), **settings.keywords)
 
 
-def ours(order: Order) -> Iterable:
-    """Its workers are threads, and the default."""
-    threads = {} if order.workers else {"threads": 0}
-    dataset = barstore.WindowDataset(order.path)
-    return barstore.loader(dataset, order.batch_size, shuffle=True, device="cpu", **threads)
+def ours(settings: LoadSettings) -> Iterable:
+    """Use barstore.loader. "With workers" means its default number of threads."""
+    threads = {} if settings.workers else {"threads": 0}
+    dataset = barstore.WindowDataset(settings.path)
+    return barstore.loader(dataset, settings.batch_size, shuffle=True, device="cpu", **threads)
 
 
-def stock(order: Order) -> Iterable:
-    return DataLoader(barstore.WindowDataset(order.path), order.batch_size, True, **order.keywords)
+def stock(settings: LoadSettings) -> Iterable:
+    return DataLoader(
+        barstore.WindowDataset(settings.path), settings.batch_size, True, **settings.keywords
+    )
 
 
-def per_sample(order: Order) -> Iterable:
-    return DataLoader(PerSample(order.path), order.batch_size, True, **order.keywords)
+def per_sample(settings: LoadSettings) -> Iterable:
+    return DataLoader(PerSample(settings.path), settings.batch_size, True, **settings.keywords)
 
 
-def memcpy(order: Order) -> Iterable:
-    """The limit: one core copies windows in order into one buffer."""
-    windows, size = read_plain(order.path)[0], order.batch_size
+def memcpy(settings: LoadSettings) -> Iterable:
+    """Copy windows in order into one buffer on one core, as an upper limit."""
+    windows, size = read_plain(settings.path)[0], settings.batch_size
     buffer = np.empty_like(windows[:size])
 
     def copy(first: int) -> tuple[np.ndarray]:
@@ -123,17 +125,17 @@ def memcpy(order: Order) -> Iterable:
     return Repeated(lambda: map(copy, range(0, len(windows) - size + 1, size)))
 
 
-def qlib(built: Any, order: Order) -> Iterable:
-    """Sample by sample, as its own models do."""
+def qlib(built: Any, settings: LoadSettings) -> Iterable:
+    """Load sample by sample, as qlib's own models do."""
     sampler = RandomSampler(built.dataset, num_samples=DRAWS)
-    batches = DataLoader(built.dataset, order.batch_size, sampler=sampler, **order.keywords)
+    batches = DataLoader(built.dataset, settings.batch_size, sampler=sampler, **settings.keywords)
     return Repeated(lambda: ((x,) for x in batches))
 
 
-def forecasting(built: Any, order: Order) -> Iterable:
+def forecasting(built: Any, settings: LoadSettings) -> Iterable:
     sampler = RandomSampler(built.dataset, num_samples=DRAWS)
     batches = built.dataset.to_dataloader(
-        batch_size=order.batch_size, sampler=sampler, shuffle=False, **order.keywords
+        batch_size=settings.batch_size, sampler=sampler, shuffle=False, **settings.keywords
     )
     return Repeated(
         lambda: ((torch.cat([x["encoder_cont"], x["decoder_cont"]], 1),) for x, _ in batches)

@@ -1,4 +1,4 @@
-"""The peers that keep windows in a format of their own: how each is written, and read."""
+"""Write and read windows in the file format of each peer that has one."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from benchmarks.peers.feed_methods import CELLS, SHAPE, Order, batched, read_plain
+from benchmarks.peers.feed_methods import CELLS, SHAPE, LoadSettings, batched, read_plain
 
 _WINDOWS_AT_ONCE = 4096
 
@@ -20,18 +20,18 @@ def write_tensordict(plain: Path, out: Path) -> None:
     TensorDict(x=x, y=y, batch_size=[len(x)]).memmap(str(out))
 
 
-def read_tensordict(order: Order) -> Iterable:
-    """Its mapped tensors are indexed directly, which saves making a TensorDict for each batch."""
+def read_tensordict(settings: LoadSettings) -> Iterable:
+    """Index the mapped tensors directly, which saves making a TensorDict for each batch."""
     from tensordict import TensorDict
 
-    mapped = TensorDict.load_memmap(order.path)
+    mapped = TensorDict.load_memmap(settings.path)
     x, y = mapped["x"], mapped["y"]
 
     def fetch(items: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         index = torch.from_numpy(items)
         return x[index], y[index]
 
-    return batched(lambda: fetch, len(x), order)
+    return batched(lambda: fetch, len(x), settings)
 
 
 def write_hdf5(plain: Path, out: Path) -> None:
@@ -43,15 +43,15 @@ def write_hdf5(plain: Path, out: Path) -> None:
         file.create_dataset("y", data=labels)
 
 
-def read_hdf5(order: Order) -> Iterable:
-    """A chunk for each window, read directly into the batch, past selections and the cache."""
+def read_hdf5(settings: LoadSettings) -> Iterable:
+    """Read each window's chunk directly into the batch, bypassing selections and the cache."""
     import h5py
 
-    with h5py.File(order.path / "windows.h5") as file:
+    with h5py.File(settings.path / "windows.h5") as file:
         labels = file["y"][:]
 
     def opener() -> Callable:
-        x = h5py.File(order.path / "windows.h5", rdcc_nbytes=0)["x"]
+        x = h5py.File(settings.path / "windows.h5", rdcc_nbytes=0)["x"]
 
         def fetch(items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             batch, read = np.empty((len(items), CELLS), np.float32), x.id.read_direct_chunk
@@ -61,7 +61,7 @@ def read_hdf5(order: Order) -> Iterable:
 
         return fetch
 
-    return batched(opener, len(labels), order)
+    return batched(opener, len(labels), settings)
 
 
 def write_lmdb(plain: Path, out: Path) -> None:
@@ -76,14 +76,14 @@ def write_lmdb(plain: Path, out: Path) -> None:
                     transaction.put(item.to_bytes(4, "big"), window.tobytes(), append=True)
 
 
-def read_lmdb(order: Order) -> Iterable:
-    """Raw bytes, without locks or pickles, copied once from the map into the batch."""
+def read_lmdb(settings: LoadSettings) -> Iterable:
+    """Copy raw bytes once from the map into the batch, without locks or pickles."""
     import lmdb
 
-    labels = np.load(order.path / "labels.npy")
+    labels = np.load(settings.path / "labels.npy")
 
     def opener() -> Callable:
-        get = lmdb.open(str(order.path), readonly=True, lock=False).begin(buffers=True).get
+        get = lmdb.open(str(settings.path), readonly=True, lock=False).begin(buffers=True).get
 
         def fetch(items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             joined = bytearray().join([get(item.to_bytes(4, "big")) for item in items.tolist()])
@@ -91,7 +91,7 @@ def read_lmdb(order: Order) -> Iterable:
 
         return fetch
 
-    return batched(opener, len(labels), order)
+    return batched(opener, len(labels), settings)
 
 
 def write_datasets(plain: Path, out: Path) -> None:
@@ -102,18 +102,18 @@ def write_datasets(plain: Path, out: Path) -> None:
     Dataset(pa.table({"x": x, "y": labels}), fingerprint="windows").save_to_disk(str(out))
 
 
-def read_datasets(order: Order) -> Iterable:
-    """Flat lists of a fixed size, taken as Arrow, which needs no conversion row by row."""
+def read_datasets(settings: LoadSettings) -> Iterable:
+    """Read fixed-size lists as Arrow, which needs no conversion row by row."""
     from datasets import load_from_disk
 
-    dataset = load_from_disk(str(order.path), keep_in_memory=False).with_format("arrow")
+    dataset = load_from_disk(str(settings.path), keep_in_memory=False).with_format("arrow")
 
     def fetch(items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         table = dataset[items.tolist()]
         x = table["x"].combine_chunks().flatten().to_numpy()
         return x.reshape(-1, CELLS), table["y"].to_numpy()
 
-    return batched(lambda: fetch, len(dataset), order)
+    return batched(lambda: fetch, len(dataset), settings)
 
 
 def _samples(plain: Path, first: int) -> Iterator[tuple[np.ndarray, float]]:
@@ -122,18 +122,18 @@ def _samples(plain: Path, first: int) -> Iterator[tuple[np.ndarray, float]]:
 
 
 def write_litdata(plain: Path, out: Path) -> None:
-    """Flat arrays, which it stores without a header each."""
+    """Write flat arrays, which litdata stores without a header each."""
     from litdata import optimize
 
     firsts = list(range(0, len(read_plain(plain)[1]), _WINDOWS_AT_ONCE))
     optimize(partial(_samples, plain), firsts, str(out), chunk_bytes="64MB", num_workers=1)
 
 
-def read_litdata(order: Order) -> Iterable:
-    """It shuffles chunks, and windows within each, which is less than the others do."""
+def read_litdata(settings: LoadSettings) -> Iterable:
+    """Shuffle chunks, and windows within each. That is less shuffling than the other peers do."""
     from litdata import StreamingDataLoader, StreamingDataset
 
     # With workers, its default of decoding windows in groups was up to five times slower.
-    decode = 0 if order.workers else "auto"
-    dataset = StreamingDataset(str(order.path), shuffle=True, batch_decode=decode)
-    return StreamingDataLoader(dataset, batch_size=order.batch_size, **order.keywords)
+    decode = 0 if settings.workers else "auto"
+    dataset = StreamingDataset(str(settings.path), shuffle=True, batch_decode=decode)
+    return StreamingDataLoader(dataset, batch_size=settings.batch_size, **settings.keywords)

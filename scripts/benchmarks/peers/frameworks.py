@@ -1,8 +1,8 @@
-"""qlib and pytorch-forecasting, from Parquet to a dataset of each day's closing window.
+"""Build a dataset of each day's last window from Parquet, with qlib or pytorch-forecasting.
 
     python -m benchmarks.peers.frameworks qlib|pytorch-forecasting MARKET OUT_FILE LOOKBACK
 
-Both normalise over all bars, which is barstore's way only when a window is a whole day.
+Both normalise over all bars, which matches barstore only when a window is a complete day.
 They keep their data in memory. OUT_FILE is written only for the check, and the seconds that this
 takes go to OUT_FILE.untimed.
 """
@@ -25,7 +25,7 @@ def read_bars(market: Path) -> pd.DataFrame:
 
 
 class Qlib:
-    """A static loader spares it the conversion to its own files, and drop_raw a copy."""
+    """A qlib dataset. A static loader avoids converting the files, and drop_raw avoids a copy."""
 
     def __init__(self, market: Path, lookback: int) -> None:
         from qlib.data.dataset import TSDatasetH
@@ -52,7 +52,7 @@ class Qlib:
 
 
 class Forecasting:
-    """A window is the encoder's bars and the decoder's one, so that the last day has its own."""
+    """A TimeSeriesDataSet. The decoder's one bar ends each window, so the last day has one too."""
 
     def __init__(self, market: Path, lookback: int) -> None:
         from pytorch_forecasting import TimeSeriesDataSet

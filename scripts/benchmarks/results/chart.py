@@ -1,4 +1,4 @@
-"""The chart: seconds to build, and windows a second. The same figures give the same bytes."""
+"""Draw the chart of build times and loading rates. The same figures give the same bytes."""
 
 from pathlib import Path
 
@@ -23,7 +23,9 @@ def draw(results: Figures, file: Path) -> None:
             name for name in rows if "problem" not in rows[name] and name not in (SHORT, EVERY)
         ]
         seconds = {name: rows[name]["seconds"] for name in shown}
-        panels[f"{title} (less is better)"] = dict(sorted(seconds.items(), key=lambda own: own[1]))
+        panels[f"{title} (less is better)"] = dict(
+            sorted(seconds.items(), key=lambda item: item[1])
+        )
     rates = {
         f"{name} (smaller market)" if name in FRAMEWORKS else name: best_warm(name, row) / 1000
         for name, row in results.get("feed", {}).get("rows", {}).items()
@@ -31,7 +33,7 @@ def draw(results: Figures, file: Path) -> None:
     }
     if rates:
         title = "Thousand shuffled windows a second, warm (more is better)"
-        panels[title] = dict(sorted(rates.items(), key=lambda own: -own[1]))
+        panels[title] = dict(sorted(rates.items(), key=lambda item: -item[1]))
     if not panels:
         return
     heights = [len(bars) + 0.5 for bars in panels.values()]

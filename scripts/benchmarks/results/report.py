@@ -1,4 +1,4 @@
-"""Putting a section's figures into docs/performance.json, .md and .svg."""
+"""Write a section's figures to docs/performance.json, .md and .svg."""
 
 import json
 import re
@@ -19,8 +19,8 @@ _PACKAGES = [
 ]  # fmt: skip
 
 
-def setting() -> Figures:
-    """Kept with each section, since sections may run on different machines."""
+def environment() -> Figures:
+    """Describe the machine and package versions, which may differ between sections."""
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory"
     versions = {}
@@ -34,7 +34,7 @@ def setting() -> Figures:
 def publish(section: str, figures: Figures, docs: Path) -> None:
     raw, page = docs / "performance.json", docs / "performance.md"
     results = json.loads(raw.read_text()) if raw.exists() else {}
-    results[section] = figures = figures | setting()
+    results[section] = figures = figures | environment()
     raw.write_text(json.dumps(dict(sorted(results.items())), indent=1) + "\n")
     blocks = {
         section: f"{TABLES[section](figures)}\n\nMeasured on {figures['machine']}.",

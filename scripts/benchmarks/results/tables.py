@@ -1,4 +1,4 @@
-"""Each section's figures as Markdown."""
+"""Format each section's figures as a Markdown table."""
 
 from benchmarks.plan import LOOKBACK, Figures, Size
 from benchmarks.sections.build import FRAMEWORKS, GROWING

@@ -1,4 +1,4 @@
-"""The project's targets, each judged by figures of one section's run."""
+"""Compare the results with the project's targets. Each ratio comes from one section's run."""
 
 from collections.abc import Callable
 from operator import ge, gt, le
@@ -27,11 +27,11 @@ def targets(results: Figures) -> str:
         return over_the_best
 
     def of_a_build(market: int, name: str) -> Callable[[], float]:
-        def share() -> float:
+        def fraction() -> float:
             rows = results["upkeep"]["markets"][market]["rows"]
             return rows[name]["seconds"] / rows["build"]["seconds"]
 
-        return share
+        return fraction
 
     def of_the_limit() -> float:
         rows = results["gpu"]["rows"]

@@ -1,4 +1,4 @@
-"""The build and growth sections: whole processes, taking turns on one market."""
+"""The build and growth sections: time each tool as a process, in turns on one market."""
 
 import shutil
 import statistics
@@ -14,18 +14,18 @@ BASELINES = ["pandas", "polars", "floor"]
 FRAMEWORKS = ["qlib", "pytorch-forecasting"]
 GROWING = ["barstore", "pandas", "polars"]
 _TIMEOUT_SECONDS = 300
-_SECONDS_A_ROUND = 15  # a slower peer sits out the last rounds, once it has had its share
+_SECONDS_A_ROUND = 15  # a peer that has used this much per round skips the remaining rounds
 
 
 def build(plan: Plan) -> Figures:
-    fields = [
+    contests = [
         (plan.full, ["barstore", SHORT, EVERY, *BASELINES]),
         (plan.small, ["barstore", *FRAMEWORKS]),
     ]
     return {
         "markets": [
-            {"size": size, "rows": race(names, plan.market(size), plan.scratch, plan.rounds)}
-            for size, names in fields
+            {"size": size, "rows": compare(names, plan.market(size), plan.scratch, plan.rounds)}
+            for size, names in contests
         ]
     }
 
@@ -36,28 +36,28 @@ def growth(plan: Plan) -> Figures:
     for wider, longer in [(1, 1), (1, 3), (1, 10), (3, 1), (10, 1)]:
         size = Size(instruments * wider, days * longer)
         market = plan.market(size, plan.scratch)
-        markets.append({"size": size, "rows": race(GROWING, market, plan.scratch, rounds=1)})
+        markets.append({"size": size, "rows": compare(GROWING, market, plan.scratch, rounds=1)})
         shutil.rmtree(market)
     return {"markets": markets}
 
 
-def race(names: list[str], market: Path, scratch: Path, rounds: int) -> Figures:
-    """barstore comes first, since the others are checked against its store."""
+def compare(names: list[str], market: Path, scratch: Path, rounds: int) -> Figures:
+    """Time each tool. barstore must come first, since the others are checked against its store."""
     turns: dict[str, list[Figures]] = {name: [] for name in names}
     problems, store, folder = {}, scratch / "expected", scratch / "turn"
     for _ in range(rounds):
-        for name, own in turns.items():
-            spent = sum(turn["seconds"] for turn in own)
+        for name, timings in turns.items():
+            spent = sum(turn["seconds"] for turn in timings)
             if name in problems or (spent > _SECONDS_A_ROUND * rounds and "barstore" not in name):
                 continue
             folder.mkdir()
             try:
-                own.append(_turn(name, market, folder / "out"))
-                if len(own) == 1 and name == "barstore":
+                timings.append(_turn(name, market, folder / "out"))
+                if len(timings) == 1 and name == "barstore":
                     (folder / "out").rename(store)
-                elif len(own) == 1 and name not in (SHORT, EVERY, "floor"):
-                    check(folder / "out", store, whole=True)
-                print(f"  {market.name}, {name}: {own[-1]['seconds']:.1f} s", flush=True)
+                elif len(timings) == 1 and name not in (SHORT, EVERY, "floor"):
+                    check(folder / "out", store, complete=True)
+                print(f"  {market.name}, {name}: {timings[-1]['seconds']:.1f} s", flush=True)
             except Failure as problem:
                 if name == "barstore":
                     raise
@@ -65,7 +65,7 @@ def race(names: list[str], market: Path, scratch: Path, rounds: int) -> Figures:
                 print(f"  {market.name}, {name}: {problem}", flush=True)
             shutil.rmtree(folder)
     shutil.rmtree(store)
-    return {name: problems.get(name) or _summary(own) for name, own in turns.items()}
+    return {name: problems.get(name) or _summary(timings) for name, timings in turns.items()}
 
 
 def _command(name: str, market: Path, out: Path) -> Command:

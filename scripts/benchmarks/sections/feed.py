@@ -1,4 +1,4 @@
-"""The feed section: shuffled windows a second, warm and cold, with and without workers."""
+"""The feed section: shuffled windows per second, warm and cold, with and without workers."""
 
 import gc
 import statistics
@@ -43,8 +43,8 @@ def feed(plan: Plan) -> Figures:
 
     with ExitStack() as stack:
         for name in rows:
-            own, sample = plan.scratch / name.replace(" ", "-"), plan.scratch / "sample.f32"
-            log = stack.enter_context(own.with_suffix(".log").open("a+", errors="replace"))
+            folder, sample = plan.scratch / name.replace(" ", "-"), plan.scratch / "sample.f32"
+            log = stack.enter_context(folder.with_suffix(".log").open("a+", errors="replace"))
             command = [
                 sys.executable,
                 "-m",
@@ -52,12 +52,12 @@ def feed(plan: Plan) -> Figures:
                 name,
                 sources.get(name, plain),
             ]
-            servers[name] = stack.enter_context(closing(Server([*command, own], log)))
+            servers[name] = stack.enter_context(closing(Server([*command, folder], log)))
             expected = plan.store(plan.small) if name in FRAMEWORKS else store
             try:
                 for case in ["sample"] if name == "memcpy" else ["sample", "sample, workers"]:
                     ask(name, case, str(sample), _SETUP_SECONDS)
-                    check(sample, expected, whole=False)
+                    check(sample, expected, complete=False)
                 print(f"  {name}: gives barstore's windows", flush=True)
             except Failure as problem:
                 give_up(name, problem)
@@ -83,7 +83,7 @@ def feed(plan: Plan) -> Figures:
 
 
 def best_warm(name: str, row: Figures) -> float:
-    """barstore.loader is held to its defaults, and any other way gets its better setting."""
+    """Return the warm rate: with default settings for barstore.loader, and the best for others."""
     if name == "barstore.loader":
         return row["warm, workers"]
     return max(row["warm"], row.get("warm, workers", 0))

@@ -1,8 +1,8 @@
-"""One way of feeding, in a process of its own that the feed section gives turns to.
+"""Time one loading method on request. The feed section starts one such process per method.
 
-    python -m benchmarks.sections.feeder NAME SOURCE OWN_FOLDER
+    python -m benchmarks.sections.feeder NAME SOURCE FOLDER
 
-Each turn runs in a fork: the kernel evicts no page that a process still maps.
+Each timing runs in a forked process, because the kernel does not evict mapped pages.
 """
 
 import importlib
@@ -38,9 +38,9 @@ CONVERTED = {
 }
 IN_MEMORY = {"qlib": feed_methods.qlib, "pytorch-forecasting": feed_methods.forecasting}
 THREADS = torch.get_num_threads()
-_LEAST_BATCHES = 6
+_MIN_BATCHES = 6
 
-Reader = Callable[[feed_methods.Order], Iterable]
+Reader = Callable[[feed_methods.LoadSettings], Iterable]
 
 
 def files(folder: Path) -> list[Path]:
@@ -48,6 +48,7 @@ def files(folder: Path) -> list[Path]:
 
 
 def evict(folder: Path) -> None:
+    """Drop the folder's files from the page cache."""
     for path in files(folder):
         with path.open("rb") as file:
             os.fsync(file.fileno())  # dirty pages would stay
@@ -55,13 +56,14 @@ def evict(folder: Path) -> None:
 
 
 def load(folder: Path) -> None:
+    """Read the folder's files into the page cache."""
     for path in files(folder):
         if path.stat().st_size:
             np.memmap(path, np.uint8, "r")[::4096].sum()
 
 
 def one_pass(batches: Iterable, seconds: float, *, skip: int = 0) -> tuple[int, float]:
-    """Windows and seconds of an epoch after `skip` batches, or of as much as there is time for."""
+    """Read an epoch, or for `seconds`. Return the windows and seconds after `skip` batches."""
     started, windows = time.perf_counter(), 0
     for number, batch in enumerate(batches, 1):
         now = time.perf_counter()
@@ -69,23 +71,25 @@ def one_pass(batches: Iterable, seconds: float, *, skip: int = 0) -> tuple[int, 
             started = now
         else:
             windows += len(batch[0])
-        if now - started > seconds and number >= skip + _LEAST_BATCHES:
+        if now - started > seconds and number >= skip + _MIN_BATCHES:
             break
     return windows, now - started
 
 
-def cold(read: Reader, order: feed_methods.Order, seconds: float) -> float:
-    evict(order.path)
+def cold(read: Reader, settings: feed_methods.LoadSettings, seconds: float) -> float:
+    """Return windows per second from an empty page cache, including the time to open."""
+    evict(settings.path)
     started = time.perf_counter()
-    batches = read(order)
+    batches = read(settings)
     opening = time.perf_counter() - started
     windows, spent = one_pass(batches, 1.5 * seconds)
     return windows / (opening + spent)
 
 
-def warm(read: Reader, order: feed_methods.Order, seconds: float) -> float:
-    load(order.path)
-    batches = read(order)
+def warm(read: Reader, settings: feed_methods.LoadSettings, seconds: float) -> float:
+    """Return windows per second from a full page cache."""
+    load(settings.path)
+    batches = read(settings)
     one_pass(batches, seconds / 2)
     windows, spent, due = 0, 0.0, time.perf_counter() + seconds
     while (left := due - time.perf_counter()) > 0:
@@ -94,13 +98,16 @@ def warm(read: Reader, order: feed_methods.Order, seconds: float) -> float:
     return windows / spent
 
 
-def sample(read: Reader, order: feed_methods.Order, file: str) -> None:
+def sample(read: Reader, settings: feed_methods.LoadSettings, file: str) -> None:
+    """Write the first batches to `file`, to be compared with barstore's."""
     with Path(file).open("wb") as out:
-        for batch in islice(read(order), 4):
+        for batch in islice(read(settings), 4):
             out.write(np.asarray(batch[0]).tobytes())
 
 
 def forked(job: Callable[[], Any]) -> Any:
+    """Return the result of `job`, run in a forked process."""
+
     def run() -> None:
         torch.set_num_threads(THREADS)
         sender.send(job())
@@ -114,35 +121,37 @@ def forked(job: Callable[[], Any]) -> Any:
     return receiver.recv()
 
 
-def prepare(name: str, source: Path, own: Path) -> tuple[Reader, Path]:
+def prepare(name: str, source: Path, scratch: Path) -> tuple[Reader, Path]:
+    """Write the method's own files if it needs any, and return its reader and their folder."""
     if name in IN_PLACE:
         for lazy in ("WindowDataset", "loader"):  # or a cold turn would time their import
             getattr(feed_methods.barstore, lazy)
         return IN_PLACE[name], source
-    own.mkdir()
+    scratch.mkdir()
     if name in IN_MEMORY:
         from benchmarks.peers.frameworks import FRAMEWORKS
 
-        return partial(IN_MEMORY[name], FRAMEWORKS[name](source, LOOKBACK)), own
+        return partial(IN_MEMORY[name], FRAMEWORKS[name](source, LOOKBACK)), scratch
     module, write, read = CONVERTED[name]
     importlib.import_module(module)
-    forked(partial(write, source, own))
-    return read, own
+    forked(partial(write, source, scratch))
+    return read, scratch
 
 
-def serve(name: str, source: Path, own: Path) -> None:
+def serve(name: str, source: Path, scratch: Path) -> None:
+    """Answer each line of JSON on standard input with the result of one timing."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the peers print
     torch.set_num_threads(1)  # a fork hangs in OpenMP if its parent has started a pool
-    read, path = prepare(name, source, own)
-    # As if read from disk once: how a file was written decides the size of its cached pages.
+    read, path = prepare(name, source, scratch)
+    # Read the files from disk once, because the size of cached pages depends on how they got there.
     evict(path)
     load(path)
     for line in sys.stdin:
         request = json.loads(line)
-        order = feed_methods.Order(path, request["batch_size"], request["workers"])
+        settings = feed_methods.LoadSettings(path, request["batch_size"], request["workers"])
         job = {"sample": sample, "warm": warm, "cold": cold}[request["job"]]
-        answer = forked(partial(job, read, order, request["argument"]))
+        answer = forked(partial(job, read, settings, request["argument"]))
         print(json.dumps(answer), file=answers, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""The gpu section: steps of the default model, by how it is fed."""
+"""The gpu section: training steps per second of the default model, with each loader."""
 
 import json
 import sys
@@ -26,7 +26,7 @@ def gpu(plan: Plan) -> Figures | None:
     figures = json.loads(out.read_text())
     for name in figures["rows"]:
         try:
-            check(out.with_name(f"{name}.f32"), store, whole=False)
+            check(out.with_name(f"{name}.f32"), store, complete=False)
         except Failure as problem:
             figures["rows"][name] = {"problem": str(problem)}
     return figures | {"batch_size": plan.batch_size, "rounds": plan.rounds}

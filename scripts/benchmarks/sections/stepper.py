@@ -1,4 +1,4 @@
-"""Training steps under each feed in turn, in a process of their own.
+"""Time training steps with each loader in turn. The gpu section runs this as a process.
 
 python -m benchmarks.sections.stepper STORE PLAIN OUT_JSON DEVICE BATCH_SIZE SECONDS ROUNDS
 """
@@ -15,9 +15,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import barstore
+from barstore.train.dataset.collate import Batch
 from barstore.train.profiling.gpu_meter import GpuMeter
 from barstore.train.profiling.timing import Step, training_step
-from benchmarks.peers.feed_methods import Order, PerSample
+from benchmarks.peers.feed_methods import LoadSettings, PerSample
 from benchmarks.plan import CORES, Figures
 from benchmarks.sections.gpu import LIMIT, OURS, PEER
 
@@ -38,19 +39,19 @@ def timed(batches: Iterable, step: Step, device: torch.device, seconds: float) -
 
     stream = endless(batches, device)
     for batch in islice(stream, _WARM_UP_STEPS):
-        step(batch)
+        step(Batch.from_user(batch))
     started, meter, sizes = now(), GpuMeter(), []
     for batch in stream:
-        step(batch)
+        step(Batch.from_user(batch))
         meter.read(batch)
         sizes.append(len(batch[0]))
         if time.perf_counter() - started > seconds:
             break
-    steps = sum(sizes) / max(sizes)  # an epoch's short last batch is not a whole step
+    steps = sum(sizes) / max(sizes)  # an epoch's short last batch is not a full step
     return {"steps": steps / (now() - started), "gpu_use": meter.facts()["gpu_use"]}
 
 
-def race(
+def compare(
     store: Path,
     plain: Path,
     out: Path,
@@ -60,7 +61,9 @@ def race(
     rounds: int,
 ) -> Figures:
     def per_sample(workers: int) -> DataLoader:
-        keywords = Order(plain, size, workers).keywords | {"pin_memory": device.type == "cuda"}
+        keywords = LoadSettings(plain, size, workers).keywords | {
+            "pin_memory": device.type == "cuda"
+        }
         return DataLoader(PerSample(plain), size, shuffle=True, **keywords)
 
     dataset = barstore.WindowDataset(store)
@@ -71,7 +74,7 @@ def race(
     resident = [[part.clone() for part in next(iter(ours))]]
     timed(resident, step, device, seconds / 3)
     choices = [workers for workers in (0, 1, 2, 4, 8, 16) if workers <= CORES]
-    best = max(choices, key=lambda own: timed(per_sample(own), step, device, seconds)["steps"])
+    best = max(choices, key=lambda count: timed(per_sample(count), step, device, seconds)["steps"])
     feeds = {PEER: per_sample(best), OURS: ours, LIMIT: resident}
     for name, batches in feeds.items():
         next(endless(batches, device))[0].cpu().numpy().tofile(out.with_name(f"{name}.f32"))
@@ -96,5 +99,5 @@ def _summary(turns: list[Figures]) -> Figures:
 if __name__ == "__main__":
     paths = [Path(word) for word in sys.argv[1:4]]
     name, batch_size, length, count = sys.argv[4:]
-    figures = race(*paths, torch.device(name), int(batch_size), float(length), int(count))
+    figures = compare(*paths, torch.device(name), int(batch_size), float(length), int(count))
     paths[2].write_text(json.dumps(figures))

@@ -1,4 +1,4 @@
-"""The upkeep section: resuming, building on Dask, appending and verifying, each beside a build."""
+"""The upkeep section: time resuming, Dask, appending and verifying against a plain build."""
 
 import shutil
 import statistics
@@ -22,8 +22,8 @@ Turn = tuple[str, tuple[float, float]]
 
 def upkeep(plan: Plan) -> Figures:
     long = Size(plan.full.instruments, 10 * plan.full.days)
-    fields = [(plan.full, _other_builds(plan)), (long, _later_work(plan, long))]
-    return {"markets": [{"size": size, "rows": _medians(turns)} for size, turns in fields]}
+    contests = [(plan.full, _other_builds(plan)), (long, _later_work(plan, long))]
+    return {"markets": [{"size": size, "rows": _medians(turns)} for size, turns in contests]}
 
 
 def _other_builds(plan: Plan) -> Iterator[Turn]:
@@ -42,10 +42,10 @@ def _other_builds(plan: Plan) -> Iterator[Turn]:
 
     local = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     for _ in range(plan.rounds):
-        yield "build", (fresh := built([]))
-        while not killed(command, 0.8 * fresh[0]) or out.exists():  # this one was quicker
+        yield "build", (plain := built([]))
+        while not killed(command, 0.8 * plain[0]) or out.exists():  # it finished before the kill
             shutil.rmtree(out)
-            fresh = built([])
+            plain = built([])
         yield RESUMED, built([])
         yield "build with --scheduler local:2, start-up included", built(["--scheduler", "local:2"])
         with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster:
@@ -57,9 +57,9 @@ def _other_builds(plan: Plan) -> Iterator[Turn]:
 def _later_work(plan: Plan, size: Size) -> Iterator[Turn]:
     market = plan.market(Size(size.instruments, size.days + plan.rounds), plan.scratch)
     store, evenings = plan.scratch / "long", sorted(market.iterdir())[size.days :]
-    held: list[Path] = [day.rename(plan.scratch / day.name) for day in evenings]
+    new_days: list[Path] = [day.rename(plan.scratch / day.name) for day in evenings]
     yield "build", measure(build_command(market, store))
-    for day in held:
+    for day in new_days:
         yield APPEND, measure([*_BARSTORE, "append", store, day])
     yield "verify", measure([*_BARSTORE, "verify", store])
 
@@ -71,9 +71,9 @@ def _medians(turns: Iterator[Turn]) -> Figures:
         found[name].append((round(seconds, 3), round(peak_mib)))
     return {
         name: {
-            "seconds": statistics.median(seconds for seconds, _ in own),
-            "turns": [seconds for seconds, _ in own],
-            "peak_mib": max(peak for _, peak in own),
+            "seconds": statistics.median(seconds for seconds, _ in timings),
+            "turns": [seconds for seconds, _ in timings],
+            "peak_mib": max(peak for _, peak in timings),
         }
-        for name, own in found.items()
+        for name, timings in found.items()
     }
