@@ -49,10 +49,10 @@ def assess(
     bars, total, chunk_rows = market.bars, _QualityCounts(), workspace.budget.chunk_rows
     first_day, missing = first_day or bars.calendar[0], _missing_days(market)
     total.add("missing_days", missing[missing >= first_day], day_text)
-    day_ends, step = bars.days.deadlines()[:, 0], round((bars.bar_seconds() or 0) * SECOND)
+    day_ends, step = bars.days.deadlines()[:, 0], bars.bar_length()
     skipped_days = len(day_ends) - np.count_nonzero(bars.calendar >= first_day)
     first_days = np.maximum(day_ends.searchsorted(bars.times(bars.first)), skipped_days)
-    last_days = day_ends.searchsorted(bars.times(bars.first + bars.counts - 1))
+    last_days = day_ends.searchsorted(bars.times(bars.stops - 1))
     day_counts = np.maximum(last_days + 1 - first_days, 0)
 
     def check(group: slice) -> _QualityCounts:
@@ -93,7 +93,7 @@ class _InstrumentDays:
     ) -> None:
         self._market, self._bars, self._max_rows = market, market.bars, max_rows
         self._found, bars = _QualityCounts(), market.bars
-        first_rows, stop_rows = bars.first[instruments], (bars.first + bars.counts)[instruments]
+        first_rows, stop_rows = bars.first[instruments], bars.stops[instruments]
         stops = search(bars.times, first_rows, stop_rows, day_ends[days] + 1)
         starts = np.roll(stops, 1)
         new = np.flatnonzero(np.diff(instruments, prepend=-1))  # the first pair of each instrument
@@ -166,18 +166,14 @@ class _InstrumentDays:
 
     def _find_high_below_low(self) -> None:
         """Count the bars whose high is below their low. This reads every bar."""
-        bars, columns = self._bars, self._market.columns
-        high, low = columns.values.index("high"), columns.values.index("low")
+        high, low = map(self._market.columns.values.index, ("high", "low"))
 
         def describe(row: int) -> str:
-            name = bars.instruments[bars.first.searchsorted(row, "right") - 1]
-            return f"{name} at {columns.clock.text(int(bars.times(np.array([row]))[0]))}"
+            return " at ".join(self._market.describe_bar(row))
 
         for _, rows, _ in self._all_rows(np.arange(len(self._days))):
-            taken = bars.take(rows)
-            self._found.add(
-                "high_below_low", rows[taken.column(high) < taken.column(low)], describe
-            )
+            bars = self._bars.take(rows)
+            self._found.add("high_below_low", rows[bars.column(high) < bars.column(low)], describe)
 
     def _find_frozen_days(self, close_at: Callable[[Ints], Floats]) -> None:
         """Count days whose close never changes. Three comparisons rule out most days first."""
@@ -202,7 +198,7 @@ class _InstrumentDays:
             before, after = close_at(starts[day] + np.array([-1, 0]))
             return f"{self._describe(day)}, from {before:g} to {after:g}"
 
-        last_rows = first_rows + self._bars.counts[self._instruments] - 1
+        last_rows = self._bars.stops[self._instruments] - 1
         days = np.flatnonzero((starts > first_rows + 1) & (starts < last_rows))
         ratio = ratios(starts[days])
         days = days[(ratio > 0) & ((ratio <= _JUMP_DOWN) | (ratio >= _JUMP_UP))]
@@ -213,7 +209,7 @@ class _InstrumentDays:
 
 def night_warning(market: MarketData) -> str | None:
     """Return a warning if there seems to be a night session that --day-start does not cover."""
-    start, step = market.bars.days.rule.start, round((market.bars.bar_seconds() or 0) * SECOND)
+    start, step = market.bars.days.rule.start, market.bars.bar_length()
     if not 0 < step <= HOUR:
         return None
     periods = trading_hours.stretches(market.bars.times_of_day(_SAMPLED_BARS), step + 2 * HOUR)

@@ -35,4 +35,5 @@ def _code_files() -> Iterator[tuple[str, int]]:
             subfolders[:] = set(subfolders) - skipped - {"__pycache__"}
             for name in names:
                 if name.endswith((".py", ".so", ".pyd")):
-                    yield f"{prefix}/{name}", Path(folder, name).stat().st_mtime_ns
+                    status = os.stat(f"{folder}/{name}")  # noqa: PTH116 (Path is 4 times slower)
+                    yield f"{prefix}/{name}", status.st_mtime_ns
