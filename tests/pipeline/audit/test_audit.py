@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,8 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
+from barstore.pipeline.audit.check_splits import check_stats
+from barstore.pipeline.audit.rebuild import Rebuilder
 from barstore.store.format.schema import StoredSettings
 from grids import exhaustive
 from markets import PANELS, run_barstore, trading, write
@@ -120,6 +123,14 @@ def test_statistics_from_past_the_boundary_are_caught(build, bars):
     found = {finding["check"]: finding["problem"] for finding in findings_of(leaky)}
     assert "close is normalised by" in found["statistics"]
     assert "should be purged" in found["labels"]
+
+
+@pytest.mark.parametrize("name", ["mean", "std"])
+def test_statistics_with_only_the_centre_or_the_scale_wrong_are_caught(build, bars, name):
+    rebuilder = Rebuilder(store := build(bars, lookback=8, valid_from=DAYS[25]), None, {}, None)
+    wrong = replace(store.stats, **{name: getattr(store.stats, name) * 1.001})
+    rebuilder.stats = lambda until: wrong
+    assert [found["feature"] for found in check_stats(rebuilder).findings] == ["close"]
 
 
 def test_checks_that_do_not_apply_are_skipped(build, bars):

@@ -40,3 +40,9 @@ def test_the_error_names_the_smallest_limit_that_works():
     assert budget(f"{megabytes}MB").chunk_rows == STAT_BARS
     with pytest.raises(BarstoreError, match="too small"):
         budget(f"{megabytes - 1}MB")
+
+
+def test_a_long_lookback_needs_room_for_its_margins():
+    assert budget("200MB", lookback=240).threads == 1
+    with pytest.raises(BarstoreError, match="at lookback 100,000"):
+        budget("200MB", lookback=100_000)
