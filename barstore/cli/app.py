@@ -18,15 +18,15 @@ from typing import Annotated
 import typer
 
 from barstore import __version__
-from barstore.cli.options import CommandWithOptionHelp
+from barstore.cli.flags import CommandWithOptionHelp
 from barstore.errors import BarstoreError, BarstoreWarning
 from barstore.machine import launched_rank
 
 _MODEL_COMMANDS = ("train", "predict", "evaluate", "export", "tune")
 COMMANDS = {
     **{name: f"store_commands.{name}" for name in ("build", "inspect")},
-    **dict.fromkeys(("append", "refit"), "store_commands.update"),
-    **dict.fromkeys(("verify", "audit"), "store_commands.check"),
+    **dict.fromkeys(("append", "refit"), "store_commands.append_refit"),
+    **dict.fromkeys(("verify", "audit"), "store_commands.verify_audit"),
     **dict.fromkeys(("push", "pull"), "store_commands.push_pull"),
     **{name: f"model_commands.{name}" for name in _MODEL_COMMANDS},
     "demo": "demo",

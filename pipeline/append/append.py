@@ -19,7 +19,7 @@ from barstore.pipeline.builder.report import Report, describe_build
 from barstore.pipeline.builder.resume import resumable_workspace
 from barstore.pipeline.builder.stored_settings import features_needed_by, replay_store
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import write_hashes
+from barstore.pipeline.output.write_hashes import write_hashes
 from barstore.pipeline.output.extend_files import extended, roll_back
 from barstore.pipeline.output.write_rows import write_rows
 from barstore.pipeline.output.write_store import require_files, write_index_and_tail

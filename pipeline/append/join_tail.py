@@ -12,7 +12,7 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.resample import merged
 from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import instrument_ids
+from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.windows.window_set import StoredHistory
 from barstore.store.base.arrow_numpy import from_numpy, from_texts

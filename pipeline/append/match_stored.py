@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from barstore.pipeline.bars.rewrite import BarRanges, bar_ranges
 from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import DAY_RECORD, HASH_TYPE
+from barstore.pipeline.output.write_hashes import DAY_RECORD, HASH_TYPE
 from barstore.store.base.sorted_arrays import group_starts, ranges
 from barstore.store.base.units import DAY, Ints
 from barstore.store.format.manifest import HASH_DAYS, HASHES, STORE

@@ -12,7 +12,7 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.builder.stored_settings import stored_interval
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import instrument_ids
+from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.sources.sql.query import uses_history
 from barstore.pipeline.sources.table import Table
 from barstore.store.base.units import DAY, SECOND, Ints

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import instrument_ids
+from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.sorted_arrays import offsets_of, search
 from barstore.store.base.units import Ints

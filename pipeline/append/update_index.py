@@ -7,7 +7,7 @@ import numpy as np
 
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import instrument_ids
+from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.output.write_index import IndexContent, index_of
 from barstore.pipeline.windows.time_order import TimeOrder
 from barstore.pipeline.windows.window_set import WindowSet

@@ -14,7 +14,7 @@ from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.builder.report import Report, describe_build
 from barstore.pipeline.builder.resume import temporary_workspace
 from barstore.pipeline.builder.stages import find_windows, read_bars
-from barstore.pipeline.output.bar_hashes import DAY_RECORD, HASH_TYPE
+from barstore.pipeline.output.write_hashes import DAY_RECORD, HASH_TYPE
 from barstore.pipeline.output.write_store import data_and_index_bytes
 from barstore.pipeline.sources.scan.column_map import ColumnPositions
 

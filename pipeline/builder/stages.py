@@ -11,7 +11,7 @@ from barstore.pipeline.bars.market_data import MarketData, read_market
 from barstore.pipeline.bars.market_time import MarketTimePlan
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.bar_hashes import write_hashes
+from barstore.pipeline.output.write_hashes import write_hashes
 from barstore.pipeline.sources.change_check import detecting_changes
 from barstore.pipeline.sources.parsing.utc_offsets import Offsets
 from barstore.pipeline.windows.find_windows import WindowFinder

@@ -58,36 +58,41 @@ class WindowSpec(Settings):
     clip: tuple[str, ...] | None = option(
         None, parsers.per_feature(number(1e-6, 1e38)), "LIMIT,A=LIMIT", role="feature"
     )
-    """Clip normalised values to the range from -LIMIT to LIMIT. Give one limit for all features,
-    NAME=LIMIT for single features, or both, as in 5,volume=3. Default: no clipping."""
+    """Clip normalised values to the range from -LIMIT to LIMIT; with zscore, 5 means five standard
+    deviations. Give one limit for all features, NAME=LIMIT for single features, or both, as in
+    5,volume=3. Default: no clipping."""
     lookback: int = option(64, integer(1, MAX_LOOKBACK), "BARS", role="window")
     """Number of bars in a window, including its last bar, the decision bar."""
     min_lookback: int | None = option(None, integer(1, MAX_LOOKBACK), "BARS", role="window")
     """Also make windows for an instrument that has fewer than --lookback bars so far, but at least
-    this many. They are padded with zeros on the left. Default: only full windows."""
+    this many. After normalising, they are padded with zeros on the left. Default: only full
+    windows."""
     at: tuple[dt.time, ...] | None = option(None, parsers.times_of_day, "TIMES", role="window")
-    """End a window at the last bar at or before each of these local times, such as 10:30,14:50.
-    Default: at each trading day's last bar."""
+    """End a window at the day's last bar at or before each of these local times, such as
+    10:30,14:50. If the day has no bar by then, there is no window. Default: at each trading day's
+    last bar."""
     every: int | None = option(None, integer(1), "N", role="window")
-    """End a window at every Nth bar of each instrument. Cannot be combined with --at. Default: one
-    window per trading day."""
-    horizon: int | tuple[int, ...] = option(1, parsers.horizons, "N,M", role="label")
-    """Holding period of the label, in trading days; in bars if --every is used with --label close.
-    Several numbers, such as 1,5, store one label for each."""
+    """End a window at every Nth bar of each instrument, counting across days from its first full
+    window. Cannot be combined with --at. Default: one window per trading day."""
+    horizon: int | tuple[int, ...] = option(1, parsers.horizons, "N[,N...]", role="label")
+    """Holding period of the label, in trading days. The exception is --every with --label close,
+    where it is in bars. A list, such as 1,5, stores one label for each number."""
     label: str = option("close", one_of(*LABEL_KINDS), "KIND", _LABEL_HELP, role="label")
-    """Which forward return to use as the label. It ends at the same kind of price, --horizon
-    later."""
+    """Which forward return to use as the label: from one price to the same price --horizon later.
+    For example, next-open with horizon 1 runs from tomorrow's open to the open after that."""
     labels: Path | None = option(None, parsers.absolute_path, "FILE", role="label")
     """Read your own labels from this Parquet or CSV file, with the columns date, instrument and
-    value. Default: compute the labels from the prices, as --label says."""
+    value. A date without a time labels all windows of that day, and --horizon says when the label
+    ends. Default: compute the labels from the prices, as --label says."""
     missing: str = option(
         "ffill", one_of("ffill", "drop", "mean", "error"), "POLICY", role="window"
     )
-    """What to do with a null, NaN or infinite value: ffill (use the instrument's previous value),
-    drop (leave out the windows that contain it), mean (use the feature's mean) or error (stop)."""
+    """What to do with a null, NaN or infinite value: ffill (use the instrument's previous value,
+    and leave out the windows if it has none), drop (leave out the windows that contain it), mean
+    (use the feature's mean) or error (stop)."""
     max_gap: dt.timedelta | None = option(None, time_span, "SPAN", role="window")
-    """Leave out windows in which two consecutive bars are further apart on the clock than this,
-    such as 30m, 12h or 5d. Default: no limit."""
+    """Leave out windows in which two consecutive bars are further apart than this, such as 30m, 12h
+    or 5d. Nights, weekends and lunch breaks count. Default: no limit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -188,14 +193,16 @@ class MarketSpec(Settings):
     night_dates: str | None = option(
         None, one_of("clock", "trading"), "clock|trading", role="window"
     )
-    """Which date the sources give to the bars of a night session: clock (the real date) or trading
-    (the date of the trading day that they belong to; needs --day-start). Default: detected."""
+    """Which date the sources give to bars of an evening or night session. A bar of Friday 21:00 is
+    dated Friday with clock, and Monday with trading (which needs --day-start). Default:
+    detected."""
     calendar: str | None = option(None, text, "NAME", role="window")
     """Name of a calendar from the exchange_calendars package, such as XSHG or XNYS. Bars outside
     its trading hours are left out, and missing trading days are reported. Default: no calendar."""
     stamp: str | None = option(None, one_of("start", "end"), "start|end", role="window")
     """Whether a bar's timestamp is the start or the end of its interval. Start times are converted
-    to end times. Default: times are kept as they are, but --calendar and --resample detect it."""
+    to end times. Default: detected if --calendar or --resample is given; otherwise the times are
+    used as they are."""
     resample: dt.timedelta | None = option(None, parsers.bar_length, "SPAN", role="window")
     """Merge the bars into longer bars of this length, such as 5m or 1h. A merged bar never crosses
     a break between trading sessions. Default: no merging."""
@@ -203,12 +210,13 @@ class MarketSpec(Settings):
     """Trading sessions within which --resample merges bars, such as 09:30-11:30,13:00-15:00.
     Default: those of --calendar, or else detected from the bars."""
     adjust: str | None = option(None, text, "COLUMN", role="window")
-    """Multiply all prices by the cumulative adjustment factor in this column, so that stock splits
-    do not look like returns. Default: no adjustment."""
+    """Multiply the price columns (such as open, high, low, close and vwap, but not volume) by the
+    cumulative adjustment factor in this column, so that stock splits do not look like returns.
+    Default: no adjustment."""
     universe: Path | None = option(None, parsers.absolute_path, "FILE", role="window")
     """Make windows only for the instruments that this table lists as members on that day. Its
-    columns are date and instrument, or instrument, start and end. Default: all instruments on all
-    days."""
+    columns are date and instrument, or instrument, start and end (both inclusive). Default: all
+    instruments on all days."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -244,10 +252,11 @@ class SplitSpec(Settings):
     """First day of the test split. Default: no test split."""
     embargo: int = option(0, integer(0), "DAYS", role="split")
     """A window whose label ends in a later split is always purged (used in no split). Also purge
-    those whose label ends in this many trading days before --valid-from or --test-from."""
+    those whose label ends within the last DAYS trading days before the next split."""
     stats_from: Path | None = option(None, path, "STORE", role="split")
-    """Copy the features and the normalisation statistics from this store, so that a model trained
-    on it can score the new one. Default: fit them on the train split."""
+    """Use this store's list of features, its log1p and clip settings, and its normalisation
+    statistics, so that a model trained on it can score the new store. Default: fit the statistics
+    on the train split."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -273,7 +282,7 @@ class Resources(Settings):
     """Limit on peak memory while data is processed, such as 512MB or 2GiB. It does not include
     torch or a model."""
     chunk_size: int | None = option(None, integer(1), "N", role="resource")
-    """Maximum number of instruments that one task processes. It never changes the result.
+    """Maximum number of instruments that are processed together. It never changes the result.
     Default: as many as fit in --memory."""
     threads: int | None = option(None, integer(1), "N", role="resource")
     """Maximum number of threads. Fewer are used if --memory is too small for them. Default: one
@@ -317,8 +326,8 @@ class RefitSpec(Settings):
     setting."""
     embargo: int | None = option(None, integer(0), "DAYS")
     """A window whose label ends in a later split is always purged (used in no split). Also purge
-    those whose label ends in this many trading days before --valid-from or --test-from. Default:
-    the store's setting."""
+    those whose label ends within the last DAYS trading days before the next split. Default: the
+    store's setting."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -326,8 +335,8 @@ class AuditSpec(Settings):
     """How many samples `audit` tests, and which."""
 
     cuts: int = option(4, integer(1, 10_000), "N")
-    """Number of decision times to test. For each, the audit removes all later bars and builds the
-    last windows again, which costs one scan of the sources."""
+    """Number of random times at which to cut off the data. For each, the audit removes all later
+    bars and builds the last windows again, which costs one scan of the sources."""
     seed: int = option(0, integer(0), "N")
     """Random seed that chooses the times and the instruments to test."""
 

@@ -80,7 +80,7 @@ class PredictSpec(BatchSpec):
 
     weights: str = option("best", one_of("best", "last"), "best|last")
     """Which weights of the run to use: best (from the epoch with the best validation result) or
-    last (from the last epoch)."""
+    last (from the last epoch). Without a valid split they are the same."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +88,8 @@ class EvaluateSpec(Settings):
     """The options of `evaluate`."""
 
     split: str | None = option(None, one_of("train", "valid", "test", "purged", "all"), "NAME")
-    """Split of the store to evaluate on: train, valid, test, purged or all. Default: the first of
-    valid, test and train that has scores."""
+    """Split of the store to evaluate on: train, valid, test, purged or all. Default: valid if it
+    has scores, or else test, or else train."""
     horizon: int | None = option(None, integer(1), "N")
     """Horizon of the label to compare the scores with. It must be one that the store was built
     with. Default: the horizon that the run was trained on, or else the store's first."""

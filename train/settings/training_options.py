@@ -94,26 +94,27 @@ class DataSpec(Settings):
     """How training batches are drawn, and how labels become training targets."""
 
     batch_size: int = option(512, integer(1), "N")
-    """Number of windows in a batch (for each process, under torchrun)."""
+    """Number of windows in a batch. When torchrun starts several processes, it applies to each.
+    With --sampler days, a training batch is one date instead."""
     seed: int = option(0, SEED, "N")
     """Random seed for the initial weights, the order of the windows, dropout and augmentation."""
     horizon: int | None = option(None, integer(1), "N")
     """Horizon of the label to train on. It must be one that the store was built with. Default: the
     store's first horizon."""
     target: str = option("scale", one_of("scale", "zscore", "rank", "raw"), "KIND")
-    """What the model learns to predict: scale (the label, standardised over the train split),
-    zscore (its z-score among the labels of the same date), rank (its rank among them) or raw (the
-    label itself)."""
+    """What the model learns to predict: scale (the label, standardised with one mean and deviation
+    for all dates), zscore (the label, standardised within its date), rank (its rank within its
+    date) or raw (the label itself)."""
     clip_labels: tuple[float, ...] = option("1,99", _percentiles, "LOW,HIGH|none")
-    """Clip the labels to these two percentiles of the train split's labels before training. The
+    """Clip the training labels to these two percentiles (0 to 100) of the train split's labels. The
     word none turns clipping off."""
     sampler: str | None = option(
         None, one_of("shuffled", "ordered", "days", "blocks", "recency", "balanced"), "NAME"
     )
     """How windows are drawn into batches: shuffled (in random order), ordered (in order of time),
-    days (one date per batch), blocks (shuffled block by block, for stores larger than memory),
-    recency (recent windows more often) or balanced (positive labels as often as all others).
-    Default: shuffled, or days with --loss ic."""
+    days (one date per batch), blocks (shuffled in groups of neighbouring windows, for stores larger
+    than memory), recency (recent windows more often) or balanced (half with a positive label, half
+    without). Default: shuffled, or days with --loss ic."""
     half_life: float = option(250, number(0.01, 1e6), "DAYS")
     """With --sampler recency, a window that is this many trading days older is drawn half as
     often."""
@@ -139,7 +140,8 @@ class AugmentSpec(Settings):
     """Augmentation: set each feature of each window to zero with this probability. 0 turns it
     off."""
     ramp: int = option(5, integer(1), "EPOCHS")
-    """Number of epochs over which all augmentation grows linearly to its full strength."""
+    """The epoch in which augmentation reaches its full strength. It grows linearly until then; 1
+    means full strength from the start."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,9 +186,9 @@ class LoopSpec(Settings):
     """Largest fraction of the GPU's memory that this process may use, up to 1. Default: no
     limit."""
     cache: str = option("auto", CACHES, "PLACE")
-    """Where to cache the store's rows: device (a copy on the training device), ram (a copy in main
-    memory), none (read the memory-mapped file) or auto (on the GPU if they take at most a quarter
-    of its free memory, or else none)."""
+    """Where to cache the store's normalised bars: device (a copy on the training device), ram (a
+    copy in main memory), none (read the memory-mapped file) or auto (on the GPU if they take at
+    most a quarter of its free memory, or else none)."""
     compile: bool = option(False, switch)
     """Compile the model with torch.compile for the training steps."""
     checkpoint_seconds: float = option(60, number(0, 1e9), "SECONDS")

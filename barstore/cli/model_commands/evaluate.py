@@ -5,7 +5,7 @@ from typing import Annotated, Unpack
 from typer import Argument
 
 import barstore
-from barstore.cli.options import AsJson, StorePath, with_settings
+from barstore.cli.flags import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
 from barstore.train.evaluation.summary import findings
 from barstore.train.settings.keywords import EvaluateOptions

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 import barstore
-from barstore.cli.options import AsJson, RunPath
+from barstore.cli.flags import AsJson, RunPath
 from barstore.cli.summary import show
 from barstore.formatting import size
 

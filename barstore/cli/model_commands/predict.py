@@ -7,7 +7,7 @@ from typing import Annotated, Any, Unpack
 
 from typer import Argument, Option
 
-from barstore.cli.options import AsJson, RunPath, with_settings
+from barstore.cli.flags import AsJson, RunPath, with_settings
 from barstore.cli.summary import Facts, Line, decisions_line, note_lines, show
 from barstore.options import StrPath, parsed, path
 from barstore.pipeline.settings.build_options import ClusterSpec, MarketSpec, ReadSpec, Resources
@@ -38,8 +38,8 @@ def predict(
     '*' to --instruments, --universe or --sql to remove the run's setting. On the CPU, the default
     batch size for raw bars is 64.
 
-    The flags from --duplicates to --scheduler apply only to raw bars. For a store, all of its
-    instruments are scored unless --instruments is given.
+    The flags that say how bars are read apply only to raw bars. For a store, all of its instruments
+    are scored unless --instruments is given.
 
     \b
     Example:

@@ -8,7 +8,7 @@ from typing import Annotated, Unpack
 from typer import Option
 
 import barstore
-from barstore.cli.options import AsJson, Config, StorePath, with_settings
+from barstore.cli.flags import AsJson, Config, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, print_lines, show
 from barstore.machine import launched_rank
 from barstore.options import flag
@@ -17,7 +17,8 @@ from barstore.train.settings.keywords import TrainOptions
 from barstore.train.settings.training_options import GROUPS
 
 _RESUME_HELP = """Continue from the last checkpoint in --out, with the settings saved in it. If
-there is none, start afresh. Only the flags from --epochs to --tensorboard may change."""
+there is none, start afresh. Only these may change: --epochs, --max-steps, --patience, --device,
+--gpu-memory-fraction, --cache, --compile, --checkpoint-seconds and --tensorboard."""
 _OVERWRITE_HELP = "Replace an existing run at --out once the new one is complete."
 
 

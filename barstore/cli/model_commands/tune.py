@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Unpack
 
 import barstore
-from barstore.cli.options import AsJson, StorePath, with_settings
+from barstore.cli.flags import AsJson, StorePath, with_settings
 from barstore.cli.summary import BLANK, Facts, Line, note_lines, show
 from barstore.train.settings.keywords import TuneOptions
 from barstore.train.settings.run_options import TuneSpec

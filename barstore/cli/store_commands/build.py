@@ -7,7 +7,7 @@ from typing import Annotated, Unpack
 from typer import Argument, Option
 
 import barstore
-from barstore.cli.options import AsJson, Config, NewStore, Overwrite, with_settings
+from barstore.cli.flags import AsJson, Config, NewStore, Overwrite, with_settings
 from barstore.cli.summary import Facts, Line, input_lines, show, store_facts, store_lines
 from barstore.formatting import counted, size
 from barstore.pipeline.settings.build_options import GROUPS

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import barstore
-from barstore.cli.options import AsJson, StorePath
+from barstore.cli.flags import AsJson, StorePath
 from barstore.cli.summary import Facts, Line, show, store_facts, store_lines
 from barstore.options import parsed, path
 

@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import barstore
-from barstore.cli.options import AsJson
+from barstore.cli.flags import AsJson
 from barstore.cli.summary import Facts, Line, show
 from barstore.formatting import counted, size
 
 _OVERWRITE_HELP = """Replace a different store or run at the destination. An earlier state of the
-same store is updated without this flag."""
+same store is updated without this flag. For push, it also sends every block again."""
 _Overwrite = Annotated[bool, Option("--overwrite", help=_OVERWRITE_HELP)]
 
 
@@ -24,7 +24,7 @@ def push(
 ) -> None:
     """Upload a store or a run to S3 object storage.
 
-    Only the blocks that the destination does not have yet are sent; --overwrite sends all of them.
+    Files are sent in blocks of a few megabytes, and only those that the destination lacks.
 
     \b
     Example:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from barstore.pipeline.bars.spill.bar_hash import hash_bars
+from barstore.pipeline.bars.spill.hashing import hash_bars
 from barstore.pipeline.bars.spill.packing import Packing
 from barstore.pipeline.bars.spill.reader import FRAGMENT, Segment, Spill, SpillRun
 from barstore.pipeline.execution.workspace import Workspace

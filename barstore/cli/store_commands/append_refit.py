@@ -7,7 +7,7 @@ from typer import Argument
 
 import barstore
 from barstore.cli import summary
-from barstore.cli.options import AsJson, Config, NewStore, Overwrite, StorePath, with_settings
+from barstore.cli.flags import AsJson, Config, NewStore, Overwrite, StorePath, with_settings
 from barstore.formatting import counted, listed
 from barstore.options import flag, gather
 from barstore.pipeline.settings.build_options import APPEND_GROUPS, REFIT_GROUPS

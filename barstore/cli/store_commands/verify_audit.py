@@ -6,7 +6,7 @@ from typing import Annotated, Unpack
 from typer import Argument
 
 import barstore
-from barstore.cli.options import AsJson, StorePath, with_settings
+from barstore.cli.flags import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
 from barstore.errors import CheckError
 from barstore.formatting import counted, size
