@@ -77,7 +77,7 @@ class Settings:
             value = getattr(self, entry.name)
             value = entry.default if value is None else value
             if value is not None:
-                name = entry.name if isinstance(self, Keywords) else flag(entry.name)
+                name = entry.name if isinstance(self, KeywordSettings) else flag(entry.name)
                 value = parsed(name, value, entry.metadata["parse"])
             object.__setattr__(self, entry.name, value)
 
@@ -91,7 +91,7 @@ class Settings:
         return {entry.name: _json_value(getattr(self, entry.name)) for entry in fields(self)}
 
 
-class Keywords(Settings):
+class KeywordSettings(Settings):
     """A group of options that only Python callers give, so errors name the keyword, not a flag."""
 
 
@@ -103,7 +103,7 @@ def _json_value(value: Any) -> Any:
     return str(value) if isinstance(value, dt.date | dt.time | Path) else value
 
 
-def gather(
+def merge_options(
     groups: Iterable[type[Settings]], given: Mapping[str, Any], config: StrPath | None
 ) -> dict[str, Any]:
     """Return the values of the TOML file `config`, overridden by those `given` that are not None.

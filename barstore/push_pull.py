@@ -151,7 +151,7 @@ def _describe_folder(path: Path) -> tuple[Artifact, bytes, Files]:
 def _describe_url(url: str) -> tuple[Artifact, bytes, Files]:
     """Like `_describe_folder`, for the store or run at `url`."""
     if (manifest := s3.read(f"{url}/{MANIFEST}", MAX_MANIFEST_BYTES)) is None:
-        unfinished = "its push has not finished" if s3.below(url) else "check the path"
+        unfinished = "its push has not finished" if s3.list_folder(url) else "check the path"
         raise InputError(f"{url} holds no store or run; {unfinished}")
     kind = RUN if _parse(manifest).get("format") == f"barstore {RUN.noun}" else STORE
     if (
@@ -168,7 +168,7 @@ def _describe_url(url: str) -> tuple[Artifact, bytes, Files]:
 
 
 def _object_sizes(url: str) -> dict[str, int]:
-    return {found.url.removeprefix(url + "/"): found.size for found in s3.below(url)}
+    return {found.url.removeprefix(url + "/"): found.size for found in s3.list_folder(url)}
 
 
 def _damaged(url: str, problem: str) -> DamageError:

@@ -30,7 +30,7 @@ from barstore.pipeline.windows.normalised_rows import normalised_rows
 from barstore.pipeline.windows.time_order import TimeOrder
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.units import DAY, Ints
-from barstore.store.format.index import real_bars
+from barstore.store.format.index import bar_mask
 from barstore.store.format.manifest import ROW_TYPE, Stats
 from barstore.store.format.schema import StoredSettings
 from barstore.store.reader import windows_by_start
@@ -67,7 +67,7 @@ class RawBars:
         settings, replayed = replay(stored, {**given, **lifted})
         with features_needed_by("run", settings):
             plan = stack.enter_context(plan_build(source, settings, scratch, replayed=replayed))
-        budget = plan.budget.narrowed(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
+        budget = plan.budget.limited_to(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
         self._plan, self._scratch = replace(plan, budget=budget), scratch
         self._stats, self._bar_seconds = Stats.of(store["stats"]), store.get("bar_seconds")
         self._daily = StoredSettings.from_json(store["settings"]).is_daily
@@ -144,7 +144,7 @@ class RawBars:
         def batch() -> tuple[Floats32, Mask | None]:
             x, records = map(np.concatenate, zip(*parts, strict=True))
             parts.clear()
-            return x, real_bars(records["bars"], window.lookback) if window.padded else None
+            return x, bar_mask(records["bars"], window.lookback) if window.padded else None
 
         for rows, records in chunks:
             by_start = windows_by_start(rows, window.lookback)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from barstore.errors import SettingsError
-from barstore.options import StrPath, gather, parsed, path
+from barstore.options import StrPath, merge_options, parsed, path
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.resume import check_destination, keyed_workspace
 from barstore.pipeline.execution.diagnostics import Diagnostics
@@ -53,7 +53,7 @@ def refit(
     The keywords are the flags of `barstore refit`: `valid_from`, `test_from` and `embargo` keep
     the store's values unless they are given, and "none" removes a boundary.
     """
-    given, diagnostics = gather(REFIT_GROUPS, options, None), Diagnostics()
+    given, diagnostics = merge_options(REFIT_GROUPS, options, None), Diagnostics()
     target: Path = parsed("--out", out, path)
     with staging_folder(target) as staging:
         check_destination(staging, target, overwrite=overwrite)
@@ -143,7 +143,7 @@ class _Refit:
         size = refit_stats.block_rows(old)
         with refit_stats.coverage(old, fitted, self._workspace.folder) as coverage:
             map_blocks = partial(self._workspace.run, "fit", rows=lambda _: size)
-            return refit_stats.refitted(
+            return refit_stats.fit_from_rows(
                 old, coverage, self._workspace.diagnostics.warnings, map_blocks
             )
 

@@ -13,7 +13,7 @@ HUGE_PAGE = 2 << 20
 _READ_AHEAD = 128 << 10  # Linux's default, and the most that one MADV_WILLNEED call reads
 
 
-class Pager:
+class PageCacheHints:
     """Gives page-cache hints for a store's data file.
 
     Hints never change what a read returns. A hint that the system does not have is skipped.

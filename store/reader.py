@@ -140,7 +140,7 @@ class Store:
         file, entry = self.path / name, self.manifest.files[name]
         return [n for n in blocks if block_digest(file, n, entry) != entry["xxh3_64"][n]]
 
-    def check_whole(self, name: str, first_block: int = 0) -> None:
+    def check_checksums(self, name: str, first_block: int = 0) -> None:
         """Raise DamageError unless a file matches its checksums, from `first_block` on.
 
         Call this before deriving a new file from it, whose new checksums would hide the damage.

@@ -92,7 +92,7 @@ class AppendState:
 class Tail:
     """A store's mapped tail, with its append state."""
 
-    memory: AppendState
+    state: AppendState
     _reader: Any
 
     @classmethod
@@ -104,7 +104,7 @@ class Tail:
                 f"be appended to; build it again once, with --stats-from {store.path} to keep its "
                 "statistics"
             )
-        store.check_whole(TAIL)
+        store.check_checksums(TAIL)
         try:
             reader, _ = map_ipc(store.path / TAIL)
             state = AppendState(**json.loads(reader.schema.metadata[b"barstore"]))
@@ -131,8 +131,8 @@ class Tail:
 
     def last_bars(self) -> tuple[Ints, dict[str, Floats]]:
         """Return the time of each instrument's last bar, and its values by column name."""
-        times = np.full(len(self.memory.instruments), NOT_A_TIME)
-        values = {name: np.full(len(times), np.nan) for name in self.memory.values}
+        times = np.full(len(self.state.instruments), NOT_A_TIME)
+        values = {name: np.full(len(times), np.nan) for name in self.state.values}
         for rows in self.rows():
             last = np.flatnonzero(np.diff(rows.instrument, append=-1))
             times[rows.instrument[last]] = rows.time[last]
@@ -161,7 +161,7 @@ def local_days(store: Store) -> TradingDays:
     A store without a tail gives only the days on which its index has a decision or an exit.
     """
     if TAIL in store.manifest.files:
-        state = Tail.read(store).memory
+        state = Tail.read(store).state
         return state.rule().trading_days(set(state.day_marks), Clock(None))
     store.check_entries()
     days: set[int] = set()

@@ -9,10 +9,10 @@ from typer import Option
 
 import barstore
 from barstore.atomic_write import writing
+from barstore.cli.flags import AsJson
 from barstore.cli.model_commands.evaluate import evaluation_lines
 from barstore.cli.model_commands.predict import score_to_file, scores_line
 from barstore.cli.model_commands.train import print_epoch
-from barstore.cli.flags import AsJson
 from barstore.cli.summary import BLANK, print_lines, show, store_facts, store_lines
 from barstore.errors import OutputError
 from barstore.options import parsed, path

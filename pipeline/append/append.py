@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from barstore.options import StrPath, gather
+from barstore.options import StrPath, merge_options
 from barstore.pipeline.append import new_bars
 from barstore.pipeline.append.drift import drift_warnings
 from barstore.pipeline.append.join_tail import JoinedBars, join_tail
@@ -19,15 +19,15 @@ from barstore.pipeline.builder.report import Report, describe_build
 from barstore.pipeline.builder.resume import resumable_workspace
 from barstore.pipeline.builder.stored_settings import features_needed_by, replay_store
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.write_hashes import write_hashes
 from barstore.pipeline.output.extend_files import extended, roll_back
+from barstore.pipeline.output.write_hashes import write_hashes
 from barstore.pipeline.output.write_rows import write_rows
 from barstore.pipeline.output.write_store import require_files, write_index_and_tail
 from barstore.pipeline.settings.build_options import APPEND_GROUPS
 from barstore.pipeline.settings.keywords import AppendOptions
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
-from barstore.pipeline.sources.parsing.utc_offsets import Offsets
+from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.staging import StagingFolder, check_free_space, staging_folder
 from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYPE
@@ -47,7 +47,7 @@ def append(
     They are read with the store's own settings and statistics. The keywords are the flags of
     `barstore append`, which say only how the files are read, and with how much memory.
     """
-    return append_bars(store, source, gather(APPEND_GROUPS, options, config))[0]
+    return append_bars(store, source, merge_options(APPEND_GROUPS, options, config))[0]
 
 
 def append_bars(
@@ -66,8 +66,10 @@ def append_bars(
             ) as plan,
         ):
             added: Report = {"bars": 0, "windows": 0, "instruments": [], "labels": 0}
-            if settings.form.sql or not all(unchanged(t) for t in plan.sources.tables if t.rows):
-                plan = new_bars.plan_like_store(plan, old, tail.memory)
+            if settings.file_format.sql or not all(
+                unchanged(t) for t in plan.sources.tables if t.rows
+            ):
+                plan = new_bars.plan_like_store(plan, old, tail.state)
                 with resumable_workspace(plan, staging) as workspace:
                     added |= _Append(plan, workspace, old, tail).run(staging)
         new = Store(path)
@@ -102,23 +104,23 @@ class _Append:
         return {
             "bars": joined.added,
             "windows": manifest.windows - len(old),
-            "instruments": sorted(joined.market.last_read.keys() - self.tail.memory.instruments),
+            "instruments": sorted(joined.market.last_read.keys() - self.tail.state.instruments),
             "labels": report["labelled"] - old.manifest.report["labelled"],
             "quality": report["quality"],
         }
 
     def _read_bars(self) -> JoinedBars | None:
-        plan, workspace, old, state = self.plan, self.workspace, self.old, self.tail.memory
+        plan, workspace, old, state = self.plan, self.workspace, self.old, self.tail.state
         offsets = {(day, offset): (a, b, "the store") for day, offset, a, b in state.offsets}
-        scanned = stages.scan_bars(plan, workspace, Offsets(offsets), hashed=True)
+        scanned = stages.scan_bars(plan, workspace, UtcOffsets(offsets), hashed=True)
         new = new_bars.new_bars(workspace, old, self.tail, scanned)
         if not new.bars.counts.any():
             return None
         # New checksums are about to be taken of these files, and would hide any damage.
-        old.check_whole(INDEX)
+        old.check_checksums(INDEX)
         old.check_entries()
         for name in GROWING:
-            old.check_whole(name, -1)
+            old.check_checksums(name, -1)
         plan.diagnostics.warnings.extend(new_bars.mismatch_warnings(scanned, state))
         stored_bytes = old.manifest.files[HASHES]["bytes"]
         new = write_hashes(workspace, workspace.folder, new, new.bars.counts, stored_bytes)
@@ -142,7 +144,7 @@ class _Append:
         new_bytes = (windows.rows - old.manifest.rows) * len(old.features) * ROW_TYPE.itemsize
         needed = 2 * new_bytes + old.manifest.files[INDEX]["bytes"]
         check_free_space(workspace.folder, needed, "the append")
-        index = updated_index(workspace, old, self.tail.memory, market, windows)
+        index = updated_index(workspace, old, self.tail.state, market, windows)
         counts = write_index_and_tail(workspace, workspace.folder, market, windows, index)
         counts |= {
             "windows": index.total,

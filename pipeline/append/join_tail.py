@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from barstore.pipeline.append.new_bars import too_late
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.bars.resample import merged
+from barstore.pipeline.bars.resample import merge_bars
 from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.write_hashes import instrument_ids
@@ -36,7 +36,7 @@ def join_tail(
     workspace: Workspace, store: Store, tail: Tail, new: MarketData, given_days: Ints
 ) -> JoinedBars:
     """Join `new`, which is in market time. `given_days` are the days of all the bars read."""
-    state, bars, columns = tail.memory, new.bars, new.columns
+    state, bars, columns = tail.state, new.bars, new.columns
     ids, (last_times, last_values) = (
         instrument_ids(state.instruments, bars.instruments),
         tail.last_bars(),
@@ -54,7 +54,7 @@ def join_tail(
                 np.column_stack([last_values[name][owner[rows]], values[rows]]).ravel()
                 for name, values in zip(columns.values, block.values, strict=True)
             ]
-            full = merged(
+            full = merge_bars(
                 columns.values, pairs, 2 * np.arange(len(rows)), skip_missing=skip_missing
             )
             for values, merged_values in zip(block.values, full, strict=True):

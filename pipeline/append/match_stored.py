@@ -52,7 +52,7 @@ def _stored_hashes(
     store: Store, bars: SortedBars, ids: Ints
 ) -> tuple[NDArray[np.uint32], NDArray[np.void]]:
     """Return all stored hashes, and the sorted day records that can concern these bars."""
-    store.check_whole(HASH_DAYS)
+    store.check_checksums(HASH_DAYS)
     hashes, all_records = _mapped(store, HASHES, HASH_TYPE), _mapped(store, HASH_DAYS, DAY_RECORD)
     ids, first_day = ids[bars.counts > 0], bars.times(bars.first[bars.counts > 0]).min() // DAY
     parts = np.array_split(all_records, len(all_records) // _RECORDS_AT_ONCE + 1)

@@ -59,7 +59,7 @@ def new_bars(workspace: Workspace, store: Store, tail: Tail, market: MarketData)
 
     Bars before the days that a build with --start read make no difference, and are not compared.
     """
-    bars, state = market.bars, tail.memory
+    bars, state = market.bars, tail.state
     ids = instrument_ids(state.instruments, bars.instruments)
     first_new = bars.first_from(np.array([*state.last_read, EARLIEST])[ids] + 1)
     unread = EARLIEST if state.read_from is None else (state.read_from + 1) * DAY
@@ -69,7 +69,7 @@ def new_bars(workspace: Workspace, store: Store, tail: Tail, market: MarketData)
     if count:
         name = " at ".join(market.describe_bar(example))
         raise too_late(store, f"{counted(count, 'bar')} changed or came late, such as {name}")
-    if uses_history(market.settings.form.sql):
+    if uses_history(market.settings.file_format.sql):
         _check_query_history(tail, market, ids, first_new)
     market.drop_counts["already_stored"] = int((first_new - bars.first).sum())
     last_read = dict(zip(state.instruments, state.last_read, strict=True))

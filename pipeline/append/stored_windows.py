@@ -23,7 +23,7 @@ class StoredWindows(NamedTuple):
 
 def read_stored_windows(workspace: Workspace, tail: Tail, names: list[str]) -> StoredWindows:
     """Copy the tail's windows to scratch files, numbering their instruments as in `names`."""
-    ids = instrument_ids(names, tail.memory.instruments)
+    ids = instrument_ids(names, tail.state.instruments)
     files = [workspace.scratch(np.int64) for _ in StoredWindows._fields]
     for rows in tail.rows():
         columns = ids[rows.instrument], rows.time, rows.start, rows.bars

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from barstore.errors import CheckError
-from barstore.options import StrPath, gather
+from barstore.options import StrPath, merge_options
 from barstore.pipeline.audit.check_feature_leaks import check_features
 from barstore.pipeline.audit.check_splits import check_labels, check_stats
 from barstore.pipeline.audit.check_truncation import check_windows
@@ -25,7 +25,7 @@ def audit(
     `source` is needed only if the bars have moved, or were frames. The keywords are the flags of
     `barstore audit`.
     """
-    given = gather(AUDIT_GROUPS, options, None)
+    given = merge_options(AUDIT_GROUPS, options, None)
     spec, opened = AuditSpec.pick(given), as_store(store)
     opened.check_entries()
     scratch = opened.path.parent if os.access(opened.path.parent, os.W_OK) else None

@@ -39,7 +39,7 @@ class Rebuilder:
         self._given = {name: value for name, value in given.items() if name != "labels"}
         self._source = _sources_of(store) if source is None else source
         has_tail = TAIL in store.manifest.files
-        self._interval = stored_interval(Tail.read(store).memory) if has_tail else None
+        self._interval = stored_interval(Tail.read(store).state) if has_tail else None
         self.tolerance = 2e-4 if "refitted_from" in store.manifest.report else 1e-6
         """In standard deviations. It is wider after a refit, which rounds values a second time."""
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from barstore.errors import InputError, SettingsError
-from barstore.pipeline.bars.trading_hours import Hours
+from barstore.pipeline.bars.trading_hours import TradingHours
 from barstore.store.base.units import Ints
 from barstore.store.time.clock import Clock, day_number, day_text
 
@@ -23,7 +23,7 @@ class Schedule:
 
     days: Ints
     short_days: Ints
-    hours: Hours
+    hours: TradingHours
 
 
 class Exchange:
@@ -67,5 +67,5 @@ class Exchange:
 
         days = calendar.sessions.to_numpy("M8[D]").astype(np.int64)
         short = calendar.early_closes.union(calendar.late_opens).to_numpy("M8[D]").astype(np.int64)
-        hours = Hours(local_times("open", "break_end"), local_times("break_start", "close"))
+        hours = TradingHours(local_times("open", "break_end"), local_times("break_start", "close"))
         return Schedule(days, short, hours)

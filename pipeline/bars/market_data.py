@@ -16,7 +16,7 @@ from barstore.pipeline.bars.spill.writer import Spilled, SpillWriter
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import BuildSettings, MarketSpec, WindowSpec
 from barstore.pipeline.sources.parsing.night_dates import NightDates
-from barstore.pipeline.sources.parsing.utc_offsets import Offsets
+from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.scan.batches import RowFilter, ScanCounts
 from barstore.pipeline.sources.scan.column_map import Columns
 from barstore.pipeline.sources.scan.scanner import Scanner, ScanTask, plan_scan_tasks
@@ -28,7 +28,7 @@ from barstore.store.time.clock import AS_WRITTEN, day_number
 from barstore.store.time.trading_days import DayRule
 
 DROP_REASONS = "placeholders", "equal_duplicates", "overruled_duplicates", "outside_hours", "merged"
-_PIECE_ROWS = 1 << 19  # the most rows in one scan task
+_MAX_TASK_ROWS = 1 << 19  # the most rows in one scan task
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -99,7 +99,7 @@ def read_market(
     settings: BuildSettings,
     rule: DayRule,
     until: int | None,
-    offsets: Offsets,
+    offsets: UtcOffsets,
     hashed: bool,
 ) -> MarketData:
     """Scan and sort the bars, up to --end and to the day of the local time `until`.
@@ -114,7 +114,7 @@ def read_market(
     writer = SpillWriter(workspace, columns, has_nights=rule.has_nights, hashed=hashed)
     total = Spilled.of(columns), ScanCounts(offsets=offsets)
     rows_per_task = columns.total_rows // (4 * workspace.budget.threads)
-    rows_per_task = min(_PIECE_ROWS, max(rows_per_task, _PIECE_ROWS // 4))
+    rows_per_task = min(_MAX_TASK_ROWS, max(rows_per_task, _MAX_TASK_ROWS // 4))
 
     def spill(task: ScanTask) -> _ScanResult:
         return writer.write(task, task.rows, scanner.batches(task, counts := ScanCounts())), counts
@@ -160,7 +160,7 @@ def read_market(
             night_dates=spilled.night_dates,
         )
 
-    first_day, can_skip = None, columns.all_parquet and not settings.market.retimes
+    first_day, can_skip = None, columns.all_parquet and not settings.market.may_change_day
     if read.start and can_skip and (window.every or 1) == 1:
         first_day = day_number(read.start) - 14 - window.lookback // 24
     wanted = frozenset(read.instruments) if read.instruments else None
@@ -183,7 +183,7 @@ def _stop_day(settings: BuildSettings, until: int | None) -> int | None:
     """
     spec, end = settings.market, settings.read.end
     days = [*([day_number(end)] if end else []), *([] if until is None else [until // DAY])]
-    return min(days) + 1 + (15 if spec.day_start else spec.retimes) if days else None
+    return min(days) + 1 + (15 if spec.day_start else spec.may_change_day) if days else None
 
 
 def _short_of_history(market: MarketData, start: int) -> frozenset[str]:

@@ -12,7 +12,7 @@ from barstore.formatting import duration, listed
 from barstore.pipeline.bars import trading_hours
 from barstore.pipeline.bars.exchange_calendar import Exchange
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.bars.resample import merge_rule, merged
+from barstore.pipeline.bars.resample import merge_bars, merge_rule
 from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.parsing.column_names import BAR_STARTS, folded
@@ -131,7 +131,7 @@ class MarketTimePlan:
 
     def _guess_stamp(self, times_of_day: Ints) -> None:
         bars = self._market.bars
-        if active := trading_hours.stretches(times_of_day, self._step):
+        if active := trading_hours.active_periods(times_of_day, self._step):
             first, last = np.array(active).T
         else:
             first, last = (self._clock.local(bars.times(at)) for at in (bars.first, bars.stops - 1))
@@ -148,7 +148,7 @@ class MarketTimePlan:
 
     def _plan_buckets(
         self, times_of_day: Ints, interval: BarInterval | None
-    ) -> trading_hours.Buckets:
+    ) -> trading_hours.ResampleIntervals:
         spec, bars, rule = self.spec, self._market.bars, self._source_rule
         span = round(spec.resample.total_seconds()) * SECOND if spec.resample else 0
         if not interval and (span < self._step or span % max(int(np.gcd.reduce(bars.steps())), 1)):
@@ -156,9 +156,9 @@ class MarketTimePlan:
                 f"--resample {duration(span / SECOND)} is not a whole number of these bars, which "
                 f"are {duration(self._step / SECOND)} long; choose a multiple of that"
             )
-        days = np.arange(bars.days.nights[0] - 3, bars.calendar[-1] + 4)
+        days = np.arange(bars.days.first_periods[0] - 3, bars.calendar[-1] + 4)
         if self._hours is None and not spec.sessions:
-            active = trading_hours.stretches((times_of_day + self._shift) % DAY, self._step)
+            active = trading_hours.active_periods((times_of_day + self._shift) % DAY, self._step)
             found = trading_hours.sessions_of(active, self._step) or [(rule.start, rule.start)]
             texts = [f"{clock_text(first)}-{clock_text(last)}" for first, last in found]
             self.spec = spec = replace(spec, sessions=tuple(texts))
@@ -166,19 +166,24 @@ class MarketTimePlan:
                 f"the sessions are taken to be {listed(texts)}; --sessions sets them"
             )
         hours = (
-            trading_hours.Hours.daily(spec.session_times, days) if spec.sessions else self._hours
+            trading_hours.TradingHours.daily(spec.session_times, days)
+            if spec.sessions
+            else self._hours
         )
+        assert hours is not None
         values = self._market.columns.values
         rules = listed(f"{name} {merge_rule(name, values)}" for name in values)
         self._notes.append(f"bars were merged to {duration(span / SECOND)}: {rules}")
-        return trading_hours.Buckets(hours, days * DAY + rule.start, span, closed=rule.closed)  # type: ignore[arg-type]
+        return trading_hours.ResampleIntervals(
+            hours, days * DAY + rule.start, span, closed=rule.closed
+        )
 
     def _end_times(self, times: Ints) -> Ints:
         """Return when each bar is complete; with --resample, the merged bar that it goes into."""
         local = self._clock.local(times)
         ends = local + self._shift
         if self._hours and self._shift:
-            inside, closes = self._hours.holds(local, self._shift)
+            inside, closes = self._hours.contains(local, self._shift)
             ends = np.where(inside, np.minimum(ends, closes), ends)
         if self._buckets is None:
             return times + (ends - local)
@@ -192,7 +197,7 @@ class MarketTimePlan:
         if schedule := self._market.schedule:
             local, rule = self._clock.local(bars.times), self._source_rule
             if self._hours:
-                inside = selected & self._hours.holds(local, self._shift)[0]
+                inside = selected & self._hours.contains(local, self._shift)[0]
             else:
                 local = local + self._shift
                 inside = selected & (
@@ -207,6 +212,6 @@ class MarketTimePlan:
             self._market.columns.values,
             self._market.settings.window.skips_missing,
         )
-        values = merged(names, bars.values, starts, skip_missing=skip_missing)
+        values = merge_bars(names, bars.values, starts, skip_missing=skip_missing)
         drop_counts["merged"] = len(bars.times) - len(starts)
         return BarBlock(bars.owner[starts], bars.times[starts], values), drop_counts

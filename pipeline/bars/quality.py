@@ -42,7 +42,7 @@ class _QualityCounts:
             self.examples.setdefault(kind, describe(int(found[0])))
 
 
-def assess(
+def assess_quality(
     workspace: Workspace, market: MarketData, first_day: int | None
 ) -> dict[str, dict[str, Any]]:
     """Return the "count" and the first "example" of each of `KINDS`, from `first_day` on."""
@@ -212,7 +212,7 @@ def night_warning(market: MarketData) -> str | None:
     start, step = market.bars.days.rule.start, market.bars.bar_length()
     if not 0 < step <= HOUR:
         return None
-    periods = trading_hours.stretches(market.bars.times_of_day(_SAMPLED_BARS), step + 2 * HOUR)
+    periods = trading_hours.active_periods(market.bars.times_of_day(_SAMPLED_BARS), step + 2 * HOUR)
     has_day_session = any(7 * HOUR < last <= 17 * HOUR for _, last in periods)
     for first, _ in periods:
         if has_day_session and first >= 17 * HOUR and not DAY // 2 < start <= first:

@@ -22,7 +22,7 @@ def merge_rule(name: str, values: tuple[str, ...]) -> str:
     return next((rules[word] for word in name_words if word in rules), "last")
 
 
-def merged(
+def merge_bars(
     names: tuple[str, ...], columns: list[Floats], starts: Ints, *, skip_missing: bool
 ) -> list[Floats]:
     """Return the columns with each group of rows, from one of `starts` to the next, merged.

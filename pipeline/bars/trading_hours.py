@@ -24,7 +24,7 @@ _ROUND_UNITS = np.array([DAY, HOUR, 30 * MINUTE, 15 * MINUTE, _GRID, MINUTE])
 
 
 @dataclass(frozen=True, eq=False)
-class Hours:
+class TradingHours:
     """The opening and closing time of every session over a range of days, in order."""
 
     opens: Ints
@@ -52,7 +52,7 @@ class Hours:
         has_open, has_close = includes_usual(self.opens), includes_usual(self.closes)
         return None if has_open == has_close else "start" if has_open else "end"
 
-    def holds(self, local: Ints, length: int) -> tuple[NDArray[np.bool_], Ints]:
+    def contains(self, local: Ints, length: int) -> tuple[NDArray[np.bool_], Ints]:
         """Return whether each bar lies in a session, and the time at which that session closes.
 
         `local` holds the start times of bars of this `length`, or their end times if it is 0.
@@ -62,7 +62,7 @@ class Hours:
         return (local + max(length - 1, 0) >= opens) & (local + bool(length) <= closes), closes
 
 
-class Buckets:
+class ResampleIntervals:
     """The intervals that --resample merges bars into.
 
     They are `span` long, are counted from each open, and are cut short at each close and at the end
@@ -70,7 +70,7 @@ class Buckets:
     before; otherwise it is an opening auction.
     """
 
-    def __init__(self, hours: Hours, day_starts: Ints, span: int, *, closed: bool) -> None:
+    def __init__(self, hours: TradingHours, day_starts: Ints, span: int, *, closed: bool) -> None:
         self._span = span
         self._edges = np.unique(np.concatenate([hours.opens, hours.closes, day_starts]))
         self._is_open = np.isin(self._edges, hours.opens) & ~np.isin(self._edges, hours.closes)
@@ -89,7 +89,7 @@ class Buckets:
         return np.asarray(np.minimum(local + (start - local) % self._span, self._edges[next_edge]))
 
 
-def stretches(times_of_day: Ints, step: int) -> list[Session]:
+def active_periods(times_of_day: Ints, step: int) -> list[Session]:
     """Return the first and last time of each period in which bars `step` apart have no break.
 
     The list is empty if trading never pauses.

@@ -8,7 +8,7 @@ import numpy as np
 from barstore.errors import InputError, NoWindowError, SettingsError
 from barstore.formatting import counted, listed
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.bars.quality import assess, night_warning
+from barstore.pipeline.bars.quality import assess_quality, night_warning
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import SplitSpec
@@ -36,7 +36,7 @@ def check_windows(plan: BuildPlan, market: MarketData, windows: WindowSet, needs
                 f"--universe has no member on {counted(len(empty), 'trading day')}, the first on "
                 f"{day_text(empty[0])}; a row with one date makes a member for that day only"
             )
-        if absent := sorted(universe.numbers.keys() - market.bars.instruments):
+        if absent := sorted(universe.instrument_ids.keys() - market.bars.instruments):
             plan.diagnostics.notes.append(
                 f"members of --universe without bars: {listed(absent, 5)}"
             )
@@ -64,7 +64,7 @@ def check_quality(
 ) -> dict[str, dict[str, Any]]:
     """Return the quality findings from `first_day` (or --start) on; warn of the harmful ones."""
     spec, start, bars = market.settings.market, market.settings.read.start, market.bars
-    quality = assess(workspace, market, first_day or (day_number(start) if start else None))
+    quality = assess_quality(workspace, market, first_day or (day_number(start) if start else None))
     warnings = workspace.diagnostics.warnings
     if (jumps := quality["price_jumps"])["count"] and not spec.adjust:
         warnings.append(
@@ -101,7 +101,7 @@ def _why_no_window(plan: BuildPlan, market: MarketData, windows: WindowSet) -> s
     if plan.universe and 0 < left_out["not_in_universe"] == left_out.total():
         return (
             f"no decision is of a member of --universe {plan.universe.path}: it has "
-            f"{listed(map(repr, plan.universe.numbers), 3)}, and {_make_them_agree(market)}"
+            f"{listed(map(repr, plan.universe.instrument_ids), 3)}, and {_make_them_agree(market)}"
         )
     if left_out["missing_cell"]:
         [(name, count)] = windows.missing_cells.most_common(1)

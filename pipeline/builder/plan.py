@@ -10,7 +10,7 @@ from barstore.errors import NoWindowError, SettingsError
 from barstore.formatting import counted, listed
 from barstore.options import flag
 from barstore.pipeline.bars.exchange_calendar import Exchange
-from barstore.pipeline.execution.dask_client import Cluster, connected
+from barstore.pipeline.execution.dask_client import DaskExecutor, connect_to_dask
 from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.memory_budget import Budget, plan_budget
 from barstore.pipeline.settings import build_options
@@ -40,7 +40,7 @@ class BuildPlan:
     sources: Sources  # as given, before --sql
     columns: Columns  # of the tables to scan, after --sql
     budget: Budget
-    cluster: Cluster | None
+    cluster: DaskExecutor | None
     stats_source: Store | None  # from --stats-from
     given_labels: ValueTable | None  # from --labels
     universe: Universe | None
@@ -66,7 +66,7 @@ def plan_build(
     `replayed` names the settings that come from a run or a store, and not from the user.
     Tables that are `unchanged` since an earlier reading are left out, unless that is all of them.
     """
-    diagnostics, spec, market = Diagnostics(), settings.form, settings.market
+    diagnostics, spec, market = Diagnostics(), settings.file_format, settings.market
     stats_source = Store(settings.split.stats_from) if settings.split.stats_from else None
     keep_names = "features" in replayed or bool(stats_source and not settings.window.features)
     if stats_source:
@@ -82,7 +82,7 @@ def plan_build(
     with ExitStack() as stack:
         cluster, resources = None, settings.resources
         if scheduler := settings.cluster.scheduler:
-            cluster = stack.enter_context(connected(scheduler))
+            cluster = stack.enter_context(connect_to_dask(scheduler))
             settings = replace(settings, cluster=ClusterSpec())  # a client cannot be pickled
             resources = replace(resources, threads=resources.threads or cluster.threads)
         tables, adjust, notes = sources.tables, market.adjust, diagnostics.notes
@@ -141,7 +141,7 @@ def _open_changed(
     source: Source, settings: BuildSettings, unchanged: Callable[[Table], bool], log: Diagnostics
 ) -> Sources:
     side_files = {path.resolve() for path in side_files_of(settings)}
-    sources = open_sources(source, settings.form, side_files, log.notes, log.warnings)
+    sources = open_sources(source, settings.file_format, side_files, log.notes, log.warnings)
     changed = [table for table in sources.tables if not unchanged(table)]
     return replace(sources, tables=changed) if any(table.rows for table in changed) else sources
 
@@ -163,7 +163,7 @@ def _tables_with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
 
 def _with_detected_values(settings: BuildSettings, columns: Columns) -> BuildSettings:
     """Record what the columns showed, so that later bars, which may show less, are read alike."""
-    form, market, clock = settings.form, settings.market, columns.clock
+    form, market, clock = settings.file_format, settings.market, columns.clock
     if clock.adopted and clock.zone != "UTC":
         market = replace(market, tz=clock.zone)
     if columns.nights_moved:
@@ -171,7 +171,7 @@ def _with_detected_values(settings: BuildSettings, columns: Columns) -> BuildSet
     log1p = tuple(name for name in columns.log1p if name in columns.features)
     window = replace(settings.window, features=columns.features, log1p=log1p)
     form = replace(form, time_format=form.time_format or columns.day_pattern)
-    return replace(settings, window=window, market=market, form=form)
+    return replace(settings, window=window, market=market, file_format=form)
 
 
 def _check_named_features(window: WindowSpec) -> None:
@@ -194,7 +194,7 @@ def _check_stats_source(store: Store, settings: BuildSettings, diagnostics: Diag
     """Raise if the statistics of --stats-from are for other features than this build's."""
     window, stored = settings.window, _with_stored_features(WindowSpec(), store)
     for name in _FEATURE_OPTIONS:
-        per_feature = {"normalise": "normalisers", "clip": "limits"}.get(name, name)
+        per_feature = {"normalise": "normalisers", "clip": "clip_limits"}.get(name, name)
         if getattr(window, per_feature) != getattr(stored, per_feature):
             raise SettingsError(
                 f"{flag(name)} is {listed(getattr(window, name) or ())}, but the statistics of "

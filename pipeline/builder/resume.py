@@ -12,7 +12,7 @@ from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.memory_budget import Budget
 from barstore.pipeline.execution.resume_key import resume_key
 from barstore.pipeline.execution.workspace import Workspace, open_workspace
-from barstore.pipeline.sources.find_files import described
+from barstore.pipeline.sources.find_files import local_file
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.table import Table
 from barstore.staging import StagingFolder
@@ -51,7 +51,7 @@ def resumable_workspace(plan: BuildPlan, staging: StagingFolder) -> Iterator[Wor
     sources = [(mapped.table.name, _identity(mapped.table)) for mapped in plan.columns.tables]
     key, shared = None, _shared_objects(plan)
     if all(identity for _, identity in sources):
-        side_files = list(map(described, side_files_of(plan.settings)))
+        side_files = list(map(local_file, side_files_of(plan.settings)))
         stats = plan.stats_source and plan.stats_source.fingerprint
         settings = plan.settings.to_json(), plan.default_features, plan.budget
         key = resume_key(sources, side_files, stats, *settings)

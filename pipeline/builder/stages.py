@@ -13,7 +13,7 @@ from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.write_hashes import write_hashes
 from barstore.pipeline.sources.change_check import detecting_changes
-from barstore.pipeline.sources.parsing.utc_offsets import Offsets
+from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.windows.find_windows import WindowFinder
 from barstore.pipeline.windows.labels import labeller_class
 from barstore.pipeline.windows.window_set import StoredHistory, WindowSet
@@ -24,7 +24,7 @@ _LONG_HISTORY_BARS = 100
 
 def read_bars(plan: BuildPlan, workspace: Workspace, hashes_in: Path | None = None) -> MarketData:
     """Return the bars in market time. Write their hashes to the folder `hashes_in`, if given."""
-    market = scan_bars(plan, workspace, Offsets(), hashed=hashes_in is not None)
+    market = scan_bars(plan, workspace, UtcOffsets(), hashed=hashes_in is not None)
     conversion = plan_market_time(plan, market)
     if hashes_in:
         counts = conversion.selected_counts() if conversion else market.bars.counts
@@ -40,7 +40,9 @@ def read_bars(plan: BuildPlan, workspace: Workspace, hashes_in: Path | None = No
     return _without_empty_features(plan, market) if plan.default_features else market
 
 
-def scan_bars(plan: BuildPlan, workspace: Workspace, offsets: Offsets, hashed: bool) -> MarketData:
+def scan_bars(
+    plan: BuildPlan, workspace: Workspace, offsets: UtcOffsets, hashed: bool
+) -> MarketData:
     """Return the bars with the sources' own times, except that night bars are in true order."""
     columns, settings, notes = plan.columns, plan.settings, plan.diagnostics.notes
     with detecting_changes(plan.sources.tables):

@@ -31,7 +31,7 @@ NO_PROFILER = {"distributed.worker.profile.enabled": False}
 
 
 @contextmanager
-def connected(scheduler: Any) -> Iterator["Cluster"]:
+def connect_to_dask(scheduler: Any) -> Iterator["DaskExecutor"]:
     """Connect to Dask for the duration of the block, and yield an executor that uses it.
 
     `scheduler` is an address, "local:N" to start N worker processes, or a Dask client. A client
@@ -43,7 +43,7 @@ def connected(scheduler: Any) -> Iterator["Cluster"]:
     except ImportError:
         raise SettingsError("--scheduler needs Dask; install barstore[dask]") from None
     if not isinstance(target := scheduler, str):
-        yield Cluster(scheduler)
+        yield DaskExecutor(scheduler)
         return
     with ExitStack() as stack:
         if scheduler.startswith("local:"):
@@ -67,10 +67,10 @@ def connected(scheduler: Any) -> Iterator["Cluster"]:
                 f"no Dask scheduler answers at {scheduler} ({first_line(error)}); check the "
                 "address, or start one with `dask scheduler`"
             ) from None
-        yield Cluster(stack.enter_context(client))
+        yield DaskExecutor(stack.enter_context(client))
 
 
-class Cluster:
+class DaskExecutor:
     """An executor that runs tasks on Dask workers, which must have this version of barstore.
 
     Each stage's function reaches the workers once, as a file on the shared filesystem. `threads`

@@ -49,11 +49,11 @@ class Budget:
     """The estimated peak memory of the process."""
 
     @property
-    def whole_rows(self) -> int:
+    def max_instrument_rows(self) -> int:
         """The most bars of one instrument that are handled at once. More are split by time."""
         return max(self.run_rows, self.chunk_rows)
 
-    def narrowed(self, rows: int) -> Self:
+    def limited_to(self, rows: int) -> Self:
         """Return a copy in which no batch, spill run or chunk holds more than `rows` rows."""
         return replace(
             self,

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from barstore.store.base.flat_files import ArrayFile, Scratch
+from barstore.store.base.flat_files import ArrayFile, ScratchArray
 
 Reference = tuple[Any, ...]
 """What a pickle holds in place of an object: its kind, and then how to find it again."""
@@ -38,15 +38,15 @@ class ScratchPickler:
         self.folder, self.shared = folder, shared
         self._open_files, self._file_type = open_files, file_type
         self._positions = {id(item): at for at, item in enumerate(shared) if item is not None}
-        self._scratch: dict[str, Scratch] = {}
+        self._scratch: dict[str, ScratchArray] = {}
         self.maps: dict[Reference, np.memmap[Any, Any]] = {}
 
-    def scratch(self, dtype: DTypeLike, name: str | None = None) -> Scratch:
+    def scratch(self, dtype: DTypeLike, name: str | None = None) -> ScratchArray:
         """Return the scratch file called `name`, or a new one with a random name."""
         if name is None:
             (self.folder / (name := secrets.token_hex(8))).touch()
         if name not in self._scratch:
-            self._scratch[name] = Scratch(self._open(self.folder / name), dtype, name)
+            self._scratch[name] = ScratchArray(self._open(self.folder / name), dtype, name)
         return self._scratch[name]
 
     def dumps(self, value: object, pickler_type: Any = pickle.Pickler) -> tuple[bytes, set[Path]]:
@@ -58,7 +58,7 @@ class ScratchPickler:
             def persistent_id(item: Any) -> Reference | None:
                 if id(item) in self._positions:
                     return "shared", self._positions[id(item)]
-                if type(item) is Scratch:
+                if type(item) is ScratchArray:
                     paths.add(self.folder / item.name)
                     return "scratch", item.name, item.dtype, item.count
                 if type(item) is ArrayFile:

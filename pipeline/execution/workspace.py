@@ -20,7 +20,7 @@ from barstore.pipeline.execution.checkpoints import Checkpoints
 from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.memory_budget import Budget
 from barstore.pipeline.execution.scratch_pickle import ScratchPickler
-from barstore.store.base.flat_files import Scratch, unnamed_scratch
+from barstore.store.base.flat_files import ScratchArray, unnamed_scratch
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -76,7 +76,7 @@ class Workspace:
         """Whether tasks run in this process, and not on a cluster."""
         return self.executor is self.threads
 
-    def scratch(self, dtype: DTypeLike) -> Scratch:
+    def scratch(self, dtype: DTypeLike) -> ScratchArray:
         """Return a new, empty array on disk."""
         if self.pickler:
             return self.pickler.scratch(dtype)

@@ -14,7 +14,7 @@ _TABLE_SIZE = 1 << 20
 _SAMPLE_SIZE = 256
 
 
-def compress(values: Floats) -> None:
+def signed_log1p(values: Floats) -> None:
     """Replace each value x by sign(x) * log1p(|x|), in place.
 
     If most of the first values are small integers, as volumes often are, all such values are

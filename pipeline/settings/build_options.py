@@ -19,8 +19,8 @@ from barstore.options import (
     StrPath,
     byte_count,
     day,
-    gather,
     integer,
+    merge_options,
     names,
     number,
     one_of,
@@ -118,7 +118,7 @@ class WindowSpec(Settings):
         return by_feature(self.features or (), self.normalise, "zscore")
 
     @property
-    def limits(self) -> list[float]:
+    def clip_limits(self) -> list[float]:
         """The `--clip` limit of each feature, in order. It is infinite where there is none."""
         return list(map(float, by_feature(self.features or (), self.clip, "inf").values()))
 
@@ -230,7 +230,7 @@ class MarketSpec(Settings):
             )
 
     @property
-    def retimes(self) -> bool:
+    def may_change_day(self) -> bool:
         """Whether a bar's trading day may differ from the date of its timestamp."""
         return bool(self.day_start or self.calendar or self.stamp or self.resample)
 
@@ -362,7 +362,7 @@ class BuildSettings:
 
     window: WindowSpec
     read: ReadSpec
-    form: FormatSpec
+    file_format: FormatSpec
     market: MarketSpec
     split: SplitSpec
     resources: Resources
@@ -380,11 +380,11 @@ class BuildSettings:
     @classmethod
     def of(cls, given: Mapping[str, Any], config: StrPath | None) -> Self:
         """Create the settings from the keywords `given`, which override the TOML file `config`."""
-        values = gather(GROUPS, given, config)
+        values = merge_options(GROUPS, given, config)
         groups: list[Any] = [group.pick(values) for group in GROUPS]
         return cls(*groups)
 
     def to_json(self) -> dict[str, Any]:
         """Return the options that a manifest records: all but the resources and the cluster."""
-        groups = (self.window, self.read, self.form, self.market, self.split)
+        groups = (self.window, self.read, self.file_format, self.market, self.split)
         return {name: value for group in groups for name, value in group.to_json().items()}

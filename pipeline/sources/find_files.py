@@ -19,7 +19,7 @@ from barstore.store.format.manifest import DATA
 PARQUET = (".parquet", ".parq", ".pq")
 TDX = (".lc1", ".lc5")
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xls")
-PACKED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 SUFFIXES = (*PARQUET, *TDX, *TEXT, ".feather", ".arrow", ".arrows", ".ipc", ".zip", ".duckdb")
 """The suffixes that are searched for in folders and globs. A new file format adds its own."""
 
@@ -27,7 +27,7 @@ SUFFIXES = (*PARQUET, *TDX, *TEXT, ".feather", ".arrow", ".arrows", ".ipc", ".zi
 def suffix_of(name: str) -> str:
     """Return a file name's suffix in lower case, ignoring compression: `.csv` for `A.CSV.gz`."""
     suffixes = Path(name.lower()).suffixes or [""]
-    return suffixes[-2] if suffixes[-1] in PACKED and len(suffixes) > 1 else suffixes[-1]
+    return suffixes[-2] if suffixes[-1] in COMPRESSED and len(suffixes) > 1 else suffixes[-1]
 
 
 def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
@@ -56,7 +56,7 @@ def absolute(entry: StrPath) -> str:
     return str(Path(here if os.path.lexists(pattern) else glob.escape(here), pattern))
 
 
-def described(path: Path, depth: int = 1, *, found: bool = False) -> File:
+def local_file(path: Path, depth: int = 1, *, found: bool = False) -> File:
     """Return the `File` for a local path, with its present size and times."""
     try:
         stat = path.stat()
@@ -78,7 +78,7 @@ def head(file: File) -> bytes:
         with file.open() if file.url else file.path.open("rb", buffering=0) as stream:
             return bytes(stream.read(12))
     except OSError as error:
-        raise file.blame(error) if file.url else _unreadable(file.path, error) from None
+        raise file.read_error(error) if file.url else _unreadable(file.path, error) from None
 
 
 def expand(entry: str, others: list[Path]) -> Iterator[File]:
@@ -88,7 +88,7 @@ def expand(entry: str, others: list[Path]) -> Iterator[File]:
 
 def _s3_objects(entry: str, others: list[Path]) -> Iterator[File]:
     fixed_parts = s3.fixed_part(entry).count("/") + 1
-    for found in s3.matching(entry):
+    for found in s3.list_matching(entry):
         parts, named = found.url.split("/"), found.url == entry
         path, depth = Path("/", *parts[2:]), 2 if named else len(parts) - fixed_parts + 1
         if not named and any(map(_is_hidden, parts[fixed_parts:])):
@@ -120,11 +120,11 @@ def _local_files(entry: str, others: list[Path]) -> Iterator[File]:
     for match in matches:
         path = Path(match).absolute()
         if match == pattern and not path.is_dir():
-            yield described(path, 2)  # the user named this file, so any suffix will do
+            yield local_file(path, 2)  # the user named this file, so any suffix will do
             continue
         for file in _walk(path, set()) if path.is_dir() else [path]:
             if suffix_of(file.name) in SUFFIXES or _is_parquet_without_suffix(file):
-                yield described(file, len(file.parts) - len(fixed_parts) + 1, found=True)
+                yield local_file(file, len(file.parts) - len(fixed_parts) + 1, found=True)
             elif not file.name.startswith("_"):
                 others.append(file)
 
@@ -145,7 +145,7 @@ def _is_parquet_without_suffix(path: Path) -> bool:
     """Recognise the Parquet files of Hive and Athena, which have no suffix."""
     with suppress(InputError):
         if not (path.suffix or path.name.startswith("_")):
-            return head(described(path)).startswith(b"PAR1")
+            return head(local_file(path)).startswith(b"PAR1")
     return False
 
 
@@ -159,7 +159,7 @@ def checksum_of(files: Iterable[File], threads: int) -> str:
                 while data := stream.read(1 << 20):
                     hasher.update(data)
         except OSError as error:
-            raise file.blame(error) if file.url else _unreadable(file.path, error) from None
+            raise file.read_error(error) if file.url else _unreadable(file.path, error) from None
         return hasher.hexdigest()
 
     with ThreadPoolExecutor(threads) as pool:

@@ -24,7 +24,7 @@ from barstore.errors import InputError
 from barstore.formatting import counted
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources import find_files
-from barstore.pipeline.sources.find_files import PACKED, PARQUET, SUFFIXES, TDX, TEXT, suffix_of
+from barstore.pipeline.sources.find_files import COMPRESSED, PARQUET, SUFFIXES, TDX, TEXT, suffix_of
 from barstore.pipeline.sources.formats.arrow_ipc import ArrowTable
 from barstore.pipeline.sources.formats.csv_dialect import Sniffer
 from barstore.pipeline.sources.formats.csv_file import TextTable
@@ -41,7 +41,7 @@ Source = Any
 """A path, a frame or a stream; a list of those; or a dict of frames by instrument."""
 
 _MAYBE_NOTES = (".txt", ".dat")  # such files are as likely to hold notes as bars
-_NOT_TEXT = tuple(suffix for suffix in SUFFIXES + PACKED if suffix not in TEXT)
+_NOT_TEXT = tuple(suffix for suffix in SUFFIXES + COMPRESSED if suffix not in TEXT)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Opener:
         try:
             members = sorted(self._archives[file].namelist())
         except (OSError, zipfile.BadZipFile, ValueError, NotImplementedError) as error:
-            raise file.blame(error) from None
+            raise file.read_error(error) from None
         members = [member for member in members if not Path(member).name.startswith(".")]
         if binary := [member for member in members if member.lower().endswith(_NOT_TEXT)]:
             raise NotBarsError(f"{file.name} holds {binary[0]}, which is not text; unpack it first")
@@ -190,9 +190,11 @@ def _with_prices(
     has a known name for a price or volume.
     """
     names = set(chain(*column_names.SPELLINGS.values()))
-    names |= {column_names.spelling(pair.rpartition("=")[0]) for pair in spec.rename or ()}
+    names |= {
+        column_names.folded_without_unit(pair.rpartition("=")[0]) for pair in spec.rename or ()
+    }
     has_prices = {
-        key: not names.isdisjoint(map(column_names.spelling, schema.names))
+        key: not names.isdisjoint(map(column_names.folded_without_unit, schema.names))
         for key, schema in {id(table.schema): table.schema for table in tables}.items()
     }
     if not any(has_prices.values()):

@@ -65,10 +65,10 @@ class File:
         """Open the file as a buffered Python stream."""
         return io.BufferedReader(self.open(), 1 << 16) if self.url else self.path.open("rb")
 
-    def blame(self, error: Exception, state: str = "truncated or damaged") -> BarstoreError:
+    def read_error(self, error: Exception, state: str = "truncated or damaged") -> BarstoreError:
         """Return the error to show the user when reading this file raised `error`."""
-        if self.url and s3.is_refusal(error):
-            return s3.refusal(self.url, error)
+        if self.url and s3.is_request_error(error):
+            return s3.request_error(self.url, error)
         return InputError(f"{self.name} is {state} ({first_line(error)}); fetch it again")
 
 
@@ -167,16 +167,16 @@ class Table(ABC):
         return self.head(position)[0].as_py()
 
     @property
-    def naming(self) -> tuple[str, ...]:
+    def instrument_path_parts(self) -> tuple[str, ...]:
         """The parts of the path that may name the instrument."""
         return self.file.path.parts[-self.file.depth :] if self.file else ()
 
     @property
     def short_name(self) -> str:
         """The file's name and at most one folder, for notes."""
-        return "/".join(self.naming[-2:]) or self.name
+        return "/".join(self.instrument_path_parts[-2:]) or self.name
 
-    def refusal(self, place: str, positions: Iterable[int], problem: str) -> InputError:
+    def column_error(self, place: str, positions: Iterable[int], problem: str) -> InputError:
         """Return an error that names this table, a row or line, and the columns at fault."""
         column = " with ".join(repr(self.schema.names[n]) for n in positions)
         return InputError(f"{self.name}, {place}: column {column} {problem}")
@@ -187,7 +187,7 @@ class Table(ABC):
         try:
             yield
         except CellError as error:
-            raise self.refusal(block.place(error.row), positions, error.problem) from None
+            raise self.column_error(block.place(error.row), positions, error.problem) from None
 
     def to_json(self, rows: int | None) -> dict[str, Any]:
         """Return this table's entry in the manifest's list of sources."""

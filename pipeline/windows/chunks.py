@@ -9,7 +9,7 @@ import numpy as np
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.sorted_bars import BarRows
 from barstore.pipeline.execution.memory_budget import Budget
-from barstore.pipeline.features.log1p import compress
+from barstore.pipeline.features.log1p import signed_log1p
 from barstore.pipeline.windows.decisions import Mask, fill_forward
 from barstore.store.base.sorted_arrays import groups, offsets_of, ranges
 from barstore.store.base.units import Floats, Ints
@@ -42,7 +42,7 @@ def cut_chunks(market: MarketData, budget: Budget) -> Iterator[Chunk]:
     if window.padded:  # each instrument may add a window of zeros
         max_instruments = min(max_instruments, max_rows // window.lookback + 1)
     for group in groups(counts, max_rows, max_instruments):
-        if (total := int(counts[group.start : group.stop].sum())) <= budget.whole_rows:
+        if (total := int(counts[group.start : group.stop].sum())) <= budget.max_instrument_rows:
             yield Chunk(group, total)
             continue
         parts = [
@@ -115,5 +115,5 @@ class LoadedChunk:
             if self._market.missing[column] and np.isnan(values).any():
                 values[:] = self.filled(column, self.rows.column(column))[wanted]
             if self._market.columns.values[column] in (self._market.window.log1p or ()):
-                compress(values)
+                signed_log1p(values)
         return features

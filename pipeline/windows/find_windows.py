@@ -15,7 +15,7 @@ from barstore.pipeline.windows.chunks import Chunk, LoadedChunk, cut_chunks
 from barstore.pipeline.windows.decisions import Mask
 from barstore.pipeline.windows.labels import Decisions, Labeller
 from barstore.pipeline.windows.window_set import Padding, PlacedChunk, StoredHistory, WindowSet
-from barstore.store.base.flat_files import Scratch
+from barstore.store.base.flat_files import ScratchArray
 from barstore.store.base.sorted_arrays import group_starts, offsets_of, stepped_ranges
 from barstore.store.base.units import SECOND, Ints
 from barstore.store.format.index import NOT_A_TIME
@@ -45,9 +45,9 @@ class _Collector:
     """Joins the chunks' results, in order."""
 
     windows: WindowSet
-    records: Scratch
-    kept: Scratch
-    coverage: Scratch
+    records: ScratchArray
+    kept: ScratchArray
+    coverage: ScratchArray
 
     def add(self, chunk: Chunk, found: _ChunkWindows) -> None:
         windows = self.windows

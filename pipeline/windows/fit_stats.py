@@ -29,4 +29,6 @@ def fit_stats(workspace: Workspace, market: MarketData, windows: WindowSet) -> S
         return workspace.run("fit", on_chunk, windows.chunks, lambda placed: placed.chunk.rows)
 
     window, warnings = market.window, workspace.diagnostics.warnings
-    return normalisers.fit(window.normalisers, window.limits, windows.stats, map_chunks, warnings)
+    return normalisers.fit(
+        window.normalisers, window.clip_limits, windows.stats, map_chunks, warnings
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.pipeline.windows.chunks import Chunk
-from barstore.store.base.flat_files import Scratch
+from barstore.store.base.flat_files import ScratchArray
 from barstore.store.base.units import Ints
 from barstore.store.stats.moments import RunningStats
 
@@ -65,7 +65,7 @@ class WindowSet:
     counts: Ints  # windows of each instrument
     rows: int  # in the data file, the stored ones included
     records: NDArray[np.void] = field(init=False)  # one for each window, by instrument and time
-    record_file: Scratch = field(init=False)
+    record_file: ScratchArray = field(init=False)
     kept: NDArray[np.uint8] = field(init=False)  # one bit for each bar: whether it is in a window
     coverage: NDArray[np.int32] = field(init=False)  # training windows that contain each bar
     chunks: list[PlacedChunk] = field(default_factory=list)  # those with rows to write

@@ -103,7 +103,7 @@ def checksums(path: Path, before: Mapping[str, Any] | None = None) -> dict[str, 
     return {"bytes": size, "block_bytes": step, "xxh3_64": digests}
 
 
-class Scratch:
+class ScratchArray:
     """A temporary array on disk. It has a `name` if checkpoints may refer to its file."""
 
     def __init__(self, file: ArrayFile, dtype: DTypeLike, name: str = "") -> None:
@@ -154,6 +154,8 @@ class Scratch:
         return np.asarray(np.memmap(self._file.file, self.dtype, mode, shape=count))
 
 
-def unnamed_scratch(folder: Path | None, dtype: DTypeLike, open_files: ExitStack) -> Scratch:
+def unnamed_scratch(folder: Path | None, dtype: DTypeLike, open_files: ExitStack) -> ScratchArray:
     """Return a Scratch whose file has no name, so that even a killed process leaves nothing."""
-    return Scratch(ArrayFile(open_files.enter_context(tempfile.TemporaryFile(dir=folder))), dtype)
+    return ScratchArray(
+        ArrayFile(open_files.enter_context(tempfile.TemporaryFile(dir=folder))), dtype
+    )

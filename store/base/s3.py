@@ -84,12 +84,12 @@ def _connect(bucket: str, settings: tuple[tuple[str, str], ...]) -> Any:
     )
 
 
-def is_refusal(error: Exception) -> bool:
+def is_request_error(error: Exception) -> bool:
     """Return whether an error from pyarrow is a failed S3 request."""
     return "AWS Error" in str(error)
 
 
-def refusal(url: str, error: Exception) -> RemoteError:
+def request_error(url: str, error: Exception) -> RemoteError:
     """Return the RemoteError for a failed request, with advice.
 
     Only the error's code is repeated, because the rest of its text may name the endpoint.
@@ -108,7 +108,7 @@ def _requesting(url: str) -> Iterator[Any]:
     except FileNotFoundError:
         raise
     except (OSError, pa.ArrowException) as error:
-        raise refusal(url, error) from None
+        raise request_error(url, error) from None
 
 
 def open_object(url: str) -> pa.NativeFile:
@@ -137,7 +137,7 @@ def delete(url: str) -> None:
         files.delete_file(_path(url))
 
 
-def below(url: str) -> list[S3Object]:
+def list_folder(url: str) -> list[S3Object]:
     """Return the objects in a folder and all its subfolders."""
     from pyarrow.fs import FileSelector, FileType
 
@@ -155,7 +155,7 @@ def fixed_part(pattern: str) -> str:
     return SCHEME + "/".join(takewhile(lambda part: not glob.has_magic(part), parts))
 
 
-def matching(pattern: str) -> list[S3Object]:
+def list_matching(pattern: str) -> list[S3Object]:
     """Return the objects that a URL names. Raise InputError if there are none.
 
     The URL may be an object, a folder, or a glob pattern that matches objects or folders.
@@ -165,7 +165,7 @@ def matching(pattern: str) -> list[S3Object]:
             if (info := files.get_file_info(_path(top))).is_file:
                 return [S3Object(pattern, info.size, info.mtime_ns)]
     wanted = _path(pattern).split("/")
-    found = [obj for obj in below(top) if _matches(_path(obj.url).split("/"), wanted)]
+    found = [obj for obj in list_folder(top) if _matches(_path(obj.url).split("/"), wanted)]
     if not found:
         raise InputError(f"no object matches {pattern}; check the path")
     return found

@@ -97,7 +97,7 @@ class Entries:
         return None
 
 
-def real_bars(bars: NDArray[np.integer], lookback: int) -> NDArray[np.bool_]:
+def bar_mask(bars: NDArray[np.integer], lookback: int) -> NDArray[np.bool_]:
     """Return a (windows, lookback) mask that is true on the last `bars` rows of each window."""
     return np.arange(lookback, 0, -1, dtype=np.int32) <= bars[:, None]
 

@@ -81,7 +81,9 @@ def block_rows(store: Store) -> int:
     return CELLS_AT_ONCE // len(store.features) + 1
 
 
-def refitted(store: Store, cover: NDArray[np.int32], warnings: list[str], map: Map = map) -> Stats:
+def fit_from_rows(
+    store: Store, cover: NDArray[np.int32], warnings: list[str], map: Map = map
+) -> Stats:
     """Return statistics fitted with the store's normalisers on rows weighted by `cover`.
 
     Raise InputError if rounding to float32 has lost too much detail for the new statistics.
@@ -140,8 +142,8 @@ class Renormaliser:
 
     scale: Floats
     shift: Floats
-    old_blanks: NDArray[np.float32]
-    new_blanks: Floats
+    old_fills: NDArray[np.float32]
+    new_fills: Floats
 
     @classmethod
     def of(cls, store: Store, new: Stats) -> Self:
@@ -152,7 +154,7 @@ class Renormaliser:
     def rows(self, old: NDArray[np.float32]) -> NDArray[np.float32]:
         """Return converted rows, limited to the range of float32."""
         new = old * self.scale + self.shift
-        if not np.isnan(self.old_blanks).all():
-            new = np.where(old == self.old_blanks, self.new_blanks, new)
+        if not np.isnan(self.old_fills).all():
+            new = np.where(old == self.old_fills, self.new_fills, new)
         largest = np.finfo(ROW_TYPE).max
         return np.clip(new, -largest, largest, out=new).astype(ROW_TYPE)

@@ -82,7 +82,7 @@ class TradingDays:
     """The trading days of some bars, and the times at which they begin and end."""
 
     calendar: Ints  # the trading days that have a bar, in order
-    nights: Ints  # for each of those days, the period of its first bars
+    first_periods: Ints  # for each of those days, the period of its first bars
     rule: DayRule
     clock: Clock
 
@@ -108,7 +108,9 @@ class TradingDays:
         """
         shift = self.rule.shift
         slots = np.array([*sorted((time_of_day(t) + shift) % DAY for t in at), DAY - 1]) - shift
-        periods = np.where(self.rule.is_night(slots), self.nights[:, None], self.calendar[:, None])
+        periods = np.where(
+            self.rule.is_night(slots), self.first_periods[:, None], self.calendar[:, None]
+        )
         return self.clock.times((periods * DAY + slots).ravel()).reshape(periods.shape)
 
     def moved(self, local: Ints, days: Ints) -> Ints:

@@ -36,7 +36,7 @@ def test_only_a_clear_gain_changes_a_setting(keyed_store, monkeypatch, gain, wai
     def timed(batches, *_):
         return Timing(1e6 * (gain if getattr(batches, "threads", 1) == 0 else 1), waiting)
 
-    monkeypatch.setattr(tune, "time_feed", timed)
+    monkeypatch.setattr(tune, "time_loader", timed)
     facts = tune.Tuner(keyed_store, TuneSpec(step_ms=1, batch_size=32, device="cpu")).run()
     assert best in facts["best"]
     swept = {name for trial in facts["trials"] for name in trial["settings"]}

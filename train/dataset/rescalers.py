@@ -72,7 +72,7 @@ class OtherStats:
     def of(cls, store: Store, stats: Stats, relative: RelativePrices | None) -> Self:
         """Return the rescaler to `stats`. It leaves `relative` prices alone: they need none."""
         change = Renormaliser.of(store, stats)
-        rows = np.array([change.scale, change.shift, change.old_blanks, change.new_blanks], "f4")
+        rows = np.array([change.scale, change.shift, change.old_fills, change.new_fills], "f4")
         if relative is not None:
             rows[:, np.asarray(relative.coefficients[0]) > 0] = np.c_[[1, 0, np.nan, 0]]
         return cls(rows, not np.isnan(rows[2]).all())

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store
 
-Numbers = NDArray[np.intp]
+Indices = NDArray[np.intp]
 """An array of window numbers or of items."""
 
 _WINDOWS_AT_ONCE = 1 << 20
@@ -29,7 +29,7 @@ class WindowSelection:
     offset per item is kept instead, which needs no search.
     """
 
-    def __init__(self, firsts: Numbers, sizes: Numbers) -> None:
+    def __init__(self, firsts: Indices, sizes: Indices) -> None:
         ends = np.cumsum(sizes)
         offsets = firsts - (ends - sizes)  # window number minus item, in each range
         self._count = int(sizes.sum())
@@ -39,12 +39,12 @@ class WindowSelection:
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, items: Numbers) -> Numbers:
+    def __getitem__(self, items: Indices) -> Indices:
         """Return the window numbers of `items`, which must be from 0 to `len(self) - 1`."""
         ranges = items if self._ends is None else self._ends.searchsorted(items, "right")
         return items + self._offsets[ranges]
 
-    def numbers(self) -> Numbers:
+    def numbers(self) -> Indices:
         """Return the window number of every item."""
         return self[np.arange(self._count)]
 
@@ -56,7 +56,7 @@ class WindowSelection:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Filter:
+class WindowFilter:
     """The conditions that a window must meet to be selected. The defaults select every window."""
 
     split: str = "all"

@@ -92,7 +92,7 @@ def walk_forward(
                 )
         messages: list[str] = []
         with refit_stats.coverage(store, store.between(train[0], train[-1]), None) as coverage:
-            stats = refit_stats.refitted(store, coverage, messages)
+            stats = refit_stats.fit_from_rows(store, coverage, messages)
         for message in messages:
             warnings.warn(f"in the fold from {valid[0]}, {message}", BarstoreWarning, stacklevel=3)
         for dataset in fold:

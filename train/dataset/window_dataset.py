@@ -15,14 +15,14 @@ from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.formatting import listed
 from barstore.options import Parser, StrPath, day, integer, names, one_of, parsed, switch
 from barstore.store.format.feature_kinds import is_price
-from barstore.store.format.index import SPLITS, real_bars
+from barstore.store.format.index import SPLITS, bar_mask
 from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.dataset.buffers import Buffers
 from barstore.train.dataset.collate import Batch, Samples
 from barstore.train.dataset.gather import Columns, Located, WindowGatherer, mapped_rows
 from barstore.train.dataset.rescalers import OtherStats, RelativePrices, Rescaler
-from barstore.train.dataset.selection import Filter, Numbers, WindowSelection
+from barstore.train.dataset.selection import Indices, WindowFilter, WindowSelection
 from barstore.train.dataset.shared_memory import warn_if_workers_lack_room
 
 _ITEMS_AT_ONCE = 1 << 18
@@ -83,7 +83,7 @@ class WindowDataset(Dataset[Any]):
         if instruments is not None:
             chosen = _look_up("instrument", instruments, store.instruments, store)
             instrument_bits = np.packbits(np.bincount(chosen, minlength=len(store.instruments)) > 0)
-        self._source: Filter | Numbers = Filter(
+        self._source: WindowFilter | Indices = WindowFilter(
             split=self.split,
             start=optional("start", start, day),
             end=optional("end", end, day),
@@ -97,12 +97,12 @@ class WindowDataset(Dataset[Any]):
     @cached_property
     def selection(self) -> WindowSelection:
         """The mapping from items to window numbers. A spawned worker computes it again."""
-        if isinstance(self._source, Filter):
+        if isinstance(self._source, WindowFilter):
             return self._source.select(self.store)
         return WindowSelection(self._source, np.ones_like(self._source))
 
     @cached_property
-    def indices(self) -> Numbers:
+    def indices(self) -> Indices:
         """Each item's window number, which is its row in `store.index`."""
         return self.selection.numbers()
 
@@ -165,7 +165,7 @@ class WindowDataset(Dataset[Any]):
         cached = ("selection", "indices", "buffers", "gatherer")
         return {name: value for name, value in vars(self).items() if name not in cached}
 
-    def _checked_items(self, items: ArrayLike | slice) -> Numbers:
+    def _checked_items(self, items: ArrayLike | slice) -> Indices:
         """Return `items` as an array without negative values. Raise if one is out of range."""
         if type(items) is int and 0 <= items < len(self):
             return np.array(items)
@@ -177,7 +177,7 @@ class WindowDataset(Dataset[Any]):
             )
         return np.asarray(numbers % len(self))
 
-    def locate(self, items: Numbers) -> Located:
+    def locate(self, items: Indices) -> Located:
         """Look `items` up in the index, and return all that their batch needs but the rows."""
         numbers, entries = self.selection[items], self.store.entries
         starts = self.store.starts(numbers)
@@ -185,14 +185,14 @@ class WindowDataset(Dataset[Any]):
             starts += self.store.lookback - self.lookback
         located: Located = {"x": starts, "labels": self.label_column[numbers].astype(np.float32)}
         if entries.bars is not None:
-            located["mask"] = real_bars(entries.bars[numbers], self.lookback)
+            located["mask"] = bar_mask(entries.bars[numbers], self.lookback)
         if self.as_dict:
             located["index"] = numbers
             located["day"] = entries.date[numbers].astype(np.int64)
             located["instrument"] = entries.instrument[numbers].astype(np.int64)
         return located
 
-    def gather(self, items: Numbers) -> Batch:
+    def gather(self, items: Indices) -> Batch:
         """Return the batch of `items`, on the CPU."""
         batch = self.gatherer.gather(self.locate(items), self.buffers)
         warn_if_workers_lack_room(batch.x.nbytes)
@@ -209,7 +209,7 @@ class WindowDataset(Dataset[Any]):
 
     def narrowed(self, start: dt.date, end: dt.date, exit_before: int | None) -> "WindowDataset":
         """Return a copy for these days, of the windows whose labels end before `exit_before`."""
-        source = cast(Filter, self._source)
+        source = cast(WindowFilter, self._source)
         return self._with_source(replace(source, start=start, end=end, exit_before=exit_before))
 
     def normalise_by(self, stats: Stats) -> None:
@@ -218,7 +218,7 @@ class WindowDataset(Dataset[Any]):
         self.stats = stats
         self.rescalers += (OtherStats.of(self.store, stats, relative),)
 
-    def _with_source(self, source: Filter | Numbers) -> "WindowDataset":
+    def _with_source(self, source: WindowFilter | Indices) -> "WindowDataset":
         other = object.__new__(type(self))
         vars(other).update(self._state(), _source=source)
         return other
@@ -262,13 +262,13 @@ def _look_up(noun: str, wanted: Iterable[str], known: list[str], store: Store) -
     return [positions[name] for name in chosen]
 
 
-def _why_empty(store: Store, wanted: Filter) -> str:
+def _why_empty(store: Store, wanted: WindowFilter) -> str:
     """Return the error message for a filter that selects nothing, naming the likely cause."""
     where = "" if wanted.split == "all" else f" in its {wanted.split} split"
     problem = f"{store.path} has no {'labelled window' if wanted.labelled else 'window'}{where}"
     if wanted.labelled and len(replace(wanted, labelled=False).select(store)):
         return f"{problem}; check its close column and --horizon, or pass labelled=False"
-    if not len(Filter(split=wanted.split).select(store)):
+    if not len(WindowFilter(split=wanted.split).select(store)):
         flag = "--test-from" if wanted.split == "test" else "--valid-from"
         return f"{problem}; see `barstore inspect`, and check the build's {flag}"
     if len(replace(wanted, instruments=None).select(store)):

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from barstore.errors import BarstoreWarning, InputError
 from barstore.formatting import counted, listed
-from barstore.options import StrPath, gather, parsed, path
+from barstore.options import StrPath, merge_options, parsed, path
 from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store, as_store
 from barstore.store.value_table import ValueTable, moment_text
 from barstore.train.artifacts.saved_run import SavedRun
 from barstore.train.artifacts.score_file import read_provenance
-from barstore.train.dataset.selection import Numbers
+from barstore.train.dataset.selection import Indices
 from barstore.train.evaluation.figures import compute_figures
 from barstore.train.metrics import correlations, finite_or_none, long_short
 from barstore.train.settings.keywords import EvaluateOptions
@@ -34,7 +34,7 @@ def evaluate(
     `scores` is a file or a DataFrame with the columns date, instrument and score. The keywords are
     the flags of `barstore evaluate`, and the result is what it prints with --json.
     """
-    spec = EvaluateSpec.pick(gather([EvaluateSpec], settings, None))
+    spec = EvaluateSpec.pick(merge_options([EvaluateSpec], settings, None))
     store = as_store(store)
     store.check_entries()
     table, training = _read_scores(scores, store)
@@ -110,7 +110,7 @@ def _read_scores(scores: StrPath | pd.DataFrame, store: Store) -> tuple[ValueTab
 
 def _match_windows(
     table: ValueTable, store: Store, cautions: list[str]
-) -> tuple[Numbers, NDArray[np.float64]]:
+) -> tuple[Indices, NDArray[np.float64]]:
     """Return the numbers of the windows that have a row in `table`, and their scores.
 
     Add a message to `cautions` if a score is stamped later than its decision.
@@ -137,14 +137,14 @@ def _match_windows(
     return numbers, table.values[rows]
 
 
-def _default_split(store: Store, numbers: Numbers) -> str:
+def _default_split(store: Store, numbers: Indices) -> str:
     """Return the first of valid, test and train that holds any of these windows, or "all"."""
     counts = np.bincount(store.entries.split[numbers], minlength=len(SPLITS))
     return next((name for name in ("valid", "test", "train") if counts[SPLITS.index(name)]), "all")
 
 
 def _why_no_usable_score(
-    table: ValueTable, store: Store, split: str, numbers: Numbers, is_scored: NDArray[np.bool_]
+    table: ValueTable, store: Store, split: str, numbers: Indices, is_scored: NDArray[np.bool_]
 ) -> str:
     """Explain why no window of `split` has both a score and a label."""
     if np.isnan(table.values).all():
@@ -178,7 +178,7 @@ def _notes(by_date: pd.DataFrame, overlap: float) -> Iterator[str]:
         yield f"{counted(count, 'date')} had no IC, because all scores or all labels were equal"
 
 
-def _warnings(store: Store, numbers: Numbers, unmatched: int) -> Iterator[str]:
+def _warnings(store: Store, numbers: Indices, unmatched: int) -> Iterator[str]:
     if unmatched:
         yield f"{counted(unmatched, 'score')} matched no window of the store"
     if (store.entries.split[numbers] == SPLITS.index("train")).any():

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from barstore.html_page import BLUE, GREY, ORANGE, chart, write_page
-from barstore.train.evaluation.summary import findings
+from barstore.train.evaluation.summary import summary_rows
 
 _Record = Mapping[str, Any]
 
@@ -25,7 +25,7 @@ def write_report(out: Path, result: _Record, history: Sequence[_Record]) -> None
         chart("Cumulative long-short return", partial(_draw_long_short, result["by_date"])),
         chart("Learning curve", partial(_draw_learning_curve, history)) if history else _NO_HISTORY,
     ]
-    rows = [("scores", result["scores"]), ("store", result["store"]), *findings(result)]
+    rows = [("scores", result["scores"]), ("store", result["store"]), *summary_rows(result)]
     title = f"{Path(result['scores']).name} on the {result['split']} split"
     write_page(out, title, result["warnings"], rows, charts)
 

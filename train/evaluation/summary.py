@@ -6,7 +6,7 @@ from typing import Any
 from barstore.formatting import counted
 
 
-def findings(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield a heading and a line of text for each figure in the result of `evaluate`."""
     span = f"from {result['first_date']} to {result['last_date']}"
     yield "split", f"{result['split']}: {counted(result['dates'], 'date')} {span}"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from barstore.errors import SettingsError
-from barstore.options import Keywords, option, parsed
+from barstore.options import KeywordSettings, option, parsed
 from barstore.train.dataset.collate import Batch, UserBatch
 from barstore.train.settings.run_options import SEED
 from barstore.train.settings.training_options import AugmentSpec
@@ -23,7 +23,7 @@ def _parse_function(value: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Augment(AugmentSpec, Keywords):
+class Augment(AugmentSpec, KeywordSettings):
     """Random changes to training batches: mixup, scale, jitter, time_mask and feature_mask.
 
     Each amount applies at full strength, which is reached after `ramp` epochs. An amount of 0

@@ -13,7 +13,7 @@ import torch
 
 from barstore.errors import BarstoreWarning, SettingsError
 from barstore.machine import cores
-from barstore.options import gather, parsed, switch
+from barstore.options import merge_options, parsed, switch
 from barstore.train.dataset.buffers import Buffers
 from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.gather import Located, WindowGatherer, cached_rows
@@ -141,7 +141,7 @@ def loader(
             raise SettingsError(f"{name} belongs to a sampler; pass {example}")
     shuffle = parsed("shuffle", shuffle or False, switch)
     dataset = as_window_dataset(dataset)
-    spec = LoaderSpec.pick(gather([LoaderSpec], settings, None))
+    spec = LoaderSpec.pick(merge_options([LoaderSpec], settings, None))
     if dataset.overrides_getitem:
         message = (
             f"barstore.loader gathers whole batches, and never calls {type(dataset).__name__}"

@@ -57,7 +57,7 @@ class Timing:
     wait_share: float
 
 
-def time_feed(
+def time_loader(
     batches: Iterable[UserBatch], size: int, device: torch.device, step: Step | None, seconds: float
 ) -> Timing:
     """Loop over `batches` for about `seconds`, and estimate a full epoch of `size` windows.

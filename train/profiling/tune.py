@@ -16,7 +16,7 @@ from barstore.store.reader import Store
 from barstore.train.dataset.shared_memory import shared_memory_problem
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.loader import Loader, default_threads
-from barstore.train.profiling.timing import Candidate, Step, time_calls, time_feed, training_step
+from barstore.train.profiling.timing import Candidate, Step, time_calls, time_loader, training_step
 from barstore.train.runtime.devices import choose_device
 from barstore.train.settings.run_options import TuneSpec
 
@@ -99,7 +99,7 @@ class Tuner:
         cpu, device = torch.device("cpu"), self._device
         on_cpu = default.make(self._dataset, cpu)
         for _ in range(2):  # the first run maps the pages, for all the trials
-            timing = time_feed(on_cpu, len(self._dataset), cpu, None, self._slice_seconds)
+            timing = time_loader(on_cpu, len(self._dataset), cpu, None, self._slice_seconds)
         data, transfer = self._batch_size / timing.windows_per_second, 0.0
         if device.type != "cpu":
             x = self._dataset.gather(np.arange(self._batch_size)).x
@@ -201,7 +201,7 @@ class Tuner:
         seconds = self._slice_seconds * (1 if step is None else 3)
         try:
             batches = candidate.make(dataset, self._device)
-            timing = time_feed(batches, len(dataset), self._device, step, seconds)
+            timing = time_loader(batches, len(dataset), self._device, step, seconds)
         except (SettingsError, torch.OutOfMemoryError):
             trial["skipped"] = "does not fit in memory"
             return

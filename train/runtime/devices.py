@@ -49,7 +49,7 @@ def without_tf32() -> Iterator[None]:
 
 
 @contextmanager
-def memory_advice(advice: str) -> Iterator[None]:
+def explain_out_of_memory(advice: str) -> Iterator[None]:
     """Turn an out-of-memory error within the block into a SettingsError that gives `advice`."""
     try:
         yield

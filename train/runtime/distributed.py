@@ -82,17 +82,17 @@ class Ranks:
         return cast(T, outcome[0])
 
 
-ALONE = Ranks()
+SINGLE_RANK = Ranks()
 
 
 @contextmanager
-def joined(wanted: bool) -> Iterator[Ranks]:
+def join_ranks(wanted: bool) -> Iterator[Ranks]:
     """Yield the ranks of this job, or a single rank if not `wanted` or not under torchrun.
 
     A process group that the caller has already started is used, and is left running.
     """
     if not wanted or not (distributed.is_initialized() or launched_rank()[1] > 1):
-        yield ALONE
+        yield SINGLE_RANK
         return
     if started_here := not distributed.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"

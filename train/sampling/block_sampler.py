@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from barstore.errors import SettingsError
 from barstore.formatting import size
 from barstore.options import byte_count, parsed
-from barstore.store.page_cache import Pager
-from barstore.train.dataset.selection import Numbers
+from barstore.store.page_cache import PageCacheHints
+from barstore.train.dataset.selection import Indices
 from barstore.train.dataset.window_dataset import DatasetOrSubset, WindowDataset
 from barstore.train.runtime.prefetch import can_join_threads
 from barstore.train.sampling.permutations import Order, shuffled
@@ -75,7 +75,7 @@ class BlockSampler(SizedSampler):
         Items are computed at most an eighth of a buffer ahead of the batches, so that a buffer is
         not released long before its last windows are gathered.
         """
-        order, pager = self.order(epoch), Pager(self.dataset.store)
+        order, pager = self.order(epoch), PageCacheHints(self.dataset.store)
         readers = ThreadPoolExecutor(_READER_THREADS, "barstore-read")
         reads: dict[int, list[Future[None]]] = {}  # by buffer
 
@@ -83,7 +83,7 @@ class BlockSampler(SizedSampler):
             blocks = order.buffers[buffer].tolist()
             return [readers.submit(action, *order.blocks.byte_range(block)) for block in blocks]
 
-        def read_then_order(slots: range) -> Numbers:
+        def read_then_order(slots: range) -> Indices:
             first, last = order.buffer_of(slots[0]), order.buffer_of(slots[-1])
             for buffer in [buffer for buffer in reads if buffer < first]:
                 submit(buffer, pager.release)
@@ -123,7 +123,7 @@ class Blocks:
             (starts * rows[0].nbytes // block_bytes).astype(np.min_scalar_type(count))
             for starts in dataset.values_in_parts(dataset.store.entries.start)
         ]
-        self.sizes: Numbers = np.zeros(count, np.intp)  # the number of items in each block
+        self.sizes: Indices = np.zeros(count, np.intp)  # the number of items in each block
         for blocks in parts:
             self.sizes += np.bincount(blocks, minlength=count)
         self._firsts = np.cumsum(self.sizes) - self.sizes
@@ -137,7 +137,7 @@ class Blocks:
             next_free += sizes
             items_done += len(blocks)
 
-    def items(self, blocks: Numbers) -> NDArray[Any]:
+    def items(self, blocks: Indices) -> NDArray[Any]:
         """Return the items whose windows start in these blocks."""
         firsts, stops = self._firsts[blocks], self._firsts[blocks] + self.sizes[blocks]
         return np.concatenate([self._items[a:b] for a, b in zip(firsts, stops, strict=True)])
@@ -165,7 +165,7 @@ class BlockOrder:
         """Return the number of the buffer that holds `slot`."""
         return int(self._edges.searchsorted(slot, "right")) - 1
 
-    def __call__(self, slots: range) -> Numbers:
+    def __call__(self, slots: range) -> Indices:
         """Return the items of consecutive `slots`."""
         parts = []
         for buffer in range(self.buffer_of(slots[0]), self.buffer_of(slots[-1]) + 1):

@@ -11,16 +11,16 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.train.dataset.selection import Numbers
+from barstore.train.dataset.selection import Indices
 
-Order = Callable[[range], Numbers]
+Order = Callable[[range], Indices]
 
 MAX_LISTED_ITEMS = 1 << 20
 """Larger shuffles are computed on demand: listing 16 million items takes 1.7 s and 130 MB."""
 _FEISTEL_ROUNDS = 6
 
 
-def in_order(slots: range) -> Numbers:
+def in_order(slots: range) -> Indices:
     """Return the items of `slots` in the order that shuffles nothing."""
     return np.arange(slots.start, slots.stop, slots.step)
 
@@ -39,11 +39,11 @@ def shuffled(count: int, *seed: int) -> Order:
     tables = rng.integers(side, size=(_FEISTEL_ROUNDS, side))
     modulo_side = np.tile(np.arange(side), 2)  # a look-up is quicker than a remainder
 
-    def permute(values: Numbers) -> Numbers:
+    def permute(values: Indices) -> Indices:
         high, low = np.divmod(values, side)
         for table in tables:
             high, low = low, modulo_side[high + table[low]]
-        permuted: Numbers = high * side + low
+        permuted: Indices = high * side + low
         if len(outside := np.flatnonzero(permuted >= count)):
             permuted[outside] = permute(permuted[outside])
         return permuted
@@ -54,7 +54,7 @@ def shuffled(count: int, *seed: int) -> Order:
 def drawn(cumulative: NDArray[np.float64], seed: int, epoch: int) -> Order:
     """Return an order that draws items with replacement, by their `cumulative` probabilities."""
 
-    def draw(slots: range) -> Numbers:
+    def draw(slots: range) -> Indices:
         bits = np.random.PCG64([seed, epoch]).advance(slots.start)
         uniform = np.random.Generator(bits).random(slots[-1] + 1 - slots.start)
         return cumulative.searchsorted(uniform[:: slots.step], "right")

@@ -23,8 +23,8 @@ from numpy.typing import ArrayLike
 
 from barstore.errors import SettingsError
 from barstore.formatting import counted
-from barstore.options import gather, integer, parsed, switch
-from barstore.train.dataset.selection import Numbers
+from barstore.options import integer, merge_options, parsed, switch
+from barstore.train.dataset.selection import Indices
 from barstore.train.dataset.window_dataset import DatasetOrSubset, as_window_dataset, optional
 from barstore.train.sampling.permutations import Order, drawn, in_order, shuffled
 from barstore.train.sampling.weights import cumulative_probabilities
@@ -32,7 +32,7 @@ from barstore.train.settings.keywords import SamplerOptions
 from barstore.train.settings.run_options import SamplerSpec
 
 T = TypeVar("T")
-ItemBatches = Generator[Numbers, None, None]
+ItemBatches = Generator[Indices, None, None]
 """Yields the dataset's items that make up each batch."""
 
 ITEMS_AT_ONCE = 1 << 13
@@ -46,7 +46,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def __init__(self, dataset: DatasetOrSubset, **settings: Unpack[SamplerOptions]) -> None:
         self.dataset = as_window_dataset(dataset)
-        self.spec = SamplerSpec.pick(gather([SamplerSpec], settings, None))
+        self.spec = SamplerSpec.pick(merge_options([SamplerSpec], settings, None))
         self._next_start = self._reached = (0, 0)  # each is an (epoch, position)
 
     def __len__(self) -> int:
@@ -247,7 +247,7 @@ class DaySampler(Sampler):
         entries = self.dataset.store.entries
         column = entries.time.view(np.int64) if by_time else entries.date
         days = np.concatenate(list(self.dataset.values_in_parts(column)))
-        self._sorted_items: Numbers | None = None
+        self._sorted_items: Indices | None = None
         if (days[1:] < days[:-1]).any():  # a Subset can have any order
             self._sorted_items = np.argsort(days, kind="stable")
             days = days[self._sorted_items]

@@ -10,7 +10,7 @@ from barstore.train.runtime.distributed import Ranks
 from barstore.train.sampling.samplers import ItemBatches, Sampler, SizedSampler
 
 
-class Slices(Sampler):
+class SlicedBatches(Sampler):
     """Gives each rank a slice of every batch of `source`."""
 
     def __init__(self, source: SizedSampler, ranks: Ranks) -> None:
@@ -26,7 +26,7 @@ class Slices(Sampler):
             yield from filter(len, (items[self._slice] for items in batches))
 
 
-class Turns(Sampler):
+class BatchesInTurn(Sampler):
     """Gives the complete batches of `source` to the ranks in turn, `per_turn` batches at a time."""
 
     def __init__(self, source: Sampler, ranks: Ranks, per_turn: int = 1) -> None:

@@ -13,7 +13,7 @@ from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.loader import Loader, loader
 from barstore.train.runtime.distributed import Ranks
 from barstore.train.sampling.samplers import OrderedSampler
-from barstore.train.sampling.sharding import Turns
+from barstore.train.sampling.sharding import BatchesInTurn
 
 Scores = NDArray[np.float32]
 
@@ -43,7 +43,7 @@ def scoring_loader(
     The ranks take groups of batches in turn. Each batch holds the same windows as it would with
     one rank, so even the rounding of the scores is the same.
     """
-    sampler = Turns(OrderedSampler(dataset, batch_size), ranks, BATCHES_PER_GROUP)
+    sampler = BatchesInTurn(OrderedSampler(dataset, batch_size), ranks, BATCHES_PER_GROUP)
     return loader(dataset, sampler=sampler, device=device, cache=cache)
 
 

@@ -20,7 +20,7 @@ from tqdm import tqdm
 from barstore.atomic_write import nearest_folder
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import counted
-from barstore.options import StrPath, flag, gather
+from barstore.options import StrPath, flag, merge_options
 from barstore.store.format.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store, as_store, is_store
 from barstore.train.artifacts.saved_run import SavedRun
@@ -28,8 +28,8 @@ from barstore.train.artifacts.score_file import SCHEMA
 from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.models.adapter import Model
-from barstore.train.runtime.devices import memory_advice
-from barstore.train.runtime.distributed import ALONE, Ranks
+from barstore.train.runtime.devices import explain_out_of_memory
+from barstore.train.runtime.distributed import SINGLE_RANK, Ranks
 from barstore.train.scoring import batch_scorer
 from barstore.train.scoring.batch_scorer import BATCHES_PER_GROUP, BatchScorer, Scores
 from barstore.train.scoring.trained_model import TrainedModel
@@ -67,12 +67,12 @@ def predict(
     # Dask workers may run on other hosts, which cannot see this host's temporary folder.
     scratch = nearest_folder(Path(run)) if given.get("scheduler") else Path(tempfile.gettempdir())
     with ExitStack() as stack:
-        job = Scoring(run, source, model, given, scratch, stack)
-        frame: pd.DataFrame = pa.Table.from_batches(job.pieces(), SCHEMA).to_pandas()
+        job = PredictJob(run, source, model, given, scratch, stack)
+        frame: pd.DataFrame = pa.Table.from_batches(job.record_batches(), SCHEMA).to_pandas()
     return frame
 
 
-class Scoring:
+class PredictJob:
     """One prediction: a scorer, and the store or raw bars that it scores.
 
     The constructor checks the settings, the run and the input. Windows are read only while the
@@ -88,14 +88,14 @@ class Scoring:
         settings: Mapping[str, Any],
         scratch: Path,
         stack: ExitStack,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_RANK,
     ) -> None:
         from barstore.pipeline.settings import build_options as build
         from barstore.pipeline.settings.format_options import FormatSpec
 
         bar_groups = [FormatSpec, build.MarketSpec]
         groups = [PredictSpec, build.ReadSpec, *bar_groups, build.Resources, build.ClusterSpec]
-        given = gather(groups, settings, None)
+        given = merge_options(groups, settings, None)
         spec, read = PredictSpec.pick(given), build.ReadSpec.pick(given)
         build.Resources.pick(given)  # a store needs none, but an invalid value is still an error
         self._ranks, self._saved = ranks, SavedRun.read(run, spec.weights)
@@ -143,7 +143,7 @@ class Scoring:
         """The report on reading the raw bars, once they are scored. It is empty for a store."""
         return getattr(self._input, "report", {})
 
-    def pieces(self) -> Iterator[pa.RecordBatch]:
+    def record_batches(self) -> Iterator[pa.RecordBatch]:
         """Yield the scores in order, as record batches of date, instrument and score.
 
         Every rank must iterate to the end, but only rank 0 is sure to receive the scores.
@@ -156,7 +156,7 @@ class Scoring:
             parts = self._score_store(source)
         else:
             parts = self._score_bars(source)
-        with memory_advice("lower --batch-size"):
+        with explain_out_of_memory("lower --batch-size"):
             for dates, instruments, scores in parts:
                 not_finite += int(np.count_nonzero(~np.isfinite(scores)))
                 yield pa.record_batch([dates, instruments, scores], SCHEMA)

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from barstore.errors import SettingsError
-from barstore.options import Keywords, Settings, integer, number, one_of, option, path, switch, text
+from barstore.options import (
+    KeywordSettings,
+    Settings,
+    integer,
+    number,
+    one_of,
+    option,
+    path,
+    switch,
+    text,
+)
 
 SEED = integer(0, 2**63 - 1)
 """The parser for random seeds."""
@@ -28,7 +38,7 @@ class BatchSpec(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplerSpec(Keywords):
+class SamplerSpec(KeywordSettings):
     """The options that every sampler takes."""
 
     seed: int = option(0, SEED)
@@ -50,7 +60,7 @@ class SamplerSpec(Keywords):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoaderSpec(Keywords):
+class LoaderSpec(KeywordSettings):
     """The options of a loader. They change how soon batches arrive, never what they hold."""
 
     threads: int | None = option(None, integer(0, 256))

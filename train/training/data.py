@@ -5,7 +5,7 @@ import torch
 
 from barstore.errors import SettingsError
 from barstore.store.reader import Store
-from barstore.train.dataset.selection import Filter
+from barstore.train.dataset.selection import WindowFilter
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.augment import Augment
 from barstore.train.loading.loader import loader
@@ -15,7 +15,7 @@ from barstore.train.runtime.distributed import Ranks
 from barstore.train.sampling import samplers
 from barstore.train.sampling.block_sampler import BlockSampler
 from barstore.train.sampling.samplers import OrderedSampler, Sampler, ShuffledSampler, SizedSampler
-from barstore.train.sampling.sharding import Slices, Turns
+from barstore.train.sampling.sharding import BatchesInTurn, SlicedBatches
 from barstore.train.sampling.weights import balanced_weights, recency_weights
 from barstore.train.scoring.batch_scorer import BatchScorer, score_on_all_ranks, scoring_loader
 from barstore.train.settings.training_options import AugmentSpec, TrainSettings
@@ -50,7 +50,7 @@ class TrainingData:
         if settings.augment != AugmentSpec(ramp=settings.augment.ramp):
             augment = Augment(**settings.augment.to_json(), seed=spec.seed)
         self.loader = loader(train, sampler=sampler, augment=augment, device=device, cache=cache)
-        valid_filter = Filter(split="valid", labelled=True, horizon=spec.horizon)
+        valid_filter = WindowFilter(split="valid", labelled=True, horizon=spec.horizon)
         self.train_windows, self.valid_windows = len(train), len(valid_filter.select(store))
         if self.valid_windows:
             valid = WindowDataset(store, "valid", horizon=spec.horizon)
@@ -84,7 +84,11 @@ def _sampler_for_rank(dataset: WindowDataset, settings: TrainSettings, ranks: Ra
     sampler = _make_sampler(dataset, settings, settings.data.batch_size * ranks.size)
     if ranks.size == 1:
         return sampler
-    return Slices(sampler, ranks) if isinstance(sampler, SizedSampler) else Turns(sampler, ranks)
+    return (
+        SlicedBatches(sampler, ranks)
+        if isinstance(sampler, SizedSampler)
+        else BatchesInTurn(sampler, ranks)
+    )
 
 
 def _make_sampler(dataset: WindowDataset, settings: TrainSettings, size: int) -> Sampler:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from barstore.errors import SettingsError
 from barstore.train.dataset.collate import Batch
 from barstore.train.models.adapter import Network, Tensors
-from barstore.train.runtime.distributed import ALONE, Ranks
+from barstore.train.runtime.distributed import SINGLE_RANK, Ranks
 from barstore.train.settings.training_options import BUILT_IN, StepSpec
 
 _AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,7 +72,7 @@ class TrainStep:
         device: torch.device,
         *,
         compile: bool = False,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_RANK,
     ) -> None:
         self.network, self.ranks, self._spec, self._device = network, ranks, spec, device
         module, self._no_sync = network.module, cast(Any, nullcontext)

@@ -12,11 +12,11 @@ import torch
 
 from barstore import __version__
 from barstore.errors import BarstoreError, BarstoreWarning, InputError
-from barstore.options import StrPath, gather, parsed, path
+from barstore.options import StrPath, merge_options, parsed, path
 from barstore.store.reader import Store, as_store
 from barstore.train.models.adapter import Model, Network, model_name
-from barstore.train.runtime.devices import memory_advice
-from barstore.train.runtime.distributed import Ranks, joined
+from barstore.train.runtime.devices import explain_out_of_memory
+from barstore.train.runtime.distributed import Ranks, join_ranks
 from barstore.train.settings.keywords import TrainOptions
 from barstore.train.settings.training_options import GROUPS, TrainSettings
 from barstore.train.training.data import TrainingData
@@ -55,9 +55,9 @@ def train_model(
     keywords are the flags of `barstore train`.
     """
     name = None if model is None else model_name(model)
-    given = gather(GROUPS, {**settings, "model": name}, config)
+    given = merge_options(GROUPS, {**settings, "model": name}, config)
     store, out_path = as_store(store), parsed("--out", out, path)
-    with joined(distributed) as ranks:
+    with join_ranks(distributed) as ranks:
         if len(set(ranks.gather(store.fingerprint))) > 1:
             raise InputError(f"the ranks have different stores at {store.path}; copy one to all")
         folder = ranks.on_rank_zero(
@@ -96,7 +96,7 @@ def _train(
         import_summary_writer()  # if it is missing, fail before any file is written
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(settings.data.seed)
-        with memory_advice(_MEMORY_ADVICE):
+        with explain_out_of_memory(_MEMORY_ADVICE):
             data = TrainingData(store, settings, device, ranks)
             model = settings.model.model if model is None else model
             network = Network(model, model_record["settings"], store.settings)
@@ -108,7 +108,7 @@ def _train(
             )
             loop = TrainingLoop(folder.working, settings, data, trainer, folder.checkpoint)
         on_failure = _handle_failure(folder, loop) if ranks.is_rank_zero else nullcontext()
-        with on_failure, memory_advice(_MEMORY_ADVICE):
+        with on_failure, explain_out_of_memory(_MEMORY_ADVICE):
             stopped_by = loop.run(on_epoch)
     training = {
         "settings": settings.to_json() | {"device": str(device)},

@@ -7,7 +7,7 @@ from typer import Argument
 import barstore
 from barstore.cli.flags import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
-from barstore.train.evaluation.summary import findings
+from barstore.train.evaluation.summary import summary_rows
 from barstore.train.settings.keywords import EvaluateOptions
 from barstore.train.settings.run_options import EvaluateSpec
 
@@ -37,4 +37,4 @@ def evaluate(
 
 def evaluation_lines(facts: Facts) -> list[Line]:
     """Return the summary of an evaluation, and the path of its report if one was written."""
-    return [*findings(facts), *([("report", facts["report"])] if facts["report"] else [])]
+    return [*summary_rows(facts), *([("report", facts["report"])] if facts["report"] else [])]

@@ -17,7 +17,8 @@ from barstore.train.settings.run_options import PredictSpec
 
 _GROUPS = (PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, ClusterSpec)
 _SOURCES_HELP = "A store, or files, folders or globs of raw bars, as for barstore build."
-_OUT_HELP = "A .parquet or .csv file to write, with the columns date, instrument and score."
+_OUT_HELP = """A .parquet or .csv file to write, with the columns date, instrument and score. With
+several windows a day, date includes the time."""
 _MODEL_HELP = """Class of your own model, as it was given to barstore train. It is required if the
 run was trained with one. Default: the run's built-in model."""
 
@@ -60,17 +61,17 @@ def score_to_file(
     """
     from barstore.atomic_write import nearest_folder, writing
     from barstore.train.artifacts.score_file import check_destination, write_scores
-    from barstore.train.runtime.distributed import joined
-    from barstore.train.scoring.predict import Scoring
+    from barstore.train.runtime.distributed import join_ranks
+    from barstore.train.scoring.predict import PredictJob
 
-    with joined(True) as ranks, writing(out), ExitStack() as stack:
+    with join_ranks(True) as ranks, writing(out), ExitStack() as stack:
         ranks.on_rank_zero(lambda: check_destination(out))
-        scoring = Scoring(run, source, model, dict(settings), nearest_folder(out), stack, ranks)
+        scoring = PredictJob(run, source, model, dict(settings), nearest_folder(out), stack, ranks)
         if not ranks.is_rank_zero:
-            deque(scoring.pieces(), 0)  # compute this rank's part, and keep nothing
+            deque(scoring.record_batches(), 0)  # compute this rank's part, and keep nothing
             return {}
         provenance = scoring.provenance()
-        count = write_scores(scoring.pieces(), out, provenance, daily=scoring.daily)
+        count = write_scores(scoring.record_batches(), out, provenance, daily=scoring.daily)
     report = scoring.report
     return {
         "out": str(out.absolute()),

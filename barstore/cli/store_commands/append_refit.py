@@ -9,7 +9,7 @@ import barstore
 from barstore.cli import summary
 from barstore.cli.flags import AsJson, Config, NewStore, Overwrite, StorePath, with_settings
 from barstore.formatting import counted, listed
-from barstore.options import flag, gather
+from barstore.options import flag, merge_options
 from barstore.pipeline.settings.build_options import APPEND_GROUPS, REFIT_GROUPS
 from barstore.pipeline.settings.keywords import AppendOptions, RefitOptions
 
@@ -37,7 +37,7 @@ def append(
     """
     from barstore.pipeline.append.append import append_bars
 
-    updated, added = append_bars(store, sources, gather(APPEND_GROUPS, settings, config))
+    updated, added = append_bars(store, sources, merge_options(APPEND_GROUPS, settings, config))
     facts = summary.store_facts(updated) | {"added": added}
     summary.show(facts, _append_lines(facts, updated), as_json=as_json)
 

@@ -17,7 +17,7 @@ from barstore.kernels import kernels
 from barstore.pipeline.bars.spill.packing import HASH, TIME, Packing
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.scan.scanner import ScanTask
-from barstore.store.base.flat_files import Scratch
+from barstore.store.base.flat_files import ScratchArray
 from barstore.store.base.sorted_arrays import offsets_of
 from barstore.store.base.units import Floats, Ints
 
@@ -28,10 +28,10 @@ FRAGMENT = np.dtype([("instrument", "i4"), ("rows", "i4")])
 class Segment:
     """A spill file, whose runs share a packing and a range of instrument names."""
 
-    file: Scratch
+    file: ScratchArray
     packing: Packing
     below: str | None  # its instruments' names all sort before this
-    fragments: Scratch  # the fragment list of the writer that made this file
+    fragments: ScratchArray  # the fragment list of the writer that made this file
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,10 +92,13 @@ class Spill:
     """
 
     def __init__(
-        self, workspace: Workspace, runs: Sequence[SpillRun], names: Mapping[Scratch, Sequence[str]]
+        self,
+        workspace: Workspace,
+        runs: Sequence[SpillRun],
+        names: Mapping[ScratchArray, Sequence[str]],
     ) -> None:
         self._runs = runs
-        sizes, fragment_totals = Counter[Segment](), Counter[Scratch]()
+        sizes, fragment_totals = Counter[Segment](), Counter[ScratchArray]()
         for run in runs:
             sizes[run.segment] = max(sizes[run.segment], run.rows.stop)
             fragment_totals[run.segment.fragments] = max(

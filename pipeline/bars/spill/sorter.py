@@ -110,7 +110,7 @@ class BarSorter:
         """
         starts, rows = self.spill.fragments(instruments)
         times_at, budget = self.spill.times, self.workspace.budget
-        if rows.sum() <= budget.whole_rows:
+        if rows.sum() <= budget.max_instrument_rows:
             yield ranges(starts, rows), self.spill.row_counts[instruments.start : instruments.stop]
             return
         ends = starts + rows

@@ -22,7 +22,7 @@ from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.sources.scan.column_map import Columns
 from barstore.pipeline.sources.scan.scanner import ScanTask
 from barstore.store.base.arrow_numpy import from_numpy, text_bytes, text_offsets, to_numpy
-from barstore.store.base.flat_files import Scratch
+from barstore.store.base.flat_files import ScratchArray
 from barstore.store.base.sorted_arrays import group_order, group_starts, key_order, offsets_of
 from barstore.store.base.units import Ints
 
@@ -38,7 +38,7 @@ class Spilled:
 
     missing: Ints  # missing values in each column
     runs: list[SpillRun] = field(default_factory=list)
-    names: dict[Scratch, list[str]] = field(default_factory=dict)  # instruments, by writer
+    names: dict[ScratchArray, list[str]] = field(default_factory=dict)  # instruments, by writer
     placeholders: int = 0
     inverted: bool = False  # some high is below its low
     night_dates: NightDates = field(default_factory=NightDates)
@@ -137,7 +137,7 @@ class SpillWriter:
         names, codes = _encode(instruments)
         order, rising = _run_order(codes, records["time"].astype(np.int64))
         if task and self._columns.clock.zone is None and (self._has_nights or not rising):
-            spilled.night_dates.look(names, codes, packing.times(records))
+            spilled.night_dates.observe(names, codes, packing.times(records))
         if order is not None:
             records, codes = records.take(order), codes[order]
         fragments = np.empty(len(names), FRAGMENT)

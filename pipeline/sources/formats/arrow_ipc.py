@@ -63,4 +63,4 @@ class ArrowTable(Table):
             with self.file.open() as source:
                 yield open_reader(source, options=options)
         except (OSError, pa.ArrowException) as error:
-            raise self.file.blame(error) from None
+            raise self.file.read_error(error) from None

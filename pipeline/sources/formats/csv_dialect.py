@@ -190,7 +190,7 @@ def _detect_separator(lines: Sequence[str]) -> str:
 
 def _count_known(cells: Sequence[str]) -> int:
     """Return how many cells are column names that barstore knows."""
-    return sum(column_names.spelling(cell) in column_names.KNOWN for cell in cells)
+    return sum(column_names.folded_without_unit(cell) in column_names.KNOWN for cell in cells)
 
 
 def _find_header(

@@ -74,7 +74,7 @@ class TextTable(Table):
     def naming(self) -> tuple[str, ...]:
         """The parts of the path that may name the instrument, with those inside a zip file."""
         member = self._content.member
-        return (*super().naming, *(PurePosixPath(member[1]).parts if member else ()))
+        return (*super().instrument_path_parts, *(PurePosixPath(member[1]).parts if member else ()))
 
     def first(self, position: int) -> str:
         """Return a cell of the first bar as text, without opening the file again."""
@@ -159,7 +159,7 @@ class TextTable(Table):
             try:
                 block.columns.append(self._clean(request, position, cells))
             except CellError as error:
-                raise self.refusal(block.place(error.row), [position], error.problem) from None
+                raise self.column_error(block.place(error.row), [position], error.problem) from None
         return block
 
     def _parse_with_arrow(

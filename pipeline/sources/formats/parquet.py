@@ -38,7 +38,7 @@ class ParquetTable(Table):
                 reader = self._read_footer(stream)
                 footer, self.schema = reader.metadata, reader.schema_arrow.remove_metadata()
         except (OSError, ValueError, pa.ArrowException) as error:
-            raise file.blame(error) from None
+            raise file.read_error(error) from None
         self._group_rows = [footer.row_group(n).num_rows for n in range(footer.num_row_groups)]
         self.rows = sum(self._group_rows)
 
@@ -89,7 +89,7 @@ class ParquetTable(Table):
                     columns = ([batch[name] for name in names] for batch in batches)
                     yield from numbered(columns, replace(request, span=range(start, self.rows)))
         except (OSError, KeyError, pa.ArrowException) as error:
-            raise self.source.blame(error, "damaged") from None
+            raise self.source.read_error(error, "damaged") from None
 
     def _is_outside(self, group: Any, bounds: Bounds) -> bool:
         """Return whether a row group's statistics show that none of its rows is within `bounds`.

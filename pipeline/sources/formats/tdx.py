@@ -46,7 +46,7 @@ class TdxTable(Table):
                 data = source.read_at(count * _RECORD.itemsize, start * _RECORD.itemsize)
             records = np.frombuffer(data, _RECORD)
         except (OSError, ValueError) as error:
-            raise self.file.blame(error) from None
+            raise self.file.read_error(error) from None
         year, month_and_day = np.divmod(records["date"].astype(np.int64), 2048)
         month, day = np.divmod(month_and_day, 100)
         months = ((year + 2004 - 1970) * 12 + month - 1).astype("M8[M]")

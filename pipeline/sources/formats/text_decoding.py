@@ -87,7 +87,7 @@ class Content:
             message = f"cannot read {self.name}: {error}; check that it holds bars"
             raise InputError(message) from None
         except (*_READ_ERRORS, pa.ArrowException) as error:
-            raise self.file.blame(error) from None
+            raise self.file.read_error(error) from None
 
     def _open(self) -> Any:
         if self.member:

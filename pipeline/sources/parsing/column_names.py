@@ -63,7 +63,7 @@ _INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|index|")
 
 
 @lru_cache(maxsize=4096)
-def spelling(name: str) -> str:
+def folded_without_unit(name: str) -> str:
     """Return the folded name without a unit in brackets: "Volume (lots)" becomes "volume"."""
     return re.sub(r"[(\uff08\[].*[)\uff09\]]$", "", folded(name))
 

@@ -22,7 +22,7 @@ _DIGITS_TO_ZEROS = str.maketrans("123456789", "000000000")
 _EXCEL_DAYS = range(20_000, 80_000)
 _UTC_ALIASES = dict.fromkeys(("+00:00", "-00:00", "Etc/UTC", "utc"), "UTC")
 
-Times = tuple[Table, tuple[int, ...]]
+TimeColumns = tuple[Table, tuple[int, ...]]
 """A table, with the position of its time column, or of its date and its time-of-day columns."""
 
 
@@ -48,7 +48,7 @@ def role_of(table: Table, position: int) -> str:
     return "time"
 
 
-def time_formats(sources: Sequence[Times], requested: str | None) -> list[TimeFormat]:
+def time_formats(sources: Sequence[TimeColumns], requested: str | None) -> list[TimeFormat]:
     """Return the time format of each table. `requested` is the value of --time-format.
 
     Detection runs once for tables of one schema whose first times look alike. Raise InputError if
@@ -72,7 +72,7 @@ def time_formats(sources: Sequence[Times], requested: str | None) -> list[TimeFo
     return formats
 
 
-def day_pattern(sources: Sequence[Times], forms: Sequence[TimeFormat]) -> str | None:
+def day_pattern(sources: Sequence[TimeColumns], forms: Sequence[TimeFormat]) -> str | None:
     """Return a --time-format that records the detected order of day and month, if there is one.
 
     A store keeps it, because the few dates of a later append may not show the order.
@@ -115,7 +115,7 @@ def _first_text(table: Table, position: int) -> str:
             "time; name the timestamps with --time-column, or convert the column"
         )
     if not (text := _to_text(table.first(position))):
-        raise table.refusal(table.first_place, [position], "is empty; fill or remove that row")
+        raise table.column_error(table.first_place, [position], "is empty; fill or remove that row")
     return text
 
 
@@ -151,9 +151,9 @@ def _detect(
 def _from_text(text: str, order: str | None) -> TimeFormat | None:
     """Return the format of a timestamp, or None. `detail` is empty if the order is ambiguous."""
     try:
-        date, clock = time_text.halves(text)
+        date, clock = time_text.split_timestamp(text)
         order = order or time_text.order_of(date) or ""
-        time_text.day_of(date, order or "dmy")
+        time_text.parse_date(date, order or "dmy")
         form = TimeFormat("text", _zone_name(time_text.parse_time_of_day(clock)[1]), order)
     except ValueError:
         return None
@@ -188,7 +188,9 @@ def _from_pattern(
         return slow
     date_pattern = re.match(r"%[dmyY]\W%[dm]\W%[dmyY]", pattern)
     with suppress(ValueError):
-        if date_pattern and parse_with_pattern(time_text.halves(firsts[0])[0], date_pattern[0]):
+        if date_pattern and parse_with_pattern(
+            time_text.split_timestamp(firsts[0])[0], date_pattern[0]
+        ):
             return _from_text(firsts[0], order)
     return None
 
@@ -238,10 +240,10 @@ def _not_a_time(table: Table, position: int, first: str, requested: str) -> Inpu
     problem = f"holds {first[:60]!r}" if first else f"has type {column_type}"
     if first and table.typed and not is_text(column_type):
         problem += f" and has type {column_type}"
-    return table.refusal(table.first_place, [position], f"{problem}, not a time; {advice}")
+    return table.column_error(table.first_place, [position], f"{problem}, not a time; {advice}")
 
 
-def _all_dates(sources: Sequence[Times]) -> Iterator[str]:
+def _all_dates(sources: Sequence[TimeColumns]) -> Iterator[str]:
     """Yield the dates in these tables: first a sample from all over them, and then every one."""
 
     def distinct(column: pa.Array) -> list[str]:
@@ -259,7 +261,7 @@ def _all_dates(sources: Sequence[Times]) -> Iterator[str]:
                     yield from distinct(block.columns[0])
 
 
-def _find_date_order(sources: Sequence[Times], example: Times) -> str:
+def _find_date_order(sources: Sequence[TimeColumns], example: TimeColumns) -> str:
     """Return "dmy" or "mdy", reading on until a date has a day above 12. Raise if none has."""
     for date in _all_dates(sources):
         with suppress(ValueError):
@@ -267,7 +269,7 @@ def _find_date_order(sources: Sequence[Times], example: Times) -> str:
                 return order
     table, positions = example
     first = _to_text(table.first(positions[0]))
-    date, clock = time_text.halves(first)
+    date, clock = time_text.split_timestamp(first)
     mark = re.sub(r"\d", "", date)[0]
     year = "%y" if len(re.findall(r"\d+", date)[-1]) < 4 else "%Y"
     rest = " %H:%M" + ":%S" * (clock.count(":") > 1) if clock else ""
@@ -276,7 +278,7 @@ def _find_date_order(sources: Sequence[Times], example: Times) -> str:
         f"with --time-format '%d{mark}%m{mark}{year}{rest}' or '%m{mark}%d{mark}{year}{rest}'"
     )
     problem += f", or '%y{mark}%m{mark}%d{rest}' if the year comes first" * (year == "%y")
-    raise table.refusal(table.first_place, positions[:1], problem)
+    raise table.column_error(table.first_place, positions[:1], problem)
 
 
 def choose_clock(formats: dict[TimeFormat, Table], tz: str | None) -> Clock:

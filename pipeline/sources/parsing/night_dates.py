@@ -31,7 +31,7 @@ class NightDates:
     earliest: int = DAY
     """The earliest start of a night that has its trading day's date, in microseconds of the day."""
 
-    def look(self, names: list[str], codes: NDArray[np.int32], times: Ints) -> None:
+    def observe(self, names: list[str], codes: NDArray[np.int32], times: Ints) -> None:
         """Gather evidence from rows that are in their source's order. `codes` index `names`.
 
         The rows are inspected in both directions, because some files have the newest bar first.

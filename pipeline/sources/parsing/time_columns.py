@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from barstore.pipeline.sources.parsing.time_text import NO_OFFSET, day_of, parse_time_of_day
+from barstore.pipeline.sources.parsing.time_text import NO_OFFSET, parse_date, parse_time_of_day
 from barstore.pipeline.sources.table import CellError, as_text, is_text
 from barstore.store.base.arrow_numpy import from_numpy, is_null, text_offsets, to_numpy
 from barstore.store.base.units import DAY, HOUR, SECOND, Floats, Ints
@@ -27,7 +27,7 @@ _EXCEL_EPOCH = 25_569
 """Excel's serial number for 1970-01-01."""
 _BAD_TIME = "which is not a time like the first row's; correct it, or check --time-format"
 
-Reading = tuple[Ints, Ints | None]
+TimesAndOffsets = tuple[Ints, Ints | None]
 """Times in microseconds since 1970, and the UTC offset of each if the text has offsets."""
 
 
@@ -46,7 +46,7 @@ class TimeFormat:
     clock_digits: int = 0
     """The number of digits to pad a time-of-day column to, if it holds 09:31 as 931."""
 
-    def read(self, columns: Sequence[pa.Array], clock: Clock) -> Reading:
+    def read(self, columns: Sequence[pa.Array], clock: Clock) -> TimesAndOffsets:
         """Read one column of times, or a column of dates and a column of times of day.
 
         The times are UTC if this format or `clock` has a zone, and local otherwise. Raise
@@ -104,7 +104,7 @@ class TimeFormat:
             return ticks
         return ticks // 1000 if per_second > SECOND else ticks * (SECOND // per_second)
 
-    def _read_text(self, column: pa.Array) -> Reading:
+    def _read_text(self, column: pa.Array) -> TimesAndOffsets:
         """Parse ISO text with Arrow. Parse other text once per value if many rows repeat one."""
         if self.zone is None and self.detail == "ymd" and "-" in column[0].as_py():
             with suppress(pa.ArrowInvalid):
@@ -133,11 +133,11 @@ class TimeFormat:
         dates, clocks = (
             halves.take(from_numpy(np.arange(n, len(halves), 2), pa.int64())) for n in (0, 1)
         )
-        days, _ = _parse_distinct(dates, column, lambda text: (day_of(text, self.detail), 0))
+        days, _ = _parse_distinct(dates, column, lambda text: (parse_date(text, self.detail), 0))
         times, offsets = _parse_distinct(clocks, column, parse_time_of_day)
         return days * DAY + times, offsets
 
-    def _add_time_of_day(self, dates: Ints, columns: Sequence[pa.Array]) -> Reading:
+    def _add_time_of_day(self, dates: Ints, columns: Sequence[pa.Array]) -> TimesAndOffsets:
         date_column, column = columns
         dates = Clock(getattr(date_column.type, "tz", None)).local(dates)
         _reject(dates % DAY != 0, date_column, "which is more than a date; name one --time-column")
@@ -148,7 +148,7 @@ class TimeFormat:
         times, offsets = _parse_distinct(texts, texts, lambda text: parse_time_of_day(text, digits))
         return dates + times, offsets
 
-    def _read_pattern(self, columns: Sequence[pa.Array]) -> Reading:
+    def _read_pattern(self, columns: Sequence[pa.Array]) -> TimesAndOffsets:
         texts = [as_text(column) for column in columns]
         joined = pc.binary_join_element_wise(*texts, " ") if len(texts) > 1 else texts[0]
         return _parse_distinct(joined, joined, lambda text: parse_with_pattern(text, self.detail))

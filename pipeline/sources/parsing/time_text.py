@@ -57,7 +57,7 @@ def _date_fields(date: str) -> list[str]:
 
 
 @lru_cache(maxsize=1 << 14)
-def day_of(date: str, order: str) -> int:
+def parse_date(date: str, order: str) -> int:
     """Return a date as days since 1970.
 
     `order` applies unless the date starts with a four-digit year or has a month's name. A
@@ -96,7 +96,7 @@ def parse_time_of_day(text: str, digits: int = 0) -> tuple[int, int]:
     return time, (-offset if sign == "-" else offset) if zone else NO_OFFSET
 
 
-def halves(text: str) -> tuple[str, str]:
+def split_timestamp(text: str) -> tuple[str, str]:
     """Split a timestamp into its date and its time of day, which may be empty."""
     if (colon := text.find(":")) >= 0:
         return text[: max(colon - 2, 0)], text[max(colon - 2, 0) :]

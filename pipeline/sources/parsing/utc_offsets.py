@@ -11,7 +11,7 @@ from barstore.store.time.clock import Clock, offset_name
 
 
 @dataclass
-class Offsets:
+class UtcOffsets:
     """The UTC offsets that a scan has seen, and when each was in use."""
 
     seen: dict[tuple[int, int], tuple[int, int, str]] = field(default_factory=dict)
@@ -26,7 +26,7 @@ class Offsets:
             for first, last in zip(ordered[starts].tolist(), ordered[ends].tolist(), strict=True):
                 self._extend((first // DAY, offset), first, last, table)
 
-    def update(self, other: "Offsets") -> None:
+    def update(self, other: "UtcOffsets") -> None:
         """Add everything that `other` has seen."""
         for key, period in other.seen.items():
             self._extend(key, *period)

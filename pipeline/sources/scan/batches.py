@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from barstore.pipeline.sources.parsing.time_columns import Reading, check_filled
-from barstore.pipeline.sources.parsing.utc_offsets import Offsets
+from barstore.pipeline.sources.parsing.time_columns import TimesAndOffsets, check_filled
+from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.scan.column_map import Columns, MappedTable
 from barstore.pipeline.sources.table import Block, CellError, Remarks, Table, as_text
 from barstore.store.base.arrow_numpy import from_numpy, repeated, to_numpy
@@ -51,7 +51,7 @@ class ScanCounts:
     """What a scan collects besides bars: rows per table, UTC offsets and skipped lines."""
 
     rows: Counter[Table] = field(default_factory=Counter)
-    offsets: Offsets = field(default_factory=Offsets)
+    offsets: UtcOffsets = field(default_factory=UtcOffsets)
     skipped: Remarks = field(default_factory=Remarks)
 
     def update(self, other: "ScanCounts") -> None:
@@ -61,7 +61,7 @@ class ScanCounts:
         self.skipped.update(other.skipped)
 
 
-def read_times(mapped: MappedTable, block: Block, clock: Clock) -> Reading:
+def read_times(mapped: MappedTable, block: Block, clock: Clock) -> TimesAndOffsets:
     """Return a block's times, and their UTC offsets if the clock is still to be made from them."""
     layout = mapped.layout
     with mapped.table.locating_errors(block, layout.time):

@@ -8,7 +8,12 @@ from barstore.errors import InputError
 from barstore.formatting import listed
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.parsing import column_names
-from barstore.pipeline.sources.parsing.column_names import CLOCK_NAMES, SPELLINGS, folded, spelling
+from barstore.pipeline.sources.parsing.column_names import (
+    CLOCK_NAMES,
+    SPELLINGS,
+    folded,
+    folded_without_unit,
+)
 from barstore.pipeline.sources.parsing.detect_time_format import role_of
 from barstore.pipeline.sources.parsing.time_text import LOOKS_LIKE_TIME
 from barstore.pipeline.sources.table import Table, is_number, is_text, without_advice
@@ -68,7 +73,7 @@ class Header:
                 raise self.lacks(f"column {lacking[0]!r}", _TIME_ADVICE)
             return tuple(self.named(part.strip())[0] for part in parts)
         names = list(enumerate(self.names))
-        found = [n for n, name in names if spelling(name) in column_names.TIME_NAMES]
+        found = [n for n, name in names if folded_without_unit(name) in column_names.TIME_NAMES]
         clocks = [n for n, name in names if folded(name) in CLOCK_NAMES]
         found += [n for n in clocks if found and n not in found and self._role(n) == "clock"]
         found = found or [n for n, name in names if self._is_time_index(n, name)]
@@ -162,7 +167,7 @@ class Header:
         Prices and volumes get their standard names, such as `close` for `close_price`.
         """
         names = {n: name for n, name in enumerate(self.names) if name and n not in keys}
-        spelled = {spelling(name): n for n, name in reversed(names.items())}
+        spelled = {folded_without_unit(name): n for n, name in reversed(names.items())}
         spelled |= {folded(name): n for n, name in reversed(names.items())}
         spelled |= {name: n for n, name in names.items() if name in SPELLINGS}
         shorts = [s for s in column_names.SHORT_SPELLINGS if set(s.values()) <= set(spelled)]

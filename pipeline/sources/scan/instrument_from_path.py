@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from barstore.errors import InputError
 from barstore.formatting import duration, listed
 from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.pipeline.sources.find_files import PACKED, SUFFIXES, TDX, suffix_of
+from barstore.pipeline.sources.find_files import COMPRESSED, SUFFIXES, TDX, suffix_of
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.table import Table
@@ -40,7 +40,11 @@ class InstrumentNamer:
 
     def __init__(self, spec: FormatSpec, tables: Sequence[Table], *, by_folder: bool) -> None:
         self._spec, self._single_table, self._by_folder = spec, len(tables) == 1, by_folder
-        stems = (_stem(table.naming[-1]) for table in tables if table.naming)
+        stems = (
+            _stem(table.instrument_path_parts[-1])
+            for table in tables
+            if table.instrument_path_parts
+        )
         numbers = (stem for stem in stems if stem.isdigit() and len(stem) in (4, 6))
         self._has_numeric_codes = not all(map(_YEAR_OR_MONTH.match, numbers))
         self._bar_seconds: dict[str, tuple[int, Table]] = {}
@@ -68,16 +72,24 @@ class InstrumentNamer:
         if table.instrument is not None:
             return table.instrument, "the Ticker line" if table.file else "the dict's keys"
         keys = [column_names.folded(wanted)] if wanted else column_names.INSTRUMENT_NAMES
-        folders = (table.file.path.parent.parts if table.file else ()) + table.naming[:-1]
+        folders = (
+            table.file.path.parent.parts if table.file else ()
+        ) + table.instrument_path_parts[:-1]
         for key, _, value in (folder.partition("=") for folder in reversed(folders)):
             if column_names.folded(key) in keys and value:
                 if value == "__HIVE_DEFAULT_PARTITION__":
                     raise InputError(f"{table.name} holds rows with no instrument; leave it out")
                 return unquote(value), f"{key}= folders"
-        if not wanted and table.naming and (found := self._in_path(table, first_year)):
+        if (
+            not wanted
+            and table.instrument_path_parts
+            and (found := self._in_path(table, first_year))
+        ):
             return found
         if not wanted and self._single_table:
-            name = _stem(table.naming[-1]) if table.naming else "unnamed"
+            name = (
+                _stem(table.instrument_path_parts[-1]) if table.instrument_path_parts else "unnamed"
+            )
             return name, "nowhere: all rows are one instrument"
         what = f"column {wanted!r}" if wanted else "instrument column"
         advice = "or its place in the path with --instrument-pattern"
@@ -93,7 +105,7 @@ class InstrumentNamer:
             is_code = self._has_numeric_codes and found[0] == stem
             return "" if not is_code and abs(int(found[1]) - first_year()) <= 1 else found[0]
 
-        *folders, stem = map(_stem, table.naming)
+        *folders, stem = map(_stem, table.instrument_path_parts)
         undated = _DATE.sub(lambda date: "/" * date[0].count("/"), "/".join([*folders, stem]))
         *folders, last = _YEAR_OR_MONTH.sub(remove_if_date, undated).split("/")
         if isinstance(table, ParquetTable) and last == stem and not _GENERIC_NAME.fullmatch(stem):
@@ -109,7 +121,7 @@ class InstrumentNamer:
 def _stem(name: str) -> str:
     """Remove the suffixes of formats and compressions, but keep others, as in `000001.SZ`."""
     stem, _, suffix = name.rpartition(".")
-    return _stem(stem) if stem and f".{suffix.lower()}" in SUFFIXES + PACKED else name
+    return _stem(stem) if stem and f".{suffix.lower()}" in SUFFIXES + COMPRESSED else name
 
 
 def _instrument_in(part: str) -> str:
@@ -133,9 +145,12 @@ def _by_pattern(table: Table, pattern: str) -> str:
 
 def _bar_seconds_in_path(table: Table) -> int | None:
     """Return the bar length that the path states, such as 300 for `5min` or `.lc5`."""
-    if table.naming and (suffix := suffix_of(table.naming[-1])) in TDX:
+    if (
+        table.instrument_path_parts
+        and (suffix := suffix_of(table.instrument_path_parts[-1])) in TDX
+    ):
         return 60 * int(suffix[-1])
-    if found := _BAR_LENGTH.search("/".join(table.naming[::-1]).replace("=", "_")):
+    if found := _BAR_LENGTH.search("/".join(table.instrument_path_parts[::-1]).replace("=", "_")):
         unit = (found[2] or found[3]).lower()
         return int(found[1] or found[4]) * (3_600 if unit.startswith("h") else 60)
     return None

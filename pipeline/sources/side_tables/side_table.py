@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from barstore.errors import InputError
 from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.pipeline.sources.find_files import described
+from barstore.pipeline.sources.find_files import local_file
 from barstore.pipeline.sources.formats.text_decoding import MAX_EXPANSION, Content, TextDecoder
 from barstore.pipeline.sources.open_sources import Opener
-from barstore.pipeline.sources.parsing.column_names import spelling
+from barstore.pipeline.sources.parsing.column_names import folded_without_unit
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.table import Table
 from barstore.store.base.units import Ints
@@ -47,7 +47,7 @@ def open_file(path: Path, separator: str | None = None, content: type[Content] =
     opener = Opener(
         FormatSpec(separator=separator, decimal="."), trust_suffix=False, content_class=content
     )
-    table, *others = opener.tables(described(path))
+    table, *others = opener.tables(local_file(path))
     if others:
         raise InputError(f"{path} must hold one table, but has {len(others) + 1}; unpack it first")
     return table
@@ -55,7 +55,7 @@ def open_file(path: Path, separator: str | None = None, content: type[Content] =
 
 def find_columns(table: Table, names: Sequence[str]) -> list[int]:
     """Return the positions of the columns spelled like one of `names`, in the order of `names`."""
-    spellings = [spelling(name) for name in table.schema.names]
+    spellings = [folded_without_unit(name) for name in table.schema.names]
     return [n for name in names for n, found in enumerate(spellings) if found == name]
 
 

@@ -16,7 +16,7 @@ from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.detect_time_format import role_of, time_formats
 from barstore.pipeline.sources.parsing.numbers import BLANKS
 from barstore.pipeline.sources.parsing.time_columns import check_filled
-from barstore.pipeline.sources.parsing.time_text import day_of, halves
+from barstore.pipeline.sources.parsing.time_text import parse_date, split_timestamp
 from barstore.pipeline.sources.side_tables import side_table
 from barstore.pipeline.sources.table import CellError, Request, Table, as_text
 from barstore.store.base.arrow_numpy import to_numpy
@@ -37,7 +37,7 @@ class Universe:
     """
 
     path: Path
-    numbers: dict[str, int]  # from instrument to id
+    instrument_ids: dict[str, int]  # from instrument to id
     firsts: Ints  # the key of each period's first day
     lasts: Ints  # the key of each period's last day
 
@@ -62,7 +62,7 @@ class Universe:
 
     def ids(self, instruments: list[str]) -> Ints:
         """Return the id that `holds` takes for each instrument, or -1 if it is never a member."""
-        return np.array([self.numbers.get(name, -1) for name in instruments], np.int64)
+        return np.array([self.instrument_ids.get(name, -1) for name in instruments], np.int64)
 
     def holds(self, ids: Ints, days: Ints) -> NDArray[np.bool_]:
         """Return whether each instrument is a member on the day beside it."""
@@ -136,7 +136,7 @@ def _last_days(column: pa.Array, first: Ints, date_order: str) -> Ints:
     for row, text in enumerate(texts.to_pylist()):
         try:
             if text not in (None, "NaT", *BLANKS) and not text.startswith("9999"):
-                days[row] = day_of(halves(text)[0], date_order)
+                days[row] = parse_date(split_timestamp(text)[0], date_order)
         except ValueError:
             raise CellError(row, f"holds {text!r}, which is not a date; correct it") from None
         if days[row] < first[row]:

@@ -25,7 +25,7 @@ from barstore.store.time.trading_days import DayRule
 
 
 @dataclass(frozen=True)
-class Queried:
+class QueryResult:
     """The result of the query, with the settings by which it is read as bars."""
 
     table: ParquetTable
@@ -54,7 +54,7 @@ class _TimesSeen:
         if instruments is not None:
             encoded = instruments.dictionary_encode()
             ids = to_numpy(encoded.indices, np.int32)
-            self.nights.look(encoded.dictionary.to_pylist(), ids, local)
+            self.nights.observe(encoded.dictionary.to_pylist(), ids, local)
 
 
 def query_sources(
@@ -67,14 +67,14 @@ def query_sources(
     *,
     replayed: bool,
     until: int | None,
-) -> Queried:
+) -> QueryResult:
     """Run `--sql` over the sources, with scratch files in `folder`.
 
     The query sees no bar after `--end`, nor after the local time `until`. The view has already
     applied the format options, so only those that name a column of the result, and the time
     format, are returned.
     """
-    spec, market = settings.form, settings.market
+    spec, market = settings.file_format, settings.market
     view_file, adjusted, moved = None, False, False
     if tables := [table for table in sources.tables if table.rows]:
         view, seen = BarsView(tables, spec, tz, market.adjust), _TimesSeen(rule)
@@ -104,7 +104,7 @@ def query_sources(
     given = (spec.time_column, spec.instrument_column, market.adjust)
     time, instrument, factor = (name if name in table.schema.names else None for name in given)
     spec = FormatSpec(time_column=time, instrument_column=instrument, time_format=spec.time_format)
-    return Queried(table, spec, tz, factor if adjusted else market.adjust, adjusted, moved)
+    return QueryResult(table, spec, tz, factor if adjusted else market.adjust, adjusted, moved)
 
 
 def _rewrite_view(old: Path, stop: int, rule: DayRule, trading_dates: Ints | None) -> Path:

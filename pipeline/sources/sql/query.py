@@ -10,7 +10,7 @@ import duckdb
 
 from barstore.errors import InputError, SettingsError
 from barstore.formatting import first_line, listed
-from barstore.pipeline.sources.find_files import described
+from barstore.pipeline.sources.find_files import local_file
 from barstore.pipeline.sources.formats.duckdb_file import attach, connect, quoted
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing.column_names import SPELLINGS
@@ -81,7 +81,7 @@ def run_query(
         except duckdb.Error as error:
             columns = connection.sql("FROM bars").columns if view_file else []
             raise _query_error(error, columns, replayed=replayed) from None
-    table = ParquetTable(described(result))
+    table = ParquetTable(local_file(result))
     table.name, table.file = "the result of --sql", None
     return table
 

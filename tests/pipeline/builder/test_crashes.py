@@ -28,7 +28,7 @@ from barstore import BarstoreError, staging
 from barstore.pipeline.execution import checkpoints, workspace
 from barstore.pipeline.execution.scratch_pickle import ScratchPickler
 from barstore.pipeline.sources.scan.scanner import Scanner
-from barstore.store.base.flat_files import ArrayFile, Scratch
+from barstore.store.base.flat_files import ArrayFile, ScratchArray
 from grids import exhaustive
 from markets import days, keyed, raw, run_barstore
 
@@ -274,7 +274,7 @@ def test_checkpoints_stay_intact_while_a_scratch_file_is_freed(tmp_path):
 
     (path := tmp_path / "spill").touch()
     with WatchedFile(path, "r+") as file:
-        (scratch := Scratch(ArrayFile(file), np.int64, path.name)).append(np.arange(100_000))
+        (scratch := ScratchArray(ArrayFile(file), np.int64, path.name)).append(np.arange(100_000))
         checkpoints.Checkpoints(ScratchPickler(tmp_path, [], ExitStack())).save("1", scratch)
         scratch.discard()
     assert set(intact) == {True}

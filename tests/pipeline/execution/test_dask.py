@@ -71,7 +71,7 @@ def expected(source):
 def many_tasks(expected, shrink, monkeypatch):
     """Make tasks small. STAT_BARS keeps its real value, which is what the workers have."""
     monkeypatch.setattr(find_windows, "STAT_BARS", memory_budget.STAT_BARS)
-    monkeypatch.setattr("barstore.pipeline.bars.market_data._PIECE_ROWS", 20_000)
+    monkeypatch.setattr("barstore.pipeline.bars.market_data._MAX_TASK_ROWS", 20_000)
     shrink(chunk_rows=16_384)
 
 
@@ -122,13 +122,13 @@ def test_repeated_tasks_do_no_harm_however_late(client, source, expected, build,
 
 @pytest.mark.usefixtures("many_tasks")
 def test_no_two_tasks_write_to_one_page(client, source, build, monkeypatch):
-    writes, finish = [], dask_client.Cluster._finish
+    writes, finish = [], dask_client.DaskExecutor._finish
 
     def record_and_finish(self, wait):
         writes.extend((outcome := wait()).deferred_writes)
         return finish(self, lambda: outcome)
 
-    monkeypatch.setattr(dask_client.Cluster, "_finish", record_and_finish)
+    monkeypatch.setattr(dask_client.DaskExecutor, "_finish", record_and_finish)
     build(source, client=client, **SETTINGS | {"normalise": None})
     assert len(writes) > 6
     for (_, first, head), (_, stop, tail) in zip(writes[::2], writes[1::2], strict=True):
@@ -187,7 +187,7 @@ def test_an_unusable_cluster_is_reported_before_the_work(client, build, monkeypa
 def test_a_killed_workers_tasks_are_redone(client, source, expected, build, monkeypatch, batches):
     """This is the last test on the shared cluster, so that none waits for the replacement."""
     scale(client, 2)
-    victim, waits, wait = min(client.run(os.getpid).values()), [], dask_client.Cluster._wait
+    victim, waits, wait = min(client.run(os.getpid).values()), [], dask_client.DaskExecutor._wait
 
     def kill_and_wait(self, future, in_flight):
         waits.append(future.key)
@@ -195,7 +195,7 @@ def test_a_killed_workers_tasks_are_redone(client, source, expected, build, monk
             os.kill(victim, signal.SIGKILL)
         return wait(self, future, in_flight)
 
-    monkeypatch.setattr(dask_client.Cluster, "_wait", kill_and_wait)
+    monkeypatch.setattr(dask_client.DaskExecutor, "_wait", kill_and_wait)
     assert contents(build(source, client=client, **SETTINGS)) == contents(expected)
     assert len(waits) > batches
 

@@ -79,7 +79,7 @@ def expected(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_source_gives_the_same_store(build, tmp_path, monkeypatch, expected, kind):
-    monkeypatch.setattr(market_data, "_PIECE_ROWS", 128)
+    monkeypatch.setattr(market_data, "_MAX_TASK_ROWS", 128)
     store = build(KINDS[kind](tmp_path), as_is=True, **SETTINGS)
     assert contents(store) == expected
     assert store.manifest.report["source_rows"]["total"] == len(BARS)

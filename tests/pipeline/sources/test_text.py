@@ -264,7 +264,7 @@ def test_an_unreadable_line_is_named_wherever_it_is(build, saved, line, message,
 def test_a_file_cut_into_blocks_and_parts_loses_no_line(build, saved, monkeypatch, encoding):
     for module in (text_decoding, csv_file):
         monkeypatch.setattr(module, "BLOCK_BYTES", 1 << 15)
-    monkeypatch.setattr(market_data, "_PIECE_ROWS", 2_000)
+    monkeypatch.setattr(market_data, "_MAX_TASK_ROWS", 2_000)
     bars = trading(pd.bdate_range("2024-03-01", periods=20).date, "09:31-13:00", names="甲乙")
     rows = ["行情", *bars.to_csv(index=False).splitlines(), "数据来源"]
     store = build(saved("\n".join(rows), encoding=encoding), **EACH_BAR)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from barstore import BarstoreError, BarstoreWarning
 from barstore.pipeline.bars.spill.packing import Packing
 from barstore.pipeline.bars.spill.reader import SpillRows
-from barstore.pipeline.features.log1p import compress
+from barstore.pipeline.features.log1p import signed_log1p
 from markets import contents, days, minutes, ragged, raw
 
 X = {"features": ["x"], "lookback": 1, "every": 1}
@@ -104,14 +104,14 @@ def test_stats_from_takes_features_and_statistics_from_another_store(build):
 
 def test_log1p_keeps_the_sign_and_tiny_values():
     values = np.array([0, 1e-20, -1e-9, 0.5, 1, -3, 4e9, 1e300, nan])
-    compress(found := values.copy())
+    signed_log1p(found := values.copy())
     assert_allclose(found, np.sign(values) * np.log1p(np.abs(values)), rtol=1e-15)
 
 
 def test_looking_up_log1p_gives_the_same_bits_as_computing_it():
     values = [*range(0, 2**20, 97), 2**20 - 1, 2**20, -1, 0.5, nan]
-    compress(looked_up := np.array(values))
-    compress(computed := np.array([1.5] * 256 + values))
+    signed_log1p(looked_up := np.array(values))
+    signed_log1p(computed := np.array([1.5] * 256 + values))
     assert looked_up.tobytes() == computed[256:].tobytes()
 
 

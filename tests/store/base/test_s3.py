@@ -108,7 +108,7 @@ def test_many_objects_are_read_despite_503s(gate, build, tmp_path, count):
 def test_a_listing_goes_on_past_its_first_thousand_objects(gate):
     for number in range(1_010):
         s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object("lab", f"listed/{number}.csv", b"")
-    assert len(s3.matching("s3://lab/listed/*.csv")) == 1_010
+    assert len(s3.list_matching("s3://lab/listed/*.csv")) == 1_010
 
 
 def test_only_the_wanted_columns_days_and_instruments_are_fetched(gate, build, tmp_path):
@@ -154,7 +154,7 @@ def test_push_and_pull_move_only_what_has_changed(gate, build, tmp_path, monkeyp
     assert sum("windows.f32" in key for key in gate.puts) <= 2
     assert barstore.pull(url, copy)["copied_bytes"] == sent["copied_bytes"] < sent["bytes"]
     assert barstore.verify(copy)["fingerprint"] == store.fingerprint
-    assert len(s3.below(url)) == sent["blocks"] + 2
+    assert len(s3.list_folder(url)) == sent["blocks"] + 2
     other = build(bars, lookback=2)
     for copying in (lambda: barstore.push(other, url), lambda: barstore.pull(url, other.path)):
         with pytest.raises(BarstoreError, match="--overwrite"):
@@ -173,7 +173,7 @@ def test_an_interrupted_copy_goes_on_and_damage_is_caught(gate, build, tmp_path,
         gate.reset()
         facts = copying()
         assert 0 < facts["copied_bytes"] < facts["bytes"] / 2
-    block = next(obj for obj in s3.below(url) if "windows" in obj.url)
+    block = next(obj for obj in s3.list_folder(url) if "windows" in obj.url)
     s3.write(block.url, bytes(block.size))
     with pytest.raises(BarstoreError, match="does not match its checksum"):
         barstore.pull(url, tmp_path / "e")
@@ -202,7 +202,7 @@ def test_a_pulled_store_is_synced_before_it_takes_its_name(gate, build, tmp_path
 def test_an_invalid_list_of_blocks_is_refused(gate, tmp_path, listing):
     url = "s3://lab/stores/invalid"
     barstore.push(ROOT / "tests/fixtures/store-1", url)
-    [stored] = s3.below(f"{url}/lists")
+    [stored] = s3.list_folder(f"{url}/lists")
     s3.write(stored.url, json.dumps(listing).encode())
     with pytest.raises(BarstoreError, match="no list of blocks"):
         barstore.pull(url, tmp_path / "copy")

@@ -121,7 +121,7 @@ def test_leaving_a_loop_early_leaks_no_thread(dataset, device, kind):
 
 
 def test_a_loop_that_is_collected_on_a_reading_thread_ends(dataset, monkeypatch):
-    held, fetch, before = [], page_cache.Pager.fetch, threading.enumerate()
+    held, fetch, before = [], page_cache.PageCacheHints.fetch, threading.enumerate()
     dropped, calls = threading.Event(), count()
 
     def collecting(*args):
@@ -129,7 +129,7 @@ def test_a_loop_that_is_collected_on_a_reading_thread_ends(dataset, monkeypatch)
             held.clear()
         fetch(*args)
 
-    monkeypatch.setattr(page_cache.Pager, "fetch", collecting)
+    monkeypatch.setattr(page_cache.PageCacheHints, "fetch", collecting)
     sampler = barstore.BlockSampler(dataset, 1, block=100, buffer=200)
     next(batches := iter(barstore.loader(dataset, sampler=sampler, prefetch=400)))
     held.append(batches)

@@ -25,8 +25,8 @@ torch.distributed.run.main()
 COMMAND_TWICE = """
 from contextlib import suppress
 from barstore.cli.app import main
-from barstore.train.runtime.distributed import joined
-with joined(True):
+from barstore.train.runtime.distributed import join_ranks
+with join_ranks(True):
     with suppress(SystemExit):
         main()
     main()
@@ -35,9 +35,9 @@ RUN_JOBS = """
 import json, sys
 from barstore import train_model
 from barstore.cli.model_commands.predict import score_to_file
-from barstore.train.runtime.distributed import joined
+from barstore.train.runtime.distributed import join_ranks
 from pathlib import Path
-with joined(True):
+with join_ranks(True):
     for job in json.loads(sys.argv[1]):
         if "store" in job:
             train_model(**job, distributed=True)

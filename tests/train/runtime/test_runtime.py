@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from barstore import BarstoreError
-from barstore.train.runtime.devices import memory_advice
+from barstore.train.runtime.devices import explain_out_of_memory
 from barstore.train.runtime.prefetch import prefetched
 from barstore.train.runtime.signals import deferred_signals
 
@@ -37,12 +37,15 @@ def test_a_second_signal_takes_effect_at_once(received):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("can't allocate memory")])
 def test_running_out_of_memory_gets_advice(error):
-    with pytest.raises(BarstoreError, match="out of memory; use less"), memory_advice("use less"):
+    with (
+        pytest.raises(BarstoreError, match="out of memory; use less"),
+        explain_out_of_memory("use less"),
+    ):
         raise error
 
 
 def test_other_errors_get_no_advice_on_memory():
-    with pytest.raises(RuntimeError, match="wrong shape"), memory_advice("use less"):
+    with pytest.raises(RuntimeError, match="wrong shape"), explain_out_of_memory("use less"):
         raise RuntimeError("wrong shape")
 
 

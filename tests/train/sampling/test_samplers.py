@@ -241,7 +241,7 @@ def test_blocks_are_read_a_buffer_at_a_time_and_hinted_first(dataset, monkeypatc
     events = []
     for name in ("fetch", "release"):
         monkeypatch.setattr(
-            page_cache.Pager,
+            page_cache.PageCacheHints,
             name,
             lambda _, first, stop, name=name: events.append((name, first // 500)),
         )
