@@ -42,6 +42,7 @@ class FormatOptions(TypedDict, total=False):
     columns: Names
     rename: Names | Mapping[str, str]
     time_format: Text
+    int96: Text
     encoding: Text
     separator: Text
     decimal: Text
@@ -70,6 +71,7 @@ class ReadOptions(FormatOptions, ResourceOptions, total=False):
     night_dates: Text
     calendar: Text
     stamp: Text
+    bar_length: TimeSpan
     resample: TimeSpan
     sessions: Names
     adjust: Text

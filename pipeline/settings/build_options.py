@@ -203,6 +203,9 @@ class MarketSpec(Settings):
     """Whether a bar's timestamp is the start or the end of its interval. Start times are converted
     to end times. Default: detected if --calendar or --resample is given; otherwise the times are
     used as they are."""
+    bar_length: dt.timedelta | None = option(None, time_span, "SPAN", role="window")
+    """Length of the bars in the sources, such as 1m. --stamp start adds it to each time. If the
+    lengths differ, give the longest. Default: detected from the first trading days."""
     resample: dt.timedelta | None = option(None, parsers.bar_length, "SPAN", role="window")
     """Merge the bars into longer bars of this length, such as 5m or 1h. A merged bar never crosses
     a break between trading sessions. Default: no merging."""
@@ -306,6 +309,9 @@ class UpdateSpec(Settings):
     duplicates: str | None = option(None, _duplicate_policy, "POLICY")
     """What to do when rows of the sources have the same instrument and time but different values:
     error (stop), first or last (keep that row). Default: the store's setting."""
+    bar_length: dt.timedelta | None = option(None, time_span, "SPAN")
+    """Length of these bars, such as 5m, if it differs from that of the store's bars. Default: the
+    store's setting."""
     universe: Path | None = option(None, parsers.absolute_path, "FILE")
     """New path of the --universe file that the store was built with, if it has moved. Default:
     the path that the store recorded."""

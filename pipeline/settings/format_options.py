@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from barstore.options import Settings, names, option, text
+from barstore.options import Settings, names, one_of, option, text
 from barstore.pipeline.settings import parsers
 
 TIME_UNITS = ("s", "ms", "us", "ns")
@@ -33,6 +33,9 @@ class FormatSpec(Settings):
     time_format: str | None = option(None, parsers.time_format, "FORMAT", role="window")
     """Format of the times: a strptime pattern such as '%d/%m/%Y %H:%M', the unit of an epoch
     number (s, ms, us or ns), or excel for a spreadsheet's day numbers. Default: detected."""
+    int96: str | None = option(None, one_of("utc", "local"), "utc|local", role="window")
+    """What the INT96 timestamps of a Parquet file mean: utc, as Spark and Hive write them, or local
+    (the exchange's time), as Impala does. Default: utc."""
     encoding: str | None = option(None, parsers.encoding, "NAME", role="window")
     """Character encoding of text files, such as cp1252. Default: UTF-8, UTF-16 or GBK, as
     detected."""

@@ -31,6 +31,7 @@ class AppendOptions(kw.FormatOptions, kw.ResourceOptions, total=False):
     """Keywords of `barstore.append`: the flags of `barstore append`, with underscores."""
 
     duplicates: kw.Text
+    bar_length: kw.TimeSpan
     universe: kw.File
     labels: kw.File
 

@@ -55,6 +55,7 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     columns: list[str] | None = None
     rename: list[str] | None = None
     time_format: str | None = None
+    int96: str | None = None
     encoding: str | None = None
     separator: str | None = None
     decimal: str | None = None
@@ -67,6 +68,7 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     night_dates: str | None = None
     calendar: str | None = None
     stamp: str | None = None
+    bar_length: str | None = None
     resample: str | None = None
     sessions: list[str] | None = None
     adjust: str | None = None
