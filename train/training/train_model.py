@@ -121,11 +121,12 @@ def _train(
     }
     versions = {"barstore": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
     trained_on = {key: getattr(store.manifest, key) for key in ("fingerprint", "settings", "stats")}
+    trained_on |= {key: store.manifest.report.get(key) for key in ("bar_seconds", "market_time")}
     manifest = {
         "versions": versions,
         "model": model_record,
         "target": asdict(data.target),
-        "store": trained_on | {"bar_seconds": store.manifest.report["bar_seconds"]},
+        "store": trained_on,
         "training": training,
     }
     weights = {"best": loop.best_weights, "last": network.weights()}
