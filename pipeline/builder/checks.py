@@ -43,8 +43,11 @@ def check_windows(plan: BuildPlan, market: MarketData, windows: WindowSet, needs
 
 
 def check_labels(plan: BuildPlan, market: MarketData, windows: WindowSet) -> None:
-    """Raise if no row of --labels matches a window, and warn if the store has no labels."""
+    """Raise if --labels or --label vwap gives no label, and warn of labels that are missing."""
     notes, warnings = plan.diagnostics.notes, plan.diagnostics.warnings
+    if windows.withheld.count and not windows.with_exit:
+        raise InputError(f"--label vwap gives no label: {_why_withheld(plan, windows)}")
+    warn_of_withheld_labels(plan, windows)
     if given := plan.given_labels:
         if not windows.labelled:
             raise InputError(
@@ -55,8 +58,16 @@ def check_labels(plan: BuildPlan, market: MarketData, windows: WindowSet) -> Non
             notes.append(f"{counted(unused, 'label')} of {given.source} went to no window")
     elif market.columns.close is None and not market.window.label_columns:
         warnings.append("the bars have no close column, so the store has no labels")
-    elif not windows.labelled:
+    elif not windows.labelled and not windows.withheld.count:
         warnings.append("no window has an exit --horizon later, so there are no labels")
+
+
+def warn_of_withheld_labels(plan: BuildPlan, windows: WindowSet) -> None:
+    """Warn of the labels that are NaN because `amount / volume` disagrees with the prices."""
+    if count := windows.withheld.count:
+        plan.diagnostics.warnings.append(
+            f"--label vwap left out {counted(count, 'label')}: {_why_withheld(plan, windows)}"
+        )
 
 
 def check_quality(
@@ -119,6 +130,16 @@ def _why_no_window(plan: BuildPlan, market: MarketData, windows: WindowSet) -> s
             f"{market.columns.instrument}); lower {flag}"
         )
     return f"no bar is a decision ({_span(market)}); check --start, --at and --every"
+
+
+def _why_withheld(plan: BuildPlan, windows: WindowSet) -> str:
+    per_factor = f" / {adjust}" if (adjust := plan.settings.market.adjust) else ""
+    return (
+        f"amount / volume disagrees with the prices ({windows.withheld.example}). Perhaps only "
+        "the prices are adjusted, or the units differ (lots, thousands, contracts, an index); use "
+        "--label next-open, or correct the amount, as with "
+        f'--sql "SELECT * REPLACE (close * volume{per_factor} AS amount) FROM bars"'
+    )
 
 
 def _span(market: MarketData) -> str:

@@ -14,7 +14,13 @@ from barstore.pipeline.windows import decisions
 from barstore.pipeline.windows.chunks import Chunk, LoadedChunk, cut_chunks
 from barstore.pipeline.windows.decisions import Mask
 from barstore.pipeline.windows.labels import Decisions, Labeller
-from barstore.pipeline.windows.window_set import Padding, PlacedChunk, StoredHistory, WindowSet
+from barstore.pipeline.windows.window_set import (
+    Padding,
+    PlacedChunk,
+    StoredHistory,
+    WindowSet,
+    WithheldLabels,
+)
 from barstore.store.base.flat_files import ScratchArray
 from barstore.store.base.sorted_arrays import group_starts, offsets_of, stepped_ranges
 from barstore.store.base.units import SECOND, Ints
@@ -38,6 +44,7 @@ class _ChunkWindows:
     stats: list[RunningStats]
     left_out: dict[str, int]
     missing_cells: dict[str, int]
+    withheld: WithheldLabels
 
 
 @dataclass(eq=False)
@@ -68,6 +75,7 @@ class _Collector:
         windows.with_exit += int(np.count_nonzero(found.records["exit_time"] != NOT_A_TIME))
         windows.left_out.update(found.left_out)
         windows.missing_cells.update(found.missing_cells)
+        windows.withheld.add(found.withheld.count, found.withheld.example)
         for block in found.stats:
             windows.stats = windows.stats.merge(block)
 
@@ -141,7 +149,7 @@ class WindowFinder:
 
         chosen = np.flatnonzero((good | is_stored) & is_inner)
         ends, lengths, owner = ends[chosen], lengths[chosen], owner[chosen]
-        records = np.empty(len(chosen), self._record)
+        records, withheld = np.empty(len(chosen), self._record), WithheldLabels()
         records["time"] = end_times[chosen]
         # Negative where a window begins in the previous part, whose rows lie just before these.
         records["start"] = _kept_before(kept, kept_rows, ends - inner.start) - (lookback - 1)
@@ -151,7 +159,8 @@ class WindowFinder:
         if self._labeller is None:
             records["label"], records["exit_time"] = np.nan, NOT_A_TIME
         else:
-            to_label = Decisions(loaded, ends, chunk.instruments.start + owner, slots[chosen])
+            instruments, new_from = chunk.instruments.start + owner, self._history.first_new_time
+            to_label = Decisions(loaded, ends, instruments, slots[chosen], new_from, withheld)
             labels, records["exit_time"] = self._labeller.labels(to_label)
             for name, values in zip(self._window.layout.labels, labels, strict=True):
                 records[name] = values
@@ -167,6 +176,7 @@ class WindowFinder:
             stats=_block_stats(loaded, coverage) if self._fit else [],
             left_out=left_out,
             missing_cells=missing_cells,
+            withheld=withheld,
         )
 
     def _decisions(self, loaded: LoadedChunk) -> tuple[Ints, Ints]:

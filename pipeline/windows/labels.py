@@ -9,17 +9,28 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.settings.build_options import WindowSpec
 from barstore.pipeline.windows.chunks import LoadedChunk
+from barstore.pipeline.windows.window_set import WithheldLabels
 from barstore.store.base.sorted_arrays import group_starts, offsets_of, ranges, search
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME
+from barstore.store.time.clock import day_text
 from barstore.store.value_table import ValueTable
 
 Labels = Iterator[tuple[Floats, Ints]]
-"""For each horizon, the labels and their exit times. The exit time of a NaN label is ignored."""
+"""For each horizon, the labels and their exit times.
+
+An exit without a bar has the time at which it was due, or the end of the last trading day if that
+time is not known yet.
+"""
+
+_MAX_OFFSET = 0.05  # of a day's VWAP from its closes; adjusting for dividends moves them this far
+_MAX_SHIFT = 0.01  # of that offset from entry to exit, which would be a false return
+_MAX_FIRST_MOVE = 0.12  # from a day's VWAP to its close, if the day has only one bar
 
 
 class Decisions(NamedTuple):
@@ -29,6 +40,17 @@ class Decisions(NamedTuple):
     rows: Ints  # in the chunk
     instruments: Ints
     slots: Ints  # each one's deadline, as a flat index into (days, deadlines of a day)
+    new_from: Ints  # for each instrument of the market, the time of its first bar not stored yet
+    withheld: WithheldLabels  # the labeller adds to this
+
+
+class DayPrices(NamedTuple):
+    """One price for each of some days, and how far it lies from the closes of that day."""
+
+    price: Floats
+    time: Ints  # when the price became known
+    offset: Floats  # the logarithm of its ratio to the closes, or NaN if unknown
+    noise: Floats  # the offset that moves within the bars can explain
 
 
 class Labeller(ABC):
@@ -53,12 +75,17 @@ class Labeller(ABC):
         """Yield the labels of each horizon, with NaN where there is none."""
 
     def labels(self, decisions: Decisions) -> tuple[Floats, Ints]:
-        """Return the labels as (horizons, decisions), and each decision's latest exit time."""
+        """Return the labels as (horizons, decisions), and each decision's latest exit time.
+
+        The exits of missing labels count too, or a suspension after a split boundary would decide
+        which windows are purged. A decision without any label has no exit time.
+        """
         result = np.full((len(self._window.horizons), len(decisions.rows)), np.nan)
         latest = np.full(len(decisions.rows), NOT_A_TIME)
         for row, (labels, exits) in enumerate(self.compute(decisions) if len(latest) else ()):
             result[row] = labels
-            np.maximum(latest, exits, out=latest, where=~np.isnan(labels))
+            np.maximum(latest, exits, out=latest)
+        latest[np.isnan(result).all(axis=0)] = NOT_A_TIME
         return result, latest
 
     def tail_bars_needed(self) -> tuple[Ints, Ints | None]:
@@ -86,22 +113,26 @@ class CloseLabeller(Labeller):
         for horizon in self._window.horizons:
             if self._window.every:
                 exits = np.where(entries + horizon < stops, entries + horizon, entries)
+                due = self._deadlines[-1, -1]
             else:
-                exits = self._daily_exits(decisions, entries, stops, horizon)
+                exits, due = self._daily_exits(decisions, entries, stops, horizon)
             exit_bars = self._bars.take(exits)
             labels = _returns(entry_prices, exit_bars.column(close))
-            labels[exits == entries] = np.nan
-            yield labels, exit_bars.times()
+            labels[absent := exits == entries] = np.nan
+            yield labels, np.where(absent, due, exit_bars.times())
 
-    def _daily_exits(self, decisions: Decisions, entries: Ints, stops: Ints, horizon: int) -> Ints:
-        """Return the same decision `horizon` trading days later, or the entry if there is none."""
+    def _daily_exits(
+        self, decisions: Decisions, entries: Ints, stops: Ints, horizon: int
+    ) -> tuple[Ints, Ints]:
+        """Return the same decision `horizon` days later (or the entry), and when it is due."""
         deadlines, times_at, exits = self._deadlines, decisions.chunk.times_at, entries.copy()
-        days, slots = np.divmod(decisions.slots, deadlines.shape[1])
+        days = decisions.slots // deadlines.shape[1]
         known = np.flatnonzero(days + horizon < len(deadlines))
         day = days[known] + horizon
-        last = search(times_at, entries[known], stops[known], deadlines[day, slots[known]] + 1) - 1
+        due = deadlines.take(decisions.slots + horizon * deadlines.shape[1], mode="clip")
+        last = search(times_at, entries[known], stops[known], due[known] + 1) - 1
         exits[known] = np.where(times_at(last) > deadlines[day - 1, -1], last, entries[known])
-        return exits
+        return exits, due
 
     def tail_bars_needed(self) -> tuple[Ints, Ints | None]:
         """With --every the horizon counts bars, so the last day and one horizon are enough."""
@@ -115,8 +146,8 @@ class NextDayLabeller(Labeller):
     """The return from a price on the next trading day to that price one horizon later."""
 
     @abstractmethod
-    def price(self, first: Ints, counts: Ints) -> tuple[Floats, Ints]:
-        """Return the price of each day, given as a range of bars, and when it became known."""
+    def price(self, first: Ints, counts: Ints) -> DayPrices:
+        """Return the price of each day, which is given as a range of bars."""
 
     def compute(self, decisions: Decisions) -> Labels:
         """Yield the returns. Decisions of one instrument and day share theirs."""
@@ -125,29 +156,43 @@ class NextDayLabeller(Labeller):
         unique = group_starts(decisions.instruments * len(self._deadlines) + days)
         repeats = np.diff(unique, append=len(days))
         days, instruments = days[unique], decisions.instruments[unique]
-        entry_prices, _ = self._day_prices(chunk, instruments, days + 1)
+        entry = self._day_prices(chunk, instruments, days + 1)
         for horizon in self._window.horizons:
-            prices, exits = self._day_prices(chunk, instruments, days + 1 + horizon)
-            yield np.repeat(_returns(entry_prices, prices), repeats), np.repeat(exits, repeats)
+            exit = self._day_prices(chunk, instruments, days + 1 + horizon)
+            labels = _returns(entry.price, exit.price)
+            wrong = _disagree(entry, exit) & ~np.isnan(labels)
+            labels[wrong] = np.nan
+            if len(new := np.flatnonzero(wrong & (exit.time >= decisions.new_from[instruments]))):
+                at, name = new[0], self._bars.instruments[instruments[new[0]]]
+                ratios = " and ".join(
+                    f"{np.exp(prices.offset[at]):.4g} times the close on {day_text(day)}"
+                    for prices, day in zip(
+                        (entry, exit), self._bars.calendar[days[at] + 1 :: horizon], strict=False
+                    )
+                )
+                decisions.withheld.add(int(repeats[new].sum()), f"for {name} it is {ratios}")
+            yield np.repeat(labels, repeats), np.repeat(exit.time, repeats)
 
-    def _day_prices(self, chunk: LoadedChunk, instruments: Ints, days: Ints) -> tuple[Floats, Ints]:
-        day_ends = self._deadlines[:, -1]
-        prices, times = np.full(len(days), np.nan), np.full(len(days), NOT_A_TIME)
+    def _day_prices(self, chunk: LoadedChunk, instruments: Ints, days: Ints) -> DayPrices:
+        day_ends, (prices, offsets, noise) = self._deadlines[:, -1], np.full((3, len(days)), np.nan)
+        result = DayPrices(prices, day_ends.take(days, mode="clip"), offsets, noise)
         known = np.flatnonzero(days < len(day_ends))
         first, stop = self._bars.first[instruments[known]], self._bars.stops[instruments[known]]
         first = search(chunk.times_at, first, stop, day_ends[days[known] - 1] + 1)
         counts = search(chunk.times_at, first, stop, day_ends[days[known]] + 1) - first
         if (traded := counts > 0).any():
-            prices[known[traded]], times[known[traded]] = self.price(first[traded], counts[traded])
-        return prices, times
+            for whole, part in zip(result, self.price(first[traded], counts[traded]), strict=True):
+                whole[known[traded]] = part
+        return result
 
 
 class NextOpenLabeller(NextDayLabeller):
     """--label next-open."""
 
-    def price(self, first: Ints, counts: Ints) -> tuple[Floats, Ints]:
+    def price(self, first: Ints, counts: Ints) -> DayPrices:
         """Return the open and the time of each day's first bar."""
-        return self._bars.take(first).column(*self.required_columns), self._bars.times(first)
+        rows, zeros = self._bars.take(first), np.zeros(len(first))
+        return DayPrices(rows.column(*self.required_columns), rows.times(), zeros, zeros)
 
 
 class VwapLabeller(NextDayLabeller):
@@ -155,16 +200,31 @@ class VwapLabeller(NextDayLabeller):
 
     reads_whole_days = True
 
-    def price(self, first: Ints, counts: Ints) -> tuple[Floats, Ints]:
-        """Return each day's amount divided by its volume, and the time of its last bar."""
+    def price(self, first: Ints, counts: Ints) -> DayPrices:
+        """Return each day's amount divided by its volume, and the time of its last bar.
+
+        The offset compares it with the closes, weighted by volume. A bar trades at about the prices
+        between the previous close and its own, which gives the noise. The day's first bar has no
+        previous close, so its noise follows from its share of the volume.
+        """
         rows, starts = self._bars.take(ranges(first, counts)), offsets_of(counts)[:-1]
         amounts, volumes = map(rows.column, self.required_columns)
+        close = self._columns.close
+        closes = np.full(len(amounts), np.nan) if close is None else rows.column(close)
+
+        def total(values: Floats) -> Floats:
+            return np.add.reduceat(np.where(closes > 0, values, 0), starts)
+
         with np.errstate(all="ignore"):
             if self._columns.factor is not None:
                 amounts *= rows.column(self._columns.factor)
             amount, volume = np.add.reduceat(amounts, starts), np.add.reduceat(volumes, starts)
             prices = np.where(volume > 0, amount / volume, np.nan)
-        return prices, self._bars.times(first + counts - 1)
+            moves = np.nan_to_num(abs(np.diff(closes, prepend=0)))
+            moves[starts] = _MAX_FIRST_MOVE * closes[starts] * volumes[starts] / volume
+            at_closes = total(closes * volumes)
+            offsets, noise = np.log(total(amounts) / at_closes), total(moves * volumes) / at_closes
+        return DayPrices(prices, self._bars.times(first + counts - 1), offsets, abs(noise))
 
 
 class TableLabeller(Labeller):
@@ -196,6 +256,14 @@ _LABELLERS = {"close": CloseLabeller, "next-open": NextOpenLabeller, "vwap": Vwa
 def labeller_class(window: WindowSpec) -> type[Labeller]:
     """Return the class that computes the labels of these settings."""
     return TableLabeller if window.labels else _LABELLERS[window.label]
+
+
+def _disagree(entry: DayPrices, exit: DayPrices) -> NDArray[np.bool_]:
+    """Return where a price is far from its day's closes, or the two are on different scales."""
+    with np.errstate(invalid="ignore"):
+        far = np.fmax(abs(entry.offset) - entry.noise, abs(exit.offset) - exit.noise) > _MAX_OFFSET
+        shift = abs(exit.offset - entry.offset)
+        return far | (shift > _MAX_SHIFT + np.hypot(entry.noise, exit.noise))
 
 
 def _returns(entry: Floats, exit: Floats) -> Floats:

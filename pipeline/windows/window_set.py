@@ -53,6 +53,19 @@ class PlacedChunk:
     records: slice  # the windows that are decided in this chunk
 
 
+@dataclass
+class WithheldLabels:
+    """The labels that are NaN because `amount / volume` disagrees with the prices."""
+
+    count: int = 0
+    example: str = ""
+
+    def add(self, count: int, example: str) -> None:
+        """Count more labels, and keep the example that sorts first."""
+        self.count += count
+        self.example = min(filter(None, (self.example, example)), default="")
+
+
 @dataclass(eq=False)
 class WindowSet:
     """All windows with their labels, their statistics, and counts for the report.
@@ -71,6 +84,7 @@ class WindowSet:
     chunks: list[PlacedChunk] = field(default_factory=list)  # those with rows to write
     labelled: int = 0  # windows with a label at the first horizon
     with_exit: int = 0  # windows with a label at any horizon
+    withheld: WithheldLabels = field(default_factory=WithheldLabels)
     padded: int = 0
     fitted: int = 0  # windows before the first split boundary
     left_out: Counter[str] = field(default_factory=Counter)  # decisions, by reason

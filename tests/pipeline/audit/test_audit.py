@@ -8,10 +8,11 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
+from barstore.pipeline.audit.check_feature_leaks import check_features
 from barstore.pipeline.audit.check_splits import check_stats
 from barstore.pipeline.audit.rebuild import Rebuilder
 from barstore.store.format.schema import StoredSettings
-from grids import exhaustive
+from grids import exhaustive, seeds
 from markets import PANELS, run_barstore, trading, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
@@ -110,6 +111,64 @@ def test_a_column_of_tomorrows_return_is_caught(build, bars, settings, form):
     )
     [found] = findings_of(build(leaky, lookback=8, **settings))
     assert (found["check"], found["feature"]) == ("features", "alpha")
+
+
+OVERLAPPING = [
+    {"every": 1, "label": "next-open", "horizon": 5},
+    {"every": 1, "horizon": 240},
+    {"horizon": 20},
+]
+
+
+def accused(build, bars, **settings):
+    """Return the features in which the `features` check finds a leak."""
+    store = build(bars, as_is=True, lookback=1, **settings)
+    return {found["feature"] for found in check_features(store, np.random.default_rng(0)).findings}
+
+
+def with_labels(build, bars, **settings):
+    """Return the bars with two more columns: the label, and the price that it leads to."""
+    index = build(bars, as_is=True, lookback=1, **settings).index
+    labels = index[["time", "instrument", "label"]].set_axis(["date", "instrument", "y"], axis=1)
+    bars = bars.merge(labels, how="left")
+    return bars.assign(target=bars["close"] * (1 + bars["y"]))
+
+
+@pytest.mark.parametrize("settings", OVERLAPPING)
+@pytest.mark.parametrize("names", ["A", "ABCDEFGH"])
+@pytest.mark.parametrize("seed", seeds(20, default=1))
+def test_overlapping_labels_accuse_leaks_but_no_random_walk(build, settings, names, seed):
+    rng, dates = np.random.default_rng(seed), pd.bdate_range("2024-03-04", periods=55)
+    bars = trading(list(dates.strftime("%F")), "09:31-09:45", names=names).sort_values("date")
+    market = rng.normal(0, 0.01, len(bars) // len(names)).cumsum()  # all instruments follow it
+    close = 100 * np.exp(market.repeat(len(names)) + rng.normal(0, 0.0005, len(bars)))
+    bars = with_labels(build, bars.assign(close=close, open=close), **settings)
+    assert accused(build, bars, missing="mean", **settings) == {"y", "target"}
+
+
+def test_a_close_that_bounces_between_bid_and_ask_is_no_leak(build, bars):
+    close = np.random.default_rng(0).choice([1.80, 1.81], len(bars))
+    bars = with_labels(build, bars.assign(close=close, high=1.81), every=1)
+    assert accused(build, bars, every=1, missing="mean") == {"y", "target"}
+
+
+def test_a_noisy_leak_shows_in_few_days_of_many_instruments(build):
+    bars = trading(DAYS[:8], "09:31-09:31", names=[f"S{n}" for n in range(150)])
+    rng = np.random.default_rng(0)
+    bars = with_labels(build, bars.assign(close=rng.normal(100, 1, len(bars))), horizon=5)
+    bars["y"] += rng.normal(0, bars["y"].std(), len(bars))
+    assert accused(build, bars, horizon=5, features="y", missing="mean") == {"y"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not PANELS.exists(), reason="the real panels are not present")
+@pytest.mark.parametrize("settings", [*OVERLAPPING, {"every": 1}])
+def test_real_stocks_pass_alone_and_together_unless_a_leak_is_planted(build, settings):
+    bars = pd.read_parquet(PANELS / "data" / "ashare-5m").query("close > 0 and date < '2025-04'")
+    names = ["sh.600010", *bars["instrument"].unique()[::15]]
+    for chosen in (names, *([name] for name in names)):
+        leaky = with_labels(build, bars[bars["instrument"].isin(chosen)], **settings)
+        assert accused(build, leaky, missing="mean", **settings) == {"y", "target"}
 
 
 def test_statistics_from_past_the_boundary_are_caught(build, bars):
