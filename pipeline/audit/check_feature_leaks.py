@@ -5,6 +5,7 @@ can, if the leak is strong.
 """
 
 from collections.abc import Iterator
+from math import ceil
 
 import numpy as np
 

@@ -164,7 +164,7 @@ def test_a_noisy_leak_shows_in_few_days_of_many_instruments(build):
 @pytest.mark.skipif(not PANELS.exists(), reason="the real panels are not present")
 @pytest.mark.parametrize("settings", [*OVERLAPPING, {"every": 1}])
 def test_real_stocks_pass_alone_and_together_unless_a_leak_is_planted(build, settings):
-    bars = pd.read_parquet(PANELS / "data" / "ashare-5m").query("close > 0 and date < '2025-04'")
+    bars = pd.read_parquet(PANELS / "data" / "ashare-5m").query("close > 0 and date < '2025-05'")
     names = ["sh.600010", *bars["instrument"].unique()[::15]]
     for chosen in (names, *([name] for name in names)):
         leaky = with_labels(build, bars[bars["instrument"].isin(chosen)], **settings)
