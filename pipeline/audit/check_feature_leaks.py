@@ -76,9 +76,8 @@ def _periods(store: Store, windows: Ints, horizon: int) -> Ints:
     The returns of one instrument and period overlap, so they are one observation.
     """
     if horizon and store.settings.horizon_in_bars:
-        periods = windows // (
-            max(horizon / (store.settings.every or 1), 1) * len(store.instruments)
-        )
+        decisions = ceil(horizon / (store.settings.every or 1))
+        periods = windows // (decisions * len(store.instruments))
     else:
         days = local_days(store).calendar.searchsorted(store.entries.date[windows])
         periods = days // max(horizon, 1)
