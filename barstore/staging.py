@@ -11,7 +11,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import lock_descriptor
@@ -110,8 +110,26 @@ def staging_folder(out: Path) -> Iterator[StagingFolder]:
 
     The folder is deleted at the end, unless the block raises and the work can be resumed.
     """
-    staging = StagingFolder(Path(os.path.realpath(out)))
-    with writing(out), parent_folders(staging.target), _locked(staging.folder, out):
+    with writing(out), _staging_folder(Path(os.path.realpath(out)), out) as staging:
+        yield staging
+
+
+def lock_in_place(out: Path, stack: ExitStack) -> None:
+    """Take the lock of `staging_folder` until `stack` closes, to write directly into `out`.
+
+    If nothing can be created beside `out`, as for a container's volume, the lock is inside it.
+    """
+    with writing(out):
+        target = Path(os.path.realpath(out))
+        if target.is_dir() and not os.access(target.parent, os.W_OK):
+            target /= "run.training"  # its staging folder is then ignored, like a partial file
+        stack.enter_context(_staging_folder(target, out))
+
+
+@contextmanager
+def _staging_folder(target: Path, out: Path) -> Iterator[StagingFolder]:
+    staging = StagingFolder(target)
+    with parent_folders(target), _locked(staging.folder, out):
         try:
             staging.restore()
             for leftover in staging.folder.glob(".sql.*"):  # scratch files of a killed --sql
@@ -156,7 +174,7 @@ def _try_lock(descriptor: int) -> bool:
     try:
         return lock_descriptor(descriptor, blocking=False)
     except OSError:
-        message = "this filesystem has no locks, so make sure that nothing else writes the store"
+        message = "this filesystem has no locks, so make sure that nothing else writes there"
         warnings.warn(message, BarstoreWarning, stacklevel=1)
         return True
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import listed
-from barstore.store.base.units import DAY, Floats, Ints
+from barstore.store.base.units import DAY, HOUR, Floats, Ints
+from barstore.store.time.clock import Clock
 
 FORMULA = r"[=+\-@\t\r]"
 """Matches the first character of a cell that a spreadsheet would run as a formula.
@@ -23,7 +24,7 @@ class ValueTable:
     """One number for each pair of time and instrument, held in memory.
 
     `pipeline.sources.side_tables.values` reads one from a file or a frame. All times are local,
-    in microseconds.
+    in microseconds. In the hour that repeats when summer time ends, a key may be there twice.
     """
 
     source: str  # the name of the file or frame, for messages
@@ -42,13 +43,15 @@ class ValueTable:
         rows: tuple[Ints, NDArray[np.int32], Floats],
         *,
         by_day: bool,
+        clock: Clock | None,
         value_name: str,
         place: Callable[[int], str],
         notes: tuple[str, ...],
     ) -> Self:
         """Index rows of time, position in `names` and value. `by_day` ignores the time of day.
 
-        Equal duplicates count once. Conflicting ones raise, and `place` names their rows.
+        Equal duplicates count once. Conflicting ones raise, and `place` names their rows. At a time
+        that `clock` shows twice, the first and the last row are both kept, in that order.
         """
         stamps, ids, values = rows
         moments = stamps // DAY * DAY if by_day else stamps
@@ -56,15 +59,20 @@ class ValueTable:
         keys = times.searchsorted(moments) * len(names) + ids
         order = np.argsort(keys, kind="stable")
         keys, values = keys[order], values[order]
-        repeats = np.flatnonzero(keys[1:] == keys[:-1])
-        equal = np.isclose(values[repeats], values[repeats + 1], rtol=0, atol=0, equal_nan=True)
+        repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+        firsts, lasts = keys.searchsorted(keys[repeats]), keys.searchsorted(keys[repeats], "right")
+        local = moments[order[repeats]]
+        twice = clock.times(local) - clock.times(local - HOUR) > HOUR if clock else False
+        kept = np.stack([firsts, np.where(twice, lasts - 1, firsts)])
+        equal = np.isclose(values[kept], values[repeats], rtol=0, atol=0, equal_nan=True).any(0)
         if not equal.all():
-            first, second = order[repeats[equal.argmin()] :][:2].tolist()
+            first, second = order[[firsts[equal.argmin()], repeats[equal.argmin()]]].tolist()
             places = f"{place(first).replace(' ', 's ')} and {place(second).split()[-1]}"
             raise InputError(
                 f"{source}, {places}: {names[ids[first]]} has two values of {value_name!r} on "
                 f"{moment_text(moments[first])}; keep one"
             )
+        repeats = repeats[repeats != kept[1]]
         keys, values, stamps = (np.delete(each, repeats) for each in (keys, values, stamps[order]))
         instruments = {name: n for n, name in enumerate(names)}
         return cls(source, instruments, times, keys, values, stamps, notes)
@@ -79,12 +87,26 @@ class ValueTable:
         return np.array([self.instruments.get(name, -1) for name in instruments], np.int64)
 
     def find(self, times: Ints, ids: Ints) -> Ints:
-        """Return the position in `values` of each pair of time and id, or -1 if it is absent."""
+        """Return the first position in `values` of each pair of time and id, or -1 if absent."""
         time_ids = np.minimum(self.times.searchsorted(times), len(self.times) - 1)
         keys = time_ids * len(self.instruments) + ids
         positions = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
         found = (ids >= 0) & (self.times[time_ids] == times) & (self.keys[positions] == keys)
         return np.where(found, positions, -1)
+
+    def match(self, times: Ints, ids: Ints) -> Ints:
+        """Like `find`, but a pair that is given twice gets its two values in order.
+
+        If the table has a pair more or less often than it is given, nothing says which value is
+        meant, so the result is -1.
+        """
+        rows = self.find(times, ids)
+        given = np.bincount(rows + 1)[rows + 1]
+        held = self.keys.searchsorted(self.keys[rows], "right") - rows
+        rows[given != held] = -1
+        twice = np.flatnonzero((given == 2) & (rows >= 0))
+        rows[twice[rows[twice].argsort(kind="stable")[1::2]]] += 1
+        return rows
 
     def describe(self) -> str:
         """Return the range of times and a few instruments, for a message."""

@@ -1,6 +1,7 @@
 """Read and write a run: a folder, or its export as one JSON file. docs/format.md lists the keys."""
 
 import base64
+import datetime as dt
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import xxhash
 
 from barstore.atomic_write import MANIFEST, Artifact, staged_file
 from barstore.errors import InputError, OutputError
-from barstore.options import StrPath, one_of, parsed, path
+from barstore.options import StrPath, day, one_of, parsed, path
 from barstore.store.format.schema import StoredSettings
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -63,6 +64,7 @@ class SavedRun:
             manifest = RUN.read_manifest(source)
             which = which if _CHECKSUM_KEYS[which] in manifest else "best"
             name = _WEIGHT_FILES[which]
+            manifest |= {"weights": which} if which != "best" else {}  # kept in an export
             try:
                 weights = (source / name).read_bytes()
             except OSError as error:
@@ -80,16 +82,36 @@ class SavedRun:
 
     @property
     def training_summary(self) -> dict[str, Any]:
-        """What an evaluation needs: the `horizon` trained on, and the `history` of the epochs."""
-        training = self.manifest["training"]
-        horizon = training["settings"].get("horizon") or self.store_settings.layout.horizons[0]
-        return {"horizon": horizon, "history": training["history"]}
+        """What an evaluation needs to know about the training. Scores record it.
+
+        docs/format.md describes the keys. An older run has no last days, so they are taken from
+        its store's boundaries and --end, and are None if those do not limit them.
+        """
+        training, store = self.manifest["training"], self.store_settings
+        trained = training.get("last_train_day") or _last_day(store, store.valid_from)
+        validated = training.get("last_valid_day") or _last_day(store, None)
+        is_best = "best_epoch" in training and "weights" not in self.manifest
+        was_chosen = is_best and training["valid_windows"] and len(training["history"]) > 1
+        was_stopped = training.get("stopped_by") == "patience"
+        return {
+            "horizon": training["settings"].get("horizon") or store.layout.horizons[0],
+            "history": training["history"],
+            "trained_on": self.manifest["store"]["fingerprint"],
+            "last_train_day": trained,
+            "last_seen_day": validated if was_chosen or was_stopped else trained,
+        }
 
     @property
     def checksum(self) -> str:
         """A checksum of everything that decides a score. A run and its export have the same one."""
         parts = [self.manifest[key] for key in ("model", "target", "store", _CHECKSUM_KEYS["best"])]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+def _last_day(store: StoredSettings, boundary: str | None) -> str | None:
+    """Return the last day that is before `boundary` and the test split, and not after --end."""
+    days = [str(day(first) - dt.timedelta(1)) for first in (boundary, store.test_from) if first]
+    return min(filter(None, [*days, store.end]), default=None)
 
 
 def write_run(folder: Path, manifest: dict[str, Any], weights: dict[str, bytes]) -> None:

@@ -24,7 +24,8 @@ from barstore.store.value_table import FORMULA
 SCHEMA = pa.schema({"date": pa.timestamp("us"), "instrument": pa.string(), "score": pa.float32()})
 _ROW_GROUP_ROWS = 1 << 16
 _FORMAT = "barstore scores"
-_METADATA_KEY = b"barstore"
+RECORD_KEY = "barstore"
+"""The key of the provenance in a Parquet file's metadata, and in a DataFrame's `attrs`."""
 
 
 def check_destination(out: Path) -> None:
@@ -50,7 +51,7 @@ def write_scores(
     with ExitStack() as stack:
         staged = stack.enter_context(staged_file(out))
         if out.suffix.lower() == ".parquet":
-            schema = SCHEMA.with_metadata({_METADATA_KEY: json.dumps(record)})
+            schema = SCHEMA.with_metadata({RECORD_KEY: json.dumps(record)})
             return _write_parquet(batches, staged, schema)
         count = _write_csv(batches, staged, daily)
         text = json.dumps(record | {"scores": digest(staged)}, indent=1)
@@ -59,12 +60,15 @@ def write_scores(
 
 
 def read_provenance(scores: Path) -> dict[str, Any]:
-    """Return a score file's provenance, or {} if barstore did not write this exact file."""
+    """Return a score file's provenance, or {} if it has none or the CSV was changed."""
     if (record := _read_sidecar(scores)) is not None:
         return record if record.get("scores") == digest(scores) else {}
     try:
-        return dict(json.loads(pq.read_schema(scores).metadata[_METADATA_KEY]))
-    except (OSError, KeyError, TypeError, ValueError, pa.ArrowException):
+        metadata = pq.read_metadata(scores).metadata
+        if text := metadata.get(RECORD_KEY.encode()):
+            return dict(json.loads(text))
+        return dict(json.loads(metadata[b"PANDAS_ATTRS"])[RECORD_KEY])  # from `to_parquet`
+    except (OSError, AttributeError, KeyError, TypeError, ValueError, pa.ArrowException):
         return {}
 
 

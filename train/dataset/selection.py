@@ -11,8 +11,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from barstore.store.base.units import DAY, Ints
 from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store
+from barstore.store.stats.refit_stats import fitted_until
+from barstore.store.tail import local_days
+from barstore.store.time.clock import day_text
 
 Indices = NDArray[np.intp]
 """An array of window numbers or of items."""
@@ -87,3 +91,29 @@ class WindowFilter:
             edges.append(first + np.flatnonzero(np.diff(chosen, prepend=False, append=False)))
         firsts, stops = np.concatenate(edges).reshape(-1, 2).T
         return WindowSelection(firsts, stops - firsts)
+
+
+def cross_sections(store: Store, numbers: Indices, *, by_time: bool = False) -> Ints:
+    """Return a key for each window, which is equal for windows that are compared with each other.
+
+    Those share their decision time, or in a daily store without `by_time`, their trading day. The
+    keys never fall in the store's order. Local times do when summer time ends, so a day is added
+    from each window that is out of the order of local time and instrument.
+    """
+    if store.daily and not by_time:
+        return store.entries.date[numbers].astype(np.int64)
+    times, ids = store.entries.time.view(np.int64), store.entries.instrument
+    keys = times[numbers]
+    for first in range(numbers.min(initial=len(store)), numbers.max(initial=0), _WINDOWS_AT_ONCE):
+        part = slice(first, first + _WINDOWS_AT_ONCE + 1)
+        for before in first + np.flatnonzero(np.diff(times[part]) < (np.diff(ids[part]) <= 0)):
+            keys[numbers > before] += DAY
+    return keys
+
+
+def last_day_used(store: Store, numbers: Indices) -> str:
+    """Return the last trading day that these windows, their labels or the statistics depend on."""
+    fitted = np.datetime64(fitted_until(store) or "NaT", "us")
+    times = np.append(store.entries.exit_time[numbers], fitted).view(np.int64)
+    day = local_days(store).rule.periods(times.max(keepdims=True))[0]  # NaT is the least integer
+    return day_text(store.entries.date[numbers].max(initial=day))

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from barstore.errors import BarstoreWarning, InputError
 from barstore.formatting import counted, listed
-from barstore.options import StrPath, merge_options, parsed, path
+from barstore.options import StrPath, day, merge_options, parsed, path
 from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store, as_store
+from barstore.store.stats.refit_stats import fitted_until
+from barstore.store.time.clock import day_number
 from barstore.store.value_table import ValueTable, moment_text
 from barstore.train.artifacts.saved_run import SavedRun
-from barstore.train.artifacts.score_file import read_provenance
-from barstore.train.dataset.selection import Indices
+from barstore.train.artifacts.score_file import RECORD_KEY, read_provenance
+from barstore.train.dataset.selection import Indices, cross_sections, last_day_used
 from barstore.train.evaluation.figures import compute_figures
 from barstore.train.metrics import correlations, finite_or_none, long_short
 from barstore.train.settings.keywords import EvaluateOptions
@@ -62,13 +64,19 @@ def evaluate(
         raise InputError(_why_no_usable_score(table, store, split, numbers, is_scored))
 
     numbers, values = numbers[is_usable], values[is_usable]
-    dates, instruments = store.score_dates(numbers), store.entries.instrument[numbers]
+    dates, instruments = cross_sections(store, numbers), store.entries.instrument[numbers]
     decile_means, portfolio = long_short(dates, instruments, values, labels[numbers])
     by_date = correlations(dates, values, labels[numbers]).join(portfolio)
     dates_per_day = len(by_date) / len(np.unique(store.entries.date[numbers]))
     overlap = _label_overlap(store, horizon, dates_per_day)
     by_date["curve"] = by_date["long_short"].fillna(0).cumsum() / overlap
-    date_texts = [moment_text(time) for time in by_date.index.to_numpy("M8[us]").view(np.int64)]
+    firsts = numbers[dates.searchsorted(by_date.index)]  # one window of each date
+    date_texts = [moment_text(time) for time in store.score_dates(firsts).view(np.int64)]
+    notes = [*table.notes, *_notes(table, by_date, overlap)]
+    last_days = _last_days(store, training)
+    _check_seen_days(store, firsts, last_days, notes, cautions)
+    if unmatched:
+        cautions.append(f"{counted(unmatched, 'score')} matched no window of the store")
     series = {name: list(map(finite_or_none, by_date[name])) for name in by_date}
     windows = int(np.count_nonzero(in_split))
     result: dict[str, Any] = {
@@ -80,6 +88,7 @@ def evaluate(
         "dates": len(by_date),
         "first_date": date_texts[0],
         "last_date": date_texts[-1],
+        **last_days,
         "windows": windows,
         "coverage": int(np.count_nonzero(is_scored)) / windows,
         "judged": len(numbers),
@@ -87,8 +96,8 @@ def evaluate(
         **compute_figures(by_date, decile_means, spec.days_per_year * dates_per_day / overlap),
         "by_date": {"date": date_texts, **series},
         "report": spec.report and str(spec.report.absolute()),
-        "notes": [*table.notes, *_notes(by_date, overlap)],
-        "warnings": [*cautions, *_warnings(store, numbers, unmatched)],
+        "notes": notes,
+        "warnings": cautions,
     }
     if spec.report:
         from barstore.train.evaluation.html_report import write_report
@@ -101,11 +110,13 @@ def evaluate(
 
 def _read_scores(scores: StrPath | pd.DataFrame, store: Store) -> tuple[ValueTable, dict[str, Any]]:
     """Return the scores, and the provenance that `predict` saved with them, if any."""
-    from barstore.pipeline.sources.side_tables.values import read_value_table
+    from barstore.pipeline.sources.side_tables.values import clock_of, read_value_table
 
     file = None if isinstance(scores, pd.DataFrame) else parsed("the scores", scores, path)
-    table = read_value_table(file or scores, _SCORE_COLUMN_NAMES, by_day=store.daily)
-    return table, read_provenance(file) if file else {}
+    clock = None if store.daily else clock_of(store)
+    table = read_value_table(file or scores, _SCORE_COLUMN_NAMES, by_day=store.daily, clock=clock)
+    record = read_provenance(file) if file else getattr(scores, "attrs", {}).get(RECORD_KEY)
+    return table, record if isinstance(record, dict) else {}
 
 
 def _match_windows(
@@ -119,7 +130,7 @@ def _match_windows(
     span = store.between(*days + np.array([-1, 31]))  # a night session belongs to a later day
     numbers = np.arange(span.start, span.stop)
     ids = table.ids(store.instruments)[store.entries.instrument[numbers]]
-    rows = table.find(store.score_dates(numbers).view(np.int64), ids)
+    rows = table.match(store.score_dates(numbers).view(np.int64), ids)
     if (rows < 0).all():
         first, last = map(moment_text, store.score_dates(np.array([0, -1])).view(np.int64))
         raise InputError(
@@ -168,7 +179,12 @@ def _label_overlap(store: Store, horizon: int, dates_per_day: float) -> float:
     return max(horizon * dates_per_day, 1)
 
 
-def _notes(by_date: pd.DataFrame, overlap: float) -> Iterator[str]:
+def _notes(table: ValueTable, by_date: pd.DataFrame, overlap: float) -> Iterator[str]:
+    if pairs := int(np.count_nonzero(table.keys[1:] == table.keys[:-1])):
+        yield (
+            f"{2 * pairs:,} scores are in the hour that repeats when summer time ends; of two rows "
+            "with the same time and instrument, the first was taken as the earlier"
+        )
     if overlap > 1:
         yield (
             f"each label overlaps {overlap - 1:.3g} later ones, so the t-statistics are too large "
@@ -178,11 +194,52 @@ def _notes(by_date: pd.DataFrame, overlap: float) -> Iterator[str]:
         yield f"{counted(count, 'date')} had no IC, because all scores or all labels were equal"
 
 
-def _warnings(store: Store, numbers: Indices, unmatched: int) -> Iterator[str]:
-    if unmatched:
-        yield f"{counted(unmatched, 'score')} matched no window of the store"
-    if (store.entries.split[numbers] == SPLITS.index("train")).any():
-        yield (
-            "this evaluation includes the train split; a model that was trained on it looks better "
-            "here than it will on new bars"
+def _last_days(store: Store, training: dict[str, Any]) -> dict[str, str | None]:
+    """Return the last days that the model saw without and with validation, or None if unknown.
+
+    Older runs and scores may record none. The store then tells, if the model was trained on it, or
+    scored it and so shares its statistics.
+    """
+    trained = seen = None
+    if training.get("trained_on") == store.fingerprint:
+        trained = seen = store.manifest.report["last_day"]
+    elif training.get("input") == {"kind": "store", "checksum": store.fingerprint}:
+        is_fitted = store.stats.mean.any() and fitted_until(store)
+        trained = last_day_used(store, np.arange(0)) if is_fitted else None
+    known = {"last_train_day": trained, "last_seen_day": seen}
+    return {key: training.get(key) or default for key, default in known.items()}
+
+
+def _check_seen_days(
+    store: Store,
+    firsts: Indices,
+    last_days: dict[str, str | None],
+    notes: list[str],
+    cautions: list[str],
+) -> None:
+    """Add a message if the model saw any of the dates. `firsts` has one window of each date."""
+    trained, seen = last_days.values()
+    # The label of a decision at the close begins after its day, so the model may know that day.
+    days = store.entries.date[firsts] + (store.daily and not store.settings.at)
+
+    def dates_until(last_day: str | None) -> str:
+        last = parsed("the last day that the scores record", last_day or "0001-01-01", day)
+        count = np.count_nonzero(days <= day_number(last))
+        return f"{count:,} of the {counted(len(days), 'date')} judged" if count else ""
+
+    if share := dates_until(trained):
+        cautions.append(
+            f"the model's train split, labels and statistics reach to {trained}, which covers "
+            f"{share}, so it looks better here than it will on new bars; judge it on days after "
+            f"{seen or trained}"
+        )
+    elif share := dates_until(seen):
+        notes.append(
+            f"the model's epoch was chosen on validation days up to {seen}, which covers {share}, "
+            "so these figures are a little optimistic; later days give a fair test"
+        )
+    elif not trained and (store.entries.split[firsts] == SPLITS.index("train")).any():
+        notes.append(
+            "these dates include the store's train split, and nothing records which days the "
+            "model saw; the figures are fair only if each score's model saw no later bars"
         )

@@ -19,12 +19,12 @@ from typing import Any, Self, TypeVar, Unpack
 import numpy as np
 import torch.utils.data
 import xxhash
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from barstore.errors import SettingsError
 from barstore.formatting import counted
 from barstore.options import integer, merge_options, parsed, switch
-from barstore.train.dataset.selection import Indices
+from barstore.train.dataset.selection import Indices, cross_sections
 from barstore.train.dataset.window_dataset import DatasetOrSubset, as_window_dataset, optional
 from barstore.train.sampling.permutations import Order, drawn, in_order, shuffled
 from barstore.train.sampling.weights import cumulative_probabilities
@@ -244,9 +244,10 @@ class DaySampler(Sampler):
         super().__init__(dataset, **settings)
         self._shuffle = parsed("shuffle", shuffle, switch)
         self._by_time = parsed("by_time", by_time, switch)
-        entries = self.dataset.store.entries
-        column = entries.time.view(np.int64) if by_time else entries.date
-        days = np.concatenate(list(self.dataset.values_in_parts(column)))
+        store, numbers = self.dataset.store, self.dataset.selection.numbers()
+        days: NDArray[np.integer] = (
+            cross_sections(store, numbers, by_time=True) if by_time else store.entries.date[numbers]
+        )
         self._sorted_items: Indices | None = None
         if (days[1:] < days[:-1]).any():  # a Subset can have any order
             self._sorted_items = np.argsort(days, kind="stable")

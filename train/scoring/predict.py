@@ -24,7 +24,7 @@ from barstore.options import StrPath, flag, merge_options
 from barstore.store.format.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store, as_store, is_store
 from barstore.train.artifacts.saved_run import SavedRun
-from barstore.train.artifacts.score_file import SCHEMA
+from barstore.train.artifacts.score_file import RECORD_KEY, SCHEMA
 from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.models.adapter import Model
@@ -61,7 +61,8 @@ def predict(
     `run` is a run's folder or its export. `source` is a store, or bars in any form that `build`
     accepts. If the run was trained with your own model, pass it as `model`; an `nn.Module`
     instance receives the run's weights. With a Dask `client`, its workers read the bars and make
-    the windows. The other keywords are the flags of `barstore predict`.
+    the windows. The other keywords are the flags of `barstore predict`. The table's `attrs`
+    record the last day that the model saw, for `evaluate`.
     """
     given = {**settings, "scheduler": client} if client else settings
     # Dask workers may run on other hosts, which cannot see this host's temporary folder.
@@ -69,6 +70,7 @@ def predict(
     with ExitStack() as stack:
         job = PredictJob(run, source, model, given, scratch, stack)
         frame: pd.DataFrame = pa.Table.from_batches(job.record_batches(), SCHEMA).to_pandas()
+    frame.attrs[RECORD_KEY] = job.model_record
     return frame
 
 
@@ -99,6 +101,7 @@ class PredictJob:
         spec, read = PredictSpec.pick(given), build.ReadSpec.pick(given)
         build.Resources.pick(given)  # a store needs none, but an invalid value is still an error
         self._ranks, self._saved = ranks, SavedRun.read(run, spec.weights)
+        self.model_record = {"run": self._saved.checksum, **self._saved.training_summary}
         self._input: WindowDataset | RawBars | None = None
         if store := _store_or_none(source):
             bar_options = [option.name for group in bar_groups for option in fields(group)]
@@ -136,7 +139,7 @@ class PredictJob:
             source = {"kind": "store", "checksum": self._input.store.fingerprint}
         else:
             source = {"kind": "bars", **(self._input.checksum() if self._input else {})}
-        return {"run": self._saved.checksum, "input": source, **self._saved.training_summary}
+        return self.model_record | {"input": source}
 
     @property
     def report(self) -> dict[str, Any]:

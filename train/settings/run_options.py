@@ -108,5 +108,5 @@ class EvaluateSpec(Settings):
     report: Path | None = option(None, path, "FILE.html")
     """Also write an HTML report with charts to this file. Default: no report."""
     run: Path | None = option(None, path, "RUN")
-    """Run that made the scores. It supplies the default horizon and the report's learning curve.
-    Default: what barstore predict recorded in the scores file."""
+    """Run that made the scores. It supplies the last day that the model saw, the default horizon
+    and the report's learning curve. Default: what barstore predict recorded with the scores."""

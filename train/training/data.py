@@ -5,7 +5,7 @@ import torch
 
 from barstore.errors import SettingsError
 from barstore.store.reader import Store
-from barstore.train.dataset.selection import WindowFilter
+from barstore.train.dataset.selection import WindowFilter, cross_sections, last_day_used
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.augment import Augment
 from barstore.train.loading.loader import loader
@@ -26,7 +26,7 @@ class TrainingData:
     """The train and valid splits of a store, ready for the training loop.
 
     `loader` yields this rank's training batches, which hold targets in place of labels. `target`
-    is the transformation that made them.
+    is the transformation that made them. `last_days` says how far each split reaches in time.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class TrainingData:
         spec, cache = settings.data, settings.loop.cache
         train = WindowDataset(store, "train", horizon=spec.horizon)
         sampler, numbers = _sampler_for_rank(train, settings, ranks), train.selection.numbers()
-        labels, dates = train.label_column[numbers], store.score_dates(numbers)
+        labels, dates = train.label_column[numbers], cross_sections(store, numbers)
         for flag, value in (("--loss", self._loss), ("--target", spec.target)):
             if value in ("ic", "zscore", "rank") and (dates[1:] != dates[:-1]).all():
                 raise SettingsError(
@@ -51,7 +51,12 @@ class TrainingData:
             augment = Augment(**settings.augment.to_json(), seed=spec.seed)
         self.loader = loader(train, sampler=sampler, augment=augment, device=device, cache=cache)
         valid_filter = WindowFilter(split="valid", labelled=True, horizon=spec.horizon)
-        self.train_windows, self.valid_windows = len(train), len(valid_filter.select(store))
+        valid_numbers = valid_filter.select(store).numbers()
+        self.train_windows, self.valid_windows = len(train), len(valid_numbers)
+        self.last_days = {
+            "last_train_day": last_day_used(store, numbers),
+            "last_valid_day": last_day_used(store, valid_numbers) if self.valid_windows else None,
+        }
         if self.valid_windows:
             valid = WindowDataset(store, "valid", horizon=spec.horizon)
             self._valid_loader = scoring_loader(valid, spec.batch_size, ranks, device, cache)
@@ -68,7 +73,7 @@ class TrainingData:
         dataset, batches = self._valid_loader.dataset, self._valid_loader.named_batches()
         scores = np.concatenate([*score_on_all_ranks(scorer, batches, self._ranks)])
         labels = dataset.label_column[dataset.indices]
-        dates = self.store.score_dates(dataset.indices)
+        dates = cross_sections(self.store, dataset.indices)
         mean_ics = correlations(dates, scores, labels).mean()
         loss = -mean_ics["ic"]
         if self._loss != "ic":

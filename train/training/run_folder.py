@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from barstore.atomic_write import MANIFEST, remove_partial_files, writing
+from barstore.atomic_write import MANIFEST, remove_partial_files, sync, writing
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.store.reader import Store
 from barstore.train.artifacts import saved_run
@@ -18,7 +18,7 @@ class RunFolder:
 
     The checkpoint and the metrics go to `working`. That is `out` itself, unless an earlier run is
     being replaced. Then it is a subfolder, so the earlier run is usable until training ends.
-    `checkpoint` is the checkpoint to resume from, or None.
+    `checkpoint` is the checkpoint to resume from, or None. Lock `out` before creating this.
     """
 
     def __init__(self, out: Path, store: Store, *, resume: bool, overwrite: bool) -> None:
@@ -60,12 +60,14 @@ class RunFolder:
 
     def publish(self, manifest: dict[str, Any], weights: dict[str, bytes]) -> None:
         """Write the finished run to `out`, and move the checkpoint and the metrics there."""
-        saved_run.write_run(self.out, manifest, weights)
-        if self.working != self.out:
-            with writing(self.out):
+        with writing(self.out):
+            sync(self.working / METRICS)
+            saved_run.write_run(self.out, manifest, weights)
+            if self.working != self.out:
                 shutil.rmtree(self.out / TENSORBOARD, ignore_errors=True)
                 for name in (CHECKPOINT, METRICS, TENSORBOARD):
                     if (self.working / name).exists():
                         (self.working / name).replace(self.out / name)
-        shutil.rmtree(self.out / PENDING, ignore_errors=True)
-        remove_partial_files(self.out)
+            shutil.rmtree(self.out / PENDING, ignore_errors=True)
+            remove_partial_files(self.out)
+            sync(self.out)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from typing import Any, Unpack
 
@@ -13,6 +13,7 @@ import torch
 from barstore import __version__
 from barstore.errors import BarstoreError, BarstoreWarning, InputError
 from barstore.options import StrPath, merge_options, parsed, path
+from barstore.staging import lock_in_place
 from barstore.store.reader import Store, as_store
 from barstore.train.models.adapter import Model, Network, model_name
 from barstore.train.runtime.devices import explain_out_of_memory
@@ -57,9 +58,10 @@ def train_model(
     name = None if model is None else model_name(model)
     given = merge_options(GROUPS, {**settings, "model": name}, config)
     store, out_path = as_store(store), parsed("--out", out, path)
-    with join_ranks(distributed) as ranks:
+    with join_ranks(distributed) as ranks, ExitStack() as stack:
         if len(set(ranks.gather(store.fingerprint))) > 1:
             raise InputError(f"the ranks have different stores at {store.path}; copy one to all")
+        ranks.on_rank_zero(lambda: lock_in_place(out_path, stack))
         folder = ranks.on_rank_zero(
             lambda: RunFolder(out_path, store, resume=resume, overwrite=overwrite)
         )
@@ -114,6 +116,7 @@ def _train(
         "settings": settings.to_json() | {"device": str(device)},
         "train_windows": data.train_windows,
         "valid_windows": data.valid_windows,
+        **data.last_days,
         "ranks": ranks.size,
         "history": loop.progress.history,
         "best_epoch": loop.progress.best_epoch,

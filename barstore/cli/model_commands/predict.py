@@ -78,6 +78,7 @@ def score_to_file(
         "scores": count,
         "run_checksum": provenance["run"],
         "input_checksum": provenance["input"]["checksum"],
+        "last_seen_day": provenance["last_seen_day"],
         **{key: report[key] for key in report if key in ("decisions", "left_out", "notes")},
     }
 

@@ -17,6 +17,7 @@ from barstore.pipeline.sources.parsing.column_names import INSTRUMENT_NAMES, TIM
 from barstore.pipeline.sources.parsing.detect_time_format import describe, time_formats
 from barstore.pipeline.sources.parsing.numbers import NumberFormat, decimal_mark
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat, check_filled
+from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.side_tables import side_table
 from barstore.pipeline.sources.table import (
     Block,
@@ -29,6 +30,10 @@ from barstore.pipeline.sources.table import (
 )
 from barstore.store.base.arrow_numpy import to_numpy
 from barstore.store.base.units import Floats, Ints
+from barstore.store.format.manifest import TAIL
+from barstore.store.reader import Store
+from barstore.store.tail import Tail
+from barstore.store.time.clock import Clock, is_zone
 from barstore.store.value_table import FORMULA, ValueTable
 
 _DATE_AND_HOUR = r"\d{4}[-/.]?\d\d[-/.]?\d\d[ T]\d\d"
@@ -42,12 +47,14 @@ def read_value_table(
     value_names: tuple[str, ...],
     *,
     by_day: bool = False,
+    clock: Clock | None = None,
     time_format: str | None = None,
 ) -> ValueTable:
     """Read a file or a frame into memory, for look-up by time and instrument.
 
     The value column is the first of `value_names` that the table has. With `by_day`, the time
     of day is ignored. `time_format` applies only to dates that do not start with the year.
+    With a `clock`, the hour that it repeats may have two values for an instrument and time.
     The result's `notes` say which lines were skipped and what was assumed.
     """
     table, request, block = _load(source, value_names)
@@ -68,10 +75,19 @@ def read_value_table(
         encoded.dictionary.to_pylist(),
         (stamps, to_numpy(encoded.indices, np.int32), values),
         by_day=by_day,
+        clock=clock,
         value_name=table.schema.names[value],
         place=block.place,
         notes=tuple(f"{table.name}: {note}" for note in notes),
     )
+
+
+def clock_of(store: Store) -> Clock | None:
+    """Return the clock of a store's local times, or None if its bars had no zone or offset."""
+    if (zone := store.manifest.report.get("zone")) and is_zone(zone):
+        return Clock(zone)
+    offsets = Tail.read(store).state.offsets if zone and TAIL in store.manifest.files else []
+    return UtcOffsets({(d, o): (a, b, "") for d, o, a, b in offsets}).clock() if offsets else None
 
 
 def _load(source: object, value_names: tuple[str, ...]) -> tuple[Table, Request, Block]:

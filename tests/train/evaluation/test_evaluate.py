@@ -132,7 +132,7 @@ def test_a_portfolio_that_loses_from_the_first_day_is_in_drawdown(build):
     ]
 
 
-def test_it_says_which_split_it_used_and_warns_of_the_training_one(store):
+def test_it_says_which_split_it_used_and_does_not_accuse_an_unknown_model(store):
     table = scored(store)
     assert barstore.evaluate(table.query("date >= '2024-04-15'"), store)["split"] == "test"
     for scores, split in (
@@ -140,8 +140,10 @@ def test_it_says_which_split_it_used_and_warns_of_the_training_one(store):
         (table, "all"),
         (table.query("split == 'train'"), None),
     ):
-        with pytest.warns(BarstoreWarning, match="includes the train split"):
-            assert barstore.evaluate(scores, store, split=split)["split"] == (split or "train")
+        result = barstore.evaluate(scores, store, split=split)
+        assert (result["split"], result["warnings"]) == (split or "train", [])
+        assert result["last_seen_day"] is None
+        assert "nothing records which days" in result["notes"][-1]
 
 
 def test_scores_made_after_their_decision_are_warned_of(store):

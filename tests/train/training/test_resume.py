@@ -1,6 +1,7 @@
 """Training that is interrupted, resumed or extended ends with the same run as without a stop."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -14,7 +15,8 @@ import torch
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
-from barstore.train.training import loop
+from barstore.staging import staging_folder
+from barstore.train.training import loop, run_folder
 from barstore.train.training.checkpoint import Checkpoint
 from barstore.train.training.data import TrainingData
 from barstore.train.training.step import TrainStep
@@ -146,7 +148,8 @@ def test_a_signal_in_the_middle_of_a_step_loses_nothing(uninterrupted, keyed_sto
     program = f"""
 import os, signal, torch
 from barstore.cli.app import main
-from barstore.train.training import loop
+from barstore.staging import staging_folder
+from barstore.train.training import loop, run_folder
 loop.STEPS_PER_RECORD = {loop.STEPS_PER_RECORD}
 signal.signal(signal.SIGINT, signal.default_int_handler)
 step, steps = torch.optim.Adam.step, iter(range(1, 999))
@@ -274,3 +277,36 @@ def test_resuming_within_an_epoch_needs_the_same_number_of_ranks(train):
     replace(checkpoint, progress=replace(checkpoint.progress, ranks=2)).write(run)
     with pytest.raises(BarstoreError, match=r"2 ranks saved .* not 1"):
         train(out=run, resume=True)
+
+
+@pytest.mark.parametrize("parent_is_writable", [True, False])
+def test_a_run_has_one_writer(train, tmp_path, monkeypatch, parent_is_writable):
+    def try_others(_):
+        for flags in ({}, {"resume": True}, {"overwrite": True}):
+            with pytest.raises(BarstoreError, match="another process is writing"):
+                train(tmp_path / "link", **flags)
+        if parent_is_writable:
+            with pytest.raises(BarstoreError, match="another process"), staging_folder(out):
+                pass  # as `pull` does
+
+    (out := tmp_path / "run").mkdir()
+    (tmp_path / "link").symlink_to(out)
+    monkeypatch.setattr(os, "access", lambda *_: parent_is_writable)
+    train(out, epochs=1, overwrite=True, on_epoch=try_others)
+    assert not [*tmp_path.rglob(".*")]
+
+
+def test_the_lock_leaves_other_errors_as_they_are(train, tmp_path):
+    with pytest.raises(FileNotFoundError):
+        train(tmp_path / "run", epochs=1, on_epoch=lambda _: (tmp_path / "absent").read_text())
+    assert not [*tmp_path.rglob(".*")]
+
+
+def test_overwriting_syncs_the_metrics_and_then_the_folder(train, tmp_path, monkeypatch):
+    train(out := tmp_path / "run", max_steps=1)
+    synced = []
+    monkeypatch.setattr(
+        run_folder, "sync", lambda p: synced.append((p, (out / "pending").exists()))
+    )
+    train(out, max_steps=1, overwrite=True)
+    assert synced == [(out / "pending/metrics.jsonl", True), (out, False)]
