@@ -183,6 +183,9 @@ def with_another_future(rng, market, bars, later):
     new = future.drop_duplicates("instant").assign(instrument=pick(rng, "0NEW", "zNEW"))
     strays = future.sample(min(len(future), pick(rng, 0, 1, 3)), random_state=rng)
     strays = strays.assign(instant=strays["instant"] + pick(rng, 2, 3) * MINUTE)
+    if rng.random() < 0.1:  # the vendor changes to shorter bars
+        delays = np.arange(1, 3) * market.step // 3 * MINUTE
+        strays = pd.concat([future.assign(instant=future["instant"] + delay) for delay in delays])
     kept = future[rng.random(len(future)) < pick(rng, 1, 0.7, 0.1)]
     if rng.random() < 0.3:
         kept = kept[kept["instrument"] != rng.choice(market.instruments)]

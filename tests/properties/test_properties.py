@@ -50,12 +50,13 @@ NOTHING_TO_STORE = (
     "no label in .* matches a window",
 )
 REFUSALS = {
-    "build": (*NOTHING_TO_STORE, "no window is decided before"),
+    "build": (*NOTHING_TO_STORE, "no window is decided before", "say which with --stamp"),
     "check_instruments": ("no label in .* matches a window",),
     "check_scores": ("no labelled",),
     "check_append": NOTHING_TO_STORE,
 }
 """For each step, the errors that are the right answer to a few cases."""
+NEEDS_BAR_LENGTH = "with --bar-length"
 NEEDS_HISTORY = "--sql looks at other bars"
 
 
@@ -132,8 +133,9 @@ class Case:
         inferred = self.whole.manifest.report.get("market_time") or {}
         first_day = self.whole.entries.date[0].astype("M8[D]")
         settled = max(first_day, self.market.days[2]) + DAY
-        if until := inferred.get("inferred_until"):
-            settled = max(settled, np.datetime64(until, "D") + DAY)
+        if inferred:  # without a time, even the last bars had a say
+            until = inferred["inferred_until"] or str(self.market.days[-1])
+            settled = max(settled, np.datetime64(until[:10]) + DAY)
         days = self.bars["day"].to_numpy()
         allowed = (days >= settled) & (self.instants < self.instants[-1])
         if not allowed.any():
@@ -147,6 +149,11 @@ def contents(store):
     """Return a frame of all that a store says about each window, with its values as bytes."""
     windows = [window.tobytes().hex() for window in store.windows(slice(None))]
     return store.index.assign(exit=store.entries.exit_time, window=windows)
+
+
+def trained_on(rows):
+    """Return the `contents` that training may use."""
+    return rows[(rows["split"] == "train") & rows.filter(like="label").notna().any(axis=1)]
 
 
 def assert_same(found, expected):
@@ -170,6 +177,14 @@ def build(case, rng):
     case.whole = barstore.build(case.source, case.folder / "whole", **options)
     case.expected = contents(case.whole)
     case.chosen = some(rng, case.whole.instruments)[: max(1, len(case.whole.instruments) - 1)]
+
+
+def check_market_time(case, rng):
+    """The stamp and the bar length that barstore inferred are the true ones."""
+    manifest, market = case.whole.manifest, case.market
+    assert manifest.settings["stamp"] in (None, market.stamp)
+    if record := manifest.report.get("market_time"):
+        assert np.timedelta64(record["bar_length"], "us") == market.step * MINUTE
 
 
 def check_audit(case, rng):
@@ -205,7 +220,10 @@ def check_scores(case, rng):
 
 
 def check_future(case, rng):
-    """Changing, removing and adding bars after a time changes no window up to that time."""
+    """Changing, removing and adding bars after a time changes no window up to that time.
+
+    If that time is after the first boundary, it changes nothing that a model is trained on.
+    """
     market, mix, [cut] = case.market, case.mix, case.draw_cuts(rng, 1)
     # The index has local times, which cannot say what is before a cut in the repeated hour.
     if np.ptp(market.local([cut - HOUR, cut + HOUR])) < 2 * HOUR:
@@ -223,11 +241,18 @@ def check_future(case, rng):
     fits_alike = boundary and np.datetime64(boundary) <= open_day
     case.log.append(f"other bars after {known_until}, from the trading day {open_day} on")
     source = case.write(with_another_future(rng, market, case.bars, later))
-    other = case.build(source, **({"stats_from": mix.stats_from} if fits_alike else {}))
+    changes = {"stats_from": mix.stats_from} if fits_alike else {}
+    try:
+        other = contents(case.build(source, **changes))
+    except barstore.BarstoreError as error:
+        if NEEDS_BAR_LENGTH not in str(error):
+            raise
+        case.log.append("again with --bar-length, as the error asks")
+        other = contents(case.build(source, **changes, bar_length=f"{market.step}m"))
+    if fits_alike:
+        assert_same(trained_on(other), trained_on(case.expected))
 
-    found, expected = (
-        rows[rows["time"] <= known_until] for rows in (contents(other), case.expected)
-    )
+    found, expected = (rows[rows["time"] <= known_until] for rows in (other, case.expected))
     keys = ["time", "instrument", "window"]
     assert_same(*(rows.loc[rows["date"] < open_day, ["date", *keys]] for rows in (found, expected)))
     if not mix.every:  # on the day of the cut, a decision moves if its instrument gets later bars
@@ -276,7 +301,15 @@ def check_append(case, rng):
     assert_same(contents(store), expected)
 
 
-STEPS = (build, check_audit, check_instruments, check_scores, check_future, check_append)
+STEPS = (
+    build,
+    check_audit,
+    check_instruments,
+    check_scores,
+    check_future,
+    check_append,
+    check_market_time,
+)
 
 
 def is_right_refusal(error, step, mix):
