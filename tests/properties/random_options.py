@@ -63,6 +63,11 @@ class Mix:
         return self.sql in LOOKING_BACK_QUERIES
 
     @property
+    def strays_may_collide(self):
+        """Whether a stray bar just before the close ends at the close, as the last bar does."""
+        return self.calendar and self.market.stamp == "start" and not self.resample
+
+    @property
     def available(self):
         """The columns that can be features."""
         return [*VALUES[: -1 if self.adjust else None], *(["extra"] if self.sql else [])]
@@ -152,12 +157,20 @@ def _sessions(mix):
 
 def _horizon(mix):
     several = [] if mix.labels else [[1, 3], [2, 1]]
-    return mix.maybe(0.6, 1, 2, 3, 5, *several)
+    return mix.maybe(0.6, 1, 2, 3, 5 if mix.every else 2, *several)
+
+
+def _duplicates(mix):
+    if mix.looks_back:  # such a query cannot put duplicates that differ in order
+        return mix.maybe(0.3, "error")
+    if mix.strays_may_collide:
+        return mix.maybe(0.8, "first", "last")
+    return mix.maybe(0.3, "error", "first", "last")
 
 
 def _instruments(mix):
     steady, *others = mix.market.instruments
-    return mix.maybe(0.15, [*some(mix.rng, others), *mix.pick([steady], [steady], [])])
+    return mix.maybe(0.15, [*some(mix.rng, others), *(mix.maybe(0.8, [steady]) or [])])
 
 
 DRAWS = {
@@ -188,11 +201,11 @@ DRAWS = {
     "bar_length": lambda mix: mix.maybe(0.2, f"{mix.market.step}m"),
     "adjust": lambda mix: mix.maybe(0.35, "factor"),
     "universe": lambda mix: mix.maybe(0.25, mix.folder / "members.csv"),
-    # Which rows are read. A query that looks back cannot order duplicates that differ.
+    # Which rows are read.
     "start": lambda mix: mix.maybe(0.25, mix.day(1, 4)),
     "end": lambda mix: mix.maybe(0.2, mix.day(-4, -1)),
     "instruments": _instruments,
-    "duplicates": lambda mix: mix.maybe(0.3, *["error", "first", "last"][: 3 - 2 * mix.looks_back]),
+    "duplicates": _duplicates,
     # Features, windows and labels.
     "features": lambda mix: mix.maybe(0.6, some(mix.rng, mix.available)),
     "log1p": lambda mix: mix.maybe(0.3, "none", mix.feature()),
@@ -208,7 +221,7 @@ DRAWS = {
     "label": lambda mix: None if mix.labels else mix.maybe(0.5, "close", "next-open", "vwap"),
     "horizon": _horizon,
     "missing": lambda mix: mix.maybe(0.6, "ffill", "drop", "drop", "mean", "mean", "error"),
-    "max_gap": lambda mix: mix.maybe(0.2, "20h", "2d", "4d"),
+    "max_gap": lambda mix: mix.maybe(0.2, "20h" if mix.lookback < 4 else "1d", "2d", "4d"),
     # Splits and statistics.
     "valid_from": lambda mix: mix.maybe(0.6, mix.day(8, 9)),
     "test_from": lambda mix: mix.maybe(0.3, mix.day(10, -1)),

@@ -315,8 +315,7 @@ STEPS = (
 def is_right_refusal(error, step, mix):
     """Return whether an error is the right answer to a case. Any other error is a failure."""
     allowed = list(REFUSALS.get(step.__name__, ()))
-    if mix.calendar and mix.market.stamp == "start" and not mix.resample:
-        # A stray bar that starts just before the close ends with the last regular bar.
+    if mix.strays_may_collide:
         allowed.append("conflicting duplicates at .* in market time")
     return isinstance(error, barstore.BarstoreError) and any(
         re.search(pattern, str(error)) for pattern in allowed
