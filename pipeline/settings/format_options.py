@@ -35,7 +35,8 @@ class FormatSpec(Settings):
     number (s, ms, us or ns), or excel for a spreadsheet's day numbers. Default: detected."""
     int96: str | None = option(None, one_of("utc", "local"), "utc|local", role="window")
     """What the INT96 timestamps of a Parquet file mean: utc, as Spark and Hive write them, or local
-    (the exchange's time), as Impala does. Default: utc."""
+    (the exchange's time), as Impala does. Default: what the file's Arrow schema says, or else
+    utc."""
     encoding: str | None = option(None, parsers.encoding, "NAME", role="window")
     """Character encoding of text files, such as cp1252. Default: UTF-8, UTF-16 or GBK, as
     detected."""

@@ -31,6 +31,7 @@ from barstore.pipeline.sources.formats.csv_file import TextTable
 from barstore.pipeline.sources.formats.dataframes import StreamTable, is_frame, table_of
 from barstore.pipeline.sources.formats.duckdb_file import DatabaseTable
 from barstore.pipeline.sources.formats.parquet import ParquetTable
+from barstore.pipeline.sources.formats.table_logs import check_table_logs
 from barstore.pipeline.sources.formats.tdx import TdxTable
 from barstore.pipeline.sources.formats.text_decoding import COMPRESSIONS, Archives, Content
 from barstore.pipeline.sources.parsing import column_names
@@ -74,7 +75,8 @@ class Opener:
         wanted = [f for f in files if f.url and f.size and suffix_of(f.path.name) in PARQUET]
         pool = ThreadPoolExecutor(s3.REQUESTS_AT_ONCE)
         try:
-            self._fetched = dict(zip(wanted, pool.map(ParquetTable, wanted), strict=True))
+            tables = pool.map(lambda file: ParquetTable(file, self._spec.int96), wanted)
+            self._fetched = dict(zip(wanted, tables, strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -98,7 +100,7 @@ class Opener:
         if suffix in TDX and self._trust_suffix:
             yield TdxTable(file)
         elif head.startswith(b"PAR1"):
-            yield ParquetTable(file)
+            yield ParquetTable(file, self._spec.int96)
         elif suffix in PARQUET and self._trust_suffix:
             raise InputError(f"{path} is not a Parquet file; correct its name, or leave it out")
         elif head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
@@ -147,9 +149,10 @@ def open_sources(
 
     Files in `but`, such as the labels, are ignored where they lie in a folder of bars.
     """
-    paths, memory_tables = _paths_and_tables(source)
+    paths, memory_tables = _paths_and_tables(source, spec.int96)
     other_files: list[Path] = []
     files = find_files.find_files(paths, other_files)
+    warnings += check_table_logs(files)
     opener, file_tables = Opener(spec), []
     skipped: list[tuple[Path, NotBarsError]] = []
     opener.fetch_footers(files)
@@ -211,18 +214,18 @@ def _with_prices(
     return kept
 
 
-def _paths_and_tables(source: Source) -> tuple[list[Any], list[Table]]:
+def _paths_and_tables(source: Source, int96: str | None) -> tuple[list[Any], list[Table]]:
     """Return the paths in `source`, and a table for each of its frames and streams."""
     if isinstance(source, str | os.PathLike):
         return [source], []
     if isinstance(source, Mapping):
         if not source or not all(isinstance(key, str) for key in source):
             raise InputError("a dict of bars needs instruments as its keys, as text; use str(code)")
-        tables = [_memory_table(frame, f"the bars of {key}") for key, frame in source.items()]
+        tables = [_memory_table(bars, f"the bars of {key}", int96) for key, bars in source.items()]
         for key, table in zip(source, tables, strict=True):
             table.instrument = key
         return [], tables
-    if only := table_of(source, f"the {type(source).__name__}"):
+    if only := table_of(source, f"the {type(source).__name__}", int96):
         return [], [only]
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise _not_a_source(source)
@@ -235,12 +238,12 @@ def _paths_and_tables(source: Source) -> tuple[list[Any], list[Table]]:
         if isinstance(item, str | os.PathLike):
             paths.append(item)
         else:
-            tables.append(_memory_table(item, f"source {number}, a {type(item).__name__}"))
+            tables.append(_memory_table(item, f"source {number}, a {type(item).__name__}", int96))
     return paths, tables
 
 
-def _memory_table(value: Any, name: str) -> Table:
-    if (table := table_of(value, name)) is None:
+def _memory_table(value: Any, name: str, int96: str | None) -> Table:
+    if (table := table_of(value, name, int96)) is None:
         raise _not_a_source(value)
     return table
 

@@ -1,5 +1,6 @@
 """Read Python objects: pandas and polars frames, Arrow tables and datasets, and streams."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from barstore.errors import InputError
 from barstore.formatting import first_line
+from barstore.pipeline.sources.formats.parquet import in_zone, with_int96_zones
 from barstore.pipeline.sources.table import (
     UNKNOWN_ROWS,
     Block,
@@ -32,7 +34,7 @@ def is_frame(value: Any) -> bool:
     return isinstance(value, pa.Table | pa.RecordBatch)
 
 
-def table_of(value: Any, name: str) -> Table | None:
+def table_of(value: Any, name: str, int96: str | None = None) -> Table | None:
     """Wrap a frame, an Arrow dataset or a stream as a table. Return None for anything else."""
     if is_frame(value):
         return FrameTable(value, name)
@@ -41,7 +43,7 @@ def table_of(value: Any, name: str) -> Table | None:
         and hasattr(value, "count_rows")
         and hasattr(value, "scanner")
     ):
-        return DatasetTable(value, name)
+        return DatasetTable(value, name, int96)
     if hasattr(value, "collect_batches"):  # a polars LazyFrame
         return StreamTable(value.collect_batches(), name)
     if hasattr(value, "to_reader"):
@@ -150,25 +152,48 @@ def _from_pandas(values: Any) -> pa.Array:
 
 
 class DatasetTable(Table):
-    """A `pyarrow.dataset.Dataset`."""
+    """A `pyarrow.dataset.Dataset`. Checksums and INT96 times are read as in any Parquet file."""
 
-    def __init__(self, dataset: Any, name: str) -> None:
+    def __init__(self, dataset: Any, name: str, int96: str | None) -> None:
         self.name, self._dataset = name, dataset
         with _reading(name):
             self.schema, self.rows = dataset.schema.remove_metadata(), dataset.count_rows()
+            footers = (fragment.metadata for fragment in _parquet_fragments(dataset))
+            found = {with_int96_zones(self.schema, footer, int96) for footer in footers}
+        if len({schema for schema, _ in found}) > 1:
+            raise InputError(f"only some files of {name} have INT96 times in UTC; pass their paths")
+        self.schema, self.assumptions = max(found, key=lambda f: f[1], default=(self.schema, ()))
 
     def blocks(self, request: Request) -> Iterator[Block]:
         """Yield the requested columns, with as little read-ahead as possible, to save memory."""
         names = [self.schema.names[n] for n in request.positions]
+        types = [self.schema.types[n] for n in request.positions]
+        scan = {"batch_size": request.batch_rows, "batch_readahead": 0, "use_threads": False}
         with _reading(self.name):
-            batches = self._dataset.to_batches(
-                columns=list(dict.fromkeys(names)),
-                batch_size=request.batch_rows,
-                batch_readahead=0,
-                fragment_readahead=1,
-                use_threads=False,
-            )
-            yield from numbered(([batch[name] for name in names] for batch in batches), request)
+            try:
+                batches = self._dataset.to_batches(
+                    columns=list(dict.fromkeys(names)), fragment_readahead=1, **scan
+                )
+                columns = ([*map(in_zone, map(batch.column, names), types)] for batch in batches)
+                yield from numbered(columns, request)
+            except OSError:
+                for fragment in _parquet_fragments(self._dataset):  # to name the damaged file
+                    with _reading(f"{fragment.path} in {self.name}"):
+                        deque(fragment.to_batches(**scan), maxlen=0)
+                raise
+
+
+def _parquet_fragments(dataset: Any) -> Iterator[Any]:
+    """Yield the Parquet files of a dataset, and make it verify their page checksums from now on.
+
+    The dataset's own options are changed, because a copy would lose its decryption keys.
+    """
+    for child in getattr(dataset, "children", ()):
+        yield from _parquet_fragments(child)
+    if (form := getattr(dataset, "format", None)) and form.default_extname == "parquet":
+        form.default_fragment_scan_options.page_checksum_verification = True
+        paths = dataset.files if dataset.filesystem else ()  # files in memory have no paths
+        yield from (form.make_fragment(path, dataset.filesystem) for path in paths)
 
 
 class StreamTable(Table):

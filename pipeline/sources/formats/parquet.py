@@ -1,11 +1,15 @@
 """Read Parquet files.
 
 DuckDB scans the files on disk, with `from_clause`. `ParquetTable.blocks` uses Arrow instead, to
-read S3 objects, to sample a file's first rows and to find the row that an error should name.
+read S3 objects, to verify page checksums (DuckDB ignores them), to sample a file's first rows and
+to find the row that an error should name.
 """
 
+import base64
 import glob
 import json
+import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -21,6 +25,13 @@ from barstore.store.base.units import DAY
 _TICKS_PER_DAY = {"milliseconds": DAY // 1_000, "microseconds": DAY, "nanoseconds": DAY * 1_000}
 _PREFETCH_BYTES = 16 << 20
 """A smaller row group is fetched from S3 in one request, if most of its columns are needed."""
+_FIRST_PAGE_UNCHECKED = re.compile(rb"PAR1(\x15[\x80-\xff]*[\x00-\x7f]){3}[^\x15]")
+"""The footer does not say if pages have checksums. A page's header has three Thrift integers (its
+type and two sizes), and the checksum is a fourth."""
+_INT96_NOTE = (
+    "INT96 timestamps are read as UTC, as Spark writes them; --tz names the exchange's zone, and "
+    "--int96 local reads them as local time"
+)
 
 
 class ParquetTable(Table):
@@ -31,16 +42,19 @@ class ParquetTable(Table):
     _footer_bytes = 4_096
     """A guess at the size of the footer, until the footer has been read."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, int96: str | None = None) -> None:
         self.source, self.file, self.name = file, file, file.name
         try:
             with file.open() as stream:
                 reader = self._read_footer(stream)
-                footer, self.schema = reader.metadata, reader.schema_arrow.remove_metadata()
+                footer, schema = reader.metadata, reader.schema_arrow.remove_metadata()
+                start = b"" if file.url else stream.read_at(min(32, file.size), 0)
+            self.schema, self.assumptions = with_int96_zones(schema, footer, int96)
         except (OSError, ValueError, pa.ArrowException) as error:
             raise file.read_error(error) from None
         self._group_rows = [footer.row_group(n).num_rows for n in range(footer.num_row_groups)]
         self.rows = sum(self._group_rows)
+        self.may_have_checksums = not _FIRST_PAGE_UNCHECKED.match(start)
 
     @property
     def in_memory(self) -> bool:
@@ -56,7 +70,7 @@ class ParquetTable(Table):
             if needed > fetched and end.endswith(b"PAR1"):
                 end = stream.read_at(needed - fetched, size - needed) + end
             stream = pa.BufferReader(b"PAR1" + end)
-        (reader := pq.ParquetReader()).open(stream)
+        (reader := pq.ParquetReader()).open(stream, coerce_int96_timestamp_unit="us")
         return reader
 
     def parts(self, rows: int) -> list[tuple[range | None, int]]:
@@ -73,6 +87,7 @@ class ParquetTable(Table):
     def blocks(self, request: Request) -> Iterator[Block]:
         """Yield the requested columns, skipping the row groups that `request.bounds` rules out."""
         names, span = [self.schema.names[n] for n in request.positions], request.span
+        types = [self.schema.types[n] for n in request.positions]
         try:
             with self.source.open() as stream:
                 footer, on_s3 = self._read_footer(stream).metadata, bool(self.source.url)
@@ -84,12 +99,24 @@ class ParquetTable(Table):
                     prefetch = on_s3 and needs_most and group.total_byte_size < _PREFETCH_BYTES
                     buffer_bytes = 0 if prefetch else 1 << (20 if on_s3 else 16)
                     batches = pq.ParquetFile(
-                        stream, metadata=footer, pre_buffer=prefetch, buffer_size=buffer_bytes
+                        stream,
+                        metadata=footer,
+                        pre_buffer=prefetch,
+                        buffer_size=buffer_bytes,
+                        coerce_int96_timestamp_unit="us",  # nanoseconds end in the year 2262
+                        page_checksum_verification=True,
                     ).iter_batches(request.batch_rows, [number], names, use_threads=False)
-                    columns = ([batch[name] for name in names] for batch in batches)
+                    columns = (
+                        [*map(in_zone, map(batch.column, names), types)] for batch in batches
+                    )
                     yield from numbered(columns, replace(request, span=range(start, self.rows)))
         except (OSError, KeyError, pa.ArrowException) as error:
             raise self.source.read_error(error, "damaged") from None
+
+    def verify(self, request: Request) -> None:
+        """Raise if a requested page does not match its checksum."""
+        if self.may_have_checksums:
+            deque(self.blocks(request), maxlen=0)
 
     def _is_outside(self, group: Any, bounds: Bounds) -> bool:
         """Return whether a row group's statistics show that none of its rows is within `bounds`.
@@ -115,6 +142,34 @@ class ParquetTable(Table):
             low, high = names.min_raw, names.max_raw
             return not any(low <= name.encode() <= high for name in bounds.instruments)
         return False
+
+
+def with_int96_zones(
+    schema: pa.Schema, footer: Any, int96: str | None
+) -> tuple[pa.Schema, tuple[str, ...]]:
+    """Return `schema` with a time zone for its INT96 columns, and a note if UTC was assumed.
+
+    INT96 has no zone. `int96` decides, or else the schema that Arrow stores in its own files.
+    """
+    columns = pq.ParquetSchema(footer)  # `footer.schema` would keep the footer in a reference cycle
+    names = {column.path for column in columns if column.physical_type == "INT96"}
+    if not names or int96 == "local":
+        return schema, ()
+    stored = (footer.metadata or {}).get(b"ARROW:schema")
+    fields = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))) if stored else []
+    zones, notes = {field.name: getattr(field.type, "tz", None) for field in fields}, False
+    for n, field in enumerate(schema):
+        if field.name in names and pa.types.is_timestamp(field.type) and not field.type.tz:
+            is_assumed = not int96 and field.name not in zones
+            zone = zones.get(field.name) or ("UTC" if int96 or is_assumed else None)
+            schema = schema.set(n, field.with_type(pa.timestamp(field.type.unit, zone)))
+            notes |= is_assumed
+    return schema, (_INT96_NOTE,) * notes
+
+
+def in_zone(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Give a column the zone that `with_int96_zones` chose for its type, if any."""
+    return column.view(kind) if getattr(kind, "tz", None) else column
 
 
 def from_clause(tables: Sequence[ParquetTable]) -> str:

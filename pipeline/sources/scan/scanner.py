@@ -132,9 +132,9 @@ class Scanner:
         while not self._idle.empty():
             self._idle.get().close()
 
-    def _read_blocks(self, task: ScanTask, counts: ScanCounts) -> Iterator[BarBatch]:
+    def _request(self, task: ScanTask, counts: ScanCounts) -> Request:
         layout = task.tables[0].layout
-        request = Request(
+        return Request(
             layout.positions,
             frozenset(layout.values),
             task.span,
@@ -143,6 +143,9 @@ class Scanner:
             counts.skipped,
             _bounds(layout, task.selection),
         )
+
+    def _read_blocks(self, task: ScanTask, counts: ScanCounts) -> Iterator[BarBatch]:
+        request = self._request(task, counts)
         for mapped in task.tables:
             for block in mapped.table.blocks(request):
                 counts.rows[mapped.table] += len(block.columns[0])
@@ -150,6 +153,9 @@ class Scanner:
 
     def _read_with_duckdb(self, task: ScanTask, counts: ScanCounts) -> Iterator[BarBatch]:
         selection = replace(task.selection, instruments=None)  # the query filters instruments
+        for mapped in task.tables:  # DuckDB ignores page checksums, so Arrow verifies them first
+            if isinstance(mapped.table, ParquetTable):
+                mapped.table.verify(self._request(task, ScanCounts()))
         try:
             try:
                 connection = self._idle.get_nowait()

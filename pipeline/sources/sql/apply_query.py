@@ -17,7 +17,7 @@ from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.open_sources import Sources
 from barstore.pipeline.sources.parsing.night_dates import NightDates, true_times
 from barstore.pipeline.sources.sql.bars_view import BarsView
-from barstore.pipeline.sources.sql.query import run_query
+from barstore.pipeline.sources.sql.query import Query
 from barstore.store.base.arrow_numpy import from_numpy, to_numpy
 from barstore.store.base.units import DAY, SECOND, Ints
 from barstore.store.time.clock import LATEST, Clock, day_number
@@ -76,9 +76,11 @@ def query_sources(
     """
     spec, market = settings.file_format, settings.market
     view_file, adjusted, moved = None, False, False
+    memory_bytes = query_bytes(settings.resources)
+    query = Query(spec.sql or "", sources.databases, folder, memory_bytes, replayed=replayed)
     if tables := [table for table in sources.tables if table.rows]:
         view, seen = BarsView(tables, spec, tz, market.adjust), _TimesSeen(rule)
-        view.write(view_file := folder / "bars.parquet", seen.observe)
+        view.write(view_file := folder / "bars.parquet", query, seen.observe)
         notes += view.notes
         tz, adjusted = view.zone or tz, view.adjusts_prices
         moved = view.has_times and not view.zone and seen.nights.need_moving(market)
@@ -90,15 +92,7 @@ def query_sources(
             stop = min(stop, days.begins(day_number(end) + 1) + SECOND * (market.stamp == "end"))
         if moved or seen.last >= stop:
             view_file = _rewrite_view(view_file, stop, rule, dates if moved else None)
-    table = run_query(
-        spec.sql or "",
-        view_file,
-        sources.databases,
-        folder,
-        zone=tz,
-        memory_bytes=query_bytes(settings.resources),
-        replayed=replayed,
-    )
+    table = query.run(view_file, tz)
     if view_file:
         view_file.unlink()
     given = (spec.time_column, spec.instrument_column, market.adjust)

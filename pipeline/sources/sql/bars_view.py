@@ -1,6 +1,5 @@
 """Write all sources to one scratch Parquet file, which `--sql` sees as the view `bars`."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +18,8 @@ from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.scan import column_map
 from barstore.pipeline.sources.scan.batches import adjust_prices, read_instruments, read_times
 from barstore.pipeline.sources.scan.column_roles import Header
+from barstore.pipeline.sources.sql.parse_tree import names_defined, names_used
+from barstore.pipeline.sources.sql.query import Query
 from barstore.pipeline.sources.table import (
     CellError,
     Remarks,
@@ -34,8 +35,6 @@ from barstore.store.format.feature_kinds import is_price
 from barstore.store.time.clock import AS_WRITTEN, Clock
 
 _VALUES_PER_ROW_GROUP = 1 << 19
-_SELECTS_ALL_COLUMNS = re.compile(r"(?i)(select|,|\.)\s*\*|columns\s*\(|^\s*(from|table)\b")
-_DEFINES_INSTRUMENT = re.compile(rf"(?i)\bas \"?({'|'.join(column_names.INSTRUMENT_NAMES)})\b")
 
 BlockObserver = Callable[[pa.Array | None, Ints], None]
 """Is called with each block's instruments, if they are known, and its local times."""
@@ -45,13 +44,14 @@ class BarsView:
     """The columns of the view `bars`, with the time and the instrument parsed where possible.
 
     If the time or the instrument cannot be detected, its column is passed on like any other, and
-    the query must name it. Only the columns that the query may use are written.
+    the query must name it. Only the columns that the query needs are written.
     """
 
     def __init__(
         self, tables: Sequence[Table], spec: FormatSpec, tz: str | None, adjust: str | None
     ) -> None:
-        self._tables, self._query = tables, spec.sql or ""
+        self._tables, self._used = tables, names_used(spec.sql or "")
+        defines_instrument = names_defined(spec.sql or "") & {*column_names.INSTRUMENT_NAMES}
         self._headers = headers = column_map.headers_of(tables, spec)
         self._numbers = NumberFormat(spec.decimal, spec.na_values or ())
         self._formats: list[TimeFormat] = []  # for each table; empty if no time was detected
@@ -60,7 +60,7 @@ class BarsView:
             times = [(table, header.time) for table, header in zip(tables, headers, strict=True)]
             self._formats = time_formats(times, spec.time_format)
             found = column_map.instruments_of(tables, headers, self._formats, spec)
-            if found[0][0] is None or not _DEFINES_INSTRUMENT.search(self._query):
+            if found[0][0] is None or not defines_instrument:
                 self._instruments = [name for name, _ in found]
         self.has_times, self.notes = bool(self._formats), column_map.format_notes(self._formats)
         examples = dict(zip(self._formats, tables, strict=False))
@@ -73,8 +73,8 @@ class BarsView:
         self._types = self._choose_types()
         self.adjusts_prices = self._factor in self._types
 
-    def write(self, path: Path, observe: BlockObserver) -> None:
-        """Write the view's rows as Parquet. If `has_times`, the time is the first column."""
+    def write(self, path: Path, query: Query, observe: BlockObserver) -> None:
+        """Write the columns that `query` needs as Parquet. If `has_times`, the time is first."""
         first, fields = self._headers[0], []
         if self.has_times:
             names = (first.names[first.time[-1]], "time", *column_names.PLAIN_TIME_NAMES)
@@ -82,9 +82,15 @@ class BarsView:
         if self._instruments:
             name = "" if first.instrument is None else first.names[first.instrument]
             fields.append((self._name_used(name, *column_names.INSTRUMENT_NAMES[:4]), pa.string()))
+        keys, positions = set(range(len(fields))), self._positions[first]
+        values = dict(enumerate(self._types, start=len(keys)))
         for name, kind in self._types.items():
-            fields.append((self._name_used(first.names[self._positions[first][name]], name), kind))
-        schema, skipped, pending, count = pa.schema(fields), Remarks(), [], 0
+            original = first.names[positions[name]] if name in positions else name
+            fields.append((self._name_used(original, name), kind))
+        always = keys | {n for n, name in values.items() if name == self._factor}
+        needed = query.needed_columns(pa.schema(fields), always or {0})
+        self._keep_values([values[n] for n in needed if n in values])
+        schema, skipped, pending, count = pa.schema(needed.values()), Remarks(), [], 0
         with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
             for number in range(len(self._tables)):
                 for columns in self._read_table(number, observe, skipped):
@@ -95,41 +101,37 @@ class BarsView:
             writer.write_table(pa.Table.from_batches(pending, schema))
         self.notes += skipped.sentences("line")
 
-    def _mentions(self, name: str) -> bool:
-        """Return whether the query uses `name` as a column, not as an alias, type or function."""
-        word = re.escape(name.replace('"', '""'))
-        pattern = rf"(?i)(?<!\w)(?<!as )(?<!::){word}(?![\w(]| ')"
-        return bool(name and re.search(pattern, self._query))
-
     def _name_used(self, original: str, standard: str, *others: str) -> str:
         """Return the name of a column in the view: the one that the query uses, if any."""
         taken = {name.lower() for name in self._types} - {standard.lower()}
         free = [
             name for name in (original, standard, *others) if name and name.lower() not in taken
         ]
-        return next(filter(self._mentions, free), standard if standard in free else original)
+        used = (name for name in free if name.lower() in self._used)
+        return next(used, standard if standard in free else original)
 
     def _values_of(self, header: Header) -> dict[str, int]:
         keys: set[int | None] = set(header.time) if self.has_times else set()
         return header.values_but(keys | {header.instrument if self._instruments else None})
 
     def _choose_types(self) -> dict[str, pa.DataType]:
-        """Return the value columns that the query may use, with types that fit all tables."""
-        selects_all = _SELECTS_ALL_COLUMNS.search(self._query)
+        """Return all value columns, with types that fit all tables."""
         types: dict[str, pa.DataType] = {}
         for header, positions in self._positions.items():
             for name, n in positions.items():
-                is_needed = selects_all or name == self._factor
-                if is_needed or self._mentions(name) or self._mentions(header.names[n]):
-                    kind = self._view_type(name, header.types[n])
-                    if (earlier := types.setdefault(name, kind)) != kind:
-                        numeric = is_number(earlier) or is_number(kind)
-                        types[name] = pa.float64() if numeric else pa.string()
+                kind = self._view_type(name, header.types[n])
+                if (earlier := types.setdefault(name, kind)) != kind:
+                    numeric = is_number(earlier) or is_number(kind)
+                    types[name] = pa.float64() if numeric else pa.string()
+        return types
+
+    def _keep_values(self, names: list[str]) -> None:
+        """Read only these value columns. Raise if a table lacks one of them."""
+        self._types = {name: self._types[name] for name in names}
         for header, positions in self._positions.items():
-            if lacking := [name for name in types if name not in positions]:
+            if lacking := [name for name in names if name not in positions]:
                 advice = "remove it from --sql, or leave the file out"
                 raise header.lacks(f"column {lacking[0]!r}", advice)
-        return types
 
     def _view_type(self, name: str, kind: pa.DataType) -> pa.DataType:
         """Return the type in the view for one table's column. Prices as text become floats."""
@@ -137,7 +139,8 @@ class BarsView:
         is_text_price = name in column_names.SPELLINGS and is_text(kind)
         if is_adjusted or pa.types.is_null(kind) or is_text_price:
             return pa.float64()
-        return pa.string() if is_text(kind) else kind
+        not_in_parquet = pa.types.is_interval(kind) or pa.types.is_union(kind)
+        return pa.string() if is_text(kind) or not_in_parquet else kind
 
     def _read_table(
         self, number: int, observe: BlockObserver, skipped: Remarks

@@ -7,10 +7,12 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
+from barstore.pipeline.sources.sql.query import derived_from_history, uses_history
 from markets import contents, days, decided, raw, write
 
 BARS = days(A=[1, 2, 4], B=[10, 30, 90]).assign(money=[1.0, 2, 3, 4, 5, 6])
 BY_TIME = "OVER (PARTITION BY instrument ORDER BY {})"
+pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 
 
 @pytest.mark.parametrize(("time", "amount"), [("date", "money"), ("time", "amount")])
@@ -93,3 +95,75 @@ def test_a_replayed_query_sees_only_the_sources(build, train, tmp_path):
     with pytest.raises(BarstoreError, match="give it again with --sql"):
         barstore.predict(run, BARS)
     assert len(barstore.predict(run, BARS, sql=joined)) == len(BARS)
+
+
+WIDE = BARS.rename(columns={"date": "time", "money": "amount"}).assign(
+    **{"x": [1.0, 1, 2, 2, 3, 3], "市盈率": [6.0, 5, 4, 3, 2, 1], 'a "b"\nc1': 7.0}
+)
+KEYS = "time, instrument, close"
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT DISTINCT * FROM bars",
+        "SELECT /* all */ ALL * FROM bars",
+        "-- first\nFROM bars",
+        "WITH a AS (FROM bars) FROM a",
+        "SELECT time, instrument, COLUMNS /* both */ ('^(cl|am)') FROM bars",
+        f"SELECT {KEYS}, y FROM bars NATURAL JOIN (VALUES (1, 5), (2, 6), (3, 7)) t(x, y)",
+        "(FROM bars WHERE close < 5) UNION BY NAME (FROM bars WHERE close > 5)",
+        f"SELECT {KEYS}, length(b::VARCHAR) AS y FROM bars b",
+        "SELECT unnest(b) FROM bars b",
+        f'SELECT {KEYS}, 市盈率, "a ""b""\nc1" AS y FROM bars',
+        "SELECT #1, #2, #3, #6 FROM bars",
+        "SELECT a AS time, b AS instrument, c AS close, e FROM bars t(a, b, c, d, e)",
+        f"SELECT {KEYS} FROM (SELECT *, x + 1 AS y FROM bars) WHERE 市盈率 < 6 OR false",
+        f"SELECT {KEYS} FROM bars b WHERE EXISTS (FROM bars WHERE x < b.amount)",
+        f"SELECT {KEYS} FROM bars QUALIFY rank() OVER (PARTITION BY x ORDER BY 市盈率) = 1",
+        f"WITH a AS MATERIALIZED (FROM bars) SELECT {KEYS}, x FROM a",
+    ],
+)
+def test_a_query_gives_what_duckdb_gives_on_all_columns(build, sql):
+    with duckdb.connect() as connection:
+        connection.from_df(WIDE).create("bars")
+        expected = build(connection.sql(sql).df(), lookback=1)
+    store = build(WIDE, sql=sql, lookback=1)
+    assert (store.features, contents(store)) == (expected.features, contents(expected))
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        f"SELECT {KEYS} FROM bars -- not x",
+        "SELECT * EXCLUDE (x, money) FROM bars",
+        f"WITH a AS (SELECT *, x + 1 AS y FROM bars) SELECT {KEYS} FROM a",
+    ],
+)
+def test_a_column_that_the_query_does_not_need_is_not_read(build, sql):
+    parts = [BARS[:3].assign(x=1.0), BARS[3:5].assign(x="not a number"), BARS[5:]]
+    assert raw(build(parts, as_is=True, sql=sql, lookback=3)) == [[1, 2, 4], [10, 30, 90]]
+
+
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        ("SELECT *, lag(close) OVER w AS y FROM bars WINDOW w AS (ORDER BY time)", True),
+        ("SELECT time, max(close) FROM bars GROUP /* each */ BY ALL", True),
+        ("SELECT DISTINCT ON (instrument, time::DATE) * FROM bars", True),
+        ("WITH b AS (FROM bars) SELECT x.* FROM b x JOIN b y ON x.time > y.time", True),
+        ("SELECT *, (SELECT avg(close) FROM query_table('bars')) FROM Bars", True),
+        ("FROM prices a ASOF JOIN prices b USING (instrument, time)", True),
+        ("FROM 'grid.csv' ASOF JOIN bars USING (time)", True),
+        ("FROM bars ASOF JOIN 'bars/factors.csv' USING (instrument, time)", False),
+        ("SELECT DISTINCT *, 'over' AS \"group by\" FROM bars -- minute bars", False),
+        (None, False),
+    ],
+)
+def test_whether_a_query_uses_history_follows_from_its_parse(sql, expected):
+    assert uses_history(sql) == expected
+
+
+def test_bars_are_hashed_as_in_existing_stores_whatever_a_comment_says():
+    assert derived_from_history("FROM bars -- minute bars", ["close", "x"]) == {"x"}
+    assert not derived_from_history("SELECT bars.* FROM bars", ["close", "x"])
