@@ -188,12 +188,10 @@ def _parquet_fragments(dataset: Any) -> Iterator[Any]:
 
     The dataset's own options are changed, because a copy would lose its decryption keys.
     """
-    for child in getattr(dataset, "children", ()):
-        yield from _parquet_fragments(child)
-    if (form := getattr(dataset, "format", None)) and form.default_extname == "parquet":
-        form.default_fragment_scan_options.page_checksum_verification = True
-        paths = dataset.files if dataset.filesystem else ()  # files in memory have no paths
-        yield from (form.make_fragment(path, dataset.filesystem) for path in paths)
+    for fragment in dataset._get_fragments(None):  # get_fragments() refuses a filtered dataset
+        if (form := getattr(fragment, "format", None)) and form.default_extname == "parquet":
+            form.default_fragment_scan_options.page_checksum_verification = True
+            yield fragment
 
 
 class StreamTable(Table):

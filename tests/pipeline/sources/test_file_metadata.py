@@ -145,3 +145,10 @@ def test_an_ordinary_folder_called_metadata_is_read(build, tmp_path):
     lake(tmp_path, "metadata/600000.metadata.json")
     write(days(B=[4, 5, 6]), tmp_path / "lake" / "t" / "metadata" / "b.parquet")
     assert build(tmp_path / "lake", lookback=1).instruments == ["A", "B"]
+
+
+def test_a_dataset_of_files_in_memory_is_read(build, tmp_path):
+    form = ds.ParquetFileFormat()
+    fragment = form.make_fragment(pa.py_buffer(write(BARS, tmp_path / "a.parquet").read_bytes()))
+    dataset = ds.FileSystemDataset([fragment], fragment.physical_schema, form)
+    assert len(build(dataset, as_is=True, lookback=1)) == 3
