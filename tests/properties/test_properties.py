@@ -315,6 +315,8 @@ STEPS = (
 def is_right_refusal(error, step, mix):
     """Return whether an error is the right answer to a case. Any other error is a failure."""
     allowed = list(REFUSALS.get(step.__name__, ()))
+    if mix.sql and mix.is_text and mix.times == "zoned" and not mix.tz:
+        allowed.append("--sql.*--tz")  # DuckDB needs a named zone for the repeated hour
     if mix.strays_may_collide:
         allowed.append("conflicting duplicates at .* in market time")
     return isinstance(error, barstore.BarstoreError) and any(
