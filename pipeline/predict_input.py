@@ -19,7 +19,12 @@ from barstore.pipeline.builder.plan import plan_build
 from barstore.pipeline.builder.report import describe_build
 from barstore.pipeline.builder.resume import temporary_workspace
 from barstore.pipeline.builder.stages import find_windows, read_bars
-from barstore.pipeline.builder.stored_settings import features_needed_by, replay
+from barstore.pipeline.builder.stored_settings import (
+    EARLIER_DEFAULTS,
+    features_needed_by,
+    replay,
+    run_interval,
+)
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.write_rows import warn_of_overflows
 from barstore.pipeline.settings.build_options import options_with_role
@@ -59,16 +64,17 @@ class RawBars:
         scratch: Path,
         stack: ExitStack,
     ) -> None:
-        stored = {
-            name: store["settings"].get(name) for name in options_with_role("feature", "window")
-        }
+        recorded = EARLIER_DEFAULTS | store["settings"]
+        stored = {name: recorded.get(name) for name in options_with_role("feature", "window")}
         restrictions = ("instruments", "universe", "sql")
         lifted = {name: None for name in restrictions if given.get(name) in ("*", ["*"], ("*",))}
         settings, replayed = replay(stored, {**given, **lifted})
         with features_needed_by("run", settings):
             plan = stack.enter_context(plan_build(source, settings, scratch, replayed=replayed))
         budget = plan.budget.limited_to(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
-        self._plan, self._scratch = replace(plan, budget=budget), scratch
+        interval = None if given.keys() & {"stamp", "day_start"} else run_interval(store)
+        self._plan = replace(plan, budget=budget, interval=interval, needs_labels=False)
+        self._scratch = scratch
         self._stats, self._bar_seconds = Stats.of(store["stats"]), store.get("bar_seconds")
         self._daily = StoredSettings.from_json(store["settings"]).is_daily
         self.warnings, self.report = plan.diagnostics.warnings, dict[str, Any]()
@@ -90,7 +96,7 @@ class RawBars:
         """
         with temporary_workspace(self._plan, self._scratch) as workspace:
             market = read_bars(self._plan, workspace)
-            windows = find_windows(self._plan, workspace, market, labels=False)
+            windows = find_windows(self._plan, workspace, market)
             self._check(market, windows)
             file = workspace.scratch(np.float32)
             release_free_memory()  # what the scan freed, before the model allocates its own

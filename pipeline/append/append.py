@@ -89,7 +89,7 @@ class _Append:
     def run(self, staging: StagingFolder) -> Report:
         workspace, old, parts = self.workspace, self.old, self.workspace.folder
         joined = workspace.step("read_bars", self._read_bars)
-        if joined is None or not joined.added:
+        if joined is None or not (joined.added or joined.new_days):
             return {}
         windows = workspace.step("find_windows", lambda: self._find_windows(joined))
         report = workspace.step("write_index", lambda: self._write_index(joined.market, windows))
@@ -114,7 +114,7 @@ class _Append:
         offsets = {(day, offset): (a, b, "the store") for day, offset, a, b in state.offsets}
         scanned = stages.scan_bars(plan, workspace, UtcOffsets(offsets), hashed=True)
         new = new_bars.new_bars(workspace, old, self.tail, scanned)
-        if not new.bars.counts.any():
+        if not new.whole.bars.counts.any():
             return None
         # New checksums are about to be taken of these files, and would hide any damage.
         old.check_checksums(INDEX)

@@ -30,6 +30,7 @@ class JoinedBars(NamedTuple):
     history: StoredHistory
     added: int  # new bars, in market time
     completed: int  # of those, the resampled bars whose first part was stored
+    new_days: bool  # whether there is a new trading day, if only of other --instruments
 
 
 def join_tail(
@@ -70,6 +71,7 @@ def join_tail(
     rule = _joint_rule(bars.days.rule, given_days, state)
     market = rewrite_bars(workspace, new, complete_resampled, rule, earlier=tail_batches())
     codes, names = market.bars.day_codes | set(state.day_marks), market.bars.instruments
+    codes |= bars.day_codes if new.all_instruments else set()
     joined = replace(market.bars, day_codes=codes, days=rule.trading_days(codes, columns.clock))
     omitted = np.array([*state.totals, 0])  # the last item serves new instruments
     for rows in tail.rows():
@@ -78,9 +80,8 @@ def join_tail(
     first_new[instrument_ids(names, bars.instruments)[present]] = first_times
     omitted = omitted[instrument_ids(state.instruments, names)]
     history = StoredHistory(store.manifest.rows, first_new, omitted)
-    return JoinedBars(
-        replace(market, bars=joined, read_from=state.read_from), history, added, completed
-    )
+    market = replace(market, bars=joined, read_from=state.read_from, all_instruments=None)
+    return JoinedBars(market, history, added, completed, max(codes) > max(state.day_marks))
 
 
 def _count_added(store: Store, state: AppendState, new: MarketData, ids: Ints) -> int:

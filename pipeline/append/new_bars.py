@@ -80,6 +80,8 @@ def new_bars(workspace: Workspace, store: Store, tail: Tail, market: MarketData)
 def mismatch_warnings(market: MarketData, state: AppendState) -> list[str]:
     """Return warnings if the bars seem to come from another market than the store's."""
     warnings, names, step = [], market.bars.instruments, market.interval.step
+    if not names:
+        return []
     if state.step and step != state.step and market.bars.counts.max() > 16:
         warnings.append(
             f"the store has bars of {duration(state.step / SECOND)}, and these are mostly "

@@ -65,16 +65,11 @@ def _cut_at(store: Store, window: int, rng: np.random.Generator) -> _Cut:
 
 
 def _differences(rebuilder: Rebuilder, cut: _Cut, until: int | None) -> list[Finding]:
-    """Rebuild the cut's windows from the bars up to `until`, and return how they differ.
-
-    With night sessions all instruments are read, since any of them can set a night's trading day.
-    """
+    """Rebuild the cut's windows from the bars up to `until`, and return how they differ."""
     end = rebuilder.store.settings.end or rebuilder.store.manifest.report["last_day"]
-    changes = {"start": day_text(cut.first_day), "end": end}
-    if not local_days(rebuilder.store).rule.has_nights:
-        changes["instruments"] = list(cut.windows)
+    start, instruments = day_text(cut.first_day), list(cut.windows)
     when = "now" if until is None else f"without the bars after {Clock(None).text(until)}"
-    with rebuilder.rebuilt(until, **changes) as rebuilt:
+    with rebuilder.rebuilt(until, start=start, end=end, instruments=instruments) as rebuilt:
         by_instrument = (_compare(rebuilder, rebuilt, *item, when) for item in cut.windows.items())
         return [found for findings in by_instrument for found in findings]
 

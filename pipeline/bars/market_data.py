@@ -1,9 +1,11 @@
 """Scan the sources once, into sorted bars."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import cache
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from barstore.pipeline.settings.build_options import BuildSettings, MarketSpec, 
 from barstore.pipeline.sources.parsing.night_dates import NightDates
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.scan.batches import RowFilter, ScanCounts
-from barstore.pipeline.sources.scan.column_map import Columns
+from barstore.pipeline.sources.scan.column_map import ColumnPositions, Columns
 from barstore.pipeline.sources.scan.scanner import Scanner, ScanTask, plan_scan_tasks
 from barstore.pipeline.sources.table import Table
 from barstore.store.base.units import DAY, Ints
@@ -47,6 +49,27 @@ class MarketData:
     read_from: int | None  # a calendar day before which most instruments' bars were not read
     schedule: Schedule | None = None
     last_read: dict[str, int] = field(default_factory=dict)  # as `write_hashes` returns it
+    time_record: dict[str, Any] | None = None  # the report's `market_time`
+    all_instruments: "MarketData | None" = None  # with --instruments, the times of every bar
+
+    @property
+    def whole(self) -> "MarketData":
+        """The market of all instruments, which decides the trading days and all that is inferred."""
+        return self.all_instruments or self
+
+    def within(self, whole: "MarketData | None") -> Self:
+        """Return these instruments as a part of `whole`, with its trading days."""
+        if whole is None:
+            return self
+        codes = self.bars.day_codes | whole.bars.day_codes
+        days = self.bars.days.rule.trading_days(codes, self.columns.clock)
+        bars = replace(self.bars, day_codes=codes, days=days)
+        return replace(self, bars=bars, all_instruments=whole)
+
+    def map(self, change: Callable[["MarketData"], "MarketData"]) -> "MarketData":
+        """Apply a change of times both to these instruments and to the whole market."""
+        whole = self.all_instruments and change(self.all_instruments)
+        return change(self).within(whole)
 
     @property
     def window(self) -> WindowSpec:
@@ -85,6 +108,19 @@ class MarketData:
         return {"total": total, "not_selected": total - sum(known.values()), **known}
 
 
+def only_columns(columns: Columns, names: tuple[str, ...]) -> Columns:
+    """Return a column map that reads only those of its value columns, and adjusts no price."""
+    kept = [n for n, name in enumerate(columns.values) if name in names]
+
+    @cache
+    def narrowed(positions: ColumnPositions) -> ColumnPositions:
+        return replace(positions, values=tuple(positions.values[n] for n in kept))
+
+    tables = [replace(mapped, layout=narrowed(mapped.layout)) for mapped in columns.tables]
+    values = tuple(columns.values[n] for n in kept)
+    return replace(columns, tables=tables, values=values, factor=None, prices=())
+
+
 _ScanResult = tuple[Spilled, ScanCounts]
 
 
@@ -101,6 +137,7 @@ def read_market(
     until: int | None,
     offsets: UtcOffsets,
     hashed: bool,
+    stage: str = "scan",
 ) -> MarketData:
     """Scan and sort the bars, up to --end and to the day of the local time `until`.
 
@@ -165,13 +202,11 @@ def read_market(
         first_day = day_number(read.start) - 14 - window.lookback // 24
     wanted = frozenset(read.instruments) if read.instruments else None
     with closing(Scanner(columns, workspace.budget)) as scanner:
-        market = scan("scan", RowFilter(first_day, _stop_day(settings, until), wanted))
-        if not market.bars.instruments:
-            raise _no_bars_error(market)
-        if read.start and first_day is not None:
+        market = scan(stage, RowFilter(first_day, _stop_day(settings, until), wanted))
+        if market.bars.instruments and read.start and first_day is not None:
             start = market.bars.days.begins(day_number(read.start))
             if short := _short_of_history(market, start):
-                market = scan("scan history", RowFilter(None, first_day, short))
+                market = scan(f"{stage} history", RowFilter(None, first_day, short))
     return market
 
 
@@ -197,7 +232,8 @@ def _short_of_history(market: MarketData, start: int) -> frozenset[str]:
     return frozenset(bars.instruments[n] for n in np.flatnonzero(short))
 
 
-def _no_bars_error(market: MarketData) -> InputError:
+def no_bars_error(market: MarketData) -> InputError:
+    """Return the error for a scan that found no bar."""
     read, (first, *others) = market.settings.read, market.columns.tables
     where = f"{first.table.name}" + (f" and {counted(len(others), 'other file')}" if others else "")
     if market.drop_counts["placeholders"]:

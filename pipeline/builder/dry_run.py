@@ -2,13 +2,12 @@
 
 import shutil
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from barstore.formatting import size
-from barstore.pipeline.bars.market_data import MarketData
+from barstore.pipeline.bars.market_data import MarketData, only_columns
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.builder.report import Report, describe_build
@@ -16,7 +15,6 @@ from barstore.pipeline.builder.resume import temporary_workspace
 from barstore.pipeline.builder.stages import find_windows, read_bars
 from barstore.pipeline.output.write_hashes import DAY_RECORD, HASH_TYPE
 from barstore.pipeline.output.write_store import data_and_index_bytes
-from barstore.pipeline.sources.scan.column_map import ColumnPositions
 
 _SMALL_SOURCE_ROWS = 1 << 20
 
@@ -69,16 +67,9 @@ def _tail_and_hash_bytes(market: MarketData, width: int) -> int:
 
 def _with_label_columns_only(plan: BuildPlan) -> BuildPlan:
     """Leave out the other value columns where that saves time: in large Parquet sources."""
-    columns, wanted = plan.columns, ("close", *plan.settings.window.label_columns)
-    kept = [n for n, name in enumerate(columns.values) if name in wanted]
+    columns = plan.columns
+    fewer = only_columns(columns, ("close", *plan.settings.window.label_columns))
     is_large = columns.all_parquet and columns.total_rows >= _SMALL_SOURCE_ROWS
-    if not is_large or columns.factor is not None or len(kept) == len(columns.values):
+    if not is_large or columns.factor is not None or fewer.values == columns.values:
         return plan
-
-    @cache
-    def narrowed(positions: ColumnPositions) -> ColumnPositions:
-        return replace(positions, values=tuple(positions.values[n] for n in kept))
-
-    tables = [replace(mapped, layout=narrowed(mapped.layout)) for mapped in columns.tables]
-    columns = replace(columns, tables=tables, values=tuple(columns.values[n] for n in kept))
-    return replace(plan, columns=columns, default_features=False)
+    return replace(plan, columns=fewer, default_features=False)

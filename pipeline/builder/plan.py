@@ -48,6 +48,7 @@ class BuildPlan:
     rule: DayRule
     until: int | None  # in an audit, the last local time of a bar that is read
     interval: BarInterval | None = None  # of the store that the bars extend or are compared with
+    needs_labels: bool = True
     diagnostics: Diagnostics
 
 

@@ -24,6 +24,7 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
         "first_day": day_text(calendar[0]),
         "last_day": day_text(calendar[-1]),
         "bar_seconds": market.bars.bar_seconds(),
+        "market_time": market.time_record,
         "source_rows": market.row_counts(),
         "decisions": len(windows) + windows.left_out.total(),
         "left_out": {reason: windows.left_out[reason] for reason in LEFT_OUT},

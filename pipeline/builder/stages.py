@@ -1,13 +1,14 @@
 """The stages that build, append, audit and predict share: read the bars, then find the windows."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from barstore.errors import NoWindowError
+from barstore.errors import InputError, NoWindowError
 from barstore.formatting import listed
 from barstore.pipeline.bars import market_time
-from barstore.pipeline.bars.market_data import MarketData, read_market
+from barstore.pipeline.bars.market_data import MarketData, no_bars_error, only_columns, read_market
 from barstore.pipeline.bars.market_time import MarketTimePlan
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
@@ -25,9 +26,11 @@ _LONG_HISTORY_BARS = 100
 def read_bars(plan: BuildPlan, workspace: Workspace, hashes_in: Path | None = None) -> MarketData:
     """Return the bars in market time. Write their hashes to the folder `hashes_in`, if given."""
     market = scan_bars(plan, workspace, UtcOffsets(), hashed=hashes_in is not None)
+    if not market.bars.instruments:
+        raise no_bars_error(market)
     conversion = plan_market_time(plan, market)
     if hashes_in:
-        counts = conversion.selected_counts() if conversion else market.bars.counts
+        counts = conversion.selected_counts(market) if conversion else market.bars.counts
         market = write_hashes(workspace, hashes_in, market, counts)
     market = conversion.apply(workspace, market) if conversion else market
     if not market.bars.instruments:
@@ -37,6 +40,9 @@ def read_bars(plan: BuildPlan, workspace: Workspace, hashes_in: Path | None = No
             if market.drop_counts["outside_hours"]
             else f"no bar is of a day up to --end {end}; choose a later --end"
         )
+    if whole := market.all_instruments:
+        workspace.release(lambda: whole.bars.release_before(None))
+        market = replace(market, all_instruments=None)
     return _without_empty_features(plan, market) if plan.default_features else market
 
 
@@ -46,7 +52,11 @@ def scan_bars(
     """Return the bars with the sources' own times, except that night bars are in true order."""
     columns, settings, notes = plan.columns, plan.settings, plan.diagnostics.notes
     with detecting_changes(plan.sources.tables):
+        whole = _scan_all_instruments(plan, workspace, offsets)
+        offsets = whole.scan_counts.offsets if whole else offsets
         market = read_market(workspace, columns, settings, plan.rule, plan.until, offsets, hashed)
+    if not (market := market.within(whole)).whole.bars.instruments:
+        return market
     if columns.clock.adopted or columns.clock.zone == AS_WRITTEN:
         zone = market.columns.clock.zone
         notes.append(f"days and times follow {zone}, as the timestamps do; --tz sets another zone")
@@ -57,6 +67,34 @@ def scan_bars(
         market = market_time.with_true_nights(workspace, market, hashed=hashed)
         notes.append("night bars carry their trading day's date, and were moved to their own dates")
     return market
+
+
+def _scan_all_instruments(
+    plan: BuildPlan, workspace: Workspace, offsets: UtcOffsets
+) -> MarketData | None:
+    """With --instruments, read the times of all bars, if any result depends on the others.
+
+    The close is read too, to recognise placeholder rows.
+    """
+    read = plan.settings.read
+    infers = plan.interval is None and plan.settings.market.may_change_day
+    if not read.instruments or not (plan.needs_labels or plan.rule.has_nights or infers):
+        return None
+    settings = replace(plan.settings, read=replace(read, instruments=None, duplicates="first"))
+    columns, offsets = only_columns(plan.columns, ("close",)), UtcOffsets(dict(offsets.seen))
+    try:
+        if any(mapped.table.one_pass for mapped in columns.tables):
+            raise InputError("a stream can be read only once; give a table or a file instead")
+        stage = "scan all instruments"
+        return read_market(
+            workspace, columns, settings, plan.rule, plan.until, offsets, False, stage
+        )
+    except InputError as error:
+        plan.diagnostics.warnings.append(
+            "only the bars of --instruments make the trading days, so a label may span a "
+            f"suspension. The other instruments cannot be read: {error}"
+        )
+        return None
 
 
 def plan_market_time(plan: BuildPlan, market: MarketData) -> MarketTimePlan | None:
@@ -74,11 +112,11 @@ def find_windows(
     market: MarketData,
     history: StoredHistory | None = None,
     *,
-    labels: bool = True,
     fit: bool = False,
 ) -> WindowSet:
     """Return the windows, with their labels and, with `fit`, the sums for the statistics."""
-    labeller = labeller_class(market.window)(market, plan.given_labels) if labels else None
+    kind = labeller_class(market.window)
+    labeller = kind(market, plan.given_labels) if plan.needs_labels else None
     history = history or StoredHistory.empty(len(market.bars.instruments))
     return WindowFinder(market, history, labeller, plan.universe, fit=fit).find(workspace)
 

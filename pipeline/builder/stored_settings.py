@@ -9,8 +9,12 @@ from barstore.formatting import listed
 from barstore.options import flag
 from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.pipeline.sources.scan.column_roles import MissingFeatureError
+from barstore.store.base.units import SECOND
 from barstore.store.reader import Store
 from barstore.store.tail import AppendState, BarInterval
+
+EARLIER_DEFAULTS = {"int96": "local"}
+"""How bars were read before these options existed. It applies where a manifest lacks the key."""
 
 
 def replay(
@@ -36,7 +40,18 @@ def replay_store(
             raise SettingsError(
                 f"{store.path} was built without {flag(name)}; drop it, or build the store again"
             )
-    return replay({**store.manifest.settings, "stats_from": store.path, **changes}, given)
+    return replay(
+        {**EARLIER_DEFAULTS, **store.manifest.settings, "stats_from": store.path, **changes}, given
+    )
+
+
+def run_interval(store: Mapping[str, Any]) -> BarInterval | None:
+    """Return the bar interval in a run's record of its store, if the record shows it."""
+    if record := store.get("market_time"):
+        return BarInterval(record["bar_length"], record["closed"]) if record["bar_length"] else None
+    settings, seconds = store["settings"], store.get("bar_seconds")  # all that older runs have
+    known = seconds and settings.get("stamp") == "start" and not settings.get("resample")
+    return BarInterval(round(store["bar_seconds"] * SECOND), True) if known else None
 
 
 def stored_interval(state: AppendState) -> BarInterval | None:

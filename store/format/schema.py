@@ -4,6 +4,7 @@ A manifest may come from anyone, so it is checked before use. A key with a defau
 because older releases did not write it. Unknown keys are ignored.
 """
 
+import datetime as dt
 import re
 import reprlib
 import sys
@@ -130,6 +131,15 @@ class _QualitySchema(Struct):
     example: str | None = None
 
 
+class MarketTimeSchema(Struct):
+    """The `market_time` of a store's report, which a run records too."""
+
+    bar_length: Annotated[int, Meta(ge=0, le=2**53)]
+    closed: bool
+    inferred: list[Literal["stamp", "sessions"]]
+    inferred_until: dt.datetime | None
+
+
 class _ReportSchema(Struct):
     files: int
     time_column: str
@@ -148,6 +158,7 @@ class _ReportSchema(Struct):
     notes: list[str]
     warnings: list[str]
     bar_seconds: float | None = None
+    market_time: MarketTimeSchema | None = None
     padded: int | None = None
     quality: dict[str, _QualitySchema] | None = None
     inputs: list[str] | None = None
