@@ -34,7 +34,7 @@ from barstore.pipeline.windows.decisions import Mask
 from barstore.pipeline.windows.normalised_rows import normalised_rows
 from barstore.pipeline.windows.time_order import TimeOrder
 from barstore.pipeline.windows.window_set import WindowSet
-from barstore.store.base.units import DAY, Ints
+from barstore.store.base.units import DAY, SECOND, Ints
 from barstore.store.format.index import bar_mask
 from barstore.store.format.manifest import ROW_TYPE, Stats
 from barstore.store.format.schema import StoredSettings
@@ -121,7 +121,7 @@ class RawBars:
         check_windows(self._plan, market, windows, needs_fit=False)
         self.report = describe_build(self._plan, market, windows)
         trained, found = self._bar_seconds, self.report["bar_seconds"]
-        if trained and found and trained != found:
+        if market.differs_in_length(round((trained or 0) * SECOND)):
             self.warnings.append(
                 f"the run was trained on bars of {duration(trained)}, and these are "
                 f"of {duration(found)}; check the source"

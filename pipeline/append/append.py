@@ -140,6 +140,7 @@ class _Append:
     def _write_index(self, market: MarketData, windows: WindowSet) -> Report:
         workspace, old = self.workspace, self.old
         self.plan.diagnostics.warnings.extend(drift_warnings(workspace, market, windows, old.stats))
+        checks.warn_of_withheld_labels(self.plan, windows)
         quality = checks.check_quality(workspace, market, local_days(old).calendar[-1] + 1)
         new_bytes = (windows.rows - old.manifest.rows) * len(old.features) * ROW_TYPE.itemsize
         needed = 2 * new_bytes + old.manifest.files[INDEX]["bytes"]

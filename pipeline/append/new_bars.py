@@ -82,7 +82,7 @@ def mismatch_warnings(market: MarketData, state: AppendState) -> list[str]:
     warnings, names, step = [], market.bars.instruments, market.interval.step
     if not names:
         return []
-    if state.step and step != state.step and market.bars.counts.max() > 16:
+    if market.differs_in_length(state.step) and market.bars.counts.max() > 16:
         warnings.append(
             f"the store has bars of {duration(state.step / SECOND)}, and these are mostly "
             f"{duration(step / SECOND)} apart; check the source"

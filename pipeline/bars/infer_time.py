@@ -63,10 +63,11 @@ class TimeInference:
         """Return the report's `market_time`."""
         until = self._last_time and self._market.columns.clock.text(self._last_time)
         step, closed = self.interval
-        return dict(bar_length=step, closed=closed, inferred=self._inferred, inferred_until=until)
+        inferred = {"inferred": self._inferred, "inferred_until": until}
+        return {"bar_length": step, "closed": closed, **inferred}
 
     def _find_first_days(self, until: int) -> int | None:
-        """Select their bars, and return their last time, or None if later bars might add to them."""
+        """Select their bars, and return their last time, or None if the bars end too soon."""
         bars, end, seen = self._market.bars, self._market.settings.read.end, set[int]()
         days = bars.calendar[bars.calendar <= day_number(end)] if end else bars.calendar
         for count, day in enumerate((days if len(days) else bars.calendar).tolist(), 1):
@@ -86,7 +87,8 @@ class TimeInference:
         if market.schedule:
             stamp = stamp or market.schedule.hours.stamp_of(self._times_of_day)
         if active := trading_hours.active_periods(self._times_of_day, step):
-            stamp = stamp or trading_hours.guess_stamp(*np.array(active).T, step)
+            firsts, lasts = np.array(active).T
+            stamp = stamp or trading_hours.guess_stamp(firsts, lasts, step)
         elif not stamp and step < HOUR // 2:  # trading never stops, so only the first bar can tell
             first = self._bars.times(self._bars.first).min(keepdims=True)
             times = np.append(first, market.columns.clock.local(first)) % DAY

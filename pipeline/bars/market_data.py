@@ -54,7 +54,7 @@ class MarketData:
 
     @property
     def whole(self) -> "MarketData":
-        """The market of all instruments, which decides the trading days and all that is inferred."""
+        """The market of all instruments, which decides the trading days and the inferences."""
         return self.all_instruments or self
 
     def within(self, whole: "MarketData | None") -> Self:
@@ -65,6 +65,11 @@ class MarketData:
         days = self.bars.days.rule.trading_days(codes, self.columns.clock)
         bars = replace(self.bars, day_codes=codes, days=days)
         return replace(self, bars=bars, all_instruments=whole)
+
+    def differs_in_length(self, length: int) -> bool:
+        """Return whether the bars are shorter than `length` microseconds, or never that close."""
+        found = self.bars.bar_length()
+        return bool(length and found) and (found < length or length not in self.bars.steps())
 
     def map(self, change: Callable[["MarketData"], "MarketData"]) -> "MarketData":
         """Apply a change of times both to these instruments and to the whole market."""
