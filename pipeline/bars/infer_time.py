@@ -12,6 +12,7 @@ import numpy as np
 from barstore.errors import InputError, SettingsError
 from barstore.formatting import duration, listed
 from barstore.pipeline.bars import trading_hours
+from barstore.pipeline.bars.exchange_calendar import Schedule
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.sources.parsing.column_names import BAR_STARTS, folded
 from barstore.store.base.sorted_arrays import group_starts
@@ -38,7 +39,7 @@ class TimeInference:
         given = self.spec.bar_length and round(self.spec.bar_length.total_seconds()) * SECOND
         step = self._step = given or (recorded.step if recorded else self._bars.bar_length())
         if not self.spec.stamp and (self.spec.resample or market.schedule) and 0 < step < DAY:
-            self._infer_stamp()
+            self._infer_stamp(market.schedule)
         if self.spec.stamp == "start" and not step:
             raise InputError("--stamp start needs two bars of an instrument, or else --bar-length")
         if self.spec.resample and not recorded:
@@ -81,11 +82,11 @@ class TimeInference:
             seen |= times
         return None
 
-    def _infer_stamp(self) -> None:
+    def _infer_stamp(self, schedule: Schedule | None) -> None:
         market, step = self._market, self._step
         stamp = "start" if folded(market.columns.time) in BAR_STARTS else None
-        if market.schedule:
-            stamp = stamp or market.schedule.hours.stamp_of(self._times_of_day)
+        if schedule:
+            stamp = stamp or schedule.hours.stamp_of(self._times_of_day)
         if active := trading_hours.active_periods(self._times_of_day, step):
             firsts, lasts = np.array(active).T
             stamp = stamp or trading_hours.guess_stamp(firsts, lasts, step)
