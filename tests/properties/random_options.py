@@ -150,6 +150,12 @@ def _stamp(mix):
     return mix.maybe(1 if is_needed else 0.4, mix.market.stamp)
 
 
+def _resample(mix):
+    # Such mixes are often refused without it: see `strays_may_collide`.
+    probability = 0.7 if mix.calendar and mix.market.stamp == "start" else 0.3
+    return mix.maybe(probability, *(f"{n * mix.market.step}m" for n in (1, 2, 2, 3, 4)))
+
+
 def _sessions(mix):
     hours = [f"{_clock(first)}-{_clock(last)}" for first, last in mix.market.sessions]
     return mix.maybe(0.3, hours) if mix.resample else None
@@ -163,8 +169,6 @@ def _horizon(mix):
 def _duplicates(mix):
     if mix.looks_back:  # such a query cannot put duplicates that differ in order
         return mix.maybe(0.3, "error")
-    if mix.strays_may_collide:
-        return mix.maybe(0.8, "first", "last")
     return mix.maybe(0.3, "error", "first", "last")
 
 
@@ -195,7 +199,7 @@ DRAWS = {
     "tz": _tz,
     "day_start": _day_start,
     "night_dates": _night_dates,
-    "resample": lambda mix: mix.maybe(0.35, *(f"{n * mix.market.step}m" for n in (1, 2, 2, 3, 4))),
+    "resample": _resample,
     "sessions": _sessions,
     "stamp": _stamp,
     "bar_length": lambda mix: mix.maybe(0.2, f"{mix.market.step}m"),

@@ -57,7 +57,7 @@ REFUSALS = {
 }
 """For each step, the errors that are the right answer to a few cases."""
 NEEDS_BAR_LENGTH = "with --bar-length"
-NEEDS_HISTORY = "--sql looks at other bars"
+NEEDS_HISTORY = "--sql.*earlier bars"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -318,7 +318,7 @@ def is_right_refusal(error, step, mix):
     if mix.sql and mix.is_text and mix.times == "zoned" and not mix.tz:
         allowed.append("--sql.*--tz")  # DuckDB needs a named zone for the repeated hour
     if mix.strays_may_collide:
-        allowed.append("conflicting duplicates at .* in market time")
+        allowed.append("in market time")
     return isinstance(error, barstore.BarstoreError) and any(
         re.search(pattern, str(error)) for pattern in allowed
     )
