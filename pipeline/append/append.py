@@ -1,38 +1,56 @@
 """`barstore.append`: run the build's stages on a store's tail joined with new bars."""
 
+import datetime as dt
+import shutil
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
+import numpy as np
+
+from barstore.errors import NoWindowError
+from barstore.formatting import listed
 from barstore.options import StrPath, merge_options
 from barstore.pipeline.append import new_bars
 from barstore.pipeline.append.drift import drift_warnings
 from barstore.pipeline.append.join_tail import JoinedBars, join_tail
+from barstore.pipeline.append.merge_labels import LabelMerger
 from barstore.pipeline.append.stored_windows import read_stored_windows, restore_windows
 from barstore.pipeline.append.update_index import updated_index
-from barstore.pipeline.append.update_manifest import write_updated_manifest
-from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.bars.market_time import with_schedule
+from barstore.pipeline.append.update_manifest import write_next_manifest, write_updated_manifest
+from barstore.pipeline.bars.market_data import MarketData, no_bars_error
+from barstore.pipeline.bars.market_time import MarketTimePlan, with_schedule
 from barstore.pipeline.builder import checks, stages
 from barstore.pipeline.builder.plan import BuildPlan, plan_build
 from barstore.pipeline.builder.report import Report, describe_build
-from barstore.pipeline.builder.resume import resumable_workspace
+from barstore.pipeline.builder.resume import keyed_workspace, resumable_workspace
 from barstore.pipeline.builder.stored_settings import features_needed_by, replay_store
+from barstore.pipeline.execution.diagnostics import Diagnostics
+from barstore.pipeline.execution.memory_budget import plan_budget
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.extend_files import extended, roll_back
 from barstore.pipeline.output.write_hashes import write_hashes
+from barstore.pipeline.output.write_index import IndexContent, IndexPart, write_index
 from barstore.pipeline.output.write_rows import write_rows
 from barstore.pipeline.output.write_store import require_files, write_index_and_tail
-from barstore.pipeline.settings.build_options import APPEND_GROUPS
+from barstore.pipeline.settings.build_options import APPEND_GROUPS, BuildSettings
 from barstore.pipeline.settings.keywords import AppendOptions
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
+from barstore.pipeline.sources.parsing.column_names import folded, is_index
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
+from barstore.pipeline.sources.side_tables.values import clock_of, read_value_table
+from barstore.pipeline.sources.table import without_advice
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.staging import StagingFolder, check_free_space, staging_folder
-from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYPE
+from barstore.store.format.index import Entries
+from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYPE, TAIL
 from barstore.store.reader import Store, path_of
 from barstore.store.tail import Tail, local_days
+from barstore.store.time.clock import Clock, day_text
+from barstore.store.value_table import ValueTable
 
 
 def append(
@@ -59,22 +77,87 @@ def append_bars(
         old = Store(path)
         tail, unchanged = Tail.read(old), new_bars.unchanged_since(old)
         settings, kept = replay_store(old, given, {"end": None})
-        with (
-            features_needed_by("store", settings),
-            plan_build(
+        added: Report = {}
+        with features_needed_by("store", settings), ExitStack() as stack:
+            planning = plan_build(
                 source, settings, staging.folder, replayed=kept, unchanged=unchanged
-            ) as plan,
-        ):
-            added: Report = {"bars": 0, "windows": 0, "instruments": [], "labels": 0}
-            if settings.file_format.sql or not all(
-                unchanged(t) for t in plan.sources.tables if t.rows
-            ):
-                plan = new_bars.plan_like_store(plan, old, tail.state)
-                with resumable_workspace(plan, staging) as workspace:
-                    added |= _Append(plan, workspace, old, tail).run(staging)
+            )
+            try:
+                plan = stack.enter_context(planning)
+            except NoWindowError as error:  # no source has a row
+                log, table = Diagnostics([without_advice(error)]), None
+            else:
+                log, table = plan.diagnostics, plan.given_labels
+                if settings.file_format.sql or not all(
+                    unchanged(t) for t in plan.sources.tables if t.rows
+                ):
+                    plan = new_bars.plan_like_store(plan, old, tail.state)
+                    with resumable_workspace(plan, staging) as workspace:
+                        added = _Append(plan, workspace, old, tail).run(staging)
+        if not added and (labels := settings.window.labels):
+            time_format = settings.file_format.time_format
+            table = table or read_value_table(labels, ("value", "label"), time_format=time_format)
+            added = _append_labels(staging, old, settings, table, log)
         new = Store(path)
-    plan.diagnostics.issue_warnings(stacklevel=3)
-    return new, added | vars(plan.diagnostics)
+    log.issue_warnings(stacklevel=3)
+    return new, {"bars": 0, "windows": 0, "instruments": [], "labels": 0} | added | vars(log)
+
+
+def _append_labels(
+    staging: StagingFolder, old: Store, settings: BuildSettings, table: ValueTable, log: Diagnostics
+) -> Report:
+    """Rewrite the index, if --labels has something new on an evening without a new bar."""
+    budget = plan_budget(
+        settings.resources, files=0, total_rows=len(old), columns=1, lookback=1, with_pandas=False
+    )
+
+    def part(first: int) -> tuple[int, Entries]:
+        return first, old.entries[first : first + budget.chunk_rows]
+
+    _check_intact(old)
+    parts: list[IndexPart] = [partial(part, n) for n in range(0, len(old), budget.chunk_rows)]
+    index = IndexContent(parts, list(old.instruments), len(old), 0)
+    days = replace(local_days(old), clock=clock_of(old) or Clock(None))
+    merger = LabelMerger(old, len(old), index, table, days, has_end=bool(old.settings.end))
+    index, new_labels = merger.merged(log.notes)
+    if not new_labels:
+        return {}
+    with keyed_workspace(staging, budget, log, None) as workspace:
+        folder, before = workspace.folder, old.manifest
+        check_free_space(folder, 2 * before.files[INDEX]["bytes"], "the append")
+        report = before.report | write_index(workspace, folder / INDEX, index, settings.window)
+        shutil.copyfile(old.path / TAIL, folder / TAIL)
+        for name in GROWING:
+            (folder / name).write_bytes(b"")
+        old.check_not_replaced(or_appended=True)
+        with extended(staging, before, folder):
+            changed = {"labels": settings.to_json()["labels"]}
+            manifest = write_next_manifest(
+                staging.result, old, changed, len(old), report, before.sources
+            )
+            staging.publish(manifest.fingerprint, manifest.files)
+    return {"labels": report["labelled"] - before.report["labelled"]}
+
+
+def _check_intact(store: Store) -> None:
+    """Raise if the files that an append takes new checksums of are damaged: those would hide it."""
+    store.check_checksums(INDEX)
+    store.check_entries()
+    for name in GROWING:
+        store.check_checksums(name, -1)
+
+
+def _new_columns(market: MarketData, known: list[str]) -> list[str]:
+    """Return the columns that are not read, and that the store's earlier sources did not have."""
+    schemas = {mapped.layout: mapped.table.schema for mapped in market.columns.tables}
+    unread = {
+        name
+        for layout, schema in schemas.items()
+        for n, name in enumerate(schema.names)
+        if n not in layout.positions and not is_index(name)
+    }
+    seen = set(map(folded, known))
+    return sorted(name for name in unread if folded(name) not in seen)
 
 
 @dataclass(frozen=True)
@@ -111,26 +194,59 @@ class _Append:
 
     def _read_bars(self) -> JoinedBars | None:
         plan, workspace, old, state = self.plan, self.workspace, self.old, self.tail.state
+        notes = plan.diagnostics.notes
         offsets = {(day, offset): (a, b, "the store") for day, offset, a, b in state.offsets}
         scanned = stages.scan_bars(plan, workspace, UtcOffsets(offsets), hashed=True)
+        if not scanned.whole.bars.instruments:
+            notes.append(without_advice(no_bars_error(scanned)))
+            return None
         new = new_bars.new_bars(workspace, old, self.tail, scanned)
         if not new.whole.bars.counts.any():
             return None
-        # New checksums are about to be taken of these files, and would hide any damage.
-        old.check_checksums(INDEX)
-        old.check_entries()
-        for name in GROWING:
-            old.check_checksums(name, -1)
+        _check_intact(old)
         plan.diagnostics.warnings.extend(new_bars.mismatch_warnings(scanned, state))
         stored_bytes = old.manifest.files[HASHES]["bytes"]
-        new = write_hashes(workspace, workspace.folder, new, new.bars.counts, stored_bytes)
-        if conversion := stages.plan_market_time(plan, scanned):
-            new = conversion.apply(workspace, new)
+        conversion, whole = self._plan_conversion(scanned)
+        counts = conversion.selected_counts(new) if conversion else new.bars.counts
+        new = write_hashes(workspace, workspace.folder, new, counts, stored_bytes)
+        new = conversion.apply(workspace, new) if conversion else new
+        if not new.whole.bars.counts.any():
+            if new.drop_counts["outside_hours"]:
+                notes.append("no new bar lies in the hours of --calendar")
+            return None
         new = replace(new, interval=plan.interval or new.interval)
         joined = join_tail(workspace, old, self.tail, new, scanned.bars.calendar)
-        if plan.exchange:
-            return joined._replace(market=with_schedule(joined.market, plan.exchange))
-        return joined
+        if universe := plan.universe:
+            first_new, first_day = joined.history.first_new_time, universe.span[0]
+            start = joined.market.bars.days.begins(first_day)
+            if ((first_new >= state.open_from) & (first_new < start)).any():
+                self._warn_of_universe(f"starts on {day_text(first_day)}", "no bar was added")
+                return None
+        market = with_schedule(joined.market, plan.exchange) if plan.exchange else joined.market
+        return joined._replace(market=market, whole=whole)
+
+    def _plan_conversion(self, scanned: MarketData) -> tuple[MarketTimePlan | None, bool]:
+        """Return the conversion to market time, and whether it takes all of the bars.
+
+        It stops where --universe ends, because later bars could never get their windows.
+        """
+        plan, settings, market = self.plan, scanned.settings, scanned.whole
+        if not plan.universe or (last := plan.universe.span[1]) >= market.bars.calendar[-1]:
+            return stages.plan_market_time(plan, scanned), True
+        read = replace(settings.read, end=dt.date.fromisoformat(day_text(last)))
+        ended = replace(scanned, settings=replace(settings, read=read))
+        conversion = MarketTimePlan(
+            ended, plan.exchange, plan.diagnostics.notes, plan.interval, None
+        )
+        if not (whole := np.array_equal(conversion.selected_counts(market), market.bars.counts)):
+            self._warn_of_universe(f"ends on {day_text(last)}", "no later bar was added")
+        return conversion, whole
+
+    def _warn_of_universe(self, problem: str, result: str) -> None:
+        self.plan.diagnostics.warnings.append(
+            f"--universe {self.plan.settings.market.universe} {problem}, so {result}; add the "
+            "members of all the new days to it, and append these bars again before any later ones"
+        )
 
     def _find_windows(self, joined: JoinedBars) -> WindowSet:
         found = stages.find_windows(self.plan, self.workspace, joined.market, joined.history)
@@ -146,7 +262,14 @@ class _Append:
         needed = 2 * new_bytes + old.manifest.files[INDEX]["bytes"]
         check_free_space(workspace.folder, needed, "the append")
         index = updated_index(workspace, old, self.tail.state, market, windows)
+        notes, days = self.plan.diagnostics.notes, market.bars.days
+        if table := self.plan.given_labels:
+            index, _ = LabelMerger(old, self.tail.state.settled, index, table, days).merged(notes)
+        new_days = days.calendar[days.calendar > local_days(old).calendar[-1]]
+        checks.warn_of_days_without_members(self.plan, new_days)
         counts = write_index_and_tail(workspace, workspace.folder, market, windows, index)
+        if unread := _new_columns(market, old.manifest.report.get("columns", counts["columns"])):
+            notes.append(f"new columns are left out: {listed(unread)}; only a build adds features")
         counts |= {
             "windows": index.total,
             "quality": quality,

@@ -31,6 +31,7 @@ class JoinedBars(NamedTuple):
     added: int  # new bars, in market time
     completed: int  # of those, the resampled bars whose first part was stored
     new_days: bool  # whether there is a new trading day, if only of other --instruments
+    whole: bool = True  # false if bars after the end of --universe were left for later
 
 
 def join_tail(

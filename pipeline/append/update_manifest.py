@@ -21,18 +21,31 @@ def write_updated_manifest(
     """Combine the old manifest with the append's report. Notes and warnings stay the build's."""
     old, current = store.manifest, joined.market.settings.to_json()
     changed = {name: current[name] for name in ("end", "universe", "labels", "night_dates")}
-    sources = describe_sources(plan, joined.market)
+    sources = [each | {"whole": joined.whole} for each in describe_sources(plan, joined.market)]
     read_again = {source["path"] for source in sources if source["bytes"] is not None}
     sources = [*(source for source in old.sources if source["path"] not in read_again), *sources]
+    report = _summed(old.report, new | {"source_rows": _row_counts(joined)})
+    report |= {"files": len(sources)}
+    return write_next_manifest(folder, store, changed, new["windows"], report, sources)
+
+
+def write_next_manifest(
+    folder: Path,
+    store: Store,
+    changed_settings: Report,
+    windows: int,
+    report: Report,
+    sources: list[Report],
+) -> Manifest:
+    """Write the manifest for the files in `folder`, which continue `store`."""
+    old = store.manifest
     files = {
         name: checksums(folder / name, entry if name in GROWING else None)
         for name, entry in old.files.items()
     }
-    report = _summed(old.report, new | {"source_rows": _row_counts(joined)})
-    appended_to = [*old.report.get("appended_to", ()), old.fingerprint]
-    report |= {"files": len(sources), "appended_to": appended_to}
-    settings = old.settings | changed
-    return write_manifest(folder, settings, store.stats, files, new["windows"], report, sources)
+    report = report | {"appended_to": [*old.report.get("appended_to", ()), old.fingerprint]}
+    settings = old.settings | changed_settings
+    return write_manifest(folder, settings, store.stats, files, windows, report, sources)
 
 
 def _row_counts(joined: JoinedBars) -> Counter[str]:
@@ -57,5 +70,6 @@ def _summed(old: Report, new: Report) -> Report:
     return report | {
         "decisions": new["windows"] + sum(report["left_out"].values()),
         "clipped_cells": old["clipped_cells"] + new["clipped_cells"],
+        "columns": sorted({*old.get("columns", ()), *new["columns"]}),
         "inputs": list(dict.fromkeys([*old["inputs"], *new["inputs"]])),
     }

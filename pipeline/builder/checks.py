@@ -13,6 +13,7 @@ from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import SplitSpec
 from barstore.pipeline.windows.window_set import WindowSet
+from barstore.store.base.units import Ints
 from barstore.store.time.clock import day_number, day_text
 
 
@@ -31,15 +32,20 @@ def check_windows(plan: BuildPlan, market: MarketData, windows: WindowSet, needs
         warnings.append(f"--instruments names some that have no bars: {listed(absent)}")
     if universe := plan.universe:
         days = days[days >= day_number(read.start)] if read.start else days
-        if len(empty := universe.empty_days(days)):
-            warnings.append(
-                f"--universe has no member on {counted(len(empty), 'trading day')}, the first on "
-                f"{day_text(empty[0])}; a row with one date makes a member for that day only"
-            )
+        warn_of_days_without_members(plan, days)
         if absent := sorted(universe.instrument_ids.keys() - market.bars.instruments):
             plan.diagnostics.notes.append(
                 f"members of --universe without bars: {listed(absent, 5)}"
             )
+
+
+def warn_of_days_without_members(plan: BuildPlan, days: Ints) -> None:
+    """Warn if --universe has no member on some of these trading days."""
+    if plan.universe and len(empty := plan.universe.empty_days(days)):
+        plan.diagnostics.warnings.append(
+            f"--universe has no member on {counted(len(empty), 'trading day')}, the first on "
+            f"{day_text(empty[0])}; a row with one date makes a member for that day only"
+        )
 
 
 def check_labels(plan: BuildPlan, market: MarketData, windows: WindowSet) -> None:

@@ -28,13 +28,14 @@ def data_and_index_bytes(market: MarketData, windows: WindowSet) -> int:
 def write_index_and_tail(
     workspace: Workspace, folder: Path, market: MarketData, windows: WindowSet, index: IndexContent
 ) -> dict[str, Any]:
-    """Reserve the data file, write the index and the tail, and return the index's counts."""
+    """Reserve the data file, write the index and the tail, and return their part of the report."""
     features = market.window.features or ()
     reserve_rows(folder / DATA, windows.rows - windows.history.rows, len(features))
     counts = write_index(workspace, folder / INDEX, index, market.window)
     write_tail_file(folder / TAIL, market, windows, index.total, workspace.budget.chunk_rows)
     require_files(workspace, folder)
-    return counts
+    schemas = {id(mapped.table.schema): mapped.table.schema for mapped in market.columns.tables}
+    return counts | {"columns": sorted({name for each in schemas.values() for name in each.names})}
 
 
 def require_files(workspace: Workspace, folder: Path) -> None:

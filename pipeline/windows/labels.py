@@ -19,6 +19,7 @@ from barstore.store.base.sorted_arrays import group_starts, offsets_of, ranges, 
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME
 from barstore.store.time.clock import day_text
+from barstore.store.time.trading_days import TradingDays
 from barstore.store.value_table import ValueTable
 
 Labels = Iterator[tuple[Floats, Ints]]
@@ -231,23 +232,33 @@ class TableLabeller(Labeller):
     """--labels: the user's own values, which are taken to end one horizon after the decision."""
 
     def compute(self, decisions: Decisions) -> Labels:
-        """Look up the labels. Beyond the last bar, weekdays stand in for the trading days."""
-        table, calendar = self._table, self._bars.calendar
+        """Look up the labels."""
+        table = self._table
         assert table is not None
         local = self._columns.clock.local(decisions.chunk.times[decisions.rows])
         dates = self._bars.days.of_local(local)
         ids = self._table_ids[decisions.instruments]
         found = table.find(dates * DAY if table.daily else local, ids)
         labels = np.where(found < 0, np.nan, table.values[found])
-        days = calendar.searchsorted(dates) + self._window.horizons[0]
-        beyond = np.maximum(days + 1 - len(calendar), 0)
-        exit_days = calendar[days - beyond]
-        if self._has_end:
-            labels[beyond > 0] = np.nan  # such a label would reveal what happened after --end
-        elif beyond.any():
-            later = np.busday_offset(exit_days.astype("M8[D]"), beyond.clip(max=10_000), "backward")
-            exit_days = np.where(beyond > 0, later.astype(np.int64), exit_days)
-        yield labels, self._bars.days.moved(local, exit_days)
+        exits, beyond = table_exits(self._bars.days, local, dates, self._window.horizons[0])
+        labels[beyond & self._has_end] = np.nan  # it would reveal what happened after --end
+        yield labels, exits
+
+
+def table_exits(
+    days: TradingDays, local: Ints, dates: Ints, horizon: int
+) -> tuple[Ints, NDArray[np.bool_]]:
+    """Return the exits of the user's own labels, and which of them are after the last bar.
+
+    Beyond the last bar, weekdays stand in for the trading days.
+    """
+    positions = days.calendar.searchsorted(dates) + horizon
+    beyond = np.maximum(positions + 1 - len(days.calendar), 0)
+    exit_days = days.calendar[positions - beyond]
+    if beyond.any():
+        later = np.busday_offset(exit_days.astype("M8[D]"), beyond.clip(max=10_000), "backward")
+        exit_days = np.where(beyond > 0, later.astype(np.int64), exit_days)
+    return days.moved(local, exit_days), beyond > 0
 
 
 _LABELLERS = {"close": CloseLabeller, "next-open": NextOpenLabeller, "vwap": VwapLabeller}

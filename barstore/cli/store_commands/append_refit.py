@@ -49,6 +49,10 @@ def _append_lines(facts: summary.Facts, store: "barstore.Store") -> Iterator[sum
         if added["instruments"]:
             yield "new", listed(added["instruments"], 8)
         yield from summary.quality_lines(added["quality"] or {}, store.settings)
+    elif added["labels"] > 0:
+        yield "added", f"{counted(added['labels'], 'label')}, and no bar"
+    elif added["notes"] or added["warnings"]:
+        yield "added", "no bar"
     else:
         yield "added", "nothing: the store has all of these bars"
     yield from summary.note_lines(added)

@@ -70,6 +70,12 @@ class Universe:
         period = self.firsts.searchsorted(keys, "right") - 1
         return (period >= 0) & (keys <= self.lasts[period])
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first and the last day with a member. Without an end, the last is far ahead."""
+        firsts, lasts = np.array([self.firsts, self.lasts]) % _KEYS_PER_INSTRUMENT
+        return int(firsts.min()) - _KEY_OF_DAY_ZERO, int(lasts.max()) - _KEY_OF_DAY_ZERO
+
     def empty_days(self, days: Ints) -> Ints:
         """Return those of `days` on which the universe has no member."""
         firsts, lasts = np.sort(np.array([self.firsts, self.lasts]) % _KEYS_PER_INSTRUMENT)

@@ -67,7 +67,7 @@ def with_prices(bars, rng):
     """Return the bars with a random close, open, volume and amount."""
     close = (100 + rng.normal(size=len(bars)).cumsum() / 10).round(2)
     volume = rng.integers(1, 1000, len(bars)).astype(float)
-    return bars.assign(close=close, open=close + 0.5, volume=volume, amount=volume * 128)
+    return bars.assign(close=close, open=close + 0.5, volume=volume, amount=volume * close)
 
 
 @pytest.mark.parametrize("seed", seeds(int(os.environ.get("BARSTORE_SEEDS", 40)), default=10))
@@ -77,7 +77,7 @@ def test_a_ragged_market_appended_at_random_cuts_equals_its_rebuild(seed, build,
         shrink(chunk_rows=int(rng.choice([16, 64, 400])), run_rows=50, batch_rows=25)
     for _ in range(20):  # the first part of some random markets has no training window
         bars, settings = ragged(rng), random_settings(rng) | {"end": None}
-        bars["open"], bars["amount"] = bars["close"] + 1, bars["volume"] * 20
+        bars["open"], bars["amount"] = bars["close"] + 1, bars["volume"] * bars["close"]
         settings["label"] = str(rng.choice(["close", "close", "next-open", "vwap"]))
         settings["horizon"] = [settings["horizon"], 4][: rng.integers(1, 3)]
         parts = cut(bars, rng, 4)
