@@ -8,37 +8,48 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import counted, duration, listed
 from barstore.machine import release_free_memory
-from barstore.pipeline.bars.market_data import MarketData
+from barstore.pipeline.bars.market_data import MarketData, only_columns
+from barstore.pipeline.bars.query_history import UNKNOWN_REACH, WarmUp
+from barstore.pipeline.bars.sorted_bars import SortedBars
+from barstore.pipeline.bars.usual_day import partial_days, partial_warning, usual_day
 from barstore.pipeline.builder.checks import check_windows
 from barstore.pipeline.builder.plan import plan_build
 from barstore.pipeline.builder.report import describe_build
 from barstore.pipeline.builder.resume import temporary_workspace
-from barstore.pipeline.builder.stages import find_windows, read_bars
+from barstore.pipeline.builder.stages import find_windows, read_bars, scan_bars
 from barstore.pipeline.builder.stored_settings import (
     EARLIER_DEFAULTS,
     features_needed_by,
     replay,
     run_interval,
 )
+from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.workspace import Workspace
+from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.output.write_rows import warn_of_overflows
 from barstore.pipeline.settings.build_options import options_with_role
 from barstore.pipeline.sources.find_files import checksum_of
 from barstore.pipeline.sources.open_sources import Source
+from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
+from barstore.pipeline.sources.sql.query import uses_history
+from barstore.pipeline.sources.sql.reach import reach_of
 from barstore.pipeline.windows.decisions import Mask
 from barstore.pipeline.windows.normalised_rows import normalised_rows
 from barstore.pipeline.windows.time_order import TimeOrder
 from barstore.pipeline.windows.window_set import WindowSet
+from barstore.store.base.sorted_arrays import offsets_of, search
 from barstore.store.base.units import DAY, SECOND, Ints
 from barstore.store.format.index import bar_mask
 from barstore.store.format.manifest import ROW_TYPE, Stats
-from barstore.store.format.schema import StoredSettings
+from barstore.store.format.schema import BarRecord, StoredSettings, convert
 from barstore.store.reader import windows_by_start
+from barstore.store.time.clock import EARLIEST, day_number, day_text
 
 Floats32 = NDArray[np.float32]
 Batches = Iterator[tuple[Floats32, Mask | None]]
@@ -74,7 +85,8 @@ class RawBars:
         budget = plan.budget.limited_to(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
         interval = None if given.keys() & {"stamp", "day_start"} else run_interval(store)
         self._plan = replace(plan, budget=budget, interval=interval, needs_labels=False)
-        self._scratch = scratch
+        self._scratch, self._chosen = scratch, bool(given.get("instruments") and not lifted)
+        self._record, self._train_windows = convert(store, BarRecord), store.get("train_windows")
         self._stats, self._bar_seconds = Stats.of(store["stats"]), store.get("bar_seconds")
         self._daily = StoredSettings.from_json(store["settings"]).is_daily
         self.warnings, self.report = plan.diagnostics.warnings, dict[str, Any]()
@@ -98,6 +110,8 @@ class RawBars:
             market = read_bars(self._plan, workspace)
             windows = find_windows(self._plan, workspace, market)
             self._check(market, windows)
+            if uses_history(self._plan.settings.file_format.sql):
+                self._check_history(workspace, market, windows)
             file = workspace.scratch(np.float32)
             release_free_memory()  # what the scan freed, before the model allocates its own
             for part in score(self._batches(self._rows(workspace, market, windows), batch_size)):
@@ -126,6 +140,85 @@ class RawBars:
                 f"the run was trained on bars of {duration(trained)}, and these are "
                 f"of {duration(found)}; check the source"
             )
+        self._check_days(market)
+
+    def _check_days(self, market: MarketData) -> None:
+        """Warn if the last day, or a day after the store's last, falls short of the usual day."""
+        record, calendar, start = self._record, market.bars.calendar, self._plan.settings.read.start
+        first = last = len(calendar) - 1
+        is_new = record.last_day and calendar[-1] > day_number(record.last_day)
+        if record.last_day and is_new:
+            since = max(day_number(record.last_day) + 1, day_number(start or record.last_day))
+            first = min(max(int(calendar.searchsorted(since)), 1), last)  # the first is history
+        recent = usual_day(market, last)
+        usual = asdict(record.usual_day) if record.usual_day else recent
+        if usual and (self._chosen or (recent and not is_new)):  # there may be fewer on purpose
+            names = min(usual["instruments"], recent["instruments"] if recent else 0)
+            usual = usual | {"instruments": names}
+        advice = "scores from it may be wrong, so check the source, or leave it out with --end"
+        self.warnings += partial_warning(partial_days(market, usual, first, by_clock=True), advice)
+
+    def _check_history(self, workspace: Workspace, market: MarketData, windows: WindowSet) -> None:
+        """Warn of windows for which --sql had fewer earlier bars than it had in the store."""
+        reach, bars = reach_of(self._plan.settings.file_format.sql or ""), market.bars
+        if reach.known and not reach.chains:
+            return
+        source = self._source_times(workspace)
+        warm_up = WarmUp.of(source, reach)
+        ids = instrument_ids(source.instruments, bars.instruments)
+        is_cut = self._cut_short(source, len(windows))[ids] & (windows.counts > 0)
+        last_short = source.times(np.maximum(warm_up.stops - 1, source.first))[ids]
+        workspace.release(lambda: source.release_before(None))
+        if not reach.known and is_cut.any():
+            self.warnings.append(
+                f"the run's --sql may look at earlier bars ({UNKNOWN_REACH}), and these begin "
+                "later than the store's; the first scores may differ from the store's, so give "
+                "all the history that it needs before --start"
+            )
+        is_cut &= (warm_up.stops > source.first)[ids]
+        row = bars.first_from(last_short + (market.settings.market.stamp == "start"))
+        until = bars.times(np.minimum(row + market.window.lookback, bars.stops) - 1)
+        offsets = offsets_of(windows.counts)
+        stops = search(windows.times_at, offsets[:-1], offsets[1:], until + 1)
+        if not (counts := (stops - offsets[:-1]) * is_cut).any():
+            return
+        latest = windows.times_at(stops[counts > 0] - 1).max(keepdims=True)
+        later = bars.calendar[bars.calendar > bars.days.of_local(bars.days.clock.local(latest))]
+        advice = f", or score from --start {day_text(later[0])}" if len(later) else ""
+        self.warnings.append(
+            f"the run's --sql looks back over {warm_up.reach}, and these bars begin too late for "
+            f"{counted(int(counts.sum()), 'window')}, such as the first of "
+            f"{bars.instruments[int(counts.argmax())]}, so those scores may differ from the "
+            f"store's; give {warm_up.reach} before the {market.window.lookback:,} bars of the "
+            f"first window that you need, and its day as --start{advice}"
+        )
+
+    def _cut_short(self, bars: SortedBars, windows: int) -> Mask:
+        """Return for each instrument whether it seems to have had bars before these.
+
+        The run knows the first bar of its store's instruments. Any other counts as newly listed
+        if it begins on a later day than most. A run that does not know its store's first day
+        takes bars for the whole history if they give as many windows as it was trained on.
+        """
+        record = self._record
+        days = bars.days.of_local(bars.days.clock.local(firsts := bars.times(bars.first)))
+        is_late = windows < (self._train_windows or 0)
+        if record.first_day:
+            is_late = days.min() > day_number(record.first_day)
+        guess = is_late & (days <= np.sort(days)[(len(days) - 1) // 2])
+        stored = np.array([(record.first_bars or {}).get(n, EARLIEST) for n in bars.instruments])
+        return np.where(stored == EARLIEST, guess, firsts > stored)
+
+    def _source_times(self, workspace: Workspace) -> SortedBars:
+        """Read the result of --sql again, with the sources' own times and whatever --start is."""
+        plan, read = self._plan, replace(self._plan.settings.read, start=None, duplicates="first")
+        plan = replace(
+            plan,
+            settings=replace(plan.settings, read=read),
+            columns=only_columns(plan.columns, ("close",)),
+            diagnostics=Diagnostics(),
+        )
+        return scan_bars(plan, workspace, UtcOffsets(), hashed=False).bars
 
     def _rows(
         self, workspace: Workspace, market: MarketData, windows: WindowSet

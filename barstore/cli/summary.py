@@ -39,6 +39,7 @@ _QUALITY_FINDINGS = {  # the noun to count, and the words that follow it
     "missing_days": ("missing day", "without any bar"),
     "absent_days": ("missing day", "of a single instrument"),
     "short_days": ("short day", ""),
+    "partial_days": ("incomplete day", ""),
     "high_below_low": ("bar", "with the high below the low"),
     "frozen_days": ("day", "on which the close never changes"),
     "mixed_bar_lengths": ("day", "with a different bar length"),

@@ -1,17 +1,33 @@
-"""Warn when new bars lie far from the statistics that they are normalised with."""
+"""Warn when new bars are unlike the store's: far from its statistics, or only part of a day."""
+
+from typing import Any
 
 import numpy as np
 
 from barstore.formatting import listed
 from barstore.pipeline.bars.market_data import MarketData
+from barstore.pipeline.bars.usual_day import partial_warning
+from barstore.pipeline.builder.plan import BuildPlan
+from barstore.pipeline.builder.report import partial_new_days
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.windows.chunks import LoadedChunk
 from barstore.pipeline.windows.window_set import PlacedChunk, WindowSet
 from barstore.store.format.manifest import Stats
+from barstore.store.reader import Store
 from barstore.store.stats.moments import RunningStats
 
 _MAX_SHIFT = 3  # of the mean, in standard deviations of the training data
 _MAX_SPREAD = 5  # the new standard deviation over that of the training data
+
+
+def check_new_days(
+    plan: BuildPlan, store: Store, market: MarketData, windows: WindowSet
+) -> dict[str, dict[str, Any]]:
+    """Warn of new days that fall short of the store's usual day, and return them as a finding."""
+    found = partial_new_days(store, market, windows)
+    advice = "check the source. The bars were added, and an append can still complete the last day"
+    plan.diagnostics.warnings.extend(partial_warning(found, advice))
+    return {"partial_days": {"count": len(found), "example": found[-1]}} if found else {}
 
 
 def drift_warnings(

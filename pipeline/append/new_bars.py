@@ -9,13 +9,18 @@ from barstore.errors import InputError
 from barstore.formatting import counted, duration, listed
 from barstore.pipeline.append.match_stored import find_unknown_bars
 from barstore.pipeline.bars.market_data import MarketData
+from barstore.pipeline.bars.query_history import UNKNOWN_REACH, WarmUp
+from barstore.pipeline.bars.resample import merge_rule
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.builder.stored_settings import stored_interval
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.write_hashes import instrument_ids
+from barstore.pipeline.output.write_hashes import DAY_RECORD, instrument_ids
 from barstore.pipeline.sources.sql.query import uses_history
+from barstore.pipeline.sources.sql.reach import reach_of
 from barstore.pipeline.sources.table import Table
+from barstore.pipeline.windows.decisions import Mask
 from barstore.store.base.units import DAY, SECOND, Ints
+from barstore.store.format.manifest import HASH_DAYS
 from barstore.store.reader import Store
 from barstore.store.tail import AppendState, Tail
 from barstore.store.time.clock import AS_WRITTEN, EARLIEST, Clock
@@ -70,7 +75,7 @@ def new_bars(workspace: Workspace, store: Store, tail: Tail, market: MarketData)
         name = " at ".join(market.describe_bar(example))
         raise too_late(store, f"{counted(count, 'bar')} changed or came late, such as {name}")
     if uses_history(market.settings.file_format.sql):
-        _check_query_history(tail, market, ids, first_new)
+        _check_query_history(store, tail, market, ids, first_new)
     market.drop_counts["already_stored"] = int((first_new - bars.first).sum())
     last_read = dict(zip(state.instruments, state.last_read, strict=True))
     new = replace(bars, first=first_new, counts=bars.stops - first_new)
@@ -103,20 +108,72 @@ def too_late(store: Store, problem: str) -> InputError:
     )
 
 
-def _check_query_history(tail: Tail, market: MarketData, ids: Ints, first_new: Ints) -> None:
-    """Raise unless --sql had enough history to give each instrument's last stored bar again."""
+def _check_query_history(
+    store: Store, tail: Tail, market: MarketData, ids: Ints, first_new: Ints
+) -> None:
+    """Raise unless --sql had all the earlier bars that it reads for the new ones.
+
+    Where possible, it must also give each instrument's last stored bar again.
+    """
     bars, spec = market.bars, market.settings.market
-    continuing = np.flatnonzero((ids >= 0) & (first_new < bars.stops))
-    wrong = (first_new == bars.first)[continuing]
-    if not wrong.any() and not (spec.resample or spec.calendar):
-        recomputed = bars.take(first_new[continuing] - 1)
-        for name, stored in tail.last_bars()[1].items():
-            values = recomputed.column(market.columns.values.index(name))
-            wrong |= ~np.isclose(values, stored[ids[continuing]], 1e-9, 1e-12, equal_nan=True)
-    if wrong.any():
+    if not (continuing := (ids >= 0) & (first_new < bars.stops)).any():
+        return
+    reach, given = reach_of(market.settings.file_format.sql or ""), first_new - bars.first
+    warm_up, stored = WarmUp.of(bars, reach), _stored_counts(store, tail)[ids]
+    is_partial = (given < stored) | (tail.state.read_from is not None)
+    is_plain, is_exact = not (spec.resample or spec.calendar), reach.known and not reach.drops_rows
+    in_rows = all(step.rows < np.inf for chain in reach.chains for step in chain)
+    # The last stored bar is a better test than a time span, which may begin in a weekend.
+    is_short = is_partial & (first_new - is_plain < warm_up.stops)
+    wrong = is_short & (not reach.drops_rows and (in_rows or not is_plain))
+    if tail.state.read_from is not None and not in_rows:  # the store has not seen the first bars
+        wrong &= given < stored
+    if is_plain or not is_exact:
+        wrong |= (is_plain | is_partial) & _last_bar_differs(tail, market, ids, first_new)
+    if not (wrong := wrong & continuing).any():
+        return
+    n = int(wrong.argmax())
+    name, needed = bars.instruments[n], int(warm_up.stops[n] - bars.first[n]) + is_plain
+    if is_short[n] and warm_up.reach:
+        needed = warm_up.rows + is_plain if in_rows else needed
+        amount = f"at least {needed:,}" if in_rows or warm_up.stops[n] < bars.stops[n] else "more"
         raise InputError(
-            "the store's --sql looks at other bars than each row's own, and from these it does not "
-            f"give the last stored bar of {bars.instruments[continuing[wrong.argmax()]]} again; "
-            "give the earlier bars that it needs too. If it fails with all of them, the query "
-            "looks ahead: see `barstore audit`"
+            f"the store's --sql looks back over {warm_up.reach}, but {name} has only "
+            f"{counted(given[n], 'bar')} here before its first new one; nothing was added. Give "
+            f"earlier bars too: {amount} of each instrument, or all that the store has "
+            f"({stored[n]:,} of {name})"
         )
+    raise InputError(
+        "the store's --sql looks at other bars than each row's own"
+        f"{'' if reach.known else f' ({UNKNOWN_REACH})'}, and from these it does not give the last "
+        f"stored bar of {name} again; give the earlier bars that it needs too (the store has "
+        f"{stored[n]:,}). If it fails with all of them, the query looks ahead: see `barstore audit`"
+    )
+
+
+def _stored_counts(store: Store, tail: Tail) -> Ints:
+    """Return how many source bars of each instrument the store has read."""
+    store.check_checksums(HASH_DAYS)
+    size = store.manifest.files[HASH_DAYS]["bytes"] // DAY_RECORD.itemsize
+    records = np.memmap(store.path / HASH_DAYS, DAY_RECORD, "r", shape=size)
+    counts = np.zeros(len(tail.state.instruments), np.int64)
+    np.add.at(counts, records["instrument"] % len(counts), records["count"])
+    return counts
+
+
+def _last_bar_differs(tail: Tail, market: MarketData, ids: Ints, first_new: Ints) -> Mask:
+    """Return for each instrument whether these bars fail to give its last stored bar again.
+
+    With --resample, only the columns that keep the value of the last source bar can be compared.
+    """
+    bars, spec, names = market.bars, market.settings.market, market.columns.values
+    (times, last_values), stops = tail.last_bars(), first_new
+    if spec.calendar:  # the last bars that were read may lie outside its hours
+        stops = np.minimum(stops, bars.first_from(times[ids] + (spec.stamp != "start")))
+    wrong, again = stops == bars.first, bars.take(np.maximum(stops - 1, bars.first))
+    for name, stored in last_values.items():
+        if not spec.resample or merge_rule(name, names) == "last":
+            values = again.column(names.index(name))
+            differs = ~np.isclose(values, stored[ids], 1e-9, 1e-12, equal_nan=True)
+            wrong |= differs & ~(np.isnan(stored[ids]) & bool(spec.resample))
+    return wrong

@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from barstore.pipeline.bars.market_data import MarketData
+from barstore.pipeline.bars.usual_day import partial_days, usual_day
 from barstore.pipeline.builder.plan import BuildPlan
+from barstore.pipeline.sources.sql.query import uses_history
 from barstore.pipeline.windows.window_set import LEFT_OUT, WindowSet
+from barstore.store.reader import Store
 from barstore.store.time.clock import day_text
 
 Report = dict[str, Any]
@@ -12,7 +17,15 @@ Report = dict[str, Any]
 
 def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> Report:
     """Return the part of the report that is known before anything is written."""
-    calendar = market.bars.calendar
+    bars, calendar = market.bars, market.bars.calendar
+    usual, first_bars = usual_day(market, last := len(calendar) - 1), None
+    if windows.history.rows and plan.stats_source:  # an append, to the store of the statistics
+        partial = partial_new_days(plan.stats_source, market, windows, by_clock=True)
+    else:
+        partial = partial_days(market, usual, last, by_clock=True)
+    last_day = day_text(calendar[-1])
+    if uses_history(plan.settings.file_format.sql):
+        first_bars = dict(zip(bars.instruments, bars.times(bars.first).tolist(), strict=True))
     return {
         "files": len(plan.sources.tables),
         "inputs": plan.sources.inputs,
@@ -22,9 +35,12 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
         "instruments": len(market.bars.instruments),
         "days": len(calendar),
         "first_day": day_text(calendar[0]),
-        "last_day": day_text(calendar[-1]),
+        "last_day": last_day,
         "bar_seconds": market.bars.bar_seconds(),
         "market_time": market.time_record,
+        "usual_day": usual,
+        "partial_last_day": next((text for text in partial if text.startswith(last_day)), None),
+        "first_bars": first_bars,
         "source_rows": market.row_counts(),
         "decisions": len(windows) + windows.left_out.total(),
         "left_out": {reason: windows.left_out[reason] for reason in LEFT_OUT},
@@ -33,6 +49,26 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
         "notes": plan.diagnostics.notes,
         "warnings": list(plan.diagnostics.warnings),
     }
+
+
+def partial_new_days(
+    store: Store, market: MarketData, windows: WindowSet, *, by_clock: bool = False
+) -> list[str]:
+    """Describe the days of an append that fall short of the store's usual day.
+
+    `market` is the store's tail joined with the new bars. The day before those shows whether the
+    market has grown, and stands in for the `usual_day` that an older store lacks.
+    """
+    report, history = store.manifest.report, windows.history
+    first = int(market.bars.days.deadlines()[:, 0].searchsorted(history.first_new_time.min()))
+    usual, before = report.get("usual_day"), usual_day(market, first, 1)
+    if before and not usual:  # the tail has only some of that day's bars
+        stored = history.omitted_bars + market.bars.first_from(history.first_new_time)
+        bars = round(float(np.median(stored - market.bars.first)) / report["days"])
+        usual = before | {"bars": bars, "fewest_bars": int(0.7 * bars)}
+    elif before and usual:
+        usual = usual | {"instruments": max(usual["instruments"], before["instruments"])}
+    return partial_days(market, usual, first, by_clock=by_clock, stored_day=report["last_day"])
 
 
 def describe_sources(plan: BuildPlan, market: MarketData) -> list[dict[str, Any]]:

@@ -140,6 +140,22 @@ class MarketTimeSchema(Struct):
     inferred_until: dt.datetime | None
 
 
+class _UsualDaySchema(Struct):
+    bars: int
+    fewest_bars: int
+    last_bar: Annotated[str, Meta(pattern=r"^[0-9]{2}:[0-9]{2}\Z")]
+    instruments: int
+
+
+class BarRecord(Struct):
+    """The keys of a store's report that a run keeps, to compare later bars with them."""
+
+    first_day: dt.date | None = None
+    last_day: dt.date | None = None
+    usual_day: _UsualDaySchema | None = None
+    first_bars: dict[str, Annotated[int, Meta(ge=-(2**62), le=2**62)]] | None = None
+
+
 class _ReportSchema(Struct):
     files: int
     time_column: str
@@ -159,6 +175,9 @@ class _ReportSchema(Struct):
     warnings: list[str]
     bar_seconds: float | None = None
     market_time: MarketTimeSchema | None = None
+    usual_day: _UsualDaySchema | None = None
+    partial_last_day: str | None = None
+    first_bars: _Counts | None = None
     padded: int | None = None
     quality: dict[str, _QualitySchema] | None = None
     inputs: list[str] | None = None

@@ -23,6 +23,7 @@ from barstore.formatting import counted
 from barstore.options import StrPath, flag, merge_options
 from barstore.store.format.manifest import WINDOW_SETTINGS
 from barstore.store.reader import Store, as_store, is_store
+from barstore.store.time.clock import day_text
 from barstore.train.artifacts.saved_run import SavedRun
 from barstore.train.artifacts.score_file import RECORD_KEY, SCHEMA
 from barstore.train.dataset.collate import Batch
@@ -121,7 +122,9 @@ class PredictJob:
             from barstore.pipeline import predict_input
 
             reading = {name: value for name, value in given.items() if not hasattr(spec, name)}
-            trained_on = self._saved.manifest["store"]
+            trained_on = self._saved.manifest["store"] | {
+                "train_windows": self._saved.manifest["training"].get("train_windows")
+            }
             self._input = predict_input.RawBars(source, trained_on, reading, scratch, stack)
         input_settings = store.settings if store else self._saved.store_settings
         self.daily, padded = input_settings.is_daily, input_settings.layout.padded
@@ -164,6 +167,8 @@ class PredictJob:
                 not_finite += int(np.count_nonzero(~np.isfinite(scores)))
                 yield pa.record_batch([dates, instruments, scores], SCHEMA)
         messages = list(getattr(source, "warnings", ()))
+        if isinstance(source, WindowDataset):
+            messages += _partial_day_warnings(source)
         if not_finite:
             count = counted(not_finite, "window")
             messages.append(f"{count} held values too extreme to get a finite score")
@@ -202,6 +207,15 @@ class PredictJob:
             if not (scores := list(chain.from_iterable(ranks.gather(local)))):
                 return
             yield from scores
+
+
+def _partial_day_warnings(dataset: WindowDataset) -> list[str]:
+    """Return a warning if the store's last day is scored, and has arrived only in part."""
+    store, last = dataset.store, dataset.selection[np.array([len(dataset) - 1])]
+    problem, day = store.manifest.report.get("partial_last_day"), store.entries.date[last[0]]
+    if not problem or not problem.startswith(day_text(day)):
+        return []
+    return [f"a day looks incomplete: {problem}; append the rest, or leave it out with --end"]
 
 
 def _as_batch(x: NDArray[np.float32], mask: NDArray[np.bool_] | None) -> Batch:

@@ -14,6 +14,7 @@ from barstore import __version__
 from barstore.errors import BarstoreError, BarstoreWarning, InputError
 from barstore.options import StrPath, merge_options, parsed, path
 from barstore.staging import lock_in_place
+from barstore.store.format.schema import BarRecord
 from barstore.store.reader import Store, as_store
 from barstore.train.models.adapter import Model, Network, model_name
 from barstore.train.runtime.devices import explain_out_of_memory
@@ -124,7 +125,8 @@ def _train(
     }
     versions = {"barstore": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
     trained_on = {key: getattr(store.manifest, key) for key in ("fingerprint", "settings", "stats")}
-    trained_on |= {key: store.manifest.report.get(key) for key in ("bar_seconds", "market_time")}
+    reported = ("bar_seconds", "market_time", *BarRecord.__struct_fields__)
+    trained_on |= {key: store.manifest.report.get(key) for key in reported}
     manifest = {
         "versions": versions,
         "model": model_record,

@@ -26,7 +26,8 @@ def nodes_of(tree: Any) -> Iterator[Node]:
 
 
 @lru_cache(maxsize=8)
-def _parse(sql: str) -> list[Node]:
+def parse(sql: str) -> list[Node]:
+    """Return every object in DuckDB's parse of the query. The first holds all the others."""
     with closing(connect(32 << 20)) as connection:
         serialise = "SELECT json_serialize_sql(?, skip_empty := true, skip_null := true)"
         [(tree,)] = connection.execute(serialise, [sql]).fetchall()
@@ -42,12 +43,12 @@ def _texts(nodes: list[Node], *keys: str) -> list[str]:
 
 def names_used(sql: str) -> set[str]:
     """Return, in lower case, the names by which the query may refer to a column."""
-    return {name.lower() for name in _texts(_parse(sql), *_COLUMN_KEYS)}
+    return {name.lower() for name in _texts(parse(sql), *_COLUMN_KEYS)}
 
 
 def names_defined(sql: str) -> set[str]:
     """Return, in lower case, the names that the query gives to expressions and renamed columns."""
-    nodes = _parse(sql)
+    nodes = parse(sql)
     aliases = _texts([node for node in nodes if "class" in node], "alias")
     renamed = _texts([pair for node in nodes for pair in node.get("rename_list", ())], "value")
     return {name.lower() for name in aliases + renamed}
@@ -58,7 +59,7 @@ def tables_named(sql: str) -> list[str]:
 
     Both may be paths, as in FROM 'a.parquet' and read_parquet('a.parquet').
     """
-    return _tables(_parse(sql))
+    return _tables(parse(sql))
 
 
 def _tables(nodes: list[Node]) -> list[str]:
@@ -68,19 +69,27 @@ def _tables(nodes: list[Node]) -> list[str]:
 
 
 def combines_rows(sql: str) -> bool:
-    """Return whether the query may compute one row from several rows of a table.
+    """Return whether the query may compute one row from several: by a window, groups or a join."""
+    nodes = parse(sql)
+    return (
+        any(key in node for node in nodes for key in _ACROSS_ROWS_KEYS)
+        or bool({"WINDOW", "FORCE_AGGREGATES"} & {*_texts(nodes, "class", "aggregate_handling")})
+        or joins_rows(sql)
+    )
 
-    It may if it has a window or groups, reads a table or a WITH step twice, looks back in `bars`
-    with an ASOF join, or unnests a list of many rows.
+
+def joins_rows(sql: str) -> bool:
+    """Return whether the query may join a row with any other row of its table.
+
+    It may if it reads a table or a WITH step twice, looks back in `bars` with an ASOF join, or
+    unnests a list of many rows.
     """
-    nodes = _parse(sql)
+    nodes = parse(sql)
     reads = Counter(name.lower() for name in _tables(nodes) if "." not in name)
     asof = [*nodes_of([node["right"] for node in nodes if node.get("ref_type") == "ASOF"])]
     functions = {name.lower() for name in _texts(nodes, "function_name")}
     return (
-        any(key in node for node in nodes for key in _ACROSS_ROWS_KEYS)
-        or bool({"WINDOW", "FORCE_AGGREGATES"} & {*_texts(nodes, "class", "aggregate_handling")})
-        or max(reads.values(), default=0) > 1
+        max(reads.values(), default=0) > 1
         or "bars" in map(str.lower, _tables(asof))
         or ("unnest" in functions and not functions.isdisjoint(("list", "array_agg")))
     )
