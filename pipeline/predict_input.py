@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from barstore.errors import InputError
 from barstore.formatting import counted, duration, listed
 from barstore.machine import release_free_memory
-from barstore.pipeline.bars.market_data import MarketData, only_columns
+from barstore.pipeline.bars.market_data import MarketData, only_columns, read_market
 from barstore.pipeline.bars.query_history import UNKNOWN_REACH, WarmUp
 from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.bars.usual_day import partial_days, partial_warning, usual_day
@@ -22,14 +22,13 @@ from barstore.pipeline.builder.checks import check_windows
 from barstore.pipeline.builder.plan import plan_build
 from barstore.pipeline.builder.report import describe_build
 from barstore.pipeline.builder.resume import temporary_workspace
-from barstore.pipeline.builder.stages import find_windows, read_bars, scan_bars
+from barstore.pipeline.builder.stages import find_windows, read_bars
 from barstore.pipeline.builder.stored_settings import (
     EARLIER_DEFAULTS,
     features_needed_by,
     replay,
     run_interval,
 )
-from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.output.write_rows import warn_of_overflows
@@ -135,7 +134,7 @@ class RawBars:
         check_windows(self._plan, market, windows, needs_fit=False)
         self.report = describe_build(self._plan, market, windows)
         trained, found = self._bar_seconds, self.report["bar_seconds"]
-        if market.differs_in_length(round((trained or 0) * SECOND)):
+        if trained and market.differs_in_length(round(trained * SECOND)):
             self.warnings.append(
                 f"the run was trained on bars of {duration(trained)}, and these are "
                 f"of {duration(found)}; check the source"
@@ -212,13 +211,14 @@ class RawBars:
     def _source_times(self, workspace: Workspace) -> SortedBars:
         """Read the result of --sql again, with the sources' own times and whatever --start is."""
         plan, read = self._plan, replace(self._plan.settings.read, start=None, duplicates="first")
-        plan = replace(
-            plan,
-            settings=replace(plan.settings, read=read),
-            columns=only_columns(plan.columns, ("close",)),
-            diagnostics=Diagnostics(),
+        settings, columns = (
+            replace(plan.settings, read=read),
+            only_columns(plan.columns, ("close",)),
         )
-        return scan_bars(plan, workspace, UtcOffsets(), hashed=False).bars
+        stage = "scan for the history of --sql"
+        return read_market(
+            workspace, columns, settings, plan.rule, None, UtcOffsets(), False, stage
+        ).bars
 
     def _rows(
         self, workspace: Workspace, market: MarketData, windows: WindowSet

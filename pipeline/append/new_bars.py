@@ -170,7 +170,8 @@ def _last_bar_differs(tail: Tail, market: MarketData, ids: Ints, first_new: Ints
     (times, last_values), stops = tail.last_bars(), first_new
     if spec.calendar:  # the last bars that were read may lie outside its hours
         stops = np.minimum(stops, bars.first_from(times[ids] + (spec.stamp != "start")))
-    wrong, again = stops == bars.first, bars.take(np.maximum(stops - 1, bars.first))
+    wrong: Mask = stops == bars.first
+    again = bars.take(np.maximum(stops - 1, bars.first))
     for name, stored in last_values.items():
         if not spec.resample or merge_rule(name, names) == "last":
             values = again.column(names.index(name))

@@ -112,8 +112,18 @@ def test_predict_warns_of_too_little_history_and_of_a_partial_day(tmp_path, trai
     assert not warned(barstore.predict, run, store.path)
 
 
+@pytest.mark.exhaustive
 def test_a_known_half_day_and_a_few_suspended_names_are_usual(tmp_path):
     bars = market("ABCDEFGH", pd.bdate_range("2024-06-24", "2024-07-03"))
     old, new = bars[bars.time < "2024-07-03"], bars[bars.time > "2024-07-03"]
     store = barstore.build(old, tmp_path / "s", lookback=4, stamp="start", calendar="XNYS")
     assert not warned(barstore.append, store, new[new.instrument > "B"])
+
+
+def test_a_query_on_offsets_refuses_the_repeated_hour(tmp_path):
+    times = pd.date_range("2024-10-26", periods=60, freq="h", tz="Europe/London")
+    pd.DataFrame({"time": times, "symbol": "A", "close": 1}).to_csv(file := tmp_path / "a.csv")
+    settings = {"lookback": 1, "every": 1, "sql": "FROM bars", "duplicates": "last"}
+    with pytest.raises(BarstoreError, match=r"--sql.*give --tz"):
+        barstore.build(file, tmp_path / "s", **settings)
+    assert len(barstore.build(file, tmp_path / "s", tz="Europe/London", **settings)) == 60

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.detect_time_format import choose_clock, time_formats
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
+from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.scan import column_map
 from barstore.pipeline.sources.scan.batches import adjust_prices, read_instruments, read_times
 from barstore.pipeline.sources.scan.column_roles import Header
@@ -30,7 +32,7 @@ from barstore.pipeline.sources.table import (
     is_text,
 )
 from barstore.store.base.arrow_numpy import from_numpy
-from barstore.store.base.units import Floats, Ints
+from barstore.store.base.units import HOUR, Floats, Ints
 from barstore.store.format.feature_kinds import is_price
 from barstore.store.time.clock import AS_WRITTEN, Clock
 
@@ -65,7 +67,7 @@ class BarsView:
         self.has_times, self.notes = bool(self._formats), column_map.format_notes(self._formats)
         examples = dict(zip(self._formats, tables, strict=False))
         self._clock = choose_clock(examples, tz) if self.has_times else Clock(None)
-        zone = self._clock.zone
+        zone, self._offsets = self._clock.zone, UtcOffsets()
         self.zone = zone if zone and zone != AS_WRITTEN and zone[0] not in "+-" else None
         """The zone of the view's times. DuckDB knows only named zones; None means local times."""
         self._positions = {header: self._values_of(header) for header in dict.fromkeys(headers)}
@@ -100,6 +102,18 @@ class BarsView:
                         pending, count = [], 0
             writer.write_table(pa.Table.from_batches(pending, schema))
         self.notes += skipped.sentences("line")
+        self._check_no_time_repeats()
+
+    def _check_no_time_repeats(self) -> None:
+        """Raise if the clocks went back between two bars, so that their local times overlap."""
+        periods = sorted((*span, offset) for (_, offset), span in self._offsets.seen.items())
+        for (_, last, _, before), (first, _, table, after) in pairwise(periods):
+            if last < first and first + after <= last + before and before - after <= HOUR:
+                raise InputError(
+                    f"the clocks go back in {table}, at {Clock(None).text(first + after)}, and "
+                    "--sql would see two hours as one, because offsets do not name a zone; give "
+                    "--tz, such as Europe/London"
+                )
 
     def _name_used(self, original: str, standard: str, *others: str) -> str:
         """Return the name of a column in the view: the one that the query uses, if any."""
@@ -168,6 +182,8 @@ class BarsView:
             if self.has_times:
                 times, offsets = read_times(mapped, block, self._clock)
                 local = self._clock.local(times) if offsets is None else times + offsets
+                if offsets is not None and not self.zone:
+                    self._offsets.add(times, offsets, table.name)
                 observe(columns[0] if self._instruments else None, local)
                 time_type = pa.timestamp("us", self.zone)
                 columns.insert(0, from_numpy(times if self.zone else local, time_type))

@@ -75,7 +75,7 @@ def reach_of(sql: str) -> Reach:
         if tree.get("class") == "WINDOW":
             try:
                 step = _step(tree, definitions)
-                found = {(*chain, step) for chain in found | {()}} if 0 not in step[:2] else found
+                found = {(*chain, step) for chain in found or {()}} if 0 not in step[:2] else found
             except _UnknownError:
                 known = False
         for name, value in _named(tree):
