@@ -14,7 +14,7 @@ from barstore.errors import NoWindowError
 from barstore.formatting import listed
 from barstore.options import StrPath, merge_options
 from barstore.pipeline.append import new_bars
-from barstore.pipeline.append.drift import drift_warnings
+from barstore.pipeline.append.drift import check_new_days, drift_warnings
 from barstore.pipeline.append.join_tail import JoinedBars, join_tail
 from barstore.pipeline.append.merge_labels import LabelMerger
 from barstore.pipeline.append.stored_windows import read_stored_windows, restore_windows
@@ -258,6 +258,7 @@ class _Append:
         self.plan.diagnostics.warnings.extend(drift_warnings(workspace, market, windows, old.stats))
         checks.warn_of_withheld_labels(self.plan, windows)
         quality = checks.check_quality(workspace, market, local_days(old).calendar[-1] + 1)
+        quality |= check_new_days(self.plan, old, market, windows)
         new_bytes = (windows.rows - old.manifest.rows) * len(old.features) * ROW_TYPE.itemsize
         needed = 2 * new_bytes + old.manifest.files[INDEX]["bytes"]
         check_free_space(workspace.folder, needed, "the append")

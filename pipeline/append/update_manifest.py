@@ -12,7 +12,17 @@ from barstore.store.base.flat_files import checksums
 from barstore.store.format.manifest import GROWING, Manifest
 from barstore.store.reader import Store
 
-_REPLACED = ("instruments", "days", "first_day", "last_day", "labelled", "padded", "splits", "zone")
+_REPLACED = (
+    "instruments",
+    "days",
+    "first_day",
+    "last_day",
+    "labelled",
+    "padded",
+    "splits",
+    "zone",
+    "partial_last_day",
+)
 
 
 def write_updated_manifest(
