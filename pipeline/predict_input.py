@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from barstore.errors import InputError
 from barstore.formatting import counted, duration, listed
 from barstore.machine import release_free_memory
+from barstore.options import day
 from barstore.pipeline.bars.market_data import MarketData, only_columns, read_market
 from barstore.pipeline.bars.query_history import UNKNOWN_REACH, WarmUp
 from barstore.pipeline.bars.sorted_bars import SortedBars
@@ -86,6 +87,8 @@ class RawBars:
         self._plan = replace(plan, budget=budget, interval=interval, needs_labels=False)
         self._scratch, self._chosen = scratch, bool(given.get("instruments") and not lifted)
         self._record, self._train_windows = convert(store, BarRecord), store.get("train_windows")
+        boundaries = filter(None, map(recorded.get, ("valid_from", "test_from", "end")))
+        self._first_boundary = min(map(day, boundaries), default=None)
         self._stats, self._bar_seconds = Stats.of(store["stats"]), store.get("bar_seconds")
         self._daily = StoredSettings.from_json(store["settings"]).is_daily
         self.warnings, self.report = plan.diagnostics.warnings, dict[str, Any]()
@@ -184,12 +187,17 @@ class RawBars:
         latest = windows.times_at(stops[counts > 0] - 1).max(keepdims=True)
         later = bars.calendar[bars.calendar > bars.days.of_local(bars.days.clock.local(latest))]
         advice = f", or score from --start {day_text(later[0])}" if len(later) else ""
+        total = warm_up.rows + market.window.lookback
+        can_add = (
+            warm_up.reach == counted(warm_up.rows, "bar") and not market.settings.market.resample
+        )
+        in_all = f" ({total:,} of each instrument in all)" if can_add else ""
         self.warnings.append(
             f"the run's --sql looks back over {warm_up.reach}, and these bars begin too late for "
             f"{counted(int(counts.sum()), 'window')}, such as the first of "
             f"{bars.instruments[int(counts.argmax())]}, so those scores may differ from the "
             f"store's; give {warm_up.reach} before the {market.window.lookback:,} bars of the "
-            f"first window that you need, and its day as --start{advice}"
+            f"first window that you need{in_all}, and its day as --start{advice}"
         )
 
     def _cut_short(self, bars: SortedBars, windows: int) -> Mask:
@@ -197,13 +205,14 @@ class RawBars:
 
         The run knows the first bar of its store's instruments. Any other counts as newly listed
         if it begins on a later day than most. A run that does not know its store's first day
-        takes bars for the whole history if they give as many windows as it was trained on.
+        takes bars for the whole history if they begin before its store's splits and --end, and give
+        as many windows as it was trained on.
         """
         record = self._record
         days = bars.days.of_local(bars.days.clock.local(firsts := bars.times(bars.first)))
         is_late = windows < (self._train_windows or 0)
-        if record.first_day:
-            is_late = days.min() > day_number(record.first_day)
+        if began_by := record.first_day or self._first_boundary:
+            is_late = days.min() > day_number(began_by) or (is_late and not record.first_day)
         guess = is_late & (days <= np.sort(days)[(len(days) - 1) // 2])
         stored = np.array([(record.first_bars or {}).get(n, EARLIEST) for n in bars.instruments])
         return np.where(stored == EARLIEST, guess, firsts > stored)

@@ -120,16 +120,13 @@ def _check_query_history(
         return
     reach, given = reach_of(market.settings.file_format.sql or ""), first_new - bars.first
     warm_up, stored = WarmUp.of(bars, reach), _stored_counts(store, tail)[ids]
-    is_partial = (given < stored) | (tail.state.read_from is not None)
     is_plain, is_exact = not (spec.resample or spec.calendar), reach.known and not reach.drops_rows
     in_rows = all(step.rows < np.inf for chain in reach.chains for step in chain)
+    is_short = (given < stored) & (first_new - is_plain < warm_up.stops)
     # The last stored bar is a better test than a time span, which may begin in a weekend.
-    is_short = is_partial & (first_new - is_plain < warm_up.stops)
     wrong = is_short & (not reach.drops_rows and (in_rows or not is_plain))
-    if tail.state.read_from is not None and not in_rows:  # the store has not seen the first bars
-        wrong &= given < stored
-    if is_plain or not is_exact:
-        wrong |= (is_plain | is_partial) & _last_bar_differs(tail, market, ids, first_new)
+    last, differs = _last_bar_again(tail, market, ids, first_new)
+    wrong |= differs & (is_plain | ((given < stored) & ((last >= warm_up.stops) | (not is_exact))))
     if not (wrong := wrong & continuing).any():
         return
     n = int(wrong.argmax())
@@ -161,8 +158,10 @@ def _stored_counts(store: Store, tail: Tail) -> Ints:
     return counts
 
 
-def _last_bar_differs(tail: Tail, market: MarketData, ids: Ints, first_new: Ints) -> Mask:
-    """Return for each instrument whether these bars fail to give its last stored bar again.
+def _last_bar_again(
+    tail: Tail, market: MarketData, ids: Ints, first_new: Ints
+) -> tuple[Ints, Mask]:
+    """Return the bar that should equal each instrument's last stored one, and whether it differs.
 
     With --resample, only the columns that keep the value of the last source bar can be compared.
     """
@@ -170,11 +169,11 @@ def _last_bar_differs(tail: Tail, market: MarketData, ids: Ints, first_new: Ints
     (times, last_values), stops = tail.last_bars(), first_new
     if spec.calendar:  # the last bars that were read may lie outside its hours
         stops = np.minimum(stops, bars.first_from(times[ids] + (spec.stamp != "start")))
-    wrong: Mask = stops == bars.first
+    wrong = stops == bars.first
     again = bars.take(np.maximum(stops - 1, bars.first))
     for name, stored in last_values.items():
         if not spec.resample or merge_rule(name, names) == "last":
             values = again.column(names.index(name))
             differs = ~np.isclose(values, stored[ids], 1e-9, 1e-12, equal_nan=True)
             wrong |= differs & ~(np.isnan(stored[ids]) & bool(spec.resample))
-    return wrong
+    return stops - 1, wrong

@@ -73,6 +73,8 @@ def test_append_refuses_too_little_history(tmp_path, sql, more):
     if "QUALIFY" not in sql:
         with pytest.raises(BarstoreError, match=said):
             barstore.append(store, bars[bars.time > DAYS[7]])
+        with pytest.raises(BarstoreError, match="earlier bars"):  # enough bars, but with a hole
+            barstore.append(store, bars[~bars.time.between(DAYS[6], DAYS[7])])
     store = barstore.append(store, bars[bars.time > DAYS[2 if sql == SELF_JOIN else 5]])
     np.testing.assert_allclose(store.windows(slice(None)), whole.windows(slice(None)), atol=1e-5)
 
