@@ -126,7 +126,8 @@ def _columns(mix):
 
 
 def _tz(mix):
-    zone_is_known = mix.times != "epoch" and mix.int96 != "utc"
+    in_utc = mix.int96 == "utc" or (mix.times == "zoned" and mix.container == "duckdb")
+    zone_is_known = mix.times != "epoch" and not in_utc
     if mix.calendar:
         zone_is_known = mix.calendar != "24/7"
     return mix.maybe(0.3 if zone_is_known else 1, mix.market.zone)
