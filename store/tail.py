@@ -3,6 +3,7 @@
 Times are in microseconds, as `store/time/clock.py` describes, and days are counted from 1970.
 """
 
+import base64
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import pyarrow as pa
 from barstore.errors import InputError
 from barstore.store.base.arrow_file import map_ipc
 from barstore.store.base.arrow_numpy import from_numpy, to_numpy
+from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME
 from barstore.store.format.manifest import STORE, TAIL
@@ -24,6 +26,14 @@ from barstore.store.time.trading_days import DayRule, TradingDays
 
 _KEYS = ("instrument", "time", "start", "bars")
 _READ_ERRORS = (ValueError, TypeError, KeyError, RecursionError, OSError, pa.ArrowException)
+_SPANS_KEY = b"barstore.open_spans"
+
+OpenSpans = dict[str, tuple[int, Floats]]
+"""For each instrument whose last --resample span is unfinished, its end and its source bars.
+
+The bars have the shape (columns, bars). An append merges them again with the rest of the span,
+because a sum that is taken in two parts differs in the last bit.
+"""
 
 
 class BarInterval(NamedTuple):
@@ -94,6 +104,7 @@ class Tail:
 
     state: AppendState
     _reader: Any
+    _span_rows: Floats  # each has an instrument's number, then the values of a source bar
 
     @classmethod
     def read(cls, store: Store) -> Self:
@@ -113,7 +124,10 @@ class Tail:
                 raise ValueError("it does not have the columns of a tail")
             if not 0 <= state.settled <= len(store) or max(map(abs, state.day_marks)) > 1 << 23:
                 raise ValueError("its numbers are out of range")
-            tail = cls(state, reader)
+            spans = np.frombuffer(base64.b64decode(reader.schema.metadata.get(_SPANS_KEY, b"")))
+            tail = cls(state, reader, spans.reshape(-1, 1 + len(state.values)))
+            if not np.isin(tail._span_rows[:, 0], np.arange(len(state.instruments))).all():
+                raise ValueError("it has a span of an unknown instrument")
             for rows in tail.rows():
                 if rows.instrument.view(np.uint64).max() >= len(state.instruments):
                     raise ValueError("it has bars of an unknown instrument")
@@ -140,10 +154,29 @@ class Tail:
                 latest[rows.instrument[last]] = column[last]
         return times, values
 
+    def open_spans(self, columns: tuple[str, ...]) -> OpenSpans:
+        """Return the unfinished spans, with these value columns. Older tails have none."""
+        ids, order = self._span_rows[:, 0], [1 + self.state.values.index(n) for n in columns]
+        if not len(ids):
+            return {}
+        starts, ends = group_starts(ids := ids.astype(np.int64)), self.last_bars()[0]
+        parts = zip(ids[starts], np.split(self._span_rows[:, order], starts[1:]), strict=True)
+        return {self.state.instruments[n]: (int(ends[n]), rows.T) for n, rows in parts}
 
-def write_tail(path: Path, state: AppendState, batches: Iterator[TailRows]) -> None:
-    """Write a tail file from the append state and batches of bars."""
-    schema = _schema(len(state.values)).with_metadata({"barstore": json.dumps(vars(state))})
+
+def write_tail(
+    path: Path, state: AppendState, batches: Iterator[TailRows], spans: OpenSpans
+) -> None:
+    """Write a tail file from the append state, batches of bars, and the unfinished spans."""
+    metadata = {b"barstore": json.dumps(vars(state)).encode()}
+    if spans:
+        rows = (
+            np.insert(spans[name][1].T, 0, number, axis=1).tobytes()
+            for number, name in enumerate(state.instruments)
+            if name in spans
+        )
+        metadata[_SPANS_KEY] = base64.b64encode(b"".join(rows))
+    schema = _schema(len(state.values)).with_metadata(metadata)
     with path.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
         for *keys, values in batches:
             columns = map(from_numpy, [*keys, *values], schema.types)

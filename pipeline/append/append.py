@@ -209,6 +209,7 @@ class _Append:
         conversion, whole = self._plan_conversion(scanned)
         counts = conversion.selected_counts(new) if conversion else new.bars.counts
         new = write_hashes(workspace, workspace.folder, new, counts, stored_bytes)
+        new = replace(new, open_spans=self.tail.open_spans(new.columns.values))
         new = conversion.apply(workspace, new) if conversion else new
         if not new.whole.bars.counts.any():
             if new.drop_counts["outside_hours"]:

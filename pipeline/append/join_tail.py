@@ -45,13 +45,18 @@ def join_tail(
     )
     added, present = _count_added(store, state, new, ids), np.flatnonzero(bars.counts)
     first_times = bars.times(bars.first[present])
-    completed = int(
-        np.count_nonzero((ids[present] >= 0) & (first_times == last_times[ids[present]]))
-    )
+    continues = (ids[present] >= 0) & (first_times == last_times[ids[present]])
+    # An older tail has only the merged first part of a span, so the two parts are merged here.
+    merged_already, spans = tail.open_spans(columns.values), dict(new.open_spans)
+    in_parts = [n for n in present[continues] if bars.instruments[n] not in merged_already]
+    for n in in_parts:
+        if spans.get(bars.instruments[n], (None,))[0] == last_times[ids[n]]:
+            del spans[bars.instruments[n]]  # it lacks the source bars of the first part
 
     def complete_resampled(block: BarBlock) -> tuple[BarBlock, dict[str, int]]:
         owner, skip_missing = ids[block.owner], new.window.skips_missing
-        if len(rows := np.flatnonzero((owner >= 0) & (block.times == last_times[owner]))):
+        rows = np.flatnonzero((owner >= 0) & (block.times == last_times[owner]))
+        if len(rows := rows[np.isin(block.owner[rows], in_parts)]):
             pairs = [
                 np.column_stack([last_values[name][owner[rows]], values[rows]]).ravel()
                 for name, values in zip(columns.values, block.values, strict=True)
@@ -82,6 +87,7 @@ def join_tail(
     omitted = omitted[instrument_ids(state.instruments, names)]
     history = StoredHistory(store.manifest.rows, first_new, omitted)
     market = replace(market, bars=joined, read_from=state.read_from, all_instruments=None)
+    market, completed = replace(market, open_spans=spans), int(continues.sum())
     return JoinedBars(market, history, added, completed, max(codes) > max(state.day_marks))
 
 

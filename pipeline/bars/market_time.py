@@ -5,6 +5,7 @@ This covers night dates, --stamp, --calendar, --resample and the exact cut at --
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,9 +19,9 @@ from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
 from barstore.pipeline.bars.trading_hours import ResampleIntervals, TradingHours
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.parsing.night_dates import true_times
-from barstore.store.base.sorted_arrays import group_starts, search
+from barstore.store.base.sorted_arrays import group_starts, ranges, search
 from barstore.store.base.units import DAY, SECOND, Ints
-from barstore.store.tail import BarInterval
+from barstore.store.tail import BarInterval, OpenSpans
 from barstore.store.time.clock import LATEST, day_number
 from barstore.store.time.trading_days import DayRule
 
@@ -115,14 +116,20 @@ class MarketTimePlan:
             self._stop = min(self._stop, trading_days.begins(day_number(end) + 1))
 
     def apply(self, workspace: Workspace, market: MarketData) -> MarketData:
-        """Convert `market`, which holds all or some of the bars that this plan was made for."""
+        """Convert `market`, which holds all or some of the bars that this plan was made for.
+
+        Its `open_spans` are merged with the bars that continue them, and brought up to date.
+        """
+        spans = self._open_spans(market) if self._intervals else {}
 
         def convert(part: MarketData) -> MarketData:
             change = partial(self._convert, part, part is market)
             return rewrite_bars(workspace, part, change, self._rule, self.end_times)
 
         converted = market.map(convert).with_spec(self._spec)
-        return replace(converted, interval=self._interval, time_record=self._record)
+        return replace(
+            converted, interval=self._interval, time_record=self._record, open_spans=spans
+        )
 
     def selected_counts(self, market: MarketData) -> Ints:
         """Return how many bars of each instrument are not after --end."""
@@ -154,6 +161,39 @@ class MarketTimePlan:
     def _convert(
         self, market: MarketData, check: bool, bars: BarBlock
     ) -> tuple[BarBlock, dict[str, int]]:
+        bars, drop_counts = self._retime(market, check, bars)
+        if self._intervals is None or not (count := len(bars.times)):
+            return bars, drop_counts
+        bars = _with_open_spans(market, bars)
+        starts = np.union1d(group_starts(bars.times), group_starts(bars.owner))
+        skip_missing = market.window.skips_missing
+        values = merge_bars(market.columns.values, bars.values, starts, skip_missing=skip_missing)
+        drop_counts["merged"] = count - len(starts)
+        return BarBlock(bars.owner[starts], bars.times[starts], values), drop_counts
+
+    def _open_spans(self, market: MarketData) -> OpenSpans:
+        """Return the market's open spans, and the last ones here that later bars could continue."""
+        bars, counts = market.bars, self.selected_counts(market)
+        owner = np.flatnonzero(counts)
+        stops = (bars.first + counts)[owner]
+        ends = self.end_times(last := bars.times(stops - 1))
+        first = search(lambda at: self.end_times(bars.times(at)), bars.first[owner], stops, ends)
+        counts = (stops - first) * (self.end_times(last + 1) == ends)
+        rows = bars.take(ranges(first, counts))
+        values = list(rows.columns(range(len(market.columns.values))))
+        block = BarBlock(np.repeat(owner, counts), rows.times(), values)
+        block = _with_open_spans(market, self._retime(market, False, block)[0])
+        closed = {bars.instruments[n] for n in owner[counts == 0]}
+        spans = {name: span for name, span in market.open_spans.items() if name not in closed}
+        for a, b in pairwise([*group_starts(block.owner), len(block.owner)]):
+            part = np.array([column[a:b] for column in block.values])
+            spans[bars.instruments[block.owner[a]]] = int(block.times[a]), part
+        return spans
+
+    def _retime(
+        self, market: MarketData, check: bool, bars: BarBlock
+    ) -> tuple[BarBlock, dict[str, int]]:
+        """Return the bars that are kept, with their `end_times`, and count the others."""
         ends = self.end_times(bars.times)
         selected = inside = ends < self._stop
         if self._schedule:
@@ -166,11 +206,18 @@ class MarketTimePlan:
         if check and self._shift and not self._spec.bar_length:
             check_bar_length(market, bars.owner[inside], bars.times[inside], self._shift)
         drop_counts = {"outside_hours": int(np.count_nonzero(selected & ~inside))}
-        bars = replace(bars, times=ends).where(inside)
-        if self._intervals is None or not len(bars.times):
-            return bars, drop_counts
-        starts = np.union1d(group_starts(bars.times), group_starts(bars.owner))
-        skip_missing = market.window.skips_missing
-        values = merge_bars(market.columns.values, bars.values, starts, skip_missing=skip_missing)
-        drop_counts["merged"] = len(bars.times) - len(starts)
-        return BarBlock(bars.owner[starts], bars.times[starts], values), drop_counts
+        return replace(bars, times=ends).where(inside), drop_counts
+
+
+def _with_open_spans(market: MarketData, bars: BarBlock) -> BarBlock:
+    """Insert the source bars of each open span before the bars that have the same end time."""
+    names, found = market.bars.instruments, {}
+    for row in group_starts(bars.owner).tolist() if market.open_spans else ():
+        if (span := market.open_spans.get(names[bars.owner[row]])) and span[0] == bars.times[row]:
+            found[row] = span[1]
+    if not found:
+        return bars
+    at = np.repeat(list(found), [values.shape[1] for values in found.values()])
+    owner, times = (np.insert(keys, at, keys[at]) for keys in (bars.owner, bars.times))
+    pairs = zip(bars.values, np.hstack(list(found.values())), strict=True)
+    return BarBlock(owner, times, [np.insert(column, at, earlier) for column, earlier in pairs])

@@ -60,7 +60,13 @@ def write_tail_file(
         lengths[recent[decides]] = records["bars"][decides] if window.padded else window.lookback
         return TailRows(ids[owner], times, starts, lengths, list(rows.columns(kept)))
 
-    write_tail(path, state, map(batch, _tail_bars(market, pending, deadlines, max_rows)))
+    last_times = dict(zip(bars.instruments, bars.times(bars.stops - 1).tolist(), strict=True))
+    spans = {
+        name: (end, values[kept])
+        for name, (end, values) in market.open_spans.items()
+        if last_day <= end == last_times.get(name)
+    }
+    write_tail(path, state, map(batch, _tail_bars(market, pending, deadlines, max_rows)), spans)
 
 
 def _tail_bars(

@@ -1,5 +1,7 @@
 """An evening's files may be partial, late or empty, and the store loses nothing."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,8 @@ import pytest
 import barstore
 from barstore import BarstoreWarning
 from barstore.pipeline.append.append import append_bars
+from barstore.pipeline.bars.market_time import MarketTimePlan
+from barstore.store.tail import Tail
 from markets import assert_same_windows, contents, trading, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
@@ -106,3 +110,26 @@ def test_a_new_column_is_mentioned(build):
     store = build(between(bars, "2024", DATES[4]), as_is=True, lookback=2, features="close")
     _, added = append_bars(store, bars.assign(turnover=2.0), {})
     assert "new columns are left out: turnover;" in "".join(added["notes"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"calendar": "XSHG", "instruments": "B"}])
+@pytest.mark.parametrize("older_tail", [False, True])
+def test_cuts_inside_a_span_change_no_bit(build, monkeypatch, settings, older_tail):
+    settings = settings | {"lookback": 1, "resample": "60m", "stamp": "end", "label": "vwap"}
+    bars = trading(DATES[:4], "09:31-10:30", names="AB")
+    volume = np.random.default_rng(0).uniform(1, 99, len(bars))
+    bars = bars.assign(volume=volume, amount=volume * bars["close"], vwap=bars["close"] + 0.1)
+    cuts = ["2024", *(f"{DATES[3]} {time}" for time in ("09:42", "09:55", "10:17")), "2025"]
+    with monkeypatch.context() as patch:
+        if older_tail:
+            patch.setattr(MarketTimePlan, "_open_spans", lambda *_: {})
+        store = build(between(bars, *cuts[:2]), as_is=True, **settings)
+    for first, stop in pairwise(cuts[1:]):
+        for name in "AB":
+            store = barstore.append(store, between(bars[bars["instrument"] == name], first, stop))
+    rebuilt = build(bars, as_is=True, stats_from=store.path, **settings)
+    ours, theirs = (Tail.read(each).last_bars()[1] for each in (store, rebuilt))
+    for name, values in ours.items():
+        np.testing.assert_allclose(values, theirs[name], rtol=1e-12 * older_tail)
+    if not older_tail:
+        assert_same_windows(store, rebuilt)
