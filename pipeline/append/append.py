@@ -41,6 +41,7 @@ from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.sources.parsing.column_names import folded, is_index
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
+from barstore.pipeline.sources.side_tables import side_table
 from barstore.pipeline.sources.side_tables.values import clock_of, read_value_table
 from barstore.pipeline.sources.table import without_advice
 from barstore.pipeline.windows.window_set import WindowSet
@@ -94,7 +95,8 @@ def append_bars(
                     plan = new_bars.plan_like_store(plan, old, tail.state)
                     with resumable_workspace(plan, staging) as workspace:
                         added = _Append(plan, workspace, old, tail).run(staging)
-        if not added and (labels := settings.window.labels):
+        labels = settings.window.labels
+        if labels and not added and (table or side_table.open_file(labels).rows):
             time_format = settings.file_format.time_format
             table = table or read_value_table(labels, ("value", "label"), time_format=time_format)
             added = _append_labels(staging, old, settings, table, log)
