@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from barstore.errors import NoWindowError
+from barstore.errors import InputError, NoWindowError
 from barstore.formatting import listed
 from barstore.options import StrPath, merge_options
 from barstore.pipeline.append import new_bars
@@ -86,7 +86,7 @@ def append_bars(
             try:
                 plan = stack.enter_context(planning)
             except NoWindowError as error:  # no source has a row
-                log, table = Diagnostics([without_advice(error)]), None
+                log, table = Diagnostics([_why_no_bar(error)]), None
             else:
                 log, table = plan.diagnostics, plan.given_labels
                 if settings.file_format.sql or not all(
@@ -139,6 +139,10 @@ def _append_labels(
             )
             staging.publish(manifest.fingerprint, manifest.files)
     return {"labels": report["labelled"] - before.report["labelled"]}
+
+
+def _why_no_bar(error: InputError) -> str:
+    return without_advice(error).removeprefix("no window: ")
 
 
 def _check_intact(store: Store) -> None:
@@ -200,7 +204,7 @@ class _Append:
         offsets = {(day, offset): (a, b, "the store") for day, offset, a, b in state.offsets}
         scanned = stages.scan_bars(plan, workspace, UtcOffsets(offsets), hashed=True)
         if not scanned.whole.bars.instruments:
-            notes.append(without_advice(no_bars_error(scanned)))
+            notes.append(_why_no_bar(no_bars_error(scanned)))
             return None
         new = new_bars.new_bars(workspace, old, self.tail, scanned)
         if not new.whole.bars.counts.any():
