@@ -23,7 +23,7 @@ from barstore.pipeline.sources.scan.batches import RowFilter, ScanCounts
 from barstore.pipeline.sources.scan.column_map import ColumnPositions, Columns
 from barstore.pipeline.sources.scan.scanner import Scanner, ScanTask, plan_scan_tasks
 from barstore.pipeline.sources.table import Table
-from barstore.store.base.units import DAY, Ints
+from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.splits import Splitter
 from barstore.store.tail import BarInterval
 from barstore.store.time.clock import AS_WRITTEN, day_number
@@ -49,6 +49,8 @@ class MarketData:
     read_from: int | None  # a calendar day before which most instruments' bars were not read
     schedule: Schedule | None = None
     last_read: dict[str, int] = field(default_factory=dict)  # as `write_hashes` returns it
+    # For each instrument, the end and the source bars of its unfinished --resample span.
+    open_spans: dict[str, tuple[int, Floats]] = field(default_factory=dict)
     time_record: dict[str, Any] | None = None  # the report's `market_time`
     all_instruments: "MarketData | None" = None  # with --instruments, the times of every bar
 
