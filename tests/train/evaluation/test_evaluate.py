@@ -74,7 +74,8 @@ def test_ic_equals_its_definition_with_ties_and_missing_labels(store, decimals, 
         )
     assert (result["split"], result["dates"]) == ("valid", len(groups))
     assert result["coverage"] == pytest.approx(valid["score"].notna().mean())
-    assert result["notes"] == ["2 dates had no IC, because all scores or all labels were equal"]
+    assert len(groups) - len(daily) == 1
+    assert result["notes"] == ["1 date had no IC, because all scores or all labels were equal"]
     json.dumps(result, allow_nan=False)
 
 
