@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.write_hashes import write_hashes
 from barstore.pipeline.sources.change_check import detecting_changes
+from barstore.pipeline.sources.formats.dataframes import StreamTable
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
+from barstore.pipeline.sources.table import Request
 from barstore.pipeline.windows.find_windows import WindowFinder
 from barstore.pipeline.windows.labels import labeller_class
 from barstore.pipeline.windows.window_set import StoredHistory, WindowSet
@@ -82,9 +85,12 @@ def _scan_all_instruments(
         return None
     settings = replace(plan.settings, read=replace(read, instruments=None, duplicates="first"))
     columns, offsets = only_columns(plan.columns, ("close",)), UtcOffsets(dict(offsets.seen))
+    for mapped in plan.columns.tables:
+        if isinstance(mapped.table, StreamTable):
+            file = TemporaryFile(dir=workspace.folder)  # noqa: SIM115 (the workspace closes it)
+            request = Request(mapped.layout.positions, batch_rows=workspace.budget.batch_rows)
+            mapped.table.save(request, workspace.open_files.enter_context(file))
     try:
-        if any(mapped.table.one_pass for mapped in columns.tables):
-            raise InputError("a stream can be read only once; give a table or a file instead")
         stage = "scan all instruments"
         return read_market(
             workspace, columns, settings, plan.rule, plan.until, offsets, False, stage

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -206,6 +206,7 @@ class StreamTable(Table):
             self._first = next(self._rest, None)
         self.schema = self._first.schema if self._first else pa.schema([])
         self.rows = UNKNOWN_ROWS if self._first else 0
+        self._saved: tuple[IO[bytes], int] | None = None  # a file, and the frames in it
 
     def _as_table(self, frame: Any) -> FrameTable:
         if not is_frame(frame):
@@ -217,11 +218,28 @@ class StreamTable(Table):
         return self._first.head(position) if self._first else pa.nulls(1)
 
     def blocks(self, request: Request) -> Iterator[Block]:
-        """Yield the requested columns. This consumes the stream."""
-        frames, self._first = chain([self._first] if self._first else [], self._rest), None
-        batches = chain.from_iterable(self._columns(frame, request) for frame in frames)
+        """Yield the requested columns. This consumes the stream, unless it was saved."""
+        batches = chain.from_iterable(self._columns(frame, request) for frame in self._frames())
         with _reading(self.name):
             yield from numbered(batches, request)
+
+    def save(self, request: Request, file: IO[bytes]) -> None:
+        """Copy the requested columns to `file`, from which they can be read more than once."""
+        names, count = [self.schema.names[n] for n in request.positions], 0
+        for block in self.blocks(request):
+            batch = pa.RecordBatch.from_pydict(dict(zip(names, block.columns, strict=True)))
+            with pa.ipc.new_stream(file, batch.schema) as writer:  # types may differ by batch
+                writer.write_batch(batch)
+            count += 1
+        self._saved = file, count
+
+    def _frames(self) -> Iterator[FrameTable]:
+        if self._saved is None:
+            first, self._first = self._first, None
+            return chain([first] if first else [], self._rest)
+        file, count = self._saved
+        file.seek(0)
+        return (self._as_table(pa.ipc.open_stream(file).read_all()) for _ in range(count))
 
     def _columns(self, frame: FrameTable, request: Request) -> Iterator[list[pa.Array]]:
         """Find the requested columns by name. Raise if one is absent or changes its time zone."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import barstore
-from barstore import BarstoreError, BarstoreWarning
+from barstore import BarstoreError
 from barstore.pipeline.bars import infer_time
 from barstore.pipeline.builder.stored_settings import run_interval
 from markets import assert_same_windows, days, decided, raw, trading, write
@@ -149,10 +149,10 @@ def test_evenings_without_a_chosen_bar_still_count_as_trading_days(build):
     assert_same_windows(store, build(SUSPENDED, lookback=1, instruments="B", stats_from=store.path))
 
 
-def test_a_stream_cannot_show_the_other_instruments_and_says_so(build):
-    stream = pa.Table.from_pandas(SUSPENDED).to_reader()
-    with pytest.warns(BarstoreWarning, match="a stream can be read only once"):
-        build(stream, as_is=True, lookback=1, instruments="B")
+def test_a_stream_shows_the_trading_days_of_the_other_instruments_too(build):
+    stream = pa.Table.from_pandas(SUSPENDED).to_reader(2)
+    store = build(stream, as_is=True, lookback=1, instruments="B")
+    assert store.fingerprint == build(SUSPENDED, lookback=1, instruments="B").fingerprint
 
 
 @pytest.mark.parametrize("stamp", ["start", "end"])
