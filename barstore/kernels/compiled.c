@@ -1,5 +1,5 @@
 /* The kernels of portable.py in C. That file documents each one, and the results are the same, bit
- * for bit. Each kernel releases the GIL and works in blocks that fit in the first-level cache.
+ * for bit. Each kernel releases the GIL.
  * Compile with -ffp-contract=off, because a fused multiply-add rounds differently. */
 
 #define Py_LIMITED_API 0x030B0000
@@ -15,10 +15,17 @@
 #endif
 
 /* Compile a function once per vector width. The version for this CPU is chosen at load time. */
-#if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
-#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
+#if !defined(__x86_64__) || !defined(__GLIBC__) || !defined(__GNUC__) || defined(__clang__)
 #define VECTORISED
+#elif __GNUC__ >= 12
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#else
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+
+#if defined(__SSE2__) || defined(_M_X64)
+#define HAS_SSE2
+#include <emmintrin.h>
 #endif
 
 #ifdef __GNUC__
@@ -32,8 +39,10 @@
 #define EACH(i, n) for (Py_ssize_t i = 0; i < (n); i++)
 #define ROUNDER 6755399441055744.0 /* 1.5 * 2^52: adding it rounds to an integer */
 
-/* A field of a record, as portable.py describes it. */
+/* These three are described in portable.py. */
 typedef struct { int64_t offset, type, scale; } Field;
+typedef struct { int64_t segment, base, stride, first; } Fragment;
+typedef struct { int64_t fragment, first, count; } Piece;
 /* A contiguous array of `count` items of `size` bytes each. */
 typedef struct { char *data; Py_ssize_t count, size; } Array;
 
@@ -87,13 +96,19 @@ static int all_have(const Array *arrays, Py_ssize_t count, Py_ssize_t items) {
     return !PyErr_Occurred();
 }
 
-/* Check that each field has one of `types` and fits in a record of `size` bytes. */
-static int fields_fit(const Field *fields, Py_ssize_t count, Py_ssize_t size, const char *types) {
+static Py_ssize_t width_of(Field field) {
+    return field.type == 'H' ? 2 : field.type == 'd' || field.type == 'q' ? 8 : 4;
+}
+
+/* Check that each field has one of `types`. Return the bytes per row that the fields reach. */
+static int64_t check_fields(const Field *fields, Py_ssize_t count, const char *types) {
+    int64_t reach = 0;
     EACH(i, count) {
-        int type = (int)fields[i].type, width = type == 'H' ? 2 : type == 'd' || type == 'q' ? 8 : 4;
-        require(type && strchr(types, type) && 0 <= fields[i].offset && fields[i].offset <= size - width);
+        int type = (int)fields[i].type;
+        if (!require(type && strchr(types, type) && 0 <= fields[i].offset && fields[i].offset <= INT32_MAX)) break;
+        if (fields[i].offset + width_of(fields[i]) > reach) reach = fields[i].offset + width_of(fields[i]);
     }
-    return !PyErr_Occurred();
+    return reach;
 }
 
 /* Release the buffers. Return `result` (None for NULL), or NULL if an error is set. */
@@ -106,34 +121,32 @@ static PyObject *finish(Call *call, PyObject *result) {
     return NULL;
 }
 
-/* Packing values into records. */
+/* Packing values into the columns of a run. */
 
-#define STORE(type, from) EACH(i, n) { type item = (type)from[i]; memcpy(to + i * size, &item, sizeof item); }
+#define PACK_INTEGERS(type, low, high) EACH(i, n) { \
+        double shifted = values[i] * scale + ROUNDER, rounded = shifted - ROUNDER; \
+        uint64_t bits; \
+        memcpy(&bits, &shifted, sizeof bits); \
+        ((type *)to)[i] = (type)bits; \
+        inexact |= ((scale == 1 ? rounded : rounded / scale) != values[i]) | (rounded < low) | (rounded > high); \
+    }
+#define PACK_FLOATS(type) EACH(i, n) { \
+        int64_t finite = fabs(values[i]) <= DBL_MAX; \
+        type item = (type)(finite ? values[i] + 0.0 : (double)NAN); \
+        ((type *)to)[i] = item; \
+        missing += !finite; \
+        inexact |= finite & (item != values[i]); \
+    }
 
 /* Return the number of missing values, or -1 if the field cannot hold every value exactly. */
-VECTORISED static int64_t pack_block(const double *values, Py_ssize_t n, Field field, char *to, Py_ssize_t size) {
+VECTORISED static int64_t pack_column(const double *values, Py_ssize_t n, Field field, char *to) {
     int64_t inexact = 0, missing = 0;
-    if (field.type == 'H' || field.type == 'i') {
-        int32_t integers[BLOCK];
-        double scale = (double)field.scale;
-        double low = field.type == 'H' ? 0 : INT32_MIN, high = field.type == 'H' ? 65535 : INT32_MAX;
-        EACH(i, n) {
-            double shifted = values[i] * scale + ROUNDER, rounded = shifted - ROUNDER;
-            uint64_t bits;
-            memcpy(&bits, &shifted, sizeof bits);
-            integers[i] = (int32_t)(uint32_t)bits;
-            inexact |= (rounded / scale != values[i]) | (rounded < low) | (rounded > high);
-        }
-        if (field.type == 'H') STORE(uint16_t, integers) else STORE(int32_t, integers)
-    } else {
-        double clean[BLOCK];
-        EACH(i, n) {
-            int64_t finite = fabs(values[i]) <= DBL_MAX;
-            clean[i] = finite ? values[i] + 0.0 : (double)NAN;
-            missing += !finite;
-            inexact |= finite & ((double)(float)values[i] != values[i]);
-        }
-        if (field.type == 'f') STORE(float, clean) else { STORE(double, clean) inexact = 0; }
+    double scale = (double)field.scale;
+    switch (field.type) {
+        case 'H': PACK_INTEGERS(uint16_t, 0, 65535) break;
+        case 'i': PACK_INTEGERS(uint32_t, INT32_MIN, INT32_MAX) break;
+        case 'f': PACK_FLOATS(float) break;
+        default: PACK_FLOATS(double)
     }
     return inexact ? -1 : missing;
 }
@@ -141,48 +154,117 @@ VECTORISED static int64_t pack_block(const double *values, Py_ssize_t n, Field f
 static PyObject *pack(PyObject *module, PyObject *args) {
     PyObject *list, *a, *b, *c;
     Call call;
-    Py_ssize_t width;
-    if (!PyArg_ParseTuple(args, "OOOO", &list, &a, &b, &c)) return NULL;
+    Py_ssize_t width, stride, first;
+    if (!PyArg_ParseTuple(args, "OOOnnO", &list, &a, &b, &stride, &first, &c)) return NULL;
     if (!begin(&call, list)) return finish(&call, NULL);
     Array *columns = hold_each(&call, list, 8, &width), table = hold(&call, a, 8, 0);
-    Array records = hold(&call, b, 0, PyBUF_WRITABLE), counts = hold(&call, c, 8, PyBUF_WRITABLE);
+    Array run = hold(&call, b, 1, PyBUF_WRITABLE), counts = hold(&call, c, 8, PyBUF_WRITABLE);
     const Field *fields = (Field *)table.data;
-    int64_t *missing = (int64_t *)counts.data;
-    if (require(table.count == 3 * width && counts.count == width) &&
-        all_have(columns, width, records.count) && fields_fit(fields, width, records.size, "Hifd")) {
+    if (!require(table.count == 3 * width && counts.count == width) || !width) return finish(&call, NULL);
+    Py_ssize_t n = columns->count;
+    if (all_have(columns, width, n) && require(stride > 0 && first >= 0 && first <= stride - n) &&
+        require(check_fields(fields, width, "Hifd") <= run.count / stride)) {
         Py_BEGIN_ALLOW_THREADS
-        EACH(k, width) missing[k] = 0;
-        for (Py_ssize_t first = 0; first < records.count; first += BLOCK) EACH(k, width) {
-            if (missing[k] < 0) continue;
-            int64_t found = pack_block(
-                (double *)columns[k].data + first, SMALLER(BLOCK, records.count - first), fields[k],
-                records.data + first * records.size + fields[k].offset, records.size);
-            missing[k] = found < 0 ? -1 : missing[k] + found;
-        }
+        EACH(k, width) ((int64_t *)counts.data)[k] = pack_column(
+            (double *)columns[k].data, n, fields[k],
+            run.data + fields[k].offset * stride + first * width_of(fields[k]));
         Py_END_ALLOW_THREADS
     }
     return finish(&call, NULL);
 }
 
-/* Unpacking values from records. */
+/* Finding rows among the fragments. */
 
-#define LOAD(type, times) EACH(i, n) { type item; memcpy(&item, rows[i] + field.offset, sizeof item); out[i] = item times; } break
-
-VECTORISED static void unpack_block(const char **rows, Py_ssize_t n, Field field, double *out) {
-    switch (field.type) {
-        case 'H': LOAD(uint16_t, );
-        case 'i': LOAD(int32_t, );
-        case 'f': LOAD(float, );
-        default: LOAD(double, );
+/* Return how many of the first `n` rows count up by one from the first. */
+VECTORISED static Py_ssize_t consecutive(const int64_t *rows, Py_ssize_t n) {
+    Py_ssize_t done = 1;
+    for (; done + 16 <= n && rows[done] == rows[0] + done; done += 16) {
+        int64_t differs = 0;
+        EACH(i, 16) differs |= rows[done + i] ^ (rows[0] + done + i);
+        if (differs) break;
     }
-    if (field.scale != 1) EACH(i, n) out[i] /= (double)field.scale;
+    while (done < n && rows[done] == rows[0] + done) done++;
+    return done;
 }
 
-static void unpack_whole_block(const char **rows, Py_ssize_t n, Field field, int64_t *out) {
-    switch (field.type) {
-        case 'i': LOAD(int32_t, * field.scale);
-        case 'I': LOAD(uint32_t, * field.scale);
-        default: LOAD(int64_t, * field.scale);
+static PyObject *locate(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c;
+    Call call;
+    Py_ssize_t count = 0, done = 0;
+    if (!PyArg_ParseTuple(args, "OOO", &a, &b, &c)) return NULL;
+    if (!begin(&call, NULL)) return finish(&call, NULL);
+    Array bounds = hold(&call, a, 8, 0), wanted = hold(&call, b, 8, 0), out = hold(&call, c, 8, PyBUF_WRITABLE);
+    if (!require(bounds.count > 0 && out.count >= 3 * wanted.count)) return finish(&call, NULL);
+    const int64_t *starts = (int64_t *)bounds.data, *rows = (int64_t *)wanted.data;
+    Py_ssize_t fragments = bounds.count - 1, low = 0;
+    Py_BEGIN_ALLOW_THREADS
+    while (done < wanted.count && rows[done] >= starts[0] && rows[done] < starts[fragments]) {
+        /* Rows mostly ascend, so search forward from the last fragment, in growing steps. */
+        int64_t row = rows[done];
+        Py_ssize_t high = low + 1;
+        if (row < starts[low]) high = low, low = 0;
+        for (Py_ssize_t step = 1; starts[high] <= row; step *= 2) low = high, high = SMALLER(high + step, fragments);
+        while (high - low > 1) {
+            Py_ssize_t middle = (low + high) / 2;
+            if (starts[middle] <= row) low = middle; else high = middle;
+        }
+        Py_ssize_t n = consecutive(rows + done, SMALLER(wanted.count - done, starts[low + 1] - row));
+        ((Piece *)out.data)[count++] = (Piece){low, row - starts[low], n};
+        done += n;
+    }
+    Py_END_ALLOW_THREADS
+    if (done < wanted.count) PyErr_SetString(PyExc_IndexError, "a row lies outside the fragments");
+    return finish(&call, PyLong_FromSsize_t(count));
+}
+
+/* Unpacking the columns of runs. */
+
+#define PIECES_AHEAD 4 /* how early a piece is prefetched */
+#define PREFETCH_BYTES 1024 /* of each piece; the CPU notices a longer one by itself */
+
+typedef struct {
+    const Array *segments;
+    const Field *fields;
+    const Fragment *fragments;
+    const Piece *pieces;
+    Py_ssize_t count, width; /* of pieces, and of fields per segment */
+} Selection;
+
+/* Return where piece `p` of column `k` starts, and set `field` to how it is packed. */
+static inline const char *piece_start(const Selection *from, Py_ssize_t p, Py_ssize_t k, Field *field) {
+    const Fragment *fragment = from->fragments + from->pieces[p].fragment;
+    *field = from->fields[fragment->segment * from->width + k];
+    return from->segments[fragment->segment].data + fragment->base + field->offset * fragment->stride +
+           (fragment->first + from->pieces[p].first) * width_of(*field);
+}
+
+#define LOAD(from_type, to_type, scaled) EACH(i, n) ((to_type *)out)[i] = ((const from_type *)data)[i] scaled; break
+
+VECTORISED static void unpack_column(const Selection *from, Py_ssize_t k, int integers, char *out) {
+    Field field;
+    EACH(p, from->count) {
+        if (p + PIECES_AHEAD < from->count) {
+            const char *later = piece_start(from, p + PIECES_AHEAD, k, &field);
+            Py_ssize_t size = SMALLER(from->pieces[p + PIECES_AHEAD].count * width_of(field), PREFETCH_BYTES);
+            for (Py_ssize_t at = 0; at < size; at += 64) PREFETCH(later + at);
+        }
+        const char *data = piece_start(from, p, k, &field);
+        Py_ssize_t n = from->pieces[p].count;
+        double scale = (double)field.scale;
+        if (integers) switch (field.type) {
+            case 'i': LOAD(int32_t, int64_t, * field.scale);
+            case 'I': LOAD(uint32_t, int64_t, * field.scale);
+            default: LOAD(int64_t, int64_t, * field.scale);
+        } else if (scale != 1) switch (field.type) {
+            case 'H': LOAD(uint16_t, double, / scale);
+            default: LOAD(int32_t, double, / scale);
+        } else switch (field.type) {
+            case 'H': LOAD(uint16_t, double, + 0);
+            case 'i': LOAD(int32_t, double, + 0);
+            case 'f': LOAD(float, double, * 1);
+            default: LOAD(double, double, * 1);
+        }
+        out += n * 8;
     }
 }
 
@@ -190,44 +272,35 @@ static void unpack_whole_block(const char **rows, Py_ssize_t n, Field field, int
 static PyObject *unpack_either(PyObject *args, int integers) {
     PyObject *list, *a, *b, *c, *d;
     Call call;
-    Py_ssize_t count, done = 0;
+    Py_ssize_t count, total = 0;
     if (!PyArg_ParseTuple(args, "OOOOO", &list, &a, &b, &c, &d)) return NULL;
     if (!begin(&call, list)) return finish(&call, NULL);
-    Array *segments = hold_each(&call, list, 0, &count), bases = hold(&call, a, 8, 0);
-    Array table = hold(&call, b, 8, 0), wanted = hold(&call, c, 8, 0);
+    Array *segments = hold_each(&call, list, 1, &count), table = hold(&call, a, 8, 0);
+    Array fragments = hold(&call, b, sizeof(Fragment), 0), pieces = hold(&call, c, 8, 0);
     Array out = hold(&call, d, 8, PyBUF_WRITABLE);
-    if (!wanted.count) return finish(&call, NULL);
-    const int64_t *starts = (int64_t *)bases.data, *positions = (int64_t *)wanted.data;
-    const Field *fields = (Field *)table.data;
-    Py_ssize_t total = wanted.count, width = out.count / total;
-    require(count && bases.count >= count && table.count == 3 * count * width);
+    int64_t *reach = PyMem_Calloc(count + 1, sizeof *reach);
+    if (!reach) return finish(&call, PyErr_NoMemory());
+    Selection from = {segments, (Field *)table.data, (Fragment *)fragments.data, (Piece *)pieces.data,
+                      pieces.count / 3, count > 0 ? table.count / 3 / count : 0};
     for (Py_ssize_t s = 0; s < count && !PyErr_Occurred(); s++)
-        fields_fit(fields + s * width, width, segments[s].size, integers ? "iIq" : "Hifd");
-    if (PyErr_Occurred()) return finish(&call, NULL);
+        reach[s] = check_fields(from.fields + s * from.width, from.width, integers ? "iIq" : "Hifd");
+    int valid = !PyErr_Occurred();
     Py_BEGIN_ALLOW_THREADS
-    while (done < total) {
-        const char *rows[BLOCK];
-        Py_ssize_t low = 0, n = 0;
-        for (Py_ssize_t high = count; high - low > 1;) {
-            Py_ssize_t middle = (low + high) / 2;
-            if (starts[middle] <= positions[done]) low = middle; else high = middle;
-        }
-        Array segment = segments[low];
-        for (Py_ssize_t limit = SMALLER(BLOCK, total - done); n < limit; n++) {
-            uint64_t row = (uint64_t)positions[done + n] - (uint64_t)starts[low];
-            if (row >= (uint64_t)segment.count) break;
-            PREFETCH(rows[n] = segment.data + row * segment.size);
-        }
-        if (!n) break;
-        EACH(k, width) {
-            Field field = fields[low * width + k];
-            if (integers) unpack_whole_block(rows, n, field, (int64_t *)out.data + k * total + done);
-            else unpack_block(rows, n, field, (double *)out.data + k * total + done);
-        }
-        done += n;
+    for (Py_ssize_t p = 0; valid && p < from.count; p++) {
+        Piece piece = from.pieces[p];
+        if (!(valid = 0 <= piece.fragment && piece.fragment < fragments.count)) break;
+        Fragment in = from.fragments[piece.fragment];
+        valid = 0 <= in.segment && in.segment < count && in.base >= 0 &&
+                (uint64_t)(in.stride | in.first | piece.first | piece.count) <= INT32_MAX &&
+                in.first + piece.first + piece.count <= in.stride &&
+                reach[in.segment] * in.stride <= segments[in.segment].count - in.base;
+        total += piece.count;
     }
+    if ((valid &= total * from.width == out.count))
+        EACH(k, from.width) unpack_column(&from, k, integers, out.data + k * total * 8);
     Py_END_ALLOW_THREADS
-    if (done < total) PyErr_SetString(PyExc_IndexError, "a position lies outside the segments");
+    PyMem_Free(reach);
+    require(valid);
     return finish(&call, NULL);
 }
 
@@ -236,67 +309,69 @@ static PyObject *unpack_whole(PyObject *module, PyObject *args) { return unpack_
 
 /* Hashing bars. */
 
-VECTORISED static void add_block(const double *values, Py_ssize_t n, uint64_t multiplier, uint64_t *total) {
-    EACH(i, n) {
-        uint64_t bits;
-        memcpy(&bits, values + i, sizeof bits);
-        total[i] += fabs(values[i]) <= DBL_MAX ? bits * multiplier : 0;
+#define MIX 0x9E3779B97F4A7C15u
+
+VECTORISED static void hash_block(
+    const uint64_t *times, const Array *columns, const uint64_t *multipliers, Py_ssize_t width,
+    Py_ssize_t first, Py_ssize_t n, uint32_t *out
+) {
+    uint64_t total[BLOCK];
+    EACH(i, n) total[i] = times[first + i] * MIX;
+    EACH(k, width) {
+        const double *values = (double *)columns[k].data + first;
+        EACH(i, n) {
+            uint64_t bits;
+            memcpy(&bits, values + i, sizeof bits);
+            total[i] += fabs(values[i]) <= DBL_MAX ? bits * multipliers[k] : 0;
+        }
     }
+    EACH(i, n) out[first + i] = (uint32_t)((total[i] ^ total[i] >> 32) * MIX >> 32);
 }
 
-static PyObject *add_bits(PyObject *module, PyObject *args) {
-    PyObject *list, *a, *b;
+static PyObject *hash_rows(PyObject *module, PyObject *args) {
+    PyObject *list, *a, *b, *c;
     Call call;
     Py_ssize_t width;
-    if (!PyArg_ParseTuple(args, "OOO", &list, &a, &b)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOOO", &a, &list, &b, &c)) return NULL;
     if (!begin(&call, list)) return finish(&call, NULL);
-    Array *columns = hold_each(&call, list, 8, &width), multipliers = hold(&call, a, 8, 0);
-    Array total = hold(&call, b, 8, PyBUF_WRITABLE);
-    if (require(multipliers.count == width) && all_have(columns, width, total.count)) {
+    Array *columns = hold_each(&call, list, 8, &width), times = hold(&call, a, 8, 0);
+    Array multipliers = hold(&call, b, 8, 0), out = hold(&call, c, 4, PyBUF_WRITABLE);
+    if (require(multipliers.count == width && out.count == times.count) && all_have(columns, width, out.count)) {
         Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t first = 0; first < total.count; first += BLOCK) EACH(k, width)
-            add_block((double *)columns[k].data + first, SMALLER(BLOCK, total.count - first),
-                      ((uint64_t *)multipliers.data)[k], (uint64_t *)total.data + first);
+        for (Py_ssize_t first = 0; first < out.count; first += BLOCK)
+            hash_block((uint64_t *)times.data, columns, (uint64_t *)multipliers.data, width, first,
+                       SMALLER(BLOCK, out.count - first), (uint32_t *)out.data);
         Py_END_ALLOW_THREADS
     }
     return finish(&call, NULL);
 }
 
-/* Looking values up in a table, which log1p uses for small integers. */
+/* Preparing log1p. */
 
-VECTORISED static Py_ssize_t look_up_block(
-    double *values, Py_ssize_t n, const double *table, double size, int64_t first, int64_t *others
-) {
-    int64_t indices[BLOCK];
+#define IS_UNUSUAL(value) (((value) < 1) & ((value) != 0))
+
+VECTORISED static Py_ssize_t add_one_block(double *values, Py_ssize_t first, Py_ssize_t n, int64_t *others) {
+    int64_t any = 0;
     Py_ssize_t count = 0;
-    EACH(i, n) {
-        double shifted = values[i] + ROUNDER;
-        uint64_t bits;
-        memcpy(&bits, &shifted, sizeof bits);
-        int inside = (shifted - ROUNDER == values[i]) & (values[i] >= 0) & (values[i] < size);
-        indices[i] = inside ? (int64_t)(uint32_t)bits : -1;
-    }
-    EACH(i, n) {
-        if (indices[i] >= 0) values[i] = table[indices[i]];
-        else others[count++] = first + i;
-    }
+    values += first;
+    EACH(i, n) any |= IS_UNUSUAL(values[i]);
+    if (any) EACH(i, n) others[count] = first + i, count += IS_UNUSUAL(values[i]);
+    EACH(i, n) values[i] = IS_UNUSUAL(values[i]) ? values[i] : values[i] + 1;
     return count;
 }
 
-static PyObject *look_up(PyObject *module, PyObject *args) {
-    PyObject *a, *b, *c;
+static PyObject *add_one(PyObject *module, PyObject *args) {
+    PyObject *a, *b;
     Call call;
     Py_ssize_t count = 0;
-    if (!PyArg_ParseTuple(args, "OOO", &a, &b, &c)) return NULL;
+    if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
     if (!begin(&call, NULL)) return finish(&call, NULL);
-    Array cells = hold(&call, a, 8, PyBUF_WRITABLE), table = hold(&call, b, 8, 0);
-    Array others = hold(&call, c, 8, PyBUF_WRITABLE);
+    Array cells = hold(&call, a, 8, PyBUF_WRITABLE), others = hold(&call, b, 8, PyBUF_WRITABLE);
     if (require(others.count >= cells.count)) {
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t first = 0; first < cells.count; first += BLOCK)
-            count += look_up_block(
-                (double *)cells.data + first, SMALLER(BLOCK, cells.count - first), (double *)table.data,
-                (double)table.count, first, (int64_t *)others.data + count);
+            count += add_one_block(
+                (double *)cells.data, first, SMALLER(BLOCK, cells.count - first), (int64_t *)others.data + count);
         Py_END_ALLOW_THREADS
     }
     return finish(&call, PyLong_FromSsize_t(count));
@@ -305,6 +380,7 @@ static PyObject *look_up(PyObject *module, PyObject *args) {
 /* Sums for the mean and the standard deviation. */
 
 typedef struct { double sum, squares; } Sums;
+#define SUM_OF_8(r) (((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7])))
 
 /* Add in the order of numpy's pairwise sum, so that the rounding is the same: split in halves down
  * to at most 128 values, and add those as eight interleaved sums. */
@@ -315,20 +391,19 @@ VECTORISED static Sums pairwise(const double *values, const double *weights, Py_
         Sums right = pairwise(values + half, weights + half, n - half, pivot);
         return (Sums){left.sum + right.sum, left.squares + right.squares};
     }
-    double terms[2][128], totals[2] = {-0.0, -0.0};
-    EACH(i, n) {
-        double distance = values[i] - pivot, weighted = distance * weights[i];
-        terms[0][i] = weighted, terms[1][i] = weighted * distance;
-    }
-    EACH(k, 2) {
-        Py_ssize_t done = 0;
-        if (n >= 8) {
-            double r[8];
-            memcpy(r, terms[k], sizeof r);
-            for (done = 8; done + 8 <= n; done += 8) EACH(j, 8) r[j] += terms[k][done + j];
-            totals[k] = ((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7]));
+    double sums[8], squares[8], totals[2] = {-0.0, -0.0};
+    Py_ssize_t done = 0;
+    if (n >= 8) {
+        EACH(j, 8) sums[j] = squares[j] = -0.0;
+        for (; done + 8 <= n; done += 8) EACH(j, 8) {
+            double distance = values[done + j] - pivot, weighted = distance * weights[done + j];
+            sums[j] += weighted, squares[j] += weighted * distance;
         }
-        while (done < n) totals[k] += terms[k][done++];
+        totals[0] = SUM_OF_8(sums), totals[1] = SUM_OF_8(squares);
+    }
+    for (; done < n; done++) {
+        double distance = values[done] - pivot, weighted = distance * weights[done];
+        totals[0] += weighted, totals[1] += weighted * distance;
     }
     return (Sums){totals[0], totals[1]};
 }
@@ -360,49 +435,73 @@ static PyObject *deviations(PyObject *module, PyObject *args) {
 
 /* Normalising. */
 
-VECTORISED static int normalise_block(
-    const double *values, Py_ssize_t n, double mean, double std, float limit, float *to, Py_ssize_t width
+VECTORISED static int normalise_column(
+    const double *values, Py_ssize_t n, double mean, double std, float limit, float *out
 ) {
-    float scaled[BLOCK];
     int finite = 1;
     EACH(i, n) {
         float value = (float)((values[i] - mean) / std);
         value = value < -limit ? -limit : value;
-        scaled[i] = value = value > limit ? limit : value;
+        out[i] = value = value > limit ? limit : value;
         finite &= fabsf(value) <= FLT_MAX;
     }
-    EACH(i, n) to[i * width] = scaled[i];
     return finite;
 }
 
 static PyObject *normalise(PyObject *module, PyObject *args) {
-    PyObject *a, *b, *c, *d, *e;
+    PyObject *a, *b;
     Call call;
+    double mean, std, limit;
     int finite = 1;
-    if (!PyArg_ParseTuple(args, "OOOOO", &a, &b, &c, &d, &e)) return NULL;
+    if (!PyArg_ParseTuple(args, "OdddO", &a, &mean, &std, &limit, &b)) return NULL;
     if (!begin(&call, NULL)) return finish(&call, NULL);
-    Array cells = hold(&call, a, 8, 0), mean = hold(&call, b, 8, 0), std = hold(&call, c, 8, 0);
-    Array limit = hold(&call, d, 8, 0), rows = hold(&call, e, 4, PyBUF_WRITABLE);
-    Py_ssize_t width = mean.count, total = width ? cells.count / width : 0;
-    if (require(std.count == width && limit.count == width && rows.count == cells.count)) {
+    Array cells = hold(&call, a, 8, 0), out = hold(&call, b, 4, PyBUF_WRITABLE);
+    if (require(out.count == cells.count)) {
         Py_BEGIN_ALLOW_THREADS
-        for (Py_ssize_t first = 0; first < total; first += BLOCK) EACH(k, width)
-            finite &= normalise_block(
-                (double *)cells.data + k * total + first, SMALLER(BLOCK, total - first),
-                ((double *)mean.data)[k], ((double *)std.data)[k], (float)((double *)limit.data)[k],
-                (float *)rows.data + first * width + k, width);
+        finite = normalise_column((double *)cells.data, cells.count, mean, std, (float)limit, (float *)out.data);
         Py_END_ALLOW_THREADS
     }
     return finish(&call, PyBool_FromLong(finite));
+}
+
+/* Turning columns into rows. */
+
+static void transpose_block(const float *from, Py_ssize_t stride, Py_ssize_t n, Py_ssize_t width, float *to) {
+    Py_ssize_t k = 0;
+#ifdef HAS_SSE2
+    for (; n % 4 == 0 && k + 4 <= width; k += 4) for (Py_ssize_t i = 0; i < n; i += 4) {
+        __m128 r[4];
+        EACH(j, 4) r[j] = _mm_loadu_ps(from + (k + j) * stride + i);
+        _MM_TRANSPOSE4_PS(r[0], r[1], r[2], r[3]);
+        EACH(j, 4) _mm_storeu_ps(to + (i + j) * width + k, r[j]);
+    }
+#endif
+    for (; k < width; k++) EACH(i, n) to[i * width + k] = from[k * stride + i];
+}
+
+static PyObject *transpose(PyObject *module, PyObject *args) {
+    PyObject *a, *b;
+    Call call;
+    if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
+    if (!begin(&call, NULL)) return finish(&call, NULL);
+    Array columns = hold(&call, a, 4, 0), rows = hold(&call, b, 4, PyBUF_WRITABLE);
+    if (PyErr_Occurred() || !require(call.views[0].ndim == 2 && call.views[1].ndim == 2)) return finish(&call, NULL);
+    Py_ssize_t width = call.views[0].shape[0], stride = call.views[0].shape[1], total = call.views[1].shape[0];
+    if (require(call.views[1].shape[1] == width && total <= stride)) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t first = 0; first < total; first += 64)
+            transpose_block((float *)columns.data + first, stride, SMALLER(64, total - first), width,
+                            (float *)rows.data + first * width);
+        Py_END_ALLOW_THREADS
+    }
+    return finish(&call, NULL);
 }
 
 /* Gathering windows into a batch. stream(rows, row_bytes, starts, out) copies the window at each
  * start to `out`. Its writes bypass the CPU cache, and it prefetches the next window meanwhile.
  * portable.py has no such kernel: where this one is missing, torch's index_select is used. */
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-
+#ifdef HAS_SSE2
 static void stream_window(const char *from, const char *next, char *to, Py_ssize_t size) {
     Py_ssize_t done = SMALLER((Py_ssize_t)(-(uintptr_t)to % 64), size);
     memcpy(to, from, done);
@@ -440,9 +539,9 @@ static PyObject *stream(PyObject *module, PyObject *args) {
 
 #define KERNEL(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    KERNEL(pack), KERNEL(unpack), KERNEL(unpack_whole), KERNEL(add_bits), KERNEL(look_up),
-    KERNEL(deviations), KERNEL(normalise),
-#ifdef __SSE2__
+    KERNEL(pack), KERNEL(locate), KERNEL(unpack), KERNEL(unpack_whole), KERNEL(hash_rows),
+    KERNEL(add_one), KERNEL(deviations), KERNEL(normalise), KERNEL(transpose),
+#ifdef HAS_SSE2
     KERNEL(stream),
 #endif
     {NULL},

@@ -1,8 +1,13 @@
 """The kernels in numpy. All arrays are contiguous, and results are written into given arrays.
 
-Records are a structured array with one item per bar. A field of a record is described by three
-integers: its byte offset, the `ord` of its `struct` type code, and the scale by which values were
-multiplied before they were stored. Only integer fields have a scale other than 1.
+Packed rows are kept in runs. A run has room for `stride` rows, a multiple of 8, and holds one whole
+column after another. Three kinds of integer records describe where values are:
+
+- A field is (offset, type, scale). Its column starts `offset * stride` bytes into the run. The type
+  is the `ord` of a `struct` code. Values of integer types were multiplied by the scale.
+- A fragment is (segment, base, stride, first): consecutive rows, from the row `first` of the run
+  that starts at the byte `base` of a segment, which is an array of bytes.
+- A piece is (fragment, first, count): some consecutive rows of a fragment.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,73 +17,88 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Floats32 = NDArray[np.float32]
 Ints = NDArray[np.int64]
-Records = NDArray[np.void]
+Bytes = NDArray[np.uint8]
+Fragments = NDArray[np.void]
+
+_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
-def pack(columns: Sequence[Floats], fields: Ints, records: Records, missing: Ints) -> None:
-    """Store each column in its field of `records`.
+def pack(
+    columns: Sequence[Floats], fields: Ints, run: Bytes, stride: int, first: int, missing: Ints
+) -> None:
+    """Store each column in its field of `run`, from the row `first` on.
 
     For each column, `missing` receives the number of NaN and infinite values, which are stored as
     NaN. It receives -1 if the field cannot hold every value exactly.
     """
     for column, (values, field) in enumerate(zip(columns, fields.tolist(), strict=True)):
-        stored, scale = _view(records, field), field[2]
+        offset, kind, scale = field
+        stored = run[offset * stride :].view(chr(kind))[first : first + len(values)]
         with np.errstate(all="ignore"):
             if stored.dtype.kind == "f":
                 is_gap = ~np.isfinite(values)
-                packed = (values + 0.0).astype(stored.dtype)  # -0.0 becomes 0.0, as for integers
-                packed[is_gap] = np.nan
-                missing[column] = is_gap.sum() if ((packed == values) | is_gap).all() else -1
+                stored[:] = values + 0.0  # -0.0 becomes 0.0, as for integers
+                stored[is_gap] = np.nan
+                missing[column] = is_gap.sum() if ((stored == values) | is_gap).all() else -1
             else:
-                packed = np.rint(values * scale).astype(stored.dtype)
-                missing[column] = 0 if (packed / scale == values).all() else -1
-        stored[:] = packed
+                stored[:] = np.rint(values * scale)
+                missing[column] = 0 if (stored / scale == values).all() else -1
+
+
+def locate(starts: Ints, rows: Ints, pieces: Ints) -> int:
+    """Write the pieces that hold these rows, in their order, and return the number of pieces.
+
+    `starts` has the number of each fragment's first row, followed by the number of all rows.
+    """
+    if len(rows) and not starts[0] <= rows.min() <= rows.max() < starts[-1]:
+        raise IndexError("a row lies outside the fragments")
+    fragments = starts.searchsorted(rows, "right") - 1
+    firsts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (rows == starts[fragments]))
+    fragments, counts = fragments[firsts], np.diff(firsts, append=len(rows))
+    pieces[: len(firsts)].T[:] = fragments, rows[firsts] - starts[fragments], counts
+    return len(firsts)
 
 
 def unpack(
-    segments: Sequence[Records], starts: Ints, fields: Ints, positions: Ints, out: Floats
+    segments: Sequence[Bytes], fields: Ints, fragments: Fragments, pieces: Ints, out: Floats
 ) -> None:
-    """Read the values at `positions` into `out`, which has the shape (columns, positions).
+    """Read the values of the pieces into `out`, which has the shape (columns, rows).
 
-    The records are split into segments, and `starts` has the position of each segment's first
-    record. `fields` has the shape (segments, columns, 3).
+    `fields` has the shape (segments, columns, 3).
     """
-    for number, indices, records in _gathered(segments, starts, positions):
-        for column, field in enumerate(fields[number].tolist()):
-            values = _view(records, field).astype(np.float64)
-            out[column, indices] = values if field[2] == 1 else values / field[2]
+    for column, indices, values, scale in _gathered(segments, fields, fragments, pieces):
+        out[column, indices] = values if scale == 1 else values / scale
 
 
 def unpack_whole(
-    segments: Sequence[Records], starts: Ints, fields: Ints, positions: Ints, out: Ints
+    segments: Sequence[Bytes], fields: Ints, fragments: Fragments, pieces: Ints, out: Ints
 ) -> None:
     """Like `unpack` for one integer field per segment, but multiply the values by its scale."""
-    for number, indices, records in _gathered(segments, starts, positions):
-        out[indices] = _view(records, fields[number, 0].tolist()) * fields[number, 0, 2]
+    for _, indices, values, scale in _gathered(segments, fields, fragments, pieces):
+        out[indices] = values * np.int64(scale)
 
 
-def add_bits(
-    columns: Sequence[Floats], multipliers: NDArray[np.uint64], total: NDArray[np.uint64]
+def hash_rows(
+    times: Ints, columns: Sequence[Floats], multipliers: NDArray[np.uint64], out: NDArray[np.uint32]
 ) -> None:
-    """Add the bits of each finite value, times its column's multiplier, to its row's `total`.
-
-    The totals are the basis of the bar hashes.
-    """
+    """Hash each row's time and the bits of its finite values, times their column's multiplier."""
+    total = times.view(np.uint64) * _MIX
     for values, multiplier in zip(columns, multipliers, strict=True):
         np.add(total, values.view(np.uint64) * multiplier, out=total, where=np.isfinite(values))
+    total ^= total >> np.uint64(32)
+    out[:] = total * _MIX >> np.uint64(32)
 
 
-def look_up(values: Floats, table: Floats, others: Ints) -> int:
-    """Replace each value that is a valid index of `table` with that entry, in place.
+def add_one(values: Floats, others: Ints) -> int:
+    """Add 1 in place to each value that is 0 or at least 1.
 
-    Write the positions of all other values to `others`, and return their number.
+    Write the positions of all other numbers to the start of `others`, and return how many they are.
     """
-    with np.errstate(invalid="ignore"):
-        indices = values.astype(np.int64)
-    rest = np.flatnonzero((indices != values) | (indices.view(np.uint64) >= len(table)))
+    rest = np.flatnonzero((values < 1) & (values != 0))
     kept = values[rest]
-    table.take(indices, mode="clip", out=values)
+    values += 1
     values[rest], others[: len(rest)] = kept, rest
     return len(rest)
 
@@ -98,49 +118,36 @@ def deviations(
     np.add.reduceat(weighted, starts, out=squares)
 
 
-def normalise(
-    columns: Floats, mean: Floats, std: Floats, limit: Floats, rows: NDArray[np.float32]
-) -> bool:
-    """Write `(columns - mean) / std` to `rows`, and return whether all results are finite.
+def normalise(values: Floats, mean: float, std: float, limit: float, out: Floats32) -> bool:
+    """Write `(values - mean) / std` to `out`, and return whether all results are finite.
 
-    `columns` has the shape (features, n) and `rows` (n, features). Each value is rounded to float32
-    once, and then clipped to plus or minus its feature's `limit`.
+    Each value is rounded to float32 once, and then clipped to plus or minus `limit`.
     """
-    # Padded, because columns that lie a power of two apart evict each other from the CPU cache.
-    scaled = np.empty((len(mean), len(rows) + 16), np.float32)[:, : len(rows)]
     with np.errstate(over="ignore"):
-        for out, values, centre, scale, bound in zip(
-            scaled, columns, mean, std, limit, strict=True
-        ):
-            np.divide(values - centre, scale, out=out)
-            if bound < np.inf:
-                np.clip(out, -np.float32(bound), np.float32(bound), out=out)
-    rows[:] = scaled.T
-    return bool(np.isfinite(rows).all())
+        np.divide(values - mean, std, out=out)
+        if limit < np.inf:
+            np.clip(out, -np.float32(limit), np.float32(limit), out=out)
+    return bool(np.isfinite(out).all())
 
 
-def _view(records: Records, field: Sequence[int]) -> NDArray[Any]:
-    return records.getfield(np.dtype(chr(field[1])), field[0])
+def transpose(columns: Floats32, rows: Floats32) -> None:
+    """Copy `columns` of the shape (features, n or more) to `rows` of the shape (n, features)."""
+    rows[:] = columns[:, : len(rows)].T
 
 
 def _gathered(
-    segments: Sequence[Records], starts: Ints, positions: Ints
-) -> Iterator[tuple[int, Ints | slice, Records]]:
-    """For each segment that holds some of `positions`, yield three things.
-
-    They are the segment's number, the indices of those positions, and the records at them.
-    """
-    if not len(positions):
-        return
-    low, high = starts.searchsorted([positions.min(), positions.max()], "right") - 1
-    if low < 0:
-        raise IndexError("a position lies outside the segments")
-    for number in range(low, high + 1):
-        indices: Ints | slice = slice(None)
-        if low < high:
-            inside = positions >= starts[number]
-            if number < high:
-                inside &= positions < starts[number + 1]
-            indices = np.flatnonzero(inside)
-        if len(wanted := positions[indices]):
-            yield number, indices, segments[number].take(wanted - starts[number])
+    segments: Sequence[Bytes], fields: Ints, fragments: Fragments, pieces: Ints
+) -> Iterator[tuple[int, Ints | slice, NDArray[Any], int]]:
+    """Yield (column, which of the rows, their packed values, scale) for each segment in use."""
+    found, counts = fragments[pieces[:, 0]], pieces[:, 2]
+    places = np.cumsum(counts) - counts  # of each piece, among all rows
+    used, rows = np.unique(found["segment"]).tolist(), np.arange(counts.sum())
+    for number in used:
+        inside = found["segment"] == number
+        indices = slice(None) if len(used) == 1 else np.flatnonzero(np.repeat(inside, counts))
+        own, firsts = found[inside], (found["first"] + pieces[:, 1] - places)[inside]
+        for column, (offset, kind, scale) in enumerate(fields[number].tolist()):
+            items = segments[number].view(chr(kind))
+            starts = (own["base"] + offset * own["stride"]) // items.itemsize + firsts
+            positions = np.repeat(starts, counts[inside]) + rows[indices]
+            yield column, indices, items.take(positions), scale

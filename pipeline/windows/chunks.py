@@ -95,6 +95,8 @@ class LoadedChunk:
         """Return the times of any bars of these instruments, loaded or not."""
         if self.chunk.margin:
             return self._market.bars.times(bars)
+        if self.bars[-1] - self.bars[0] == len(self.bars) - 1:  # no numbers are skipped
+            return self.times[bars - self.bars[0]]
         return self.times[np.searchsorted(self.bars, bars)]
 
     def at_or_after(self, times: Ints) -> Mask:
@@ -107,13 +109,16 @@ class LoadedChunk:
             return values
         return fill_forward(values, self.offsets, (self.chunk.carried or {}).get(column, np.nan))
 
-    def values(self, wanted: Ints) -> Floats:
-        """Return the features at these rows, after filling and log1p, as (features, rows)."""
+    def values(self, wanted: Ints) -> Iterator[Floats]:
+        """Yield each feature at these rows, after filling and log1p.
+
+        One feature of a chunk fits in the CPU cache, so use each before taking the next.
+        """
         rows = self.rows if len(wanted) == len(self.bars) else self.rows.subset(wanted)
-        features = rows.columns(self.features)
-        for column, values in zip(self.features, features, strict=True):
+        for column in self.features:
+            values = rows.column(column)
             if self._market.missing[column] and np.isnan(values).any():
-                values[:] = self.filled(column, self.rows.column(column))[wanted]
+                values = self.filled(column, self.rows.column(column))[wanted]
             if self._market.columns.values[column] in (self._market.window.log1p or ()):
                 signed_log1p(values)
-        return features
+            yield values

@@ -19,15 +19,20 @@ def normalised_rows(
     """
     loaded, padding = LoadedChunk(market, placed.chunk), placed.padding
     kept = np.unpackbits(windows.kept[placed.first_kept_byte :], count=placed.chunk.rows)
-    values = loaded.values(np.flatnonzero(kept.view(np.bool_)) + loaded.inner.start)
-    for feature, fill in zip(values, () if stats.fill is None else stats.fill, strict=False):
-        feature[np.isnan(feature)] = fill
-    rows, overflows = np.empty(values.shape[::-1], ROW_TYPE), 0
-    limit = np.full(len(values), np.inf) if stats.clip is None else stats.clip
-    if not kernels.normalise(values, stats.mean, stats.std, limit, rows):
+    wanted = np.flatnonzero(kept.view(np.bool_)) + loaded.inner.start
+    # Padded, because columns that lie a power of two apart evict each other from the CPU cache.
+    columns, finite = np.empty((len(stats.mean), len(wanted) + 16), ROW_TYPE), True
+    for n, values in enumerate(loaded.values(wanted)):
+        if stats.fill is not None:
+            values[np.isnan(values)] = stats.fill[n]
+        limit = np.inf if stats.clip is None else stats.clip[n]
+        finite &= kernels.normalise(values, stats.mean[n], stats.std[n], limit, columns[n, :-16])
+    rows, overflows = np.empty((len(wanted), len(columns)), ROW_TYPE), 0
+    kernels.transpose(columns, rows)
+    del columns
+    if not finite:
         overflows = int(np.count_nonzero(np.isinf(rows)))
         np.nan_to_num(rows, copy=False)  # only --missing mean leaves a NaN, and its value is 0
-    del values, kept
     if len(padding.before):
         rows = np.insert(rows, np.repeat(padding.before, np.diff(padding.total)), 0, axis=0)
     return rows, overflows

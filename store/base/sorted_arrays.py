@@ -24,7 +24,10 @@ def offsets_of(counts: NDArray[np.integer]) -> Ints:
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """Return `arange(start, start + count)` for each pair, concatenated."""
     offsets = offsets_of(counts)
-    items = np.repeat(starts - offsets[:-1], counts)
+    shifts = starts - offsets[:-1]
+    if len(shifts) and shifts.min() == shifts.max():  # each range begins where the last one ends
+        return np.arange(shifts[0], shifts[0] + offsets[-1])
+    items = np.repeat(shifts, counts)
     items += np.arange(len(items))
     return items
 

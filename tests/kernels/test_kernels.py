@@ -8,7 +8,7 @@ import pytest
 
 import barstore
 from barstore.kernels import portable
-from barstore.pipeline.bars.spill.packing import HASH, TIME, Packing
+from barstore.pipeline.bars.spill.packing import HASH, TIME, PackedRun, Packing
 from markets import minutes, ragged, write
 
 compiled = pytest.importorskip("barstore.kernels.compiled")
@@ -18,6 +18,7 @@ EDGES = [
     2**32, 2**32 + 5, 2**51, 2**53, 21474.83647, 1e-45, 1e-320, 3.5e38, 1e308, 0.1 + 0.2,
     np.nan, -np.nan, np.inf, -np.inf,
 ]  # fmt: skip
+PLACE = np.dtype([(name, "i8") for name in ("segment", "base", "stride", "first")])
 SIZES = [1, 2, 7, 8, 9, 10, 128, 129, 130, 255, 256, 257, 1000, 8192]
 
 
@@ -48,15 +49,14 @@ def test_a_codec_takes_the_same_values_and_gives_them_back(codec):
     for value in [*EDGES, *random_values(np.random.default_rng(codec), 100)]:
         values, results = np.array([1] * 300 + [value], float), []
         for module in (compiled, portable):
-            records, missing = np.zeros(301, packing.dtype), np.zeros(1, np.int64)
-            module.pack([values], packing.fields[:TIME], records, missing)
-            results.append((missing[0], missing[0] < 0 or records.tobytes()))
+            run, missing = PackedRun(packing, 304), np.zeros(1, np.int64)
+            module.pack([values], packing.fields[:TIME], run.data, 304, 2, missing)
+            results.append((missing[0], missing[0] < 0 or run.column(0)[2:303].tobytes()))
         assert results[0] == results[1], value
         if missing[0] >= 0:
-            fields, starts = packing.fields[None, :TIME], np.zeros(1, np.int64)
-            out = run_both("unpack", [records], starts, fields, np.arange(301), np.zeros((1, 301)))[
-                -1
-            ]
+            where = np.array([(0, 0, 304, 2)], PLACE), np.array([[0, 0, 301]])
+            fields, out = packing.fields[None, :TIME], np.zeros((1, 301))
+            out = run_both("unpack", [run.data], fields, *where, out)[-1]
             np.testing.assert_array_equal(out[0], np.where(np.isfinite(values), values, np.nan))
             accepted += 1
     assert accepted > 3
@@ -66,32 +66,45 @@ def test_a_codec_takes_the_same_values_and_gives_them_back(codec):
 def test_unpacking_across_segments(seed):
     rng = np.random.default_rng(seed)
     packings = [Packing(n % 2, tuple(rng.integers(9, size=5)), True) for n in range(4)]
-    segments = [np.frombuffer(rng.bytes(600 * p.dtype.itemsize), p.dtype) for p in packings]
-    starts, fields = np.arange(5) * 600, np.array([p.fields for p in packings])
-    for positions in (np.arange(2400), rng.integers(2400, size=999), np.arange(610, 620)):
-        count = len(positions)
-        run_both(
-            "unpack", segments, starts, fields.take([4, 0, 2], 1), positions, np.zeros((3, count))
-        )
+    segments = [np.frombuffer(rng.bytes(600 * p.row_bytes), np.uint8) for p in packings]
+    fields, places = np.array([p.fields for p in packings]), []
+    for segment, packing in enumerate(packings):  # two runs, each with two fragments
+        places += [(segment, 0, 200, first) for first in (0, 150)]
+        places += [(segment, 200 * packing.row_bytes, 400, first) for first in (0, 1)]
+    order = rng.permutation(16)
+    places, sizes = np.array(places, PLACE)[order], np.tile([150, 50, 1, 399], 4)[order]
+    starts = np.append(0, np.cumsum(sizes))
+    most = np.flatnonzero(rng.random(2400) < 0.97)
+    for rows in (np.arange(2400), rng.integers(2400, size=999), np.arange(610, 620), most):
+        count, *_, pieces = run_both("locate", starts, rows, np.zeros((len(rows), 3), np.int64))
+        where = places, pieces[:count]
+        found = [np.arange(count) + starts[fragment] + first for fragment, first, count in where[1]]
+        np.testing.assert_array_equal(np.concatenate(found), rows)
+        run_both("unpack", segments, fields.take([4, 0, 2], 1), *where, np.zeros((3, len(rows))))
         for field in (TIME, HASH):
-            run_both("unpack_whole", segments, starts, fields[:, [field]], positions, positions * 0)
+            run_both("unpack_whole", segments, fields[:, [field]], *where, rows * 0)
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_hashes_logarithms_sums_and_rows(size):
     rng = np.random.default_rng(size)
     words = rng.integers(2**64, size=3 + size, dtype=np.uint64)
-    run_both("add_bits", list(random_values(rng, 3, size)), words[:3], words[3:])
-    run_both(
-        "look_up", random_values(rng, size, edges=0.2), rng.random(65536), np.zeros(size, np.int64)
-    )
+    times, out = words[3:].view(np.int64), np.zeros(size, np.uint32)
+    run_both("hash_rows", times, list(random_values(rng, 3, size)), words[:3], out)
+    values, others = random_values(rng, size, edges=0.2), np.zeros((2, size), np.int64)
+    copy, count = values.copy(), compiled.add_one(values, others[0])
+    assert portable.add_one(copy, others[1]) == count
+    np.testing.assert_array_equal(values, copy)
+    np.testing.assert_array_equal(*others[:, :count])
     for starts in ([0], np.unique([0, *rng.integers(size, size=3)])):
         weights, outs = rng.integers(240, size=size) * 1.0, np.zeros((2, len(starts)))
         run_both("deviations", rng.lognormal(3, 3, size), weights, np.array(starts), *outs)
-    for edges in (0, 0.1):
-        mean, std, limit = rng.normal(size=3), rng.lognormal(size=3), np.array([np.inf, 0.1, 3])
-        rows = np.zeros((size, 3), np.float32)
-        run_both("normalise", random_values(rng, 3, size, edges=edges), mean, std, limit, rows)
+    for edges, limit in ((0, np.inf), (0.1, np.inf), (0.1, 0.1), (0, 3.0)):
+        values, out = random_values(rng, size, edges=edges), np.zeros(size, np.float32)
+        run_both("normalise", values, rng.normal(), rng.lognormal(), limit, out)
+    for width in (1, 4, 11):
+        columns = rng.random((width, size + 5), np.float32)
+        run_both("transpose", columns, np.zeros((size, width), np.float32))
 
 
 @pytest.mark.skipif(not hasattr(compiled, "stream"), reason="x86 only")
@@ -114,18 +127,27 @@ def test_streamed_batches_are_the_stores_windows(build, monkeypatch, lookback, c
 
 
 def test_arrays_that_do_not_match_are_refused():
-    packing, zero = Packing(0, (8,)), np.zeros(1, np.int64)
-    records, fields, out = np.zeros(4, packing.dtype), packing.fields[:1], np.zeros(1)
-    for position in (-1, 4, 2**62):
+    packing, zero, out = Packing(0, (8,)), np.zeros(1, np.int64), np.zeros(1)
+    run, fields, piece = PackedRun(packing, 8).data, packing.fields[:1], np.array([0, 0, 1])
+    place = np.array([(0, 0, 8, 7)], PLACE)
+    compiled.unpack([run], fields, place, piece, out)
+    for row in (-1, 4, 2**62):
         with pytest.raises(IndexError):
-            compiled.unpack([records], zero, fields, zero + position, out)
+            compiled.locate(np.array([0, 4]), zero + row, piece * 0)
     for wrong in (
-        lambda: compiled.unpack([records], zero, fields + np.array([1, 0, 0]), zero, out),
-        lambda: compiled.pack([np.zeros(5)], fields, records, zero),
-        lambda: compiled.pack([np.zeros(8)[::2]], fields, records, zero),
-        lambda: compiled.pack([np.zeros(4, np.float32)], fields, records, zero),
+        lambda: compiled.unpack([run], fields + np.array([1, 0, 0]), place, piece, out),
+        lambda: compiled.unpack([run], fields, place, np.array([0, 1, 1]), out),
+        lambda: compiled.unpack([run], fields, place, np.array([1, 0, 1]), out),
+        lambda: compiled.unpack([run], fields, np.array([(1, 0, 8, 0)], PLACE), piece, out),
+        lambda: compiled.unpack([run], fields, np.array([(0, 8, 8, 0)], PLACE), piece, out),
+        lambda: compiled.unpack([run], fields, place, piece, np.zeros(2)),
+        lambda: compiled.pack([np.zeros(5)], fields, run, 8, 4, zero),
+        lambda: compiled.pack([np.zeros(5)], fields, run, 16, 0, zero),
+        lambda: compiled.pack([np.zeros(8)[::2]], fields, run, 8, 0, zero),
+        lambda: compiled.pack([np.zeros(4, np.float32)], fields, run, 8, 0, zero),
         lambda: compiled.deviations(out, out, zero + 1, out, out),
-        lambda: compiled.normalise(np.zeros(4), out, out, out, np.zeros(3, np.float32)),
+        lambda: compiled.normalise(np.zeros(4), 0, 1, 1, np.zeros(3, np.float32)),
+        lambda: compiled.transpose(np.zeros((2, 3), np.float32), np.zeros((4, 2), np.float32)),
     ):
         with pytest.raises(ValueError, match=r"do not match|contiguous"):
             wrong()

@@ -14,19 +14,13 @@ from barstore.kernels import kernels
 from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.sources.scan.column_map import Columns
 
-_MIX = np.uint64(0x9E3779B97F4A7C15)
-
 
 @lru_cache(maxsize=1 << 13)
 def _multiplier(name: str) -> int:
     return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) | 1
 
 
-def hash_bars(batch: BarBatch, columns: Columns) -> NDArray[np.uint32]:
-    """Return the hash of each bar's time and values."""
-    total = batch.times.view(np.uint64) * _MIX
+def hash_bars(batch: BarBatch, columns: Columns, out: NDArray[np.uint32]) -> None:
+    """Write the hash of each bar's time and values to `out`."""
     multipliers = [0 if name in columns.unhashed else _multiplier(name) for name in columns.values]
-    kernels.add_bits(batch.values, np.array(multipliers, np.uint64), total)
-    total ^= total >> np.uint64(32)
-    total *= _MIX
-    return (total >> np.uint64(32)).astype(np.uint32)
+    kernels.hash_rows(batch.times, batch.values, np.array(multipliers, np.uint64), out)

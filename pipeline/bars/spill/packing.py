@@ -7,7 +7,7 @@ a wider codec, so packing never changes a result.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,7 @@ class Packing:
 
     time: int
     values: tuple[int, ...]
-    hashed: bool = False  # each record also has its bar's hash
+    hashed: bool = False  # each row also has its bar's hash
 
     @classmethod
     def narrowest(cls, columns: int, *, hashed: bool = False) -> Self:
@@ -41,13 +41,6 @@ class Packing:
         """Return the packing that holds any bars."""
         values = (len(_VALUE_CODECS) - 1,) * len(self.values)
         return Packing(len(_TIME_CODECS) - 1, values, self.hashed)
-
-    @cached_property
-    def dtype(self) -> np.dtype[np.void]:
-        """The type of one packed bar."""
-        fields = [("time", _TIME_CODECS[self.time][0])]
-        fields += [(str(n), _VALUE_CODECS[codec][0]) for n, codec in enumerate(self.values)]
-        return np.dtype(fields + [("hash", "u4")] * self.hashed)
 
     def widened(self, other: "Packing") -> "Packing":
         """Return the packing with the wider of the two codecs for each column."""
@@ -66,21 +59,49 @@ class Packing:
         ]
         return np.array([*values, time, bar_hash], np.int64)
 
-    def pack(
-        self, times: Ints, values: list[Floats], records: NDArray[np.void]
-    ) -> tuple["Packing", Ints]:
-        """Pack bars into `records`, and return this packing and each column's missing count.
+    @cached_property
+    def row_bytes(self) -> int:
+        """The size of one packed bar."""
+        return int(self.fields[HASH, 0]) + 4 * self.hashed
 
-        If the bars do not fit, return a wider packing to try next.
+
+class PackedRun:
+    """Room for `rows` packed bars, laid out column by column as the kernels describe it."""
+
+    def __init__(self, packing: Packing, rows: int) -> None:
+        self.packing, self.stride, self.filled = packing, -(-rows // 8) * 8, 0
+        self.data = np.empty(self.stride * packing.row_bytes, np.uint8)
+
+    def column(self, field: int) -> NDArray[Any]:
+        """Return the packed items of one field, those that are not filled yet included."""
+        offset, kind, _ = self.packing.fields[field].tolist()
+        return np.ndarray(self.stride, chr(kind), self.data, offset * self.stride)
+
+    def append(self, times: Ints, values: list[Floats]) -> tuple[Packing, Ints]:
+        """Add bars, and return this run's packing and each column's missing count.
+
+        If the packing cannot hold the bars exactly, add nothing and return a wider one to try next.
         """
-        missing, (kind, unit) = np.empty(len(values), np.int64), _TIME_CODECS[self.time]
-        kernels.pack(values, self.fields[:TIME], records, missing)
-        records["time"] = packed = (times // unit).astype(kind)
-        time = self.time + bool((packed * np.int64(unit) != times).any())
-        if time == self.time and missing.min(initial=0) == 0:
-            return self, missing
-        return Packing(time, tuple((self.values + (missing < 0)).tolist()), self.hashed), missing
+        packing, missing = self.packing, np.empty(len(values), np.int64)
+        kernels.pack(values, packing.fields[:TIME], self.data, self.stride, self.filled, missing)
+        packed, unit = self.column(TIME)[self.filled :][: len(times)], packing.fields[TIME, 2]
+        packed[:] = times // unit
+        time = packing.time + bool((packed * unit != times).any())
+        if time == packing.time and missing.min(initial=0) == 0:
+            self.filled += len(times)
+            return packing, missing
+        wider = tuple((packing.values + (missing < 0)).tolist())
+        return Packing(time, wider, packing.hashed), missing
 
-    def times(self, records: NDArray[np.void]) -> Ints:
-        """Return the times of packed bars, in microseconds."""
-        return records["time"].astype(np.int64) * _TIME_CODECS[self.time][1]
+    def times(self) -> Ints:
+        """Return the times of the bars, in microseconds."""
+        times: Ints = self.column(TIME)[: self.filled] * self.packing.fields[TIME, 2]
+        return times
+
+    def select(self, rows: slice | Ints, count: int) -> "PackedRun":
+        """Return a run that holds `count` of the bars, in the order of `rows`."""
+        part = PackedRun(self.packing, count)
+        for field in (TIME, *range(len(self.packing.values)), *[HASH] * self.packing.hashed):
+            part.column(field)[:count] = self.column(field)[rows]
+        part.filled = count
+        return part

@@ -1,13 +1,15 @@
 """Read the spill: the temporary files that hold the scanned rows.
 
 As in an external sort, rows are written in sorted runs: each `SpillRun` is ordered by instrument
-and time. A fragment is one instrument's rows in one run, and a position is a row's number in the
-whole spill.
+and time, and is stored column by column, so that a pass reads only the columns that it needs. A
+fragment is one instrument's rows in one run. A row's position is its number when all fragments are
+listed by instrument, and each instrument's in the order of the sources.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import compress
 
 import numpy as np
@@ -22,6 +24,7 @@ from barstore.store.base.sorted_arrays import offsets_of
 from barstore.store.base.units import Floats, Ints
 
 FRAGMENT = np.dtype([("instrument", "i4"), ("rows", "i4")])
+_PLACE = np.dtype([(name, "i8") for name in ("segment", "base", "stride", "first")])
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class SpillRun:
 
     task: ScanTask | None  # None for bars that come from an earlier spill
     segment: Segment
-    rows: range  # in its segment
+    base: int  # its first byte in the segment
+    stride: int  # the rows that it has room for
     fragments: slice
 
 
@@ -48,9 +52,10 @@ class SpillRun:
 class SpillRows:
     """Some rows of the spill, as `BarRows`. Each call unpacks them into a new array."""
 
-    segments: list[NDArray[np.void]]
-    starts: Ints  # each segment's first position
+    segments: list[NDArray[np.uint8]]
     fields: Ints  # each segment's `Packing.fields`
+    starts: Ints  # each fragment's first position, and then the number of rows
+    places: NDArray[np.void]  # where each fragment is stored
     positions: Ints
 
     def times(self) -> Ints:
@@ -70,17 +75,22 @@ class SpillRows:
         values = np.empty((len(columns), len(self.positions)))
         if values.size:
             fields = self.fields.take(columns, axis=1)
-            kernels.unpack(self.segments, self.starts, fields, self.positions, values)
+            kernels.unpack(self.segments, fields, self.places, self._pieces, values)
         return values
 
     def subset(self, rows: Ints) -> "SpillRows":
         """Return the rows at these positions."""
         return replace(self, positions=self.positions[rows])
 
+    @cached_property
+    def _pieces(self) -> Ints:
+        pieces = np.empty((len(self.positions), 3), np.int64)
+        return pieces[: kernels.locate(self.starts, self.positions, pieces)].copy()
+
     def _integers(self, field: int) -> Ints:
         if (values := np.empty_like(self.positions)).size:
             fields = self.fields.take([field], axis=1)
-            kernels.unpack_whole(self.segments, self.starts, fields, self.positions, values)
+            kernels.unpack_whole(self.segments, fields, self.places, self._pieces, values)
         return values
 
 
@@ -100,13 +110,13 @@ class Spill:
         self._runs = runs
         sizes, fragment_totals = Counter[Segment](), Counter[ScratchArray]()
         for run in runs:
-            sizes[run.segment] = max(sizes[run.segment], run.rows.stop)
+            stop = run.base + run.stride * run.segment.packing.row_bytes
+            sizes[run.segment] = max(sizes[run.segment], stop)
             fragment_totals[run.segment.fragments] = max(
                 fragment_totals[run.segment.fragments], run.fragments.stop
             )
-        self._starts = offsets_of(np.array(list(sizes.values()), np.int64))
-        self._bases = dict(zip(sizes, self._starts.tolist(), strict=False))
-        self._records = [segment.file.mapped(size) for segment, size in sizes.items()]
+        self._numbers = {segment: number for number, segment in enumerate(sizes)}
+        self._segments = [segment.file.mapped(size) for segment, size in sizes.items()]
         self._fields = np.array([segment.packing.fields for segment in sizes], np.int64)
         self.instruments = sorted(set().union(*names.values()))
         ids = {name: number for number, name in enumerate(self.instruments)}
@@ -130,25 +140,33 @@ class Spill:
         self._first_fragment = offsets_of(fragment_counts[present])
         self.row_counts = row_counts[present]
         # There can be a fragment for every few rows, so this counting sort goes to disk.
-        directory = workspace.scratch([("position", "i8"), ("rows", "i8")])
-        directory.reserve(int(self._first_fragment[-1]))
-        self._directory = directory.mapped(writable=True)
-        cursor = self._first_fragment[:-1].copy()
+        starts, places = workspace.scratch(np.int64), workspace.scratch(_PLACE)
+        starts.reserve(int(self._first_fragment[-1]) + 1)
+        places.reserve(int(self._first_fragment[-1]))
+        self._starts, self._places = starts.mapped(writable=True), places.mapped(writable=True)
+        cursor, next_position = self._first_fragment[:-1].copy(), offsets_of(self.row_counts)
+        self._starts[-1] = next_position[-1]
         for run in runs:
-            (owners, rows), first = fragments(run), self._bases[run.segment] + run.rows.start
-            self._directory["position"][cursor[owners]] = first + offsets_of(rows)[:-1]
-            self._directory["rows"][cursor[owners]] = rows
+            owners, rows = fragments(run)
+            found = np.empty(len(rows), _PLACE)
+            found["segment"], found["base"] = self._numbers[run.segment], run.base
+            found["stride"], found["first"] = run.stride, offsets_of(rows)[:-1]
+            self._starts[cursor[owners]], self._places[cursor[owners]] = (
+                next_position[owners],
+                found,
+            )
             cursor[owners] += 1
+            next_position[owners] += rows
 
     def fragments(self, instruments: range) -> tuple[Ints, Ints]:
         """Return the first position and the row count of each fragment of these instruments."""
         first, stop = self._first_fragment[[instruments.start, instruments.stop]]
-        return self._directory["position"][first:stop], self._directory["rows"][first:stop]
+        return self._starts[first:stop], np.diff(self._starts[first : stop + 1])
 
     def take(self, positions: NDArray[np.integer]) -> SpillRows:
         """Return the rows at these positions."""
         contiguous = np.ascontiguousarray(positions, np.int64)
-        return SpillRows(self._records, self._starts, self._fields, contiguous)
+        return SpillRows(self._segments, self._fields, self._starts, self._places, contiguous)
 
     def times(self, positions: NDArray[np.integer]) -> Ints:
         """Return the times of the rows at these positions."""
@@ -156,13 +174,14 @@ class Spill:
 
     def scan_task_at(self, position: int) -> ScanTask | None:
         """Return the scan task that read the row at this position."""
+        place = self._places[self._starts.searchsorted(position, "right") - 1].item()[:2]
         return next(
-            run.task for run in self._runs if position - self._bases[run.segment] in run.rows
+            run.task for run in self._runs if (self._numbers[run.segment], run.base) == place
         )
 
     def discard_before(self, instrument: int | None) -> None:
         """Free the segments that only earlier instruments use, or all. None may be read again."""
-        for segment in self._bases:
+        for segment in self._numbers:
             if instrument is None or (
                 segment.below is not None and segment.below <= self.instruments[instrument]
             ):

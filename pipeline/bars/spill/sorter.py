@@ -23,11 +23,11 @@ class SpilledBars(SortedBars):
     """Sorted bars whose rows stay where the scan wrote them in the spill."""
 
     spill: Spill
-    positions: NDArray[np.integer]  # in the spill, by bar number
+    shifts: NDArray[np.integer] | None  # from each bar's number to its position; None if all are 0
 
     def take(self, bars: Ints) -> BarRows:
         """Return the bars with these numbers, to be unpacked on demand."""
-        return self.spill.take(self.positions.take(bars))
+        return self.spill.take(bars if self.shifts is None else bars + self.shifts.take(bars))
 
     def release_before(self, instrument: int | None) -> None:
         """Free the spill files that only earlier instruments use."""
@@ -40,6 +40,7 @@ class _SortResult:
     day_codes: set[int] = field(default_factory=set)
     dates: set[int] = field(default_factory=set)
     overruled: int = 0
+    shifted: bool = False  # whether any bar's number differs from its position
 
 
 @dataclass
@@ -56,11 +57,11 @@ class BarSorter:
     def sort(self) -> SortedBars:
         """Return the sorted bars."""
         offsets = self._offsets = offsets_of(self.spill.row_counts)
-        self._positions = self.workspace.scratch(np.uint32 if offsets[-1] < 1 << 32 else np.int64)
-        self._positions.reserve(int(offsets[-1]))
+        self._shifts = self.workspace.scratch(np.int32 if offsets[-1] < 1 << 31 else np.int64)
+        self._shifts.reserve(int(offsets[-1]))  # zeros, which sorted sources never touch
         tasks = list(groups(self.spill.row_counts, self.workspace.budget.chunk_rows))
         first, counts = np.zeros((2, len(offsets) - 1), np.int64)
-        day_codes, dates, overruled = set[int](), set[int](), 0
+        day_codes, dates, overruled, shifted = set[int](), set[int](), 0, False
         results = self.workspace.run(
             "sort", self._sort, tasks, lambda task: int(offsets[task.stop] - offsets[task.start])
         )
@@ -70,9 +71,10 @@ class BarSorter:
             day_codes |= result.day_codes
             dates |= result.dates
             overruled += result.overruled
+            shifted |= result.shifted
         return SpilledBars(
             spill=self.spill,
-            positions=self._positions.mapped(),
+            shifts=self._shifts.mapped() if shifted else None,
             instruments=self.spill.instruments,
             first=first,
             counts=counts,
@@ -89,7 +91,7 @@ class BarSorter:
             times = self.spill.times(positions)
             rises = times[1:] > times[:-1]
             rises[np.cumsum(counts)[:-1] - 1] = True
-            if not rises.all():
+            if not (in_order := rises.all()):
                 owner = np.repeat(np.arange(len(counts)), counts)
                 order = sorted_arrays.key_order(owner, times)
                 positions, times = positions[order], times[order]
@@ -99,7 +101,10 @@ class BarSorter:
             result.day_codes.update(self.rule.day_codes(local := self.columns.clock.local(times)))
             if self.rule.has_nights:
                 result.dates.update((local // DAY)[group_starts(local // DAY)].tolist())
-            self._positions.put(self._offsets[instruments.start] + result.counts.sum(), positions)
+            first = self._offsets[instruments.start] + result.counts.sum()
+            if not in_order or (positions[0], positions[-1]) != (first, first + len(positions) - 1):
+                self._shifts.put(first, positions - np.arange(first, first + len(positions)))
+                result.shifted = True
             result.counts += counts
         return result
 
@@ -153,9 +158,15 @@ class BarSorter:
             if task and self.scanner
             for name in self.scanner.tables_holding(task, instrument, time, day)
         }
+        if not paths:
+            return InputError(
+                f"two different bars of {instrument} both get the time {clock.text(time)} in market "
+                f"time ({values}); check --stamp, --calendar and --tz, merge the bars with "
+                "--resample, or remove one"
+            )
         return InputError(
             f"{instrument} has conflicting duplicates at {clock.text(time)} ({values}) in "
-            f"{' and '.join(paths) or 'market time'}; choose one with --duplicates first or "
+            f"{' and '.join(paths)}; choose one with --duplicates first or "
             f"--duplicates last, or check that the time ({self.columns.time}) and the instrument "
             f"({self.columns.instrument}) are taken from the right place"
         )

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from barstore.pipeline.bars.spill.hashing import hash_bars
-from barstore.pipeline.bars.spill.packing import Packing
+from barstore.pipeline.bars.spill.packing import HASH, TIME, PackedRun, Packing
 from barstore.pipeline.bars.spill.reader import FRAGMENT, Segment, Spill, SpillRun
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.parsing.night_dates import NightDates
@@ -92,7 +92,7 @@ class SpillWriter:
         """Write the batches of one task, which hold about `rows` rows."""
         spilled, capacity = Spilled.of(self._columns), min(self._workspace.budget.run_rows, rows)
         close, high, low = map(self._columns.place, ("close", "high", "low"))
-        packing, records, filled = self._packing, np.empty(0, self._packing.dtype), 0
+        run = PackedRun(self._packing, 0)
         instruments: list[pa.Array] = []
         for batch in batches:
             if close is not None:
@@ -105,43 +105,34 @@ class SpillWriter:
                 spilled.inverted |= bool((batch.values[high] < batch.values[low]).any())
             needed, fits = self._packing, False
             while not fits:
-                if needed != packing or filled + len(batch) > len(records):
-                    if filled:
-                        self._flush(task, packing, records[:filled], instruments, spilled)
-                    del records
-                    records = np.empty(max(capacity, len(batch)), needed.dtype)
-                    packing, filled, instruments = needed, 0, []
-                span = slice(filled, filled + len(batch))
-                needed, missing = packing.pack(batch.times, batch.values, records[span])
-                fits = needed == packing
-            if packing != self._packing:
+                if needed != run.packing or run.filled + len(batch) > run.stride:
+                    self._flush(task, run, instruments, spilled)
+                    del run
+                    run, instruments = PackedRun(needed, max(capacity, len(batch))), []
+                needed, missing = run.append(batch.times, batch.values)
+                fits = needed == run.packing
+            if needed != self._packing:
                 with self._lock:
-                    self._packing = self._packing.widened(packing)
-            if packing.hashed:
-                records["hash"][span] = hash_bars(batch, self._columns)
+                    self._packing = self._packing.widened(needed)
+            if needed.hashed:
+                hash_bars(batch, self._columns, run.column(HASH)[: run.filled][-len(batch) :])
             spilled.missing += missing
             instruments.append(batch.instruments)
-            filled += len(batch)
-        if filled:
-            self._flush(task, packing, records[:filled], instruments, spilled)
+        self._flush(task, run, instruments, spilled)
         return spilled
 
     def _flush(
-        self,
-        task: ScanTask | None,
-        packing: Packing,
-        records: NDArray[np.void],
-        instruments: list[pa.Array],
-        spilled: Spilled,
+        self, task: ScanTask | None, run: PackedRun, instruments: list[pa.Array], spilled: Spilled
     ) -> None:
+        if not run.filled:
+            return
         names, codes = _encode(instruments)
-        order, rising = _run_order(codes, records["time"].astype(np.int64))
+        order, rising = _run_order(codes, run.column(TIME)[: run.filled])
         if task and self._columns.clock.zone is None and (self._has_nights or not rising):
-            spilled.night_dates.observe(names, codes, packing.times(records))
-        if order is not None:
-            records, codes = records.take(order), codes[order]
+            spilled.night_dates.observe(names, codes, run.times())
+        starts = group_starts(codes if order is None else codes[order])
         fragments = np.empty(len(names), FRAGMENT)
-        fragments["rows"] = np.diff(group_starts(codes), append=len(codes))
+        fragments["rows"] = np.diff(starts, append=len(codes))
         with self._lock:
             numbers = self._numbers
             fragments["instrument"] = [numbers.setdefault(name, len(numbers)) for name in names]
@@ -152,16 +143,19 @@ class SpillWriter:
         base, offsets = self._fragments.append(fragments), offsets_of(fragments["rows"])
         cuts = [0, *(bisect_left(names, bound) for bound in bounds), len(names)]
         for number, (first, stop) in enumerate(pairwise(cuts)):
-            if len(part := records[offsets[first] : offsets[stop]]):
-                segment = self._segment(number, packing, [*bounds, None][number])
-                row = segment.file.append(part)
-                rows = range(row, row + len(part))
-                spilled.runs.append(SpillRun(task, segment, rows, slice(base + first, base + stop)))
+            rows = slice(offsets[first], offsets[stop])
+            if count := int(rows.stop - rows.start):
+                part = run.select(rows if order is None else order[rows], count)
+                segment = self._segment(number, run.packing, [*bounds, None][number])
+                place = segment.file.append(part.data), part.stride
+                spilled.runs.append(
+                    SpillRun(task, segment, *place, slice(base + first, base + stop))
+                )
 
     def _segment(self, name_range: int, packing: Packing, below: str | None) -> Segment:
         with self._lock:
             if (name_range, packing) not in self._segments:
-                file = self._workspace.scratch(packing.dtype)
+                file = self._workspace.scratch(np.uint8)
                 self._segments[name_range, packing] = Segment(file, packing, below, self._fragments)
                 if len(self._segments) >= _MAX_SEGMENTS:
                     self._packing = packing.widest()
@@ -197,13 +191,13 @@ def _without_repeats(names: pa.Array) -> tuple[pa.Array, Ints | None]:
     return names.take(from_numpy(starts, pa.int64())), np.diff(starts, append=len(names))
 
 
-def _run_order(codes: NDArray[np.int32], times: Ints) -> tuple[Ints | None, bool]:
+def _run_order(codes: NDArray[np.int32], times: NDArray[np.integer]) -> tuple[Ints | None, bool]:
     """Return the order by instrument and time, and whether each instrument's times were rising.
 
     The order is None if the rows are sorted already.
     """
 
-    def in_time_order(codes: NDArray[np.int32], times: Ints) -> bool:
+    def in_time_order(codes: NDArray[np.int32], times: NDArray[np.integer]) -> bool:
         return not ((times[1:] < times[:-1]) & (codes[1:] == codes[:-1])).any()
 
     if (codes[1:] >= codes[:-1]).all():
@@ -213,4 +207,4 @@ def _run_order(codes: NDArray[np.int32], times: Ints) -> tuple[Ints | None, bool
         order = group_order(codes)
         if in_time_order(codes[order], times[order]):
             return order, True
-    return key_order(codes, times), False
+    return key_order(codes, times.astype(np.int64)), False

@@ -7,8 +7,8 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 from barstore import BarstoreError, BarstoreWarning
-from barstore.pipeline.bars.spill.packing import Packing
-from barstore.pipeline.bars.spill.reader import SpillRows
+from barstore.pipeline.bars.spill.packing import PackedRun, Packing
+from barstore.pipeline.bars.spill.reader import _PLACE, SpillRows
 from barstore.pipeline.features.log1p import signed_log1p
 from markets import contents, days, minutes, ragged, raw
 
@@ -108,11 +108,13 @@ def test_log1p_keeps_the_sign_and_tiny_values():
     assert_allclose(found, np.sign(values) * np.log1p(np.abs(values)), rtol=1e-15)
 
 
-def test_looking_up_log1p_gives_the_same_bits_as_computing_it():
-    values = [*range(0, 2**20, 97), 2**20 - 1, 2**20, -1, 0.5, nan]
-    signed_log1p(looked_up := np.array(values))
-    signed_log1p(computed := np.array([1.5] * 256 + values))
-    assert looked_up.tobytes() == computed[256:].tobytes()
+def test_log1p_of_a_value_does_not_depend_on_its_neighbours():
+    values = np.array([*range(0, 2**20, 9973), -1, 0.5, -1e-9, -7.25, nan] * 3)
+    alone = values.copy()
+    for n in range(len(alone)):
+        signed_log1p(alone[n : n + 1])
+    signed_log1p(values)
+    assert values.tobytes() == alone.tobytes()
 
 
 @pytest.mark.parametrize(
@@ -132,10 +134,11 @@ def test_packing_is_narrow_and_lossless(values, width):
     times, values = np.array([-1, 60_000_000]), np.array(values, "float64")
     packing, wider = None, Packing.narrowest(1)
     while wider != packing:
-        packing, records = wider, np.empty(2, wider.dtype)
-        wider, _ = packing.pack(times, [values], records)
-    assert records["0"].itemsize == width
-    rows = SpillRows([records], np.array([0]), packing.fields[None], np.arange(2))
+        run = PackedRun(packing := wider, 2)
+        wider, _ = run.append(times, [values])
+    assert run.column(0).itemsize == width
+    place = np.array([(0, 0, run.stride, 0)], _PLACE)
+    rows = SpillRows([run.data], packing.fields[None], np.array([0, 2]), place, np.arange(2))
     assert_array_equal(rows.column(0), values)
     assert_array_equal(rows.times(), times)
-    assert_array_equal(packing.times(records), times)
+    assert_array_equal(run.times(), times)
