@@ -113,12 +113,12 @@ class Request:
 
     positions: tuple[int, ...]  # of the columns, in the order wanted
     numbers: frozenset[int] = frozenset()  # the positions to parse as numbers
-    encoded: frozenset[int] = frozenset()  # the positions of text that may come as a dictionary
     span: range | None = None  # one of `Table.parts`; None for all rows
     batch_rows: int = 1 << 13
     duckdb_bytes: int = 64 << 20
     skipped: Remarks = field(default_factory=Remarks)  # receives the lines that hold no bar
     bounds: Bounds = field(default_factory=Bounds)
+    encoded: frozenset[int] = frozenset()  # the positions of text that may come as a dictionary
 
 
 @dataclass(frozen=True)

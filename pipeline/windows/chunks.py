@@ -96,7 +96,7 @@ class LoadedChunk:
         if self.chunk.margin:
             return self._market.bars.times(bars)
         if self.bars[-1] - self.bars[0] == len(self.bars) - 1:  # no numbers are skipped
-            return self.times[bars - self.bars[0]]
+            return self.times[bars - int(self.bars[0])]
         return self.times[np.searchsorted(self.bars, bars)]
 
     def at_or_after(self, times: Ints) -> Mask:

@@ -53,7 +53,7 @@ class Batch(NamedTuple):
         if isinstance(batch, Mapping):
             extras = dict(batch)
             batch = extras.pop("x"), extras.pop("labels"), extras.pop("mask", None)
-        x, target, mask = (*batch, None)[:3]
+        x, target, mask = batch[0], batch[1], batch[2] if len(batch) > 2 else None
         if not isinstance(x, Mapping):
             return cls(x, target, mask, extras)
         return cls.of(

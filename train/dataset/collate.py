@@ -13,8 +13,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from barstore.train.dataset.batch import Batch as Batch
-from barstore.train.dataset.batch import Fields, UserBatch
+from barstore.train.dataset.batch import Batch, Fields, UserBatch
 
 
 class _FirstTuple(tuple[torch.Tensor, ...]):

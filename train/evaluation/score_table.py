@@ -193,7 +193,8 @@ class ScoreTable:
                 starts = arrays["starts"][low : high + 1]
                 rows = slice(starts[0], starts[-1])
                 parts.append((batch, rows, arrays["stamps"][low:high], np.diff(starts)))
-        distinct, counts = (_joined([part[n] for part in parts], "i8") for n in (2, 3))
+        distinct = _joined([part[2] for part in parts], "i8")
+        counts = _joined([part[3] for part in parts], "i8")
         ids, values = (
             _joined([arrays[name][part[1]] for part in parts], _TYPES[name])
             for name in ("ids", "values")

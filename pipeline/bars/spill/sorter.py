@@ -160,8 +160,8 @@ class BarSorter:
         }
         if not paths:
             return InputError(
-                f"two different bars of {instrument} both get the time {clock.text(time)} in market "
-                f"time ({values}); check --stamp, --calendar and --tz, merge the bars with "
+                f"two different bars of {instrument} both get the time {clock.text(time)} in "
+                f"market time ({values}); check --stamp, --calendar and --tz, merge the bars with "
                 "--resample, or remove one"
             )
         return InputError(

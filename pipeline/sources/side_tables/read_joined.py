@@ -287,7 +287,7 @@ def _codes(text: pa.Array, known: dict[str, int], blanks: Collection[str]) -> Fl
     indices = to_numpy(encoded.indices, np.int32)
     if encoded.null_count:
         indices = np.where(is_null(encoded.indices), -1, indices)
-    return np.array([*codes, np.nan])[indices]
+    return np.array([*codes, np.nan], np.float64).take(indices)
 
 
 def _ranks(words: list[str]) -> Ints:
