@@ -44,22 +44,15 @@ Role = Literal["feature", "window", "range", "label", "split", "resource"]
 
 
 def option(
-    default: Any,
-    parse: Parser,
-    metavar: str = "",
-    help: str = "",
-    *,
-    role: Role | None = None,
-    repeated: bool = False,
+    default: Any, parse: Parser, metavar: str = "", help: str = "", *, role: Role | None = None
 ) -> Any:
     """Return the dataclass field for an option.
 
     `metavar` stands for the value in `--help`. `help` is added after the field's docstring there,
-    and is for text that must be computed. Every build option needs a `role`. A `repeated`
-    flag may be given several times, and `parse` then receives the list of its values.
+    and is for text that must be computed. Every build option needs a `role`.
     """
     metadata = {"parse": parse, "metavar": metavar, "help": help, "role": role}
-    return field(default=default, metadata=metadata | {"repeated": repeated})
+    return field(default=default, metadata=metadata)
 
 
 def flag(name: str) -> str:

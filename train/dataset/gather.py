@@ -14,8 +14,8 @@ from barstore.errors import SettingsError
 from barstore.formatting import size
 from barstore.kernels import kernels
 from barstore.store.reader import Store
-from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.buffers import Buffers, aligned_array
+from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.rescalers import Rescaler
 
 Columns = Sequence[int] | None
