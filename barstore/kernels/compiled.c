@@ -346,32 +346,41 @@ static PyObject *hash_rows(PyObject *module, PyObject *args) {
     return finish(&call, NULL);
 }
 
-/* Preparing log1p. */
+/* Looking values up in a table, which log1p uses for small integers. */
 
-#define IS_UNUSUAL(value) (((value) < 1) & ((value) != 0))
-
-VECTORISED static Py_ssize_t add_one_block(double *values, Py_ssize_t first, Py_ssize_t n, int64_t *others) {
-    int64_t any = 0;
+VECTORISED static Py_ssize_t look_up_block(
+    double *values, Py_ssize_t n, const double *table, double size, int64_t first, int64_t *others
+) {
+    int64_t indices[BLOCK];
     Py_ssize_t count = 0;
-    values += first;
-    EACH(i, n) any |= IS_UNUSUAL(values[i]);
-    if (any) EACH(i, n) others[count] = first + i, count += IS_UNUSUAL(values[i]);
-    EACH(i, n) values[i] = IS_UNUSUAL(values[i]) ? values[i] : values[i] + 1;
+    EACH(i, n) {
+        double shifted = values[i] + ROUNDER;
+        uint64_t bits;
+        memcpy(&bits, &shifted, sizeof bits);
+        int inside = (shifted - ROUNDER == values[i]) & (values[i] >= 0) & (values[i] < size);
+        indices[i] = inside ? (int64_t)(uint32_t)bits : -1;
+    }
+    EACH(i, n) {
+        if (indices[i] >= 0) values[i] = table[indices[i]];
+        else others[count++] = first + i;
+    }
     return count;
 }
 
-static PyObject *add_one(PyObject *module, PyObject *args) {
-    PyObject *a, *b;
+static PyObject *look_up(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c;
     Call call;
     Py_ssize_t count = 0;
-    if (!PyArg_ParseTuple(args, "OO", &a, &b)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOO", &a, &b, &c)) return NULL;
     if (!begin(&call, NULL)) return finish(&call, NULL);
-    Array cells = hold(&call, a, 8, PyBUF_WRITABLE), others = hold(&call, b, 8, PyBUF_WRITABLE);
+    Array cells = hold(&call, a, 8, PyBUF_WRITABLE), table = hold(&call, b, 8, 0);
+    Array others = hold(&call, c, 8, PyBUF_WRITABLE);
     if (require(others.count >= cells.count)) {
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t first = 0; first < cells.count; first += BLOCK)
-            count += add_one_block(
-                (double *)cells.data, first, SMALLER(BLOCK, cells.count - first), (int64_t *)others.data + count);
+            count += look_up_block(
+                (double *)cells.data + first, SMALLER(BLOCK, cells.count - first), (double *)table.data,
+                (double)table.count, first, (int64_t *)others.data + count);
         Py_END_ALLOW_THREADS
     }
     return finish(&call, PyLong_FromSsize_t(count));
@@ -540,7 +549,7 @@ static PyObject *stream(PyObject *module, PyObject *args) {
 #define KERNEL(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     KERNEL(pack), KERNEL(locate), KERNEL(unpack), KERNEL(unpack_whole), KERNEL(hash_rows),
-    KERNEL(add_one), KERNEL(deviations), KERNEL(normalise), KERNEL(transpose),
+    KERNEL(look_up), KERNEL(deviations), KERNEL(normalise), KERNEL(transpose),
 #ifdef HAS_SSE2
     KERNEL(stream),
 #endif

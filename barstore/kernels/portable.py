@@ -91,14 +91,16 @@ def hash_rows(
     out[:] = total * _MIX >> np.uint64(32)
 
 
-def add_one(values: Floats, others: Ints) -> int:
-    """Add 1 in place to each value that is 0 or at least 1.
+def look_up(values: Floats, table: Floats, others: Ints) -> int:
+    """Replace each value that is a valid index of `table` with that entry, in place.
 
-    Write the positions of all other numbers to the start of `others`, and return how many they are.
+    Write the positions of all other values to `others`, and return their number.
     """
-    rest = np.flatnonzero((values < 1) & (values != 0))
+    with np.errstate(invalid="ignore"):
+        indices = values.astype(np.int64)
+    rest = np.flatnonzero((indices != values) | (indices.view(np.uint64) >= len(table)))
     kept = values[rest]
-    values += 1
+    table.take(indices, mode="clip", out=values)
     values[rest], others[: len(rest)] = kept, rest
     return len(rest)
 

@@ -91,11 +91,9 @@ def test_hashes_logarithms_sums_and_rows(size):
     words = rng.integers(2**64, size=3 + size, dtype=np.uint64)
     times, out = words[3:].view(np.int64), np.zeros(size, np.uint32)
     run_both("hash_rows", times, list(random_values(rng, 3, size)), words[:3], out)
-    values, others = random_values(rng, size, edges=0.2), np.zeros((2, size), np.int64)
-    copy, count = values.copy(), compiled.add_one(values, others[0])
-    assert portable.add_one(copy, others[1]) == count
-    np.testing.assert_array_equal(values, copy)
-    np.testing.assert_array_equal(*others[:, :count])
+    run_both(
+        "look_up", random_values(rng, size, edges=0.2), rng.random(65536), np.zeros(size, np.int64)
+    )
     for starts in ([0], np.unique([0, *rng.integers(size, size=3)])):
         weights, outs = rng.integers(240, size=size) * 1.0, np.zeros((2, len(starts)))
         run_both("deviations", rng.lognormal(3, 3, size), weights, np.array(starts), *outs)

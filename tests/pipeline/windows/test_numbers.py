@@ -108,6 +108,13 @@ def test_log1p_keeps_the_sign_and_tiny_values():
     assert_allclose(found, np.sign(values) * np.log1p(np.abs(values)), rtol=1e-15)
 
 
+def test_looking_up_log1p_gives_the_same_bits_as_computing_it():
+    values = [*range(0, 2**20, 97), 2**20 - 1, 2**20, -1, 0.5, nan]
+    signed_log1p(looked_up := np.array(values))
+    signed_log1p(computed := np.array([1.5] * 256 + values))
+    assert looked_up.tobytes() == computed[256:].tobytes()
+
+
 def test_log1p_of_a_value_does_not_depend_on_its_neighbours():
     values = np.array([*range(0, 2**20, 9973), -1, 0.5, -1e-9, -7.25, nan] * 3)
     alone = values.copy()
