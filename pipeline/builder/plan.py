@@ -20,6 +20,7 @@ from barstore.pipeline.sources.scan.column_map import Columns, map_columns
 from barstore.pipeline.sources.side_tables.universe import Universe
 from barstore.pipeline.sources.side_tables.values import read_value_table
 from barstore.pipeline.sources.sql.apply_query import query_sources
+from barstore.pipeline.sources.sql.parse_tree import tables_named
 from barstore.pipeline.sources.sql.query import check_query, derived_from_history
 from barstore.pipeline.sources.table import Table
 from barstore.store.reader import Store
@@ -89,6 +90,8 @@ def plan_build(
         tables, adjust, notes = sources.tables, market.adjust, diagnostics.notes
         tz = market.tz or (exchange.zone if exchange else None)
         if sql := spec.sql:
+            if tables and "bars" in map(str.lower, tables_named(sql)):
+                _check_has_rows(tables)
             folder = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".sql.", scratch))
             replays = "sql" in replayed
             query = query_sources(
@@ -153,13 +156,17 @@ def _read_labels(path: Path | None, time_format: str | None, notes: list[str]) -
     return table
 
 
-def _tables_with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
-    if not (with_rows := [table for table in tables if table.rows]):
+def _check_has_rows(tables: list[Table]) -> None:
+    if not any(table.rows for table in tables):
         others = ", nor has any other source" if len(tables) > 1 else ""
         raise NoWindowError(f"{tables[0].name} is empty: it has no rows{others}; check the export")
+
+
+def _tables_with_rows(tables: list[Table], notes: list[str]) -> list[Table]:
+    _check_has_rows(tables)
     if empty := [table.name for table in tables if not table.rows]:
         notes.append(f"{counted(len(empty), 'file')} had no rows, such as {empty[0]}")
-    return with_rows
+    return [table for table in tables if table.rows]
 
 
 def _with_detected_values(settings: BuildSettings, columns: Columns) -> BuildSettings:

@@ -88,6 +88,7 @@ def test_a_universe_without_an_end_is_not_stale(build, tmp_path):
     ("bars", "settings"),
     [
         (BARS[:0], {}),
+        (BARS[:0], {"sql": "SELECT *, close / 2 AS half FROM Bars"}),
         (trading(["2024-03-13"], "09:31-09:34").assign(close=0.0), {}),
         (trading(["2024-03-13"], "18:31-18:34"), {"calendar": "XSHG"}),
         (
