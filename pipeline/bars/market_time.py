@@ -139,7 +139,7 @@ class MarketTimePlan:
     def end_times(self, times: Ints) -> Ints:
         """Return when each bar is complete; with --resample, the merged bar that it goes into."""
         clock, intervals = self._clock, self._intervals
-        # A bar that ends just as the clocks change is on the old clock.
+        # A bar that ends just as the clocks change is on the old clock, unless its offset is given.
         before = int(intervals is not None and not self._shift and not clock.changes)
         local = clock.local(times - before) + before
         ends = local + self._shift
@@ -150,12 +150,14 @@ class MarketTimePlan:
             return times + (ends - local)
         ends = intervals.ends(ends)
         result = times + (ends - local)
-        jumps = clock.local(result - 1) - (ends - 1)  # of the clocks, within the merged bar
+        last = np.maximum(result - 1, times - before)
+        jumps = (clock.local(last) - last) - (local - times)  # of the clocks, within the merged bar
         result[jumps > 0] = clock.times(ends[jumps > 0] - 1) + 1
         if len(back := np.flatnonzero(jumps < 0)):  # end at the first edge that the new clock shows
             offsets = (times - local)[back]
             change = search(lambda t: t - clock.local(t), times[back], result[back], offsets + 1)
-            result[back] = change + intervals.ends(clock.local(change) + 1) - clock.local(change)
+            shown = clock.local(change)
+            result[back] = change + intervals.ends(shown + bool(before or self._shift)) - shown
         return result
 
     def _convert(

@@ -179,6 +179,32 @@ def test_resampling_follows_the_clock_when_it_changes(build, stamp, span, first,
     assert raw(store, 1)[-len(counts) :] == [[192 + total] for total in np.cumsum(counts)]
 
 
+def with_offsets(bars):
+    """Write the times as text with New York's offsets, which name no zone."""
+    return bars.assign(date=bars["date"].dt.tz_convert("America/New_York").astype(str))
+
+
+@pytest.mark.parametrize("span", ["30m", "1h", "2h", "4h"])
+@pytest.mark.parametrize("day_start", ["00:00", "17:00"])
+@pytest.mark.parametrize("first", ["2024-11-01", "2024-03-08"])
+def test_no_merged_bar_ends_before_its_parts_when_offsets_change(build, span, day_start, first):
+    bars = around_the_clock(first, 200, "30min").assign(volume=1.0)
+    options = {"every": 1, "lookback": 1, "log1p": "none", "features": "volume,close"}
+    store = build(with_offsets(bars), stamp="end", resample=span, day_start=day_start, **options)
+    counts, closes = np.ravel(raw(store)), np.ravel(raw(store, 1))
+    assert np.cumsum(counts).tolist() == closes.tolist()
+    assert closes[-1] == len(bars)
+
+
+@pytest.mark.parametrize("dates", [("2024-03-08", "2024-03-11"), ("2024-11-01", "2024-11-04")])
+def test_offsets_that_change_over_a_weekend_resample_as_their_zone_does(build, dates):
+    bars = trading(dates, "10:00-16:00", step="30min")
+    bars["date"] = bars["date"].dt.tz_localize("America/New_York")
+    options = {"every": 1, "lookback": 1, "stamp": "end", "resample": "30m"}
+    found, expected = build(with_offsets(bars), **options), build(bars, **options)
+    assert (decided(found), raw(found)) == (decided(expected), raw(expected))
+
+
 def test_a_run_of_an_earlier_release_keeps_its_bar_length(build, train):
     run = train(build(us_bars(), lookback=2, stamp="start"), model="linear", epochs=1)
     record = json.loads(Path(run, "manifest.json").read_text())["store"]
