@@ -38,6 +38,8 @@ class NightDates:
         """
         if (times % DAY >= _EVENING).any():
             order = group_order(codes)
+            if _is_shuffled(codes[order], times[order]):
+                return  # an instrument with few rows could look ordered by chance
             for rows in (order, order[::-1]):
                 self._inspect(names, codes[rows], times[rows])
 
@@ -95,6 +97,13 @@ class NightDates:
                 "stores, or set one rule for all with --night-dates trading or clock"
             )
         return True
+
+
+def _is_shuffled(codes: NDArray[np.int32], times: Ints) -> bool:
+    """Return whether the dates of rows, grouped by instrument, often go both forward and back."""
+    steps = np.diff(times // DAY) * (codes[1:] == codes[:-1])
+    forward, back = (np.bincount(codes[1:], rows) for rows in (steps > 0, steps < 0))
+    return bool(5 * np.minimum(forward, back).sum() > len(times))
 
 
 def true_times(local: Ints, start: int, days: Ints) -> Ints:

@@ -100,6 +100,16 @@ def test_unordered_rows_are_not_mistaken_for_nights_dated_by_trading_day(build):
         assert raw(build(parts, lookback=1)) == [[bars["close"].max()]]
 
 
+def test_a_short_instrument_among_shuffled_rows_moves_no_night(build):
+    dates = ["2024-03-04", "2024-03-05", "2024-03-06"]
+    busy = trading(dates, "09:00-15:00", "21:00-23:00", step="1h")
+    short = futures([("03-05 21:00", ""), ("03-05 09:00", ""), ("03-05 14:00", "")])
+    bars = pd.concat([busy.sample(frac=1, random_state=0), short])
+    assert contents(build(bars, as_is=True, every=1, **NIGHTS)) == contents(
+        build(bars, as_is=True, night_dates="clock", every=1, **NIGHTS)
+    )
+
+
 def test_starts_become_ends_so_that_no_decision_sees_an_unfinished_bar(build):
     ends = trading(["2024-03-04", "2024-03-05"], "10:01-10:40")
     starts = ends.assign(date=ends["date"] - pd.Timedelta(minutes=1))
