@@ -62,13 +62,16 @@ class DayRule:
 
         A night with no day session after it, as on a Friday or before a holiday, belongs to the
         next trading day. If the bars end with a night, that day is not known yet. The next weekday
-        is then assumed, unless the market also trades at weekends.
+        is then assumed, unless the market also trades at weekends. Several nights at the end
+        belong to one day, unless the market trades mostly at night.
         """
         codes = np.array(sorted(day_codes), np.int64)
         periods, days = codes // 2, codes[codes % 2 == 1] // 2
         if self.has_nights:
+            has_day_sessions = 2 * len(days) > len(np.unique(periods))
             days = days if self.known is None else self.known
             beyond = periods[periods > days.max(initial=periods.min(initial=0) - 1)].astype("M8[D]")
+            beyond = beyond[-1:] if has_day_sessions else beyond
             if np.is_busday(days.astype("M8[D]")).all():
                 beyond = np.busday_offset(beyond, 0, "forward")
             days = np.append(days, beyond.astype(np.int64))

@@ -56,6 +56,12 @@ def appended(build):
     return appended
 
 
+def test_a_night_whose_day_is_missing_joins_the_next_day(appended):
+    day, night = "09:01-09:03", "21:01-21:03"
+    usual, nights = trading(DATES[:7], day, night), trading(DATES[7:8], night)
+    appended([pd.concat([usual, nights]), trading(DATES[8:], day)], day_start="21:00", lookback=1)
+
+
 def cut(bars, rng, count, earliest=0.5):
     """Cut the bars at `count` random times, all after the fraction `earliest` of their times."""
     times = np.sort(bars["date"].unique())
