@@ -38,10 +38,11 @@ class NightDates:
         """
         if (times % DAY >= _EVENING).any():
             order = group_order(codes)
-            if _is_shuffled(codes[order], times[order]):
+            codes, times = codes[order], times[order]
+            if _is_shuffled(codes, times):
                 return  # an instrument with few rows could look ordered by chance
-            for rows in (order, order[::-1]):
-                self._inspect(names, codes[rows], times[rows])
+            self._inspect(names, codes, times)
+            self._inspect(names, codes[::-1], times[::-1])
 
     def _inspect(self, names: list[str], codes: NDArray[np.int32], times: Ints) -> None:
         """Gather evidence from rows that are grouped by instrument.
