@@ -283,11 +283,10 @@ def check_append(case, rng):
     case.log.append(f"build up to {cuts[0]} UTC; the side tables hold {side_rows} rows")
     source = case.write(case.bars[instants <= cuts[0]])
     store = case.build(source, **side_files(instants[0], cuts[0]))
-    past_end = False
     for since, cut in itertools.pairwise(cuts):
         overlap = pick(rng, 0, 0, 3, 48, 9999) * HOUR
-        if mix.end and not past_end:  # the build left out the bars and labels after --end
-            since, overlap, past_end = instants[0], 9999 * HOUR, cut > cuts[0]
+        if mix.end and since == cuts[0]:  # the build left out the bars and labels after --end
+            since, overlap = instants[0], 9999 * HOUR
         case.log.append(f"append up to {cut} UTC, with {overlap // HOUR} hours of overlap")
         options = side_files(since, cut) | {"threads": 1, "chunk_size": pick(rng, None, 1)}
         bars = case.bars[(instants > since - overlap) & (instants <= cut)]
