@@ -7,7 +7,9 @@ A file is written under a temporary name beside its destination, synced, and the
 import json
 import os
 import secrets
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -212,3 +214,30 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def syncing(folder: Path) -> Iterator[None]:
+    """Sync the files of `folder` in the background as they change, so that the disk is never idle.
+
+    The files must still be synced afterwards, which is then quick.
+    """
+    done = threading.Event()
+
+    def times() -> set[tuple[str, int]]:
+        return {(entry.path, entry.stat().st_mtime_ns) for entry in os.scandir(folder)}
+
+    def keep_syncing(before: set[tuple[str, int]]) -> None:
+        while not done.wait(0.02):
+            with suppress(FileNotFoundError):  # a temporary file
+                for name, _ in (now := times()) - before:
+                    sync(Path(name))
+                before = now
+
+    with ThreadPoolExecutor(1) as thread:
+        syncs = thread.submit(keep_syncing, times())
+        try:
+            yield
+        finally:
+            done.set()
+        syncs.result()

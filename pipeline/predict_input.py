@@ -120,8 +120,8 @@ class RawBars:
                 file.append(part)
             order = TimeOrder(windows, market.bars.instruments, _WINDOWS_AT_ONCE)
             scores = file.mapped()
-            for _, positions, instruments in map(order.windows_in, order.spans):
-                times = market.columns.clock.local(windows.times_at(positions))
+            for _, fields, positions, instruments in map(order.windows_in, order.spans):
+                times = market.columns.clock.local(fields["time"])
                 dates = market.bars.days.of_local(times) * DAY if self._daily else times
                 yield dates, order.instruments, instruments, scores[positions]
 

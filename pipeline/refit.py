@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
+from barstore.atomic_write import syncing
 from barstore.errors import SettingsError
 from barstore.options import StrPath, merge_options, parsed, path
 from barstore.pipeline.builder import checks
@@ -190,7 +191,7 @@ class _Refit:
                 everything = refit_stats.coverage(old, range(len(old)), self._workspace.folder)
                 coverage = stack.enter_context(everything)
             data = ArrayFile(stack.enter_context((self._folder / DATA).open("r+b")))
-            stack.enter_context(data.syncing())
+            stack.enter_context(syncing(self._folder))
             blocks = range(0, len(old.rows), size)
             self._workspace.fold("write", write, blocks, lambda _: size, None, lambda *_: None)
         old.check_not_overwritten()

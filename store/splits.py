@@ -43,7 +43,9 @@ class Splitter:
 
     def split(self, times: Ints, exit_times: Ints) -> NDArray[np.int8]:
         """Return each window's split as an index into SPLITS, from its decision and exit times."""
-        period = np.zeros(len(times), np.intp)
-        for start in self.starts:  # there are at most two, so this is faster than a binary search
-            period += times >= start
-        return np.where(exit_times >= self.purge_from[period], np.int8(PURGED), self.splits[period])
+        found = np.empty(len(times), np.int8)
+        starts = [np.iinfo(np.int64).min, *self.starts]  # each split overwrites the one before it
+        for start, split, purge_from in zip(starts, self.splits, self.purge_from, strict=True):
+            splits = np.where(exit_times >= purge_from, np.int8(PURGED), split)
+            np.copyto(found, splits, where=times >= start)
+        return found

@@ -8,6 +8,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #if defined(__FAST_MATH__) || FLT_EVAL_METHOD == 2
@@ -351,17 +352,20 @@ static PyObject *hash_rows(PyObject *module, PyObject *args) {
 VECTORISED static Py_ssize_t look_up_block(
     double *values, Py_ssize_t n, const double *table, double size, int64_t first, int64_t *others
 ) {
-    int64_t indices[BLOCK];
+    uint64_t indices[BLOCK];
+    int64_t outside = 0;
     Py_ssize_t count = 0;
     EACH(i, n) {
         double shifted = values[i] + ROUNDER;
         uint64_t bits;
         memcpy(&bits, &shifted, sizeof bits);
-        int inside = (shifted - ROUNDER == values[i]) & (values[i] >= 0) & (values[i] < size);
-        indices[i] = inside ? (int64_t)(uint32_t)bits : -1;
+        int64_t inside = (int64_t)(shifted - ROUNDER == values[i]) & (int64_t)(values[i] >= 0) & (int64_t)(values[i] < size);
+        indices[i] = (bits & UINT32_MAX) | (uint64_t)(inside - 1);
+        outside |= inside - 1;
     }
-    EACH(i, n) {
-        if (indices[i] >= 0) values[i] = table[indices[i]];
+    if (!outside) EACH(i, n) values[i] = table[indices[i]];
+    else EACH(i, n) {
+        if (indices[i] != UINT64_MAX) values[i] = table[indices[i]];
         else others[count++] = first + i;
     }
     return count;
@@ -391,30 +395,30 @@ static PyObject *look_up(PyObject *module, PyObject *args) {
 typedef struct { double sum, squares; } Sums;
 #define SUM_OF_8(r) (((r[0] + r[1]) + (r[2] + r[3])) + ((r[4] + r[5]) + (r[6] + r[7])))
 
-/* Add in the order of numpy's pairwise sum, so that the rounding is the same: split in halves down
- * to at most 128 values, and add those as eight interleaved sums. */
-VECTORISED static Sums pairwise(const double *values, const double *weights, Py_ssize_t n, double pivot) {
-    if (n > 128) {
-        Py_ssize_t half = n / 2 - n / 2 % 8;
-        Sums left = pairwise(values, weights, half, pivot);
-        Sums right = pairwise(values + half, weights + half, n - half, pivot);
-        return (Sums){left.sum + right.sum, left.squares + right.squares};
+/* Add at most 128 values as numpy does: as eight interleaved sums, and then the rest. The products
+ * have their own loop, because compilers do not vectorise the two together. */
+VECTORISED static Sums interleaved(const double *values, const double *weights, Py_ssize_t n, double pivot) {
+    double terms[2][128], totals[2] = {-0.0, -0.0};
+    EACH(i, n) {
+        double distance = values[i] - pivot;
+        terms[0][i] = distance * weights[i], terms[1][i] = terms[0][i] * distance;
     }
-    double sums[8], squares[8], totals[2] = {-0.0, -0.0};
-    Py_ssize_t done = 0;
-    if (n >= 8) {
-        EACH(j, 8) sums[j] = squares[j] = -0.0;
-        for (; done + 8 <= n; done += 8) EACH(j, 8) {
-            double distance = values[done + j] - pivot, weighted = distance * weights[done + j];
-            sums[j] += weighted, squares[j] += weighted * distance;
-        }
-        totals[0] = SUM_OF_8(sums), totals[1] = SUM_OF_8(squares);
+    Py_ssize_t whole = n - n % 8;
+    if (whole) {
+        for (Py_ssize_t i = 8; i < whole; i += 8) EACH(k, 2) EACH(j, 8) terms[k][j] += terms[k][i + j];
+        EACH(k, 2) totals[k] = SUM_OF_8(terms[k]);
     }
-    for (; done < n; done++) {
-        double distance = values[done] - pivot, weighted = distance * weights[done];
-        totals[0] += weighted, totals[1] += weighted * distance;
-    }
+    for (Py_ssize_t i = whole; i < n; i++) EACH(k, 2) totals[k] += terms[k][i];
     return (Sums){totals[0], totals[1]};
+}
+
+/* Add in the order of numpy's pairwise sum, so that the rounding is the same. */
+static Sums pairwise(const double *values, const double *weights, Py_ssize_t n, double pivot) {
+    if (n <= 128) return interleaved(values, weights, n, pivot);
+    Py_ssize_t half = n / 2 - n / 2 % 8;
+    Sums left = pairwise(values, weights, half, pivot);
+    Sums right = pairwise(values + half, weights + half, n - half, pivot);
+    return (Sums){left.sum + right.sum, left.squares + right.squares};
 }
 
 static PyObject *deviations(PyObject *module, PyObject *args) {
@@ -506,6 +510,60 @@ static PyObject *transpose(PyObject *module, PyObject *args) {
     return finish(&call, NULL);
 }
 
+/* Merging ranges of records by time: a counting sort, with a hash table of the distinct times. */
+
+typedef struct { int64_t time, count; } Tally; /* a count of 0 marks a free slot */
+
+static Tally *tally_of(Tally *table, int bits, int64_t time) {
+    uint64_t slot = (uint64_t)time * MIX >> (64 - bits);
+    while (table[slot].count && table[slot].time != time) slot = (slot + 1) & (((uint64_t)1 << bits) - 1);
+    table[slot].time = time;
+    return table + slot;
+}
+
+static int by_time(const void *a, const void *b) {
+    int64_t first = (*(Tally **)a)->time, second = (*(Tally **)b)->time;
+    return (first > second) - (first < second);
+}
+
+static PyObject *merge(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c, *d;
+    Call call;
+    if (!PyArg_ParseTuple(args, "OOOO", &a, &b, &c, &d)) return NULL;
+    if (!begin(&call, NULL)) return finish(&call, NULL);
+    Array cells = hold(&call, a, 8, 0), firsts = hold(&call, b, 8, 0), counts = hold(&call, c, 8, 0);
+    Array out = hold(&call, d, 8, PyBUF_WRITABLE);
+    if (PyErr_Occurred() || !require(call.views[0].ndim == 2 && firsts.count == counts.count)) return finish(&call, NULL);
+    const int64_t *records = (int64_t *)cells.data, *starts = (int64_t *)firsts.data, *sizes = (int64_t *)counts.data;
+    int64_t *columns = (int64_t *)out.data;
+    Py_ssize_t length = call.views[0].shape[0], width = call.views[0].shape[1], n = 0, distinct = 0;
+    EACH(r, firsts.count) n += require(starts[r] >= 0 && sizes[r] >= 0 && starts[r] <= length - sizes[r]) ? sizes[r] : 0;
+    if (!require(width > 0 && out.count == (width + 2) * n)) return finish(&call, NULL);
+    int bits = 1;
+    while ((Py_ssize_t)1 << bits < n + n / 4 + 1) bits++;
+    Tally *table = calloc((size_t)1 << bits, sizeof *table), **used = malloc((n + 1) * sizeof *used);
+    Py_BEGIN_ALLOW_THREADS
+    if (table && used) {
+        EACH(r, firsts.count) EACH(i, sizes[r]) {
+            Tally *tally = tally_of(table, bits, records[(starts[r] + i) * width]);
+            if (!tally->count++) used[distinct++] = tally;
+        }
+        qsort(used, distinct, sizeof *used, by_time);
+        int64_t next = 1; /* from here on, a count is one more than the place of its time's next record */
+        EACH(k, distinct) next += used[k]->count, used[k]->count = next - used[k]->count;
+        EACH(r, firsts.count) EACH(i, sizes[r]) {
+            const int64_t *record = records + (starts[r] + i) * width;
+            int64_t *to = columns + tally_of(table, bits, *record)->count++ - 1;
+            EACH(k, width) to[k * n] = record[k];
+            to[width * n] = starts[r] + i, to[(width + 1) * n] = r;
+        }
+    }
+    Py_END_ALLOW_THREADS
+    if (!table || !used) PyErr_NoMemory();
+    free(table), free(used);
+    return finish(&call, NULL);
+}
+
 /* Gathering windows into a batch. stream(rows, row_bytes, starts, out) copies the window at each
  * start to `out`. Its writes bypass the CPU cache, and it prefetches the next window meanwhile.
  * portable.py has no such kernel: where this one is missing, torch's index_select is used. */
@@ -549,7 +607,7 @@ static PyObject *stream(PyObject *module, PyObject *args) {
 #define KERNEL(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     KERNEL(pack), KERNEL(locate), KERNEL(unpack), KERNEL(unpack_whole), KERNEL(hash_rows),
-    KERNEL(look_up), KERNEL(deviations), KERNEL(normalise), KERNEL(transpose),
+    KERNEL(look_up), KERNEL(deviations), KERNEL(normalise), KERNEL(transpose), KERNEL(merge),
 #ifdef HAS_SSE2
     KERNEL(stream),
 #endif

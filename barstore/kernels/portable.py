@@ -137,6 +137,17 @@ def transpose(columns: Floats32, rows: Floats32) -> None:
     rows[:] = columns[:, : len(rows)].T
 
 
+def merge(records: Ints, starts: Ints, sizes: Ints, out: Ints) -> None:
+    """Sort some ranges of the rows of `records` by their first value, keeping ties in order.
+
+    `out` receives the sorted rows as columns, then each one's row number, then its range's number.
+    """
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    rows = (starts - (np.cumsum(sizes) - sizes))[owners] + np.arange(len(owners))
+    order = np.argsort(records[rows, 0], kind="stable")
+    out[:-2], out[-2], out[-1] = records[rows[order]].T, rows[order], owners[order]
+
+
 def _gathered(
     segments: Sequence[Bytes], fields: Ints, fragments: Fragments, pieces: Ints
 ) -> Iterator[tuple[int, Ints | slice, NDArray[Any], int]]:

@@ -1,11 +1,10 @@
 """`barstore.build`: run all stages, from the sources to a published store."""
 
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Unpack, overload
 
-from barstore.atomic_write import nearest_folder, sync, writing
+from barstore.atomic_write import nearest_folder, syncing, writing
 from barstore.options import StrPath, parsed, path
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder import checks
@@ -82,6 +81,7 @@ def build(
             with (
                 plan_build(source, settings, staging.folder) as plan,
                 resumable_workspace(plan, staging) as workspace,
+                syncing(staging.result),
             ):
                 manifest = run_build(plan, workspace, staging.result)
             check_unchanged(plan.sources.tables)
@@ -106,9 +106,7 @@ def run_build(plan: BuildPlan, workspace: Workspace, folder: Path) -> Manifest:
     write_store.require_files(workspace, folder)
     with ThreadPoolExecutor(1) as background:
         entries = background.map(checksums, [folder / name for name in small_files])
-        syncs = background.map(sync, [folder / name for name in small_files])
         overflows = write_rows(workspace, folder / DATA, market, windows, stats)
-        syncs = chain(syncs, background.map(sync, [folder / DATA]))
         warnings = plan.diagnostics.warnings
         warnings += checks.empty_split_warnings(report["splits"], plan.settings.split)
         missing = {name: windows.missing_cells[name] for name in market.window.features or ()}
@@ -121,7 +119,6 @@ def run_build(plan: BuildPlan, workspace: Workspace, folder: Path) -> Manifest:
         )
         if workspace.is_local:  # freeing gigabytes takes a while, so do it as the disk catches up
             market.bars.release_before(None)
-        list(syncs)
     return manifest
 
 
@@ -145,7 +142,7 @@ def _index(
     quality = checks.check_quality(workspace, market)
     if not (folder / DATA).exists():
         check_free_space(folder, write_store.data_and_index_bytes(market, windows), "the store")
-    order = TimeOrder(windows, market.bars.instruments, workspace.budget.chunk_rows)
+    order = TimeOrder(windows, market.bars.instruments, workspace.budget.max_instrument_rows)
     index, report = index_of(market, windows, order, 0), describe_build(plan, market, windows)
     report |= write_store.write_index_and_tail(workspace, folder, market, windows, index)
     last_fitted = min(

@@ -34,21 +34,22 @@ def index_of(market: MarketData, windows: WindowSet, order: TimeOrder, before: i
     days, layout, splitter = market.bars.days, market.window.layout, market.splitter()
 
     def part(span: tuple[int, int]) -> tuple[int, Entries]:
-        first, positions, instruments = order.windows_in(span)
-        records = windows.records.take(positions)
-        times, exits = records["time"].copy(), records["exit_time"].copy()
+        first, fields, _, instruments = order.windows_in(span)
+        times, exits = fields["time"], fields["exit_time"]
         split = splitter.split(times, exits)
-        local, known = days.clock.local(times), exits != NOT_A_TIME
-        exits[known] = days.clock.local(exits[known])
+        local = days.clock.local(times)
+        if days.clock.zone:
+            known = exits != NOT_A_TIME
+            exits[known] = days.clock.local(exits[known])
         return before + first, Entries(
-            start=records["start"].copy(),
+            start=fields["start"],
             time=local.view("M8[us]"),
             date=days.of_local(local).astype(np.int32),
             instrument=instruments,
-            labels={name: records[name].copy() for name in layout.labels},
+            labels={name: fields[name] for name in layout.labels},
             exit_time=exits.view("M8[us]"),
             split=split,
-            bars=records["bars"].astype(np.int32) if layout.padded else None,
+            bars=fields["bars"].astype(np.int32) if layout.padded else None,
         )
 
     parts: list[IndexPart] = [partial(part, span) for span in order.spans]

@@ -36,7 +36,8 @@ def write_rows(
         data.write((placed.first_row - windows.history.rows) * row_bytes, rows)
         return overflows
 
-    with path.open("r+b") as file, (data := ArrayFile(file)).syncing():
+    with path.open("r+b") as file:
+        data = ArrayFile(file)
         totals = workspace.fold(
             "write",
             write,

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -44,7 +45,12 @@ def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
             )
         files += found
     files.sort(key=lambda file: (file.name, file.found), reverse=True)
-    by_target = {file.url or file.path.resolve(): file for file in files}
+    resolved = cache(Path.resolve)  # once for each folder: resolving is slow
+
+    def target(path: Path) -> Path:
+        return path.resolve() if path.is_symlink() else resolved(path.parent) / path.name
+
+    by_target = {file.url or target(file.path): file for file in files}
     return sorted(by_target.values(), key=lambda file: file.name)
 
 

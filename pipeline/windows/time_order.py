@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from barstore.kernels import kernels
 from barstore.pipeline.windows.window_set import WindowSet
-from barstore.store.base.sorted_arrays import offsets_of, ranges, search, time_order, time_slices
+from barstore.store.base.sorted_arrays import offsets_of, search, time_slices
 from barstore.store.base.units import Ints
 from barstore.store.time.clock import EARLIEST
 
@@ -17,6 +18,7 @@ class IndexSpan(NamedTuple):
     """Consecutive windows in the store's order."""
 
     first: int  # the number of windows before these
+    fields: dict[str, NDArray[Any]]  # of their records
     positions: Ints  # in `WindowSet.records`
     instruments: NDArray[np.int32]  # positions in `TimeOrder.instruments`
 
@@ -35,6 +37,7 @@ class TimeOrder:
         since: int = EARLIEST,
         earlier_names: Iterable[str] = (),
     ) -> None:
+        self._records = windows.records
         self._times_at, offsets = windows.times_at, offsets_of(windows.counts)
         firsts = search(self._times_at, offsets[:-1], offsets[1:], since)
         present = np.flatnonzero(firsts < offsets[1:])
@@ -49,6 +52,9 @@ class TimeOrder:
         """Return the windows of one of `spans`, in order."""
         starts = search(self._times_at, self._firsts, self._stops, span[0])
         sizes = search(self._times_at, starts, self._stops, span[1]) - starts
-        positions, instruments = ranges(starts, sizes), np.repeat(self._ids, sizes)
-        order = time_order(self._times_at(positions)) if len(positions) else positions
-        return IndexSpan(int((starts - self._firsts).sum()), positions[order], instruments[order])
+        kind, names = self._records.dtype, self._records.dtype.names or ()
+        merged = np.empty((len(names) + 2, sizes.sum()), np.int64)
+        kernels.merge(self._records.view(np.int64).reshape(-1, len(names)), starts, sizes, merged)
+        fields = {name: merged[n].view(kind[name]) for n, name in enumerate(names)}
+        first = int((starts - self._firsts).sum())
+        return IndexSpan(first, fields, merged[-2], self._ids.take(merged[-1]))

@@ -77,7 +77,8 @@ class WindowSet:
     stats: RunningStats
     counts: Ints  # windows of each instrument
     rows: int  # in the data file, the stored ones included
-    records: NDArray[np.void] = field(init=False)  # one for each window, by instrument and time
+    # One record for each window, by instrument and time. Its fields have 8 bytes; "time" is first.
+    records: NDArray[np.void] = field(init=False)
     record_file: ScratchArray = field(init=False)
     kept: NDArray[np.uint8] = field(init=False)  # one bit for each bar: whether it is in a window
     coverage: NDArray[np.int32] = field(init=False)  # training windows that contain each bar

@@ -5,9 +5,8 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,23 +49,6 @@ class ArrayFile:
             for first in range(0, len(data), _WRITE_BYTES):
                 self.file.write(data[first : first + _WRITE_BYTES])
             self.file.flush()
-
-    @contextmanager
-    def syncing(self) -> Iterator[None]:
-        """Sync the file repeatedly in the background, so that the final sync is quick."""
-        done = threading.Event()
-
-        def keep_syncing() -> None:
-            while not done.wait(0.02):
-                os.fsync(self.file.fileno())
-
-        with ThreadPoolExecutor(1) as thread:
-            syncs = thread.submit(keep_syncing)
-            try:
-                yield
-            finally:
-                done.set()
-            syncs.result()
 
 
 def digest(path: Path) -> str:

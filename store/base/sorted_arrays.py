@@ -66,7 +66,7 @@ def group_order(group: NDArray[np.integer]) -> Ints:
     return np.argsort(group.astype(np.uint16) if group.max() < 1 << 16 else group, kind="stable")
 
 
-def time_order(times: Ints) -> Ints:
+def _time_order(times: Ints) -> Ints:
     """Return the stable sort order of times.
 
     Where they fit, each time and its index are packed into one integer. Sorting those is faster
@@ -88,7 +88,7 @@ def time_order(times: Ints) -> Ints:
 
 def key_order(group: NDArray[np.integer], times: Ints) -> Ints:
     """Return the stable sort order by group, and by time within a group."""
-    order = time_order(times)
+    order = _time_order(times)
     return order[group_order(group[order])]
 
 

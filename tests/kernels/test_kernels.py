@@ -165,3 +165,17 @@ def test_a_build_without_a_compiler_has_the_same_fingerprint(tmp_path):
     assert printed.strip() == store.fingerprint
     hashes = [(tmp_path / name / "marks.u32").read_bytes() for name in ("portable", "compiled")]
     assert hashes[0] == hashes[1]
+
+
+@pytest.mark.parametrize("distinct", [1, 5, 2**62])
+@pytest.mark.parametrize("size", [0, 1, 7, 1000])
+def test_ranges_are_merged_by_time_with_ties_in_order(size, distinct):
+    rng = np.random.default_rng(size)
+    records = rng.integers(-distinct, distinct, (4 * size, 3))
+    starts, sizes = np.array([3, 0, 2]) * size, np.array([size, size // 2, 0])
+    out = run_both("merge", records, starts, sizes, np.zeros((5, sizes.sum()), np.int64))[-1]
+    rows = [*range(3 * size, 4 * size), *range(size // 2)]
+    assert out[3].tolist() == sorted(rows, key=lambda row: records[row, 0])
+    np.testing.assert_array_equal(out[:3].T, records[out[3]])
+    with pytest.raises(ValueError, match="do not match"):
+        compiled.merge(records, starts + 1, sizes, out)
