@@ -564,8 +564,9 @@ static PyObject *merge(PyObject *module, PyObject *args) {
     return finish(&call, NULL);
 }
 
-/* Gathering windows into a batch. stream(rows, row_bytes, starts, out) copies the window at each
- * start to `out`. Its writes bypass the CPU cache, and it prefetches the next window meanwhile.
+/* Gathering windows into a batch. stream(rows, row_bytes, starts, out, slots) copies the window at
+ * each start to its slot in `out`, with writes that bypass the CPU cache. Meanwhile it prefetches the
+ * next window, and touches each page of the one after that, so that its address is translated early.
  * portable.py has no such kernel: where this one is missing, torch's index_select is used. */
 
 #ifdef HAS_SSE2
@@ -580,23 +581,28 @@ static void stream_window(const char *from, const char *next, char *to, Py_ssize
 }
 
 static PyObject *stream(PyObject *module, PyObject *args) {
-    PyObject *a, *b, *c;
+    PyObject *a, *b, *c, *d;
     Call call;
     Py_ssize_t row;
-    if (!PyArg_ParseTuple(args, "OnOO", &a, &row, &b, &c)) return NULL;
+    if (!PyArg_ParseTuple(args, "OnOOO", &a, &row, &b, &c, &d)) return NULL;
     if (!begin(&call, NULL)) return finish(&call, NULL);
     Array rows = hold(&call, a, 4, 0), wanted = hold(&call, b, 8, 0), out = hold(&call, c, 4, PyBUF_WRITABLE);
-    if (!require(row > 0 && wanted.count > 0)) return finish(&call, NULL);
-    const int64_t *starts = (int64_t *)wanted.data;
-    Py_ssize_t count = wanted.count, size = out.count / count * 4, spare = rows.count * 4 - size;
-    EACH(i, count) if (starts[i] < 0 || spare < 0 || starts[i] > spare / row) {
-        PyErr_SetString(PyExc_IndexError, "a window lies outside the rows");
+    Array places = hold(&call, d, 8, 0);
+    if (!require(row > 0 && out.count > 0 && places.count == wanted.count) || !require(call.views[2].ndim))
+        return finish(&call, NULL);
+    const int64_t *starts = (int64_t *)wanted.data, *slots = (int64_t *)places.data;
+    Py_ssize_t count = wanted.count, room = call.views[2].shape[0];
+    Py_ssize_t size = out.count / room * 4, spare = rows.count * 4 - size;
+    EACH(i, count) if (starts[i] < 0 || spare < 0 || starts[i] > spare / row || slots[i] < 0 || slots[i] >= room) {
+        PyErr_SetString(PyExc_IndexError, "a window lies outside the rows or the batch");
         return finish(&call, NULL);
     }
     Py_BEGIN_ALLOW_THREADS
     EACH(i, count) {
         const char *next = rows.data + starts[SMALLER(i + 1, count - 1)] * row;
-        stream_window(rows.data + starts[i] * row, next, out.data + i * size, size);
+        const char *later = rows.data + starts[SMALLER(i + 2, count - 1)] * row;
+        for (Py_ssize_t at = 0; at < size + 4095; at += 4096) _mm_prefetch(later + SMALLER(at, size - 1), _MM_HINT_T1);
+        stream_window(rows.data + starts[i] * row, next, out.data + slots[i] * size, size);
     }
     _mm_sfence();
     Py_END_ALLOW_THREADS

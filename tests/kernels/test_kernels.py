@@ -118,10 +118,12 @@ def test_streamed_batches_are_the_stores_windows(build, monkeypatch, lookback, c
     batches = [x for x, _ in barstore.loader(dataset, 50, device="cpu", cache=cache)]
     assert len(calls) == len(batches)
     np.testing.assert_array_equal(np.concatenate(batches), store.windows(slice(None)))
-    out = np.empty_like(store.rows[:lookback])
+    out = np.empty_like(store.rows[None, :lookback])
     for start in (-1, len(store.rows) - lookback + 1):
         with pytest.raises(IndexError):
-            compiled.stream(store.rows, store.rows[0].nbytes, np.array([start]), out)
+            compiled.stream(store.rows, store.rows[0].nbytes, np.array([start]), out, np.array([0]))
+    with pytest.raises(IndexError):
+        compiled.stream(store.rows, store.rows[0].nbytes, np.array([0]), out, np.array([1]))
 
 
 def test_arrays_that_do_not_match_are_refused():

@@ -12,7 +12,10 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from barstore.train.dataset.shared_memory import SentDict, SentList
 
 Fields = dict[str, torch.Tensor]
 """Tensors under the keys of `as_dict=True`: x, labels, mask, index, day and instrument."""
@@ -122,7 +125,8 @@ class Samples(UserList[UserBatch]):
 def _collate(samples: Any, *, collate_fn_map: Any = None) -> Any:
     """Return the gathered batch if `samples` is untouched, and otherwise stack them as usual."""
     if isinstance(samples, Samples) and samples.untouched:
-        return samples.fields if samples.as_dict else list(samples.fields.values())
+        as_dict, as_list = (SentDict, SentList) if get_worker_info() else (dict, list)
+        return as_dict(samples.fields) if samples.as_dict else as_list(samples.fields.values())
     first, *rest = samples
     plain = dict(first) if isinstance(first, dict) else tuple(first)
     return collate([plain, *rest], collate_fn_map=collate_fn_map)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import psutil
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.dlpack import from_dlpack
@@ -13,6 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from barstore.errors import SettingsError
 from barstore.formatting import size
 from barstore.kernels import kernels
+from barstore.machine import available_memory
 from barstore.store.reader import Store
 from barstore.train.dataset.buffers import Buffers, aligned_array
 from barstore.train.dataset.collate import Batch
@@ -51,9 +52,9 @@ class WindowGatherer:
         """Return the batch of the `located` windows. It shares no memory with the rows."""
         fields = {name: torch.from_numpy(values) for name, values in located.items()}
         starts, labels, mask = fields.pop("x"), fields.pop("labels"), fields.pop("mask", None)
-        if self._should_stream(len(starts)):
+        if self._can_stream(len(starts)) and torch.get_num_threads() == 1:
             x = buffers.empty(len(starts), *self._by_start.shape[1:])
-            _stream(self._rows.numpy(), 4 * self._rows.shape[1], starts.numpy(), x.numpy())
+            self.gather_into(located, buffers, x, np.arange(len(starts)))
         else:
             x = self._select(self._by_start, 0, starts, buffers)
         for rescaler in self._rescalers:
@@ -65,16 +66,23 @@ class WindowGatherer:
             x = chosen.view(*x.shape[:2], len(self._columns))
         return Batch(x, labels, mask, fields or None)
 
-    def _should_stream(self, count: int) -> bool:
+    def gather_into(
+        self, located: Located, buffers: Buffers, x: torch.Tensor, slots: NDArray[np.intp]
+    ) -> None:
+        """Copy the `located` windows to these `slots` of a batch on the CPU."""
+        if self._can_stream(len(x)):
+            _stream(self._rows.numpy(), 4 * self._rows.shape[1], located["x"], x.numpy(), slots)
+        else:
+            x.index_copy_(0, torch.from_numpy(slots), self.gather(located, buffers).x)
+
+    def _can_stream(self, count: int) -> bool:
         """Return whether to copy `count` windows with writes that bypass the CPU cache.
 
-        That is 30% quicker for a large batch, unless the batch is read again at once or torch has
-        several cores to copy with.
+        On one core that is 30% quicker for a large batch, unless the batch is read again at once.
         """
         if count * self._window_bytes < _STREAM_BYTES or _stream is None:
             return False
-        is_final = not self._rescalers and self._columns is None and self._rows.is_cpu
-        return is_final and torch.get_num_threads() == 1
+        return not self._rescalers and self._columns is None and self._rows.is_cpu
 
     def _select(
         self, source: torch.Tensor, axis: int, indices: torch.Tensor, buffers: Buffers
@@ -128,7 +136,7 @@ def cached_rows(
 def _free_bytes(device: torch.device) -> int:
     """Return the memory that this process can still allocate on `device`."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return available_memory()
     free, total = torch.cuda.mem_get_info(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
     reachable = min(free + torch.cuda.memory_reserved(device), allowed)

@@ -20,12 +20,14 @@ from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.dataset.buffers import Buffers
 from barstore.train.dataset.collate import Batch, Samples
+from barstore.train.dataset.concatenated import let_concatenations_gather
 from barstore.train.dataset.gather import Columns, Located, WindowGatherer, mapped_rows
 from barstore.train.dataset.rescalers import OtherStats, RelativePrices, Rescaler
 from barstore.train.dataset.selection import Indices, WindowFilter, WindowSelection
-from barstore.train.dataset.shared_memory import warn_if_workers_lack_room
+from barstore.train.dataset.shared_memory import worker_buffers
 
 _ITEMS_AT_ONCE = 1 << 18
+let_concatenations_gather()
 
 
 class WindowDataset(Dataset[Any]):
@@ -112,6 +114,12 @@ class WindowDataset(Dataset[Any]):
         return type(self).__getitem__ is not WindowDataset.__getitem__
 
     @property
+    def item_form(self) -> tuple[object, ...] | None:
+        """What datasets must share to be gathered into one batch, or None if this one cannot be."""
+        form = self.lookback, len(self.features), self.as_dict, self.store.entries.bars is None
+        return None if self.overrides_getitem else form
+
+    @property
     def identity(self) -> dict[str, str]:
         """Values that are equal for two datasets of the same windows in the same order."""
         windows = f"{len(self)} ({self.selection.digest})"
@@ -194,9 +202,11 @@ class WindowDataset(Dataset[Any]):
 
     def gather(self, items: Indices) -> Batch:
         """Return the batch of `items`, on the CPU."""
-        batch = self.gatherer.gather(self.locate(items), self.buffers)
-        warn_if_workers_lack_room(batch.x.nbytes)
-        return batch
+        return self.gatherer.gather(self.locate(items), self.buffers_here())
+
+    def buffers_here(self) -> Buffers:
+        """Return the pool for the batches that this process hands out."""
+        return worker_buffers() or self.buffers
 
     def values_in_parts(self, column: NDArray[Any]) -> Iterator[NDArray[Any]]:
         """Yield every item's value in a `column` of the store's index, in parts to save memory."""
@@ -241,7 +251,7 @@ def as_window_dataset(dataset: DatasetOrSubset) -> WindowDataset:
     if not isinstance(dataset, WindowDataset):
         raise SettingsError(
             f"dataset must be a WindowDataset or a Subset of one, not a {type(dataset).__name__}; "
-            "make one with barstore.WindowDataset(store)"
+            "make one with barstore.WindowDataset(store), or use torch's DataLoader"
         )
     return dataset
 

@@ -175,6 +175,7 @@ def test_workers_give_the_same_batches(dataset, method, workers):
 
 def test_workers_warn_before_they_fill_shared_memory(dataset, monkeypatch):
     monkeypatch.setattr(shared_memory, "_shared_memory_bytes", lambda: 1000)
+    monkeypatch.setattr(shared_memory, "_PIPE_BYTES", 0)
     strict = DataLoader(
         dataset, 32, num_workers=1, worker_init_fn=lambda _: warnings.simplefilter("error")
     )
