@@ -113,6 +113,7 @@ def plan_build(
             columns=len(columns.values),
             lookback=window.lookback,
             with_pandas=exchange is not None or cluster is not None,
+            decoding_bytes=max(table.decoding_bytes for table in filled),
         )
         settings = _with_detected_values(settings, columns)
         if "features" not in replayed:

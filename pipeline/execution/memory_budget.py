@@ -21,6 +21,7 @@ _PANDAS_BYTES = 60 * MB
 _FILE_BYTES = 3_000
 _READER_BYTES = 24 * MB  # a DuckDB connection, and what the allocator keeps free in its thread
 _COLUMN_BYTES = 3 * MB  # a Parquet page and its dictionary, compressed and uncompressed
+_MIN_PAGE_BYTES = 42 * MB  # for all columns; this also covers a block of text
 _ROW_BYTES = 200  # sort orders, masks and index entries
 _VALUE_BYTES = 24  # two copies of a spilled value, and its float32
 
@@ -76,15 +77,17 @@ def plan_budget(
     columns: int,
     lookback: int,
     with_pandas: bool,
+    decoding_bytes: float = math.inf,
 ) -> Budget:
     """Divide --memory among as many threads as fit, or raise SettingsError if not even one does.
 
     Each thread needs room for two lookbacks beside its chunk, because a part of a long instrument
-    is read with a margin on each side.
+    is read with a margin on each side. `decoding_bytes` is the largest of the tables'.
     """
     shared_bytes = _PROCESS_BYTES + files * _FILE_BYTES + with_pandas * _PANDAS_BYTES
     row_bytes = _ROW_BYTES + columns * _VALUE_BYTES
-    thread_bytes = _READER_BYTES + (columns + 2) * _COLUMN_BYTES + 2 * lookback * row_bytes
+    page_bytes = int(min((columns + 2) * _COLUMN_BYTES, max(decoding_bytes, _MIN_PAGE_BYTES)))
+    thread_bytes = _READER_BYTES + page_bytes + 2 * lookback * row_bytes
     if resources.memory < (min_bytes := shared_bytes + thread_bytes + STAT_BARS * row_bytes):
         raise SettingsError(
             f"--memory {size(resources.memory)} is too small for {counted(columns, 'column')} in "

@@ -41,6 +41,7 @@ LineNumber = Callable[[int], int]
 class TextTable(Table):
     """A delimited text file. Its schema and its row count are estimated from its first lines."""
 
+    decoding_bytes = 0  # a block has the same size however many columns there are
     file: File
     counted = typed = False
 

@@ -52,7 +52,9 @@ class ParquetTable(Table):
             self.schema, self.assumptions = with_int96_zones(schema, footer, int96)
         except (OSError, ValueError, pa.ArrowException) as error:
             raise file.read_error(error) from None
-        self._group_rows = [footer.row_group(n).num_rows for n in range(footer.num_row_groups)]
+        groups = [footer.row_group(n) for n in range(footer.num_row_groups)]
+        self._group_rows = [group.num_rows for group in groups]
+        self.decoding_bytes = max((group.total_byte_size for group in groups), default=0)
         self.rows = sum(self._group_rows)
         self.may_have_checksums = not _FIRST_PAGE_UNCHECKED.match(start)
 

@@ -1,10 +1,13 @@
 import re
 
+import numpy as np
+import pandas as pd
 import pytest
 
-from barstore import BarstoreError
+from barstore import BarstoreError, BarstoreWarning
 from barstore.pipeline.execution.memory_budget import STAT_BARS, plan_budget
 from barstore.pipeline.settings.build_options import Resources
+from markets import days
 
 
 def budget(memory, columns=12, lookback=240, **resources):
@@ -46,3 +49,11 @@ def test_a_long_lookback_needs_room_for_its_margins():
     assert budget("200MB", lookback=240).threads == 1
     with pytest.raises(BarstoreError, match="at lookback 100,000"):
         budget("200MB", lookback=100_000)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_a_small_file_of_many_columns_needs_little_memory(build, tmp_path, suffix):
+    bars = days(A=[1, 2, 3]).join(pd.DataFrame(np.eye(3, 500)).add_prefix("f"))
+    getattr(bars, f"to_{suffix}")(path := tmp_path / f"bars.{suffix}", index=False)
+    with pytest.warns(BarstoreWarning, match="constant"):
+        assert len(build(path, lookback=1, memory="300MB").features) == 501
