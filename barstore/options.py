@@ -44,15 +44,22 @@ Role = Literal["feature", "window", "range", "label", "split", "resource"]
 
 
 def option(
-    default: Any, parse: Parser, metavar: str = "", help: str = "", *, role: Role | None = None
+    default: Any,
+    parse: Parser,
+    metavar: str = "",
+    help: str = "",
+    *,
+    role: Role | None = None,
+    repeated: bool = False,
 ) -> Any:
     """Return the dataclass field for an option.
 
     `metavar` stands for the value in `--help`. `help` is added after the field's docstring there,
-    and is for text that must be computed. Every build option needs a `role`.
+    and is for text that must be computed. Every build option needs a `role`. A `repeated`
+    flag may be given several times, and `parse` then receives the list of its values.
     """
     metadata = {"parse": parse, "metavar": metavar, "help": help, "role": role}
-    return field(default=default, metadata=metadata)
+    return field(default=default, metadata=metadata | {"repeated": repeated})
 
 
 def flag(name: str) -> str:

@@ -3,8 +3,10 @@
 import ctypes
 import mmap
 from functools import cache
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from barstore.store.format.manifest import DATA
 from barstore.store.reader import Store
@@ -42,6 +44,15 @@ class PageCacheHints:
     def release(self, first: int, stop: int) -> None:
         """Unmap a range of bytes, so that its pages are evicted first when memory is short."""
         _advise(self._rows.ctypes.data, first, min(stop, self._rows.nbytes), "MADV_DONTNEED")
+
+
+def unmap_pages(*arrays: NDArray[Any]) -> None:
+    """Stop counting the pages of these arrays as this process's memory. They stay in the cache.
+
+    Each array must be a contiguous part of a read-only map of a file. Other memory would be zeroed.
+    """
+    for array in arrays:
+        _advise(0, array.ctypes.data, array.ctypes.data + array.nbytes, "MADV_DONTNEED")
 
 
 def _advise(base: int, first: int, stop: int, advice: str) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import listed
-from barstore.store.base.units import DAY, HOUR, Floats, Ints
+from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.time.clock import Clock
 
 FORMULA = r"[=+\-@\t\r]"
@@ -62,7 +62,7 @@ class ValueTable:
         repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
         firsts, lasts = keys.searchsorted(keys[repeats]), keys.searchsorted(keys[repeats], "right")
         local = moments[order[repeats]]
-        twice = clock.times(local) - clock.times(local - HOUR) > HOUR if clock else False
+        twice = clock.is_repeated(local) if clock else False
         kept = np.stack([firsts, np.where(twice, lasts - 1, firsts)])
         equal = np.isclose(values[kept], values[repeats], rtol=0, atol=0, equal_nan=True).any(0)
         if not equal.all():

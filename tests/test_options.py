@@ -14,6 +14,7 @@ from barstore.pipeline.settings import build_options
 from barstore.pipeline.settings import keywords as store_keywords
 from barstore.pipeline.settings.build_options import BuildSettings, options_with_role
 from barstore.pipeline.settings.format_options import FormatSpec
+from barstore.store.format.index_layout import VERSION_4_OPTIONS
 from barstore.store.format.schema import StoredSettings
 from barstore.train.settings import keywords as model_keywords
 from barstore.train.settings import run_options, training_options
@@ -94,8 +95,9 @@ def test_the_roles_name_everything_that_decides_a_models_input():
 
 def test_a_store_records_every_option_but_the_resources():
     recorded = BuildSettings.of({}, None).to_json().keys()
-    assert recorded == option_names(*build_options.GROUPS) - set(options_with_role("resource"))
-    assert recorded == set(StoredSettings.__struct_fields__)
+    declared = option_names(*build_options.GROUPS) - set(options_with_role("resource"))
+    assert declared == set(StoredSettings.__struct_fields__)
+    assert recorded == declared - set(VERSION_4_OPTIONS)  # which older releases do not know
 
 
 @pytest.mark.parametrize(

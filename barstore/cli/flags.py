@@ -47,7 +47,8 @@ def with_settings(*groups: type[Settings], stored_in: str = "") -> Callable[[Com
             name, is_switch = flag(entry.name), isinstance(entry.default, bool)
             declaration = f"{name}/--no-{name[2:]}" if is_switch else name
             option = Option(declaration, metavar=entry.metadata["metavar"] or None)
-            annotation: Any = Annotated[bool | None if is_switch else str | None, option]
+            value: Any = bool if is_switch else list[str] if entry.metadata["repeated"] else str
+            annotation: Any = Annotated[value | None, option]
             kind = inspect.Parameter.KEYWORD_ONLY
             flags.append(inspect.Parameter(entry.name, kind, default=None, annotation=annotation))
         parameters = sorted([*flags, *named], key=lambda parameter: parameter.kind)

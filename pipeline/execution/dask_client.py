@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import os
 import pickle
 import secrets
 import socket
@@ -159,6 +160,35 @@ class DaskExecutor:
                 with suppress(Exception):
                     self._client.cancel(list(in_flight))
 
+    @contextmanager
+    def long_tasks(self, shared: Sequence[Path]) -> Iterator[Callable[..., Callable[[], Any]]]:
+        """Yield a function that starts `call(*arguments)`, and returns one that waits for it.
+
+        Raise RemoteError if a worker cannot read one of the `shared` files. Tasks that have not
+        begun are cancelled on exit.
+        """
+        for path in shared:
+            with _as_remote_error():
+                can_read = self._run_on_workers(os.access, path, os.R_OK)
+            for address in (address for address in can_read if not can_read[address]):
+                raise RemoteError(
+                    f"the worker {address} cannot read {path}; the store and the folder of --out "
+                    "must be on a filesystem that all share, under the same path and user"
+                )
+        in_flight: set[Any] = set()
+
+        def start(call: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+            with _as_remote_error():  # `partial` keeps Dask from looking into the arguments
+                future = self._client.submit(partial(call, *arguments), pure=False)
+            in_flight.add(future)
+            return partial(self._wait, future, in_flight)
+
+        try:
+            yield start
+        finally:
+            with suppress(Exception):
+                self._client.cancel(list(in_flight))
+
     def _finish(self, wait: Callable[[], TaskOutcome]) -> Any:
         """Wait for a task, write the partial pages that it left, and return its result."""
         outcome = wait()
@@ -189,7 +219,7 @@ class DaskExecutor:
         return dict(results)
 
     def _wait(self, future: Any, in_flight: set[Any]) -> Any:
-        """Return a batch's outcomes, and remove its future from `in_flight`."""
+        """Return a future's result, and remove the future from `in_flight`."""
         while True:
             with _as_remote_error(), suppress(TimeoutError):
                 outcomes = future.result(timeout=CONNECT_SECONDS)

@@ -12,7 +12,6 @@ from barstore.pipeline.output.write_tail import write_tail_file
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.format import manifest
 from barstore.store.format.index import entry_bytes
-from barstore.store.format.index_layout import NEWEST_VERSION
 from barstore.store.format.manifest import DATA, HASH_DAYS, HASHES, INDEX, ROW_TYPE, TAIL
 from barstore.store.format.schema import StoredSettings
 
@@ -53,9 +52,8 @@ def write_manifest(
     sources: list[dict[str, Any]],
 ) -> manifest.Manifest:
     """Write the manifest of a store whose files are complete, and return it."""
-    layout = StoredSettings.from_json(settings).layout
     result = manifest.Manifest(
-        format_version=NEWEST_VERSION if TAIL in files else layout.version_without_tail,
+        format_version=StoredSettings.from_json(settings).format_version(has_tail=TAIL in files),
         barstore_version=__version__,
         fingerprint=manifest.fingerprint(settings, stats.to_json(), files),
         windows=windows,

@@ -31,7 +31,13 @@ from barstore.options import (
 )
 from barstore.pipeline.settings import parsers
 from barstore.pipeline.settings.format_options import FormatSpec
-from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, IndexLayout, by_feature
+from barstore.store.format.index_layout import (
+    MAX_FEATURES,
+    MAX_LOOKBACK,
+    VERSION_4_OPTIONS,
+    IndexLayout,
+    by_feature,
+)
 from barstore.store.format.label_kinds import LABEL_KINDS
 
 _LABEL_HELP = " ".join(f"{name}: {kind.description}." for name, kind in LABEL_KINDS.items())
@@ -393,4 +399,5 @@ class BuildSettings:
     def to_json(self) -> dict[str, Any]:
         """Return the options that a manifest records: all but the resources and the cluster."""
         groups = (self.window, self.read, self.file_format, self.market, self.split)
-        return {name: value for group in groups for name, value in group.to_json().items()}
+        pairs = (pair for group in groups for pair in group.to_json().items())
+        return {k: value for k, value in pairs if value is not None or k not in VERSION_4_OPTIONS}

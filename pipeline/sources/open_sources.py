@@ -59,12 +59,19 @@ class Opener:
 
     Without `trust_suffix`, a name that ends in `.parquet` or `.lc1` does not decide the format.
     `content_class` supplies the bytes of text files that are not inside a zip file.
+    `text_rows` is for side tables, whose rows may hold nothing but text.
     """
 
     def __init__(
-        self, spec: FormatSpec, *, trust_suffix: bool = True, content_class: type[Content] = Content
+        self,
+        spec: FormatSpec,
+        *,
+        trust_suffix: bool = True,
+        content_class: type[Content] = Content,
+        text_rows: bool = False,
     ) -> None:
-        self._spec, self._sniffer, self._archives = spec, Sniffer(spec), Archives()
+        self._spec, self._archives = spec, Archives()
+        self._sniffer = Sniffer(spec, text_rows=text_rows)
         self._trust_suffix, self._content_class = trust_suffix, content_class
         self._schemas: dict[bytes, pa.Schema] = {}
         self._fetched: dict[File, Table] = {}
@@ -143,7 +150,13 @@ class Opener:
 
 
 def open_sources(
-    source: Source, spec: FormatSpec, but: Collection[Path], notes: list[str], warnings: list[str]
+    source: Source,
+    spec: FormatSpec,
+    but: Collection[Path],
+    notes: list[str],
+    warnings: list[str],
+    *,
+    text_rows: bool = False,
 ) -> Sources:
     """Open every source as tables, empty ones included, and report the files that were skipped.
 
@@ -153,7 +166,7 @@ def open_sources(
     other_files: list[Path] = []
     files = find_files.find_files(paths, other_files)
     warnings += check_table_logs(files)
-    opener, file_tables = Opener(spec), []
+    opener, file_tables = Opener(spec, text_rows=text_rows), []
     skipped: list[tuple[Path, NotBarsError]] = []
     opener.fetch_footers(files)
     for file in files:

@@ -7,7 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-NEWEST_VERSION = 3
+NEWEST_VERSION = 4
+VERSION_4_OPTIONS = ("derive", "join", "join_age", "window_of")
+"""A manifest has these settings only if they are set, and the store then has format version 4.
+Releases that do not know them can still open, and append to, every other store."""
 MAX_LOOKBACK = 1_000_000
 MAX_FEATURES = 4_096
 

@@ -132,7 +132,7 @@ def _check(body: dict[str, Any]) -> None:
     if settings.lookback > rows:
         raise ValueError(f"has a lookback of {settings.lookback} for {rows} rows")
     version = body["format_version"]
-    if version != (3 if TAIL in files else settings.layout.version_without_tail):
+    if version != settings.format_version(has_tail=TAIL in files):
         raise ValueError(f"has settings that are not those of format version {version}")
     if files[DATA]["bytes"] != rows * len(settings.features) * ROW_TYPE.itemsize:
         raise ValueError(f"gives {DATA} a size that is not its rows times its features")

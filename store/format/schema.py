@@ -15,7 +15,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from barstore.formatting import counted
-from barstore.store.format.index_layout import MAX_FEATURES, MAX_LOOKBACK, IndexLayout
+from barstore.store.format.index_layout import (
+    MAX_FEATURES,
+    MAX_LOOKBACK,
+    VERSION_4_OPTIONS,
+    IndexLayout,
+)
 from barstore.store.format.label_kinds import LABEL_KINDS, LabelKind
 
 _T = TypeVar("_T")
@@ -89,6 +94,12 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     def layout(self) -> IndexLayout:
         """The optional columns that these settings give the index."""
         return IndexLayout.for_windows(self.lookback, self.min_lookback, self.horizon)
+
+    def format_version(self, *, has_tail: bool) -> int:
+        """Return the oldest format version that can hold a store with these settings."""
+        if any(getattr(self, name, None) is not None for name in VERSION_4_OPTIONS):
+            return 4
+        return 3 if has_tail else self.layout.version_without_tail
 
     @property
     def is_daily(self) -> bool:

@@ -46,9 +46,14 @@ def fitted_until(store: Store) -> str | None:
     return str(day - np.timedelta64(1, "us")).replace("T", " ")
 
 
+def is_clipped(store: Store) -> bool:
+    """Return whether some of the store's original values are lost."""
+    return store.stats.clip is not None or bool(store.manifest.report["clipped_cells"])
+
+
 def check_recoverable(store: Store) -> None:
-    """Raise InputError if the store is clipped, so that its original values are lost."""
-    if store.stats.clip is not None or store.manifest.report["clipped_cells"]:
+    """Raise InputError if the store is clipped, so that no new statistics can be fitted."""
+    if is_clipped(store):
         raise InputError(
             f"{store.path} is clipped, so it has lost values that new statistics need; "
             "build it again from the sources, or without --clip"
@@ -56,7 +61,9 @@ def check_recoverable(store: Store) -> None:
 
 
 @contextmanager
-def coverage(store: Store, windows: range, folder: Path | None) -> Iterator[NDArray[np.int32]]:
+def coverage(
+    store: Store, windows: range | NDArray[np.intp], folder: Path | None
+) -> Iterator[NDArray[np.int32]]:
     """Yield, for each row of the store, the number of `windows` that contain it.
 
     Padding counts as 0. The array is kept in a scratch file in `folder`.
@@ -64,8 +71,9 @@ def coverage(store: Store, windows: range, folder: Path | None) -> Iterator[NDAr
     with ExitStack() as open_files:
         (scratch := unnamed_scratch(folder, np.int32, open_files)).reserve(len(store.rows) + 1)
         cover, bars = scratch.mapped(writable=True), store.entries.bars
-        for first in windows[::_WINDOWS_AT_ONCE]:
-            numbers = np.arange(first, min(first + _WINDOWS_AT_ONCE, windows.stop))
+        for first in range(0, len(windows), _WINDOWS_AT_ONCE):
+            part = windows[first : first + _WINDOWS_AT_ONCE]
+            numbers = np.arange(part.start, part.stop) if isinstance(part, range) else part
             stops = store.starts(numbers) + store.lookback
             lengths = store.lookback if bars is None else bars[numbers]
             np.add.at(cover, stops - lengths, np.int32(1))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from barstore.store.base.arrow_numpy import from_numpy, to_numpy
 from barstore.store.base.units import DAY, HOUR, MINUTE, SECOND, Ints
@@ -93,6 +94,10 @@ class Clock:
         rules = {} if strict else {"ambiguous": "latest", "nonexistent": "earliest"}
         zoned = pc.assume_timezone(from_numpy(local, pa.timestamp("us")), self.zone, **rules)
         return to_numpy(zoned, np.int64)
+
+    def is_repeated(self, local: Ints) -> NDArray[np.bool_]:
+        """Return a mask of the local times in the hour that happens twice when summer time ends."""
+        return self.times(local) - self.times(local - HOUR) > HOUR
 
     def midnight(self, day: int) -> int:
         """Return the bar time at which a local calendar day starts."""

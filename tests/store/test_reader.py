@@ -78,7 +78,8 @@ def test_a_file_of_the_wrong_size_is_refused(store, tmp_path, name, damage):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 4}, "format version 4.*upgrade"),
+        ({"format_version": 5}, "format version 5.*upgrade"),
+        ({"format_version": 4}, "format version 4"),
         ({"format_version": 2}, "format version 2"),
         ({"rows": 5}, "does not match its checksum"),
     ],

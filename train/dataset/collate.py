@@ -1,4 +1,4 @@
-"""The `Batch` type, and the way a gathered batch passes through torch's DataLoader.
+"""Pass a gathered batch through torch's DataLoader without splitting it.
 
 `Dataset.__getitems__` must return a list of samples, because a user's `collate_fn` may receive it.
 But splitting a batch into 512 samples and stacking them again takes ten times as long as gathering
@@ -7,62 +7,15 @@ the first sample, so that sample gets a special type, whose method returns the g
 """
 
 from collections import UserList
-from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
+from barstore.train.dataset.batch import Batch, Fields, UserBatch
 from barstore.train.dataset.shared_memory import SentDict, SentList
-
-Fields = dict[str, torch.Tensor]
-"""Tensors under the keys of `as_dict=True`: x, labels, mask, index, day and instrument."""
-UserBatch = Sequence[torch.Tensor] | Mapping[str, torch.Tensor]
-"""A batch in one of the documented forms: `(x, y)`, `(x, y, mask)` or a dict of `Fields`."""
-
-
-class Batch(NamedTuple):
-    """A batch as the code in train/ passes it around. Users get `for_user()` instead."""
-
-    x: torch.Tensor
-    """The windows: (windows, lookback, features)."""
-    target: torch.Tensor
-    """Each window's label, or the training target that was made from it: (windows,)."""
-    mask: torch.Tensor | None = None
-    """True on bars and false on padding: (windows, lookback). None unless the store is padded."""
-    extras: Fields | None = None
-    """The other keys of a batch that the user gets as a dict. None if the user gets a tuple."""
-
-    @classmethod
-    def from_user(cls, batch: UserBatch) -> "Batch":
-        """Return the Batch that holds the tensors of a documented tuple or dict."""
-        if not isinstance(batch, Mapping):
-            return cls(*batch)  # type: ignore[arg-type]
-        extras = dict(batch)
-        return cls(extras.pop("x"), extras.pop("labels"), extras.pop("mask", None), extras)
-
-    def for_user(self) -> tuple[torch.Tensor, ...] | Fields:
-        """Return the documented form: a dict if there are `extras`, and otherwise a tuple."""
-        if self.extras is not None:
-            return self.fields()
-        return (self.x, self.target) if self.mask is None else (self.x, self.target, self.mask)
-
-    def fields(self) -> Fields:
-        """Return every tensor under its documented key, in the documented order."""
-        mask = {} if self.mask is None else {"mask": self.mask}
-        return {"x": self.x, "labels": self.target, **mask, **(self.extras or {})}
-
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        """Return a Batch in which `change` has been applied to every tensor."""
-        mask = None if self.mask is None else change(self.mask)
-        extras = self.extras and {name: change(values) for name, values in self.extras.items()}
-        return Batch(change(self.x), change(self.target), mask, extras)
-
-    def to(self, device: torch.device, *, non_blocking: bool = False) -> "Batch":
-        """Return this batch on `device`."""
-        return self.map(lambda values: values.to(device, non_blocking=non_blocking))
 
 
 class _FirstTuple(tuple[torch.Tensor, ...]):

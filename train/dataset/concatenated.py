@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from torch.utils.data import ConcatDataset, Subset
 
 from barstore.store.reader import window_numbers
-from barstore.train.dataset.collate import Batch, Samples
+from barstore.train.dataset.batch import Batch
+from barstore.train.dataset.collate import Samples
 from barstore.train.dataset.selection import Indices
 
 

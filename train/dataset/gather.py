@@ -15,8 +15,8 @@ from barstore.formatting import size
 from barstore.kernels import kernels
 from barstore.machine import available_memory
 from barstore.store.reader import Store
+from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.buffers import Buffers, aligned_array
-from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.rescalers import Rescaler
 
 Columns = Sequence[int] | None

@@ -18,8 +18,9 @@ from barstore.store.format.feature_kinds import is_price
 from barstore.store.format.index import SPLITS, bar_mask
 from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
+from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.buffers import Buffers
-from barstore.train.dataset.collate import Batch, Samples
+from barstore.train.dataset.collate import Samples
 from barstore.train.dataset.concatenated import let_concatenations_gather
 from barstore.train.dataset.gather import Columns, Located, WindowGatherer, mapped_rows
 from barstore.train.dataset.rescalers import OtherStats, RelativePrices, Rescaler

@@ -9,7 +9,7 @@ import torch
 
 from barstore.errors import SettingsError
 from barstore.options import KeywordSettings, option, parsed
-from barstore.train.dataset.collate import Batch, UserBatch
+from barstore.train.dataset.batch import MAIN, Batch, UserBatch, Windows
 from barstore.train.settings.run_options import SEED
 from barstore.train.settings.training_options import AugmentSpec
 
@@ -51,9 +51,14 @@ class Augment(AugmentSpec, KeywordSettings):
         generator = torch.Generator(named.x.device).manual_seed(int(rng.integers(2**63)))
         if self.mixup:
             named = _mixup(named, self.mixup * strength, rng)
-        named = named._replace(x=self._distort(named.x, strength, generator))
-        if named.mask is not None:
-            named.x.masked_fill_(~named.mask[..., None], 0)
+        inputs = {
+            name: Windows(self._distort(x, strength, generator), mask)
+            for name, (x, mask) in named.inputs().items()
+        }
+        for x, mask in inputs.values():
+            if mask is not None:
+                x.masked_fill_(~mask[..., None], 0)
+        named = Batch.of(inputs, named.target, named.extras)
         batch = {**batch, **named.fields()} if isinstance(batch, Mapping) else named.for_user()
         if self.custom is not None and (batch := self.custom(batch, strength, generator)) is None:
             raise SettingsError("the custom augmentation returned None; return the batch")
@@ -84,14 +89,18 @@ class Augment(AugmentSpec, KeywordSettings):
 
 
 def _checked_batch(batch: UserBatch) -> Batch:
-    is_dict = isinstance(batch, Mapping) and {"x", "labels"} <= batch.keys()
-    is_tuple = isinstance(batch, tuple | list) and len(batch) in (2, 3)
-    if not (is_dict or is_tuple) or getattr((named := Batch.from_user(batch)).x, "ndim", 0) != 3:
+    x: Any = None
+    if isinstance(batch, Mapping) and {"x", "labels"} <= batch.keys():
+        x = batch["x"]
+    elif isinstance(batch, tuple | list) and len(batch) in (2, 3):
+        x = batch[0]
+    inputs = x.values() if isinstance(x, Mapping) and MAIN in x else [x]
+    if any(getattr(windows, "ndim", 0) != 3 for windows in inputs):
         raise SettingsError(
             "Augment takes a whole batch of a WindowDataset: (x, y), (x, y, mask) or its dict, "
             "where x has the shape (windows, lookback, features)"
         )
-    return named
+    return Batch.from_user(batch)
 
 
 def _mixup(batch: Batch, alpha: float, rng: np.random.Generator) -> Batch:
@@ -99,13 +108,16 @@ def _mixup(batch: Batch, alpha: float, rng: np.random.Generator) -> Batch:
 
     The window itself keeps the larger weight, so its index, day and instrument still describe it.
     """
-    x, target, mask = batch.x, batch.target, batch.mask
+    x, target = batch.x, batch.target
     fractions = rng.beta(alpha, alpha, len(x))
     partner = torch.from_numpy(rng.permutation(len(x))).to(x.device, non_blocking=True)
     partner = partner.where(~target[partner].isnan(), torch.arange(len(x), device=x.device))
     weight = torch.from_numpy(np.minimum(fractions, 1 - fractions)).to(x, non_blocking=True)
-    return batch._replace(
-        x=x.lerp(x[partner], weight[:, None, None]),
-        target=target.lerp(target[partner], weight.to(target.dtype)),
-        mask=None if mask is None else mask & mask[partner],
-    )
+    inputs = {
+        name: Windows(
+            x.lerp(x[partner], weight[:, None, None]),
+            None if mask is None else mask & mask[partner],
+        )
+        for name, (x, mask) in batch.inputs().items()
+    }
+    return Batch.of(inputs, target.lerp(target[partner], weight.to(target.dtype)), batch.extras)

@@ -14,8 +14,8 @@ import torch
 from barstore.errors import BarstoreWarning, SettingsError
 from barstore.machine import cores
 from barstore.options import merge_options, parsed, switch
+from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.buffers import Buffers
-from barstore.train.dataset.collate import Batch
 from barstore.train.dataset.gather import Located, WindowGatherer, cached_rows
 from barstore.train.dataset.window_dataset import DatasetOrSubset, WindowDataset, as_window_dataset
 from barstore.train.loading.augment import Augment

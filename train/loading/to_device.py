@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 
 
 class Transfer:
@@ -45,7 +45,7 @@ class CudaTransfer(Transfer):
     def receive(self, batch: Batch) -> None:
         """Stop the copying stream from reusing the batch's memory while the model reads it."""
         stream = torch.cuda.current_stream(self.device)
-        for values in batch.fields().values():
+        for values in batch.tensors():
             values.record_stream(stream)
 
 

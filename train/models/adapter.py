@@ -18,7 +18,7 @@ from torch import nn
 
 from barstore.errors import BarstoreError, BarstoreWarning, SettingsError
 from barstore.store.format.schema import StoredSettings
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 from barstore.train.models.builtin import MODELS
 from barstore.train.runtime.devices import is_out_of_memory
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data import DataLoader
 
-from barstore.train.dataset.collate import Batch, UserBatch
+from barstore.train.dataset.batch import Batch, UserBatch
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.loader import loader
 from barstore.train.models.adapter import Network

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.loader import Loader, loader
 from barstore.train.runtime.distributed import Ranks

@@ -26,7 +26,7 @@ from barstore.store.reader import Store, as_store, is_store
 from barstore.store.time.clock import day_text
 from barstore.train.artifacts.saved_run import SavedRun
 from barstore.train.artifacts.score_file import RECORD_KEY, SCHEMA
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.models.adapter import Model
 from barstore.train.runtime.devices import explain_out_of_memory

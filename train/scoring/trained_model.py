@@ -10,7 +10,7 @@ import torch
 
 from barstore.errors import InputError, SettingsError
 from barstore.train.artifacts.saved_run import SavedRun
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 from barstore.train.models.adapter import Model, Network
 from barstore.train.models.builtin import MODELS, Transformer
 from barstore.train.models.targets import Target

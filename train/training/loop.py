@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from barstore.errors import InputError, SettingsError
 from barstore.formatting import counted
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 from barstore.train.models.adapter import Tensors
 from barstore.train.runtime.signals import deferred_signals
 from barstore.train.scoring.trained_model import TrainedModel

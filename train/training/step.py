@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from barstore.errors import SettingsError
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 from barstore.train.models.adapter import Network, Tensors
 from barstore.train.runtime.distributed import SINGLE_RANK, Ranks
 from barstore.train.settings.training_options import BUILT_IN, StepSpec

@@ -74,10 +74,13 @@ def split_cells(line: str, separator: str) -> list[str]:
 
 
 class Sniffer:
-    """Detects the dialects of text files, doing the slow part once for files that look alike."""
+    """Detects the dialects of text files, doing the slow part once for files that look alike.
 
-    def __init__(self, spec: FormatSpec) -> None:
-        self._spec = spec
+    With `text_rows`, a table without a time column may have rows that hold no number at all.
+    """
+
+    def __init__(self, spec: FormatSpec, *, text_rows: bool = False) -> None:
+        self._spec, self._text_rows = spec, text_rows
         self._dialects: dict[object, Dialect] = {}
 
     def sniff(self, name: str, lines: list[str], encoding: str) -> tuple[Dialect, int, str | None]:
@@ -89,6 +92,7 @@ class Sniffer:
         separator, width = self._separator_and_width(name, lines[-12:])
         start, header = _find_header(lines, separator, width)
         skip, names, instrument = start + 1 if header else start, list(header or ()), None
+        has_time = any(column_names.folded(cell) in column_names.TIME_NAMES for cell in names)
         for line in lines[skip:] if header else ():
             cells = split_cells(line, separator)
             filled = [cell for cell in cells if cell]
@@ -96,7 +100,7 @@ class Sniffer:
                 instrument = _only_ticker(name, filled[1:])
             elif filled == cells[:1] and column_names.folded(cells[0]) in column_names.TIME_NAMES:
                 names[0] = cells[0]
-            elif any(map(_is_datum, filled)):
+            elif any(map(_is_datum, filled)) or (filled and self._text_rows and not has_time):
                 break
             skip += 1
         has_title = any(map(str.strip, lines[:start]))
@@ -180,12 +184,20 @@ def _is_datum(cell: str) -> bool:
 
 
 def _detect_separator(lines: Sequence[str]) -> str:
-    """Return the separator that splits these lines into the most numbers and times."""
+    """Return the separator that splits these lines into the most numbers and times.
+
+    Among equals, one that every line has is preferred.
+    """
     text = "".join(lines)
     present = [mark for mark in "\t;|," if mark in text] or [" "]
     if len(present) == 1:
         return present[0]
-    return max(present, key=lambda s: sum(sum(map(_is_datum, split_cells(x, s))) for x in lines))
+
+    def merit(mark: str) -> tuple[int, bool]:
+        rows = [split_cells(line, mark) for line in lines]
+        return sum(sum(map(_is_datum, row)) for row in rows), min(map(len, rows)) > 1
+
+    return max(present, key=merit)
 
 
 def _count_known(cells: Sequence[str]) -> int:

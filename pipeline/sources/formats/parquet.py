@@ -103,6 +103,7 @@ class ParquetTable(Table):
                     batches = pq.ParquetFile(
                         stream,
                         metadata=footer,
+                        read_dictionary=[self.schema.names[n] for n in request.encoded],
                         pre_buffer=prefetch,
                         buffer_size=buffer_bytes,
                         coerce_int96_timestamp_unit="us",  # nanoseconds end in the year 2262

@@ -1,17 +1,21 @@
 """Read a table of date, instrument and one number: the labels of `--labels`, or scores."""
 
 import re
+import sys
 from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import listed
-from barstore.pipeline.sources.formats.dataframes import table_of
+from barstore.pipeline.sources.formats.dataframes import as_one_array, table_of
 from barstore.pipeline.sources.formats.text_decoding import Content
 from barstore.pipeline.sources.parsing.column_names import INSTRUMENT_NAMES, TIME_NAMES
 from barstore.pipeline.sources.parsing.detect_time_format import describe, time_formats
@@ -40,6 +44,142 @@ _DATE_AND_HOUR = r"\d{4}[-/.]?\d\d[-/.]?\d\d[ T]\d\d"
 _YEAR_FIRST = re.compile(rf"\d{{4}}[-/.]?\d\d[-/.]?\d\d|{_DATE_AND_HOUR}(:[\d:.]+)?")
 _BLANK_IN_ANY_CASE = r"(?i)^(na|n/a|#n/a|null|none)$"
 _TIME_ADVICE = "make it a local date such as 2024-03-01 or 2024-03-01 10:30"
+_ISO = TimeFormat("text", None, "ymd")
+_INSTRUMENT_NAMES = (*INSTRUMENT_NAMES, "asset")  # alphalens calls it that
+
+_Batches = Iterator[tuple[Table, Request, int, Block]]
+"""Blocks of the three columns, each with its table and the number of its first row."""
+
+
+class ValueRows(NamedTuple):
+    """Consecutive rows of a table."""
+
+    first: int  # the number of the first row. If it is 0 again, the earlier rows are withdrawn
+    stamps: Ints  # local times in microseconds
+    ids: NDArray[np.int32]  # the values of `ValueReader.instruments`
+    values: Floats  # NaN where the value was blank or infinite
+
+
+class ValueReader:
+    """Reads a file or a frame in batches. Its first batch shows how times and numbers are written.
+
+    The value column is the first of `value_names` that the table has. `time_format` applies only
+    to dates that do not start with the year.
+    """
+
+    name: str
+    value_name: str
+    instruments: dict[str, int]  # from name to id, in order of first appearance
+
+    def __init__(
+        self, source: object, value_names: tuple[str, ...], time_format: str | None = None
+    ) -> None:
+        self._source, self._value_names, self._wanted_format = source, value_names, time_format
+
+    def batches(self, rows: int) -> Iterator[ValueRows]:
+        """Yield batches of about `rows` rows."""
+        for table, request, first, block in _load(self._source, self._value_names, rows):
+            if not first:
+                self._begin(table, request)
+            self._firsts.append(first)
+            self._places.append(block.place)
+            time, instrument, value = request.positions
+            try:
+                with table.locating_errors(block, [time]):
+                    stamps = self._read_times(block.columns[0])
+            except InputError as error:
+                raise InputError(f"{without_advice(error)}; {_TIME_ADVICE}") from None
+            with table.locating_errors(block, [instrument]):
+                ids = self._read_instruments(block.columns[1])
+            with table.locating_errors(block, [value]):
+                values = self._read_numbers(block.columns[2])
+            yield ValueRows(first, stamps, ids, values)
+
+    def place(self, row: int) -> str:
+        """Return where a row is, such as "line 12"."""
+        return _place(self._firsts, self._places, row)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Which lines were skipped and what was assumed, in the rows read so far."""
+        notes = [note for note in self._table.assumptions if "separated" not in note]
+        notes += [*self._request.skipped.sentences("line"), *self._notes]
+        notes += ["numbers have a decimal comma"] * (self._decimal == ",")
+        return tuple(f"{self.name}: {note}" for note in notes)
+
+    def _begin(self, table: Table, request: Request) -> None:
+        self._table, self._request, self.instruments = table, request, {}
+        self.name, self.value_name = table.name, table.schema.names[request.positions[2]]
+        self._firsts: list[int] = []
+        self._places: list[Callable[[int], str]] = []
+        self._notes: list[str] = []
+        self._format: TimeFormat | None = None
+        self._decimal: str | None = None
+
+    def _read_times(self, column: pa.Array) -> Ints:
+        """Return local times. Epoch numbers and text in UTC raise: their local day is unknown."""
+        column = _decoded(column)
+        self._format = time_format = self._format or self._detect_format(column)
+        if time_format is _ISO:
+            column = pc.utf8_trim_whitespace(as_text(column))
+            column = pc.replace_substring_regex(column, f"^({_DATE_AND_HOUR})$", r"\1:00")
+        elif time_format.kind == "native" and not pa.types.is_temporal(column.type):
+            raise CellError(0, "is the first of some rows that are not all dates")
+        return side_table.local_times(column, time_format)
+
+    def _detect_format(self, column: pa.Array) -> TimeFormat:
+        if pa.types.is_timestamp(kind := column.type) or pa.types.is_date(kind):
+            return TimeFormat("native", getattr(kind, "tz", None))
+        if _YEAR_FIRST.fullmatch(str(column[0]).strip()):
+            return _ISO
+        [found] = time_formats([(self._table, self._request.positions[:1])], self._wanted_format)
+        if found.zone in ("UTC", "+00:00"):
+            raise CellError(0, f"holds {str(column[0])!r}, which is in UTC; {_TIME_ADVICE}")
+        self._notes += filter(None, [describe(found)])
+        self._notes += ["times are read as local, without their offsets"] * bool(found.zone)
+        return found
+
+    def _read_instruments(self, column: pa.Array) -> NDArray[np.int32]:
+        if column.null_count:
+            check_filled(column)
+        encoded = pa.types.is_dictionary(column.type)
+        kind = column.type.value_type if encoded else column.type
+        if not (is_text(kind) or pa.types.is_integer(kind)):
+            raise CellError(0, f"has type {kind}; make it text")
+        column = column if encoded else as_text(column).dictionary_encode()
+        texts, codes = as_text(column.dictionary), column.indices.cast(pa.int32())
+        if not self._table.typed:  # `predict` writes an apostrophe before a name like a formula
+            texts = pc.replace_substring_regex(texts, f"^'({FORMULA})", r"\1")
+        names, known = texts.to_pylist(), self.instruments
+        if not known.keys() >= set(names):
+            for code in pc.unique(codes).to_pylist():  # a dictionary may have unused names
+                known.setdefault(names[code], len(known))
+        ids = np.array([known.get(name, -1) for name in names], np.int32)
+        return ids.take(to_numpy(codes, np.int32))
+
+    def _read_numbers(self, column: pa.Array) -> Floats:
+        """Return floats, with NaN for blank and infinite values.
+
+        The decimal mark is detected from this column alone, because other columns are ignored.
+        """
+        if is_text((column := _decoded(column)).type):
+            column = pc.utf8_trim_whitespace(as_text(column))
+            column = pc.replace_substring_regex(column, _BLANK_IN_ANY_CASE, "")
+            if not self._decimal:
+                marked = column.filter(pc.match_substring_regex(column, "[.,]"))[:1000].to_pylist()
+                self._decimal = decimal_mark(marked) or ("." if marked else None)
+        try:
+            numbers = column if is_text(column.type) else column.cast(pa.float64(), safe=False)
+            values = NumberFormat("," if self._decimal == "," else None).floats(numbers)
+        except CellError as error:
+            example = f"-0{self._decimal or '.'}25"
+            problem = f"holds {str(column[error.row])[:60]!r}; make it a number such as {example}"
+            raise CellError(error.row, problem) from None
+        except pa.ArrowException:
+            raise CellError(0, f"has type {column.type}; make it a number") from None
+        return (
+            np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
+        )
 
 
 def read_value_table(
@@ -52,33 +192,20 @@ def read_value_table(
 ) -> ValueTable:
     """Read a file or a frame into memory, for look-up by time and instrument.
 
-    The value column is the first of `value_names` that the table has. With `by_day`, the time
-    of day is ignored. `time_format` applies only to dates that do not start with the year.
-    With a `clock`, the hour that it repeats may have two values for an instrument and time.
-    The result's `notes` say which lines were skipped and what was assumed.
+    With `by_day`, the time of day is ignored. With a `clock`, the hour that it repeats may have two
+    values for an instrument and time. The other arguments are those of `ValueReader`.
     """
-    table, request, block = _load(source, value_names)
-    time, instrument, value = request.positions
-    notes = [note for note in table.assumptions if "separated" not in note]
-    notes += request.skipped.sentences("line")
-    try:
-        with table.locating_errors(block, [time]):
-            stamps = _read_times(table, time, block.columns[0], time_format, notes)
-    except InputError as error:
-        raise InputError(f"{without_advice(error)}; {_TIME_ADVICE}") from None
-    with table.locating_errors(block, [instrument]):
-        encoded = _read_instruments(block.columns[1]).dictionary_encode()
-    with table.locating_errors(block, [value]):
-        values = _read_numbers(block.columns[2], notes)
+    reader = ValueReader(source, value_names, time_format)
+    [rows] = reader.batches(sys.maxsize)
     return ValueTable.from_rows(
-        table.name,
-        encoded.dictionary.to_pylist(),
-        (stamps, to_numpy(encoded.indices, np.int32), values),
+        reader.name,
+        list(reader.instruments),
+        (rows.stamps, rows.ids, rows.values),
         by_day=by_day,
         clock=clock,
-        value_name=table.schema.names[value],
-        place=block.place,
-        notes=tuple(f"{table.name}: {note}" for note in notes),
+        value_name=reader.value_name,
+        place=reader.place,
+        notes=reader.notes,
     )
 
 
@@ -90,7 +217,7 @@ def clock_of(store: Store) -> Clock | None:
     return UtcOffsets({(d, o): (a, b, "") for d, o, a, b in offsets}).clock() if offsets else None
 
 
-def _load(source: object, value_names: tuple[str, ...]) -> tuple[Table, Request, Block]:
+def _load(source: object, value_names: tuple[str, ...], rows: int) -> _Batches:
     """Read the three columns of a frame or a file.
 
     Ignored columns must not stop a CSV file from being read. One that holds lists such as `1,2,3`
@@ -99,14 +226,16 @@ def _load(source: object, value_names: tuple[str, ...]) -> tuple[Table, Request,
     error is raised.
     """
     if table := table_of(source, "the DataFrame"):
-        return _read_all(table, value_names)
+        yield from _batches(table, value_names, rows)
+        return
     errors, table = [], None
     for content, separator in product((Content, side_table.JoinedLines), (None, *",;\t|")):
         try:
             table = side_table.open_file(Path(str(source)), separator, content)
             if content is not Content:
                 table.assumptions += ("line breaks inside quoted cells are read as spaces",)
-            return _read_all(table, value_names)
+            yield from _batches(table, value_names, rows)
+            return
         except InputError as error:
             problem = re.sub(f"^{re.escape(str(source))} ", "it ", without_advice(error))
             advice = f"it must be a Parquet or CSV file of date, instrument and {value_names[0]}"
@@ -132,77 +261,35 @@ def _choose_column(table: Table, names: tuple[str, ...], plain_count: int) -> in
     return found[0]
 
 
-def _read_all(table: Table, value_names: tuple[str, ...]) -> tuple[Table, Request, Block]:
-    """Read time, instrument and value as one block, so that each is parsed one way throughout."""
-    keys = [_choose_column(table, names, 4) for names in (TIME_NAMES, INSTRUMENT_NAMES)]
+def _batches(table: Table, value_names: tuple[str, ...], rows: int) -> _Batches:
+    """Yield time, instrument and value in blocks of at least `rows` rows, but for the last."""
+    keys = [_choose_column(table, names, 4) for names in (TIME_NAMES, _INSTRUMENT_NAMES)]
     value = _choose_column(table, value_names, len(value_names))
-    request = Request((*keys, value), batch_rows=1 << 30)
-    if not (blocks := list(table.blocks(request)) if table.rows else []):
+    request = Request((*keys, value), batch_rows=min(rows, 1 << 30), encoded=frozenset(keys[1:]))
+    first, count, blocks = 0, 0, []
+    for block in table.blocks(request) if table.rows else ():
+        blocks.append(block)
+        if (count := count + len(block.columns[0])) >= first + rows:
+            yield table, request, first, _joined(blocks)
+            first, blocks = count, []
+    if blocks:
+        yield table, request, first, _joined(blocks)
+    if not count:
         raise InputError(f"{table.name} has no rows; check what wrote it")
-    starts = [0, *accumulate(len(block.columns[0]) for block in blocks)]
+
+
+def _joined(blocks: Sequence[Block]) -> Block:
+    firsts = [0, *accumulate(len(block.columns[0]) for block in blocks)]
     places = [block.place for block in blocks]
-
-    def place(row: int) -> str:
-        number = bisect_right(starts, row) - 1
-        return places[number](row - starts[number])
-
-    columns = []
-    for parts in zip(*(block.columns for block in blocks), strict=True):
-        column = pa.chunked_array(parts)
-        if pa.types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
-        if not table.typed:  # `predict` writes an apostrophe before what looks like a formula
-            column = pc.replace_substring_regex(column, f"^'({FORMULA})", r"\1")
-        columns.append(column.combine_chunks())
-    return table, request, Block(columns, place)
+    parts = zip(*(block.columns for block in blocks), strict=True)
+    columns = [as_one_array(pa.chunked_array(part)) for part in parts]
+    return Block(columns, lambda row: _place(firsts, places, row))
 
 
-def _read_times(
-    table: Table, position: int, column: pa.Array, wanted: str | None, notes: list[str]
-) -> Ints:
-    """Return local times. Epoch numbers and text in UTC raise: their local day is unknown."""
-    if pa.types.is_timestamp(kind := column.type) or pa.types.is_date(kind):
-        return side_table.local_times(column, TimeFormat("native", getattr(kind, "tz", None)))
-    if _YEAR_FIRST.fullmatch(str(column[0]).strip()):
-        text = pc.utf8_trim_whitespace(as_text(column))
-        text = pc.replace_substring_regex(text, f"^({_DATE_AND_HOUR})$", r"\1:00")
-        return side_table.local_times(text, TimeFormat("text", None, "ymd"))
-    [time_format] = time_formats([(table, (position,))], wanted)
-    if time_format.zone in ("UTC", "+00:00"):
-        raise CellError(0, f"holds {str(column[0])!r}, which is in UTC; {_TIME_ADVICE}")
-    notes += filter(None, [describe(time_format)])
-    notes += ["times are read as local, without their offsets"] * bool(time_format.zone)
-    return side_table.local_times(column, time_format)
+def _place(firsts: Sequence[int], places: Sequence[Callable[[int], str]], row: int) -> str:
+    number = bisect_right(firsts, row) - 1
+    return places[number](row - firsts[number])
 
 
-def _read_instruments(column: pa.Array) -> pa.Array:
-    if column.null_count:
-        check_filled(column)
-    if not (is_text(column.type) or pa.types.is_integer(column.type)):
-        raise CellError(0, f"has type {column.type}; make it text")
-    return as_text(column)
-
-
-def _read_numbers(column: pa.Array, notes: list[str]) -> Floats:
-    """Return floats, with NaN for blank and infinite values.
-
-    The decimal mark is detected from this column alone, because other columns are ignored.
-    """
-    decimal = None
-    if is_text(column.type):
-        column = pc.utf8_trim_whitespace(as_text(column))
-        column = pc.replace_substring_regex(column, _BLANK_IN_ANY_CASE, "")
-        marked = column.filter(pc.match_substring_regex(column, "[.,]"))
-        if decimal_mark(marked[:1000].to_pylist()) == ",":
-            decimal = ","
-            notes.append("numbers have a decimal comma")
-    try:
-        numbers = column if is_text(column.type) else column.cast(pa.float64(), safe=False)
-        values = NumberFormat(decimal).floats(numbers)
-    except CellError as error:
-        example = f"-0{decimal or '.'}25"
-        problem = f"holds {str(column[error.row])[:60]!r}; make it a number such as {example}"
-        raise CellError(error.row, problem) from None
-    except pa.ArrowException:
-        raise CellError(0, f"has type {column.type}; make it a number") from None
-    return np.where(np.isfinite(values), values, np.nan)
+def _decoded(column: pa.Array) -> pa.Array:
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

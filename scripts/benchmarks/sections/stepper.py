@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import barstore
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 from barstore.train.profiling.gpu_meter import GpuMeter
 from barstore.train.profiling.timing import Step, training_step
 from benchmarks.peers.feed_methods import LoadSettings, PerSample

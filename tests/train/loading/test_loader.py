@@ -20,8 +20,8 @@ import barstore
 from barstore import BarstoreError
 from barstore.store import page_cache
 from barstore.train.dataset import gather
+from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.buffers import Buffers
-from barstore.train.dataset.collate import Batch
 from barstore.train.loading.to_device import CudaTransfer, Transfer
 from markets import assert_is_from, days, flat, numbers, write
 

@@ -17,7 +17,7 @@ from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.model_commands.predict import score_to_file
 from barstore.train.artifacts.saved_run import RUN
 from barstore.train.artifacts.score_file import read_provenance
-from barstore.train.dataset.collate import Batch
+from barstore.train.dataset.batch import Batch
 from barstore.train.scoring.batch_scorer import BATCHES_PER_GROUP, score_in_groups
 from markets import ROOT, days, ragged, write
 

@@ -1,0 +1,294 @@
+"""Read side tables block by block, and sort their rows into scratch files."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import DTypeLike, NDArray
+
+from barstore.errors import InputError, SettingsError
+from barstore.formatting import listed
+from barstore.options import parsed
+from barstore.pipeline.settings.format_options import FormatSpec
+from barstore.pipeline.settings.join_options import side_tables
+from barstore.pipeline.sources.change_check import detecting_changes
+from barstore.pipeline.sources.parsing.numbers import NumberFormat
+from barstore.pipeline.sources.parsing.time_columns import check_filled
+from barstore.pipeline.sources.side_tables.joined import JoinedTable, JoinedTables
+from barstore.pipeline.sources.side_tables.open_joined import (
+    SideFile,
+    SideSource,
+    open_side_table,
+    without_repeated_columns,
+)
+from barstore.pipeline.sources.table import Block, Remarks, Request, as_text
+from barstore.store.base.arrow_numpy import is_null, to_numpy
+from barstore.store.base.flat_files import ScratchArray, unnamed_scratch
+from barstore.store.base.sorted_arrays import group_order, group_starts, groups, offsets_of, ranges
+from barstore.store.base.units import DAY, Floats, Ints
+from barstore.store.time.clock import Clock, time_of_day
+from barstore.store.value_table import moment_text
+
+VALUES_AT_ONCE = 1 << 18
+
+
+@dataclass(frozen=True)
+class SideReading:
+    """How side tables are read: where scratch files go, and what the bars' times mean."""
+
+    scratch: Callable[[DTypeLike], ScratchArray]
+    clock: Clock  # of the bars
+    zone: str | None = None  # the exchange's, for bars whose timestamps have none
+    duplicates: str = "error"
+
+
+def read_joined(
+    sources: Any,
+    scratch: Path | None = None,
+    clock: Clock | None = None,
+    time_format: str | None = None,
+    option: str = "--join",
+    columns: Collection[str] | None = None,
+) -> JoinedTables:
+    """Open and read the side tables that the user gave to `option`, outside a build.
+
+    With `columns`, the others are not read. `scratch` is a folder for temporary files.
+    """
+    form, warnings = FormatSpec(time_format=time_format), list[str]()
+    specs = parsed(option, sources, side_tables) or ()
+    opened = [open_side_table(spec, form, option) for spec in specs]
+    if columns is not None:
+        found = [name for source in opened for name in source.columns]
+        if unknown := [name for name in columns if name not in found]:
+            raise SettingsError(
+                f"{option} has no column {unknown[0]!r} (it has {listed(found)}); choose one"
+            )
+        opened = [source.only(columns) for source in opened if set(source.columns) & set(columns)]
+    opened = without_repeated_columns(opened, (), warnings)
+    with ExitStack() as files:  # the maps outlive their open files
+        new_file = partial(unnamed_scratch, scratch, open_files=files)
+        joined = read_side_tables(opened, SideReading(new_file, clock or Clock(None)))
+    joined.warnings.extend(warnings)
+    return joined
+
+
+def read_side_tables(sources: Sequence[SideSource], reading: SideReading) -> JoinedTables:
+    """Read the rows of opened side tables."""
+    joined = JoinedTables([], reading.clock)
+    for source in sources:
+        reader = _SideReader(source, reading)
+        with detecting_changes([file.table for file in source.files]):
+            reader.read()
+        joined.tables.append(table := reader.sort())
+        notes = [*source.notes, *reader.skipped.sentences("line")]
+        joined.notes.extend(f"{source.name}: {note}" for note in notes)
+        if table.known == "always":
+            joined.warnings.append(
+                f"{source.name} has no date, so today's classification is being applied to the "
+                "past, which may look ahead; add a column named date for when each row was known"
+            )
+    return joined
+
+
+class _SideReader:
+    """Copies one side table's rows to a scratch file, and then sorts them into another."""
+
+    def __init__(self, source: SideSource, reading: SideReading) -> None:
+        self._source, self._reading, width = source, reading, len(source.columns)
+        self._at_once = max(VALUES_AT_ONCE // (width + 3), 1)
+        keys = [(name, "i8") for name in ("instrument", "written", "time")]
+        self._file = reading.scratch([*keys, ("value", "f8", (width,))])
+        self._instruments, self._counts = dict[str, int](), np.zeros(0, np.int64)
+        self._groups = {name: dict[str, int]() for name in source.columns if name in source.text}
+        self._bare = {"written": True, "time": True}  # whether all are at midnight on that clock
+        self._in_utc, self.skipped = False, Remarks()
+
+    def read(self) -> None:
+        for file in self._source.files:
+            wanted = {
+                name: file.values[name] for name in self._source.columns if name in file.values
+            }
+            keys = (*file.time, *([file.instrument] if isinstance(file.instrument, int) else []))
+            numbers = frozenset(n for name, n in wanted.items() if name not in self._groups)
+            positions = (*keys, *wanted.values())
+            request = Request(positions, numbers, batch_rows=self._at_once, skipped=self.skipped)
+            for block in file.table.blocks(request):
+                self._file.append(self._records(file, block, positions))
+        if not self._file.count:
+            raise InputError(f"{self._source.name} has no rows; check what wrote it")
+
+    def _records(self, file: SideFile, block: Block, positions: tuple[int, ...]) -> NDArray[Any]:
+        table, columns = file.table, dict(zip(positions, block.columns, strict=True))
+        records = np.zeros(len(block.columns[0]), self._file.dtype)
+        with table.locating_errors(block, file.time):
+            self._read_times(file, [columns[n] for n in file.time], records)
+        if isinstance(file.instrument, int):
+            with table.locating_errors(block, [file.instrument]):
+                check_filled(names := as_text(columns[file.instrument]))
+            records["instrument"] = _codes(names, self._instruments, ())
+        elif file.instrument is not None:
+            known = self._instruments
+            records["instrument"] = known.setdefault(file.instrument, len(known))
+        counts = np.bincount(records["instrument"], minlength=len(self._counts))
+        counts[: len(self._counts)] += self._counts
+        self._counts, numbers = counts, NumberFormat(None, self._source.na_values)
+        for name, values in zip(self._source.columns, records["value"].T, strict=True):
+            if (position := file.values.get(name)) is None:
+                values[:] = np.nan
+            elif name in self._groups:
+                blanks = ("", *numbers.extra_blanks) if table.typed else numbers.blanks
+                text = pc.utf8_trim_whitespace(as_text(columns[position]))
+                values[:] = _codes(text, self._groups[name], blanks)
+            else:
+                with table.locating_errors(block, [position]):
+                    values[:] = numbers.floats(columns[position])
+                values[np.isinf(values)] = np.nan
+        return records
+
+    def _read_times(self, file: SideFile, columns: list[pa.Array], records: NDArray[Any]) -> None:
+        """Fill in each row's time as it is written, and its time on the bars' clock."""
+        if (form := file.time_format) is None:
+            return
+        clock, zone = self._reading.clock, self._reading.zone
+        times, offsets = form.read(columns, Clock(None))
+        written = Clock(form.zone).local(times) if offsets is None else times + offsets
+        if not form.zone:
+            times = clock.times(written)
+        elif not clock.zone:
+            times = Clock(zone).local(times) if zone else written
+            self._in_utc |= not zone and form.zone in ("UTC", "+00:00")
+        records["written"], records["time"] = written, times
+        self._bare["written"] &= not (written % DAY).any()
+        self._bare["time"] &= not (clock.local(times) % DAY).any()
+
+    def _known(self) -> tuple[str, Callable[[NDArray[Any]], Ints]]:
+        """Return when rows are known, and a function from records to their `JoinedTable.times`."""
+        name, at, clock = self._source.name, self._source.spec.at, self._reading.clock
+        if not self._source.files[0].time:
+            return "always", lambda records: records["time"]
+        if not any(self._bare.values()):
+            if at is not None:
+                raise SettingsError(f"{name} has times of day of its own; drop the @{at:%H:%M}")
+            if self._in_utc:
+                raise InputError(
+                    f"{name} is in UTC and the bars in local time; name the exchange's zone "
+                    "with --tz, or write the table in local time"
+                )
+            return "time", lambda records: records["time"]
+
+        def dates(records: NDArray[Any]) -> Ints:
+            return records["written"] if self._bare["written"] else clock.local(records["time"])
+
+        if at is None:
+            return "next day", dates
+        return "at", lambda records: clock.times(dates(records) + time_of_day(at))
+
+    def sort(self) -> JoinedTable:
+        (known, times_of), records = self._known(), self._file.mapped()
+        scratch, width = self._reading.scratch, len(self._source.columns)
+        times = np.empty(0, np.int64)
+        for first in range(0, len(records), self._at_once):
+            times = np.union1d(times, times_of(records[first : first + self._at_once]))
+        local = times if known == "next day" else self._reading.clock.local(times)
+        keys = scratch(np.int64)
+        rows = scratch([("value", "f8", (width,)), ("since", "i4", (width,))])
+        previous_key, previous = np.array([-1]), np.zeros(1, rows.dtype)
+        sorted_codes = {  # so that the codes do not depend on the order of the rows
+            self._source.columns.index(name): np.append(_ranks(list(codes)), np.nan)
+            for name, codes in self._groups.items()
+        }
+        for order in self._sorted_order(records, times_of):
+            part = records[order]
+            part_keys = part["instrument"] * len(times) + times.searchsorted(times_of(part))
+            new = np.empty(len(part), rows.dtype)
+            new["value"], new["since"] = part["value"], part_keys[:, None] % len(times)
+            for column, ranks in sorted_codes.items():
+                codes = new["value"][:, column]
+                codes[:] = ranks[np.nan_to_num(codes, nan=-1).astype(np.int64)]
+            both = np.append(previous_key, part_keys), np.append(previous, new)
+            new = self._filled(*both, local if known != "always" else None)[1:]
+            keys.append(part_keys)
+            rows.append(new)
+            previous_key, previous = part_keys[-1:], new[-1:]
+        del records
+        self._file.discard()
+        return JoinedTable(
+            name=self._source.name,
+            columns=self._source.columns,
+            groups={name: sorted(codes) for name, codes in self._groups.items()},
+            instruments=self._instruments or None,
+            known=known,
+            times=times,
+            local=local,
+            keys=keys.mapped(),
+            rows=rows.mapped(),
+        )
+
+    def _sorted_order(
+        self, records: NDArray[Any], times_of: Callable[[NDArray[Any]], Ints]
+    ) -> Iterator[Ints]:
+        """Yield the row numbers by instrument and time, in parts. Of equal rows the last wins."""
+        (file := self._reading.scratch(np.int64)).reserve(len(records))
+        order, offsets = file.mapped(writable=True), offsets_of(self._counts)
+        filled = offsets[:-1].copy()
+        for first in range(0, len(records), self._at_once):
+            ids = records["instrument"][first : first + self._at_once]
+            counts = np.bincount(ids, minlength=len(filled))
+            order[ranges(filled, counts)] = first + group_order(ids)
+            filled += counts
+        for group in groups(self._counts, self._at_once):
+            rows = order[offsets[group.start] : offsets[group.stop]]
+            rows = rows[::-1] if self._reading.duplicates == "first" else rows
+            parts = np.array_split(rows, len(rows) // self._at_once + 1)
+            times = np.concatenate([times_of(records[part]) for part in parts])
+            rows = rows[np.lexsort((times, records["instrument"][rows]))]
+            yield from filter(len, np.array_split(rows, len(parts)))
+        del order, rows, parts
+        file.discard()
+
+    def _filled(self, keys: Ints, rows: NDArray[Any], local: Ints | None) -> NDArray[Any]:
+        """Fill each missing value from the instrument's earlier rows. Raise if two conflict."""
+        count = 1 if local is None else len(local)
+        values, firsts = rows["value"].copy(), group_starts(keys // count)
+        source = np.where(np.isnan(values), 0, np.arange(len(keys))[:, None])
+        source[firsts] = firsts[:, None]
+        np.maximum.accumulate(source, out=source)
+        for name in ("value", "since"):
+            rows[name] = np.take_along_axis(rows[name], source, 0)
+        repeats = (keys[1:] == keys[:-1])[:, None] & (rows["since"][:-1] == keys[1:, None] % count)
+        conflicts = repeats & (abs(values[1:] - rows["value"][:-1]) > 0)
+        if self._reading.duplicates == "error" and conflicts.any():
+            row, column = np.argwhere(conflicts)[0]
+            instrument, time = divmod(int(keys[row]), count)
+            whose = f" for {list(self._instruments)[instrument]}" if self._instruments else ""
+            when = "" if local is None else f" on {moment_text(local[time])}"
+            keys_found = {"date": local is not None, "instrument": bool(self._instruments)}
+            lacking = [
+                f", or name its {key} column {key}" for key, ok in keys_found.items() if not ok
+            ]
+            raise InputError(
+                f"{self._source.name} has two values of {self._source.columns[column]!r}{whose}"
+                f"{when}; keep one{''.join(lacking)}"
+            )
+        return rows
+
+
+def _codes(text: pa.Array, known: dict[str, int], blanks: Collection[str]) -> Floats:
+    """Return the number of each text in `known`, to which new ones are added. A blank is NaN."""
+    encoded = text.dictionary_encode()
+    words = encoded.dictionary.to_pylist()
+    codes = [np.nan if word in blanks else known.setdefault(word, len(known)) for word in words]
+    indices = to_numpy(encoded.indices, np.int32)
+    if encoded.null_count:
+        indices = np.where(is_null(encoded.indices), -1, indices)
+    return np.array([*codes, np.nan], np.float64).take(indices)
+
+
+def _ranks(words: list[str]) -> Ints:
+    return np.argsort(sorted(range(len(words)), key=words.__getitem__))
