@@ -43,6 +43,10 @@ Role = Literal["feature", "window", "range", "label", "split", "resource"]
 """
 
 
+_OTHER_FLAG_NAMES = {"context": "with"}
+"""The flag and TOML key of each option whose own name would be a Python keyword."""
+
+
 def option(
     default: Any,
     parse: Parser,
@@ -64,7 +68,7 @@ def option(
 
 def flag(name: str) -> str:
     """Return the flag for an option's name, such as `--max-gap` for `max_gap`."""
-    return "--" + name.replace("_", "-")
+    return "--" + _OTHER_FLAG_NAMES.get(name, name).replace("_", "-")
 
 
 def parsed(name: str, value: Any, parse: Parser) -> Any:
@@ -105,6 +109,8 @@ class KeywordSettings(Settings):
 def _json_value(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_json_value(item) for item in value]
+    if hasattr(value, "to_json"):
+        return value.to_json()
     if isinstance(value, dt.timedelta):
         return f"{value.total_seconds():.0f}s"
     return str(value) if isinstance(value, dt.date | dt.time | Path) else value
@@ -137,7 +143,8 @@ def _read_toml(config: StrPath | None) -> dict[str, Any]:
         raise SettingsError(
             f"cannot read --config {config}: {error}; it takes TOML such as `lookback = 64`"
         ) from None
-    return {key.replace("-", "_"): value for key, value in table.items()}
+    own_names = {key: name for name, key in _OTHER_FLAG_NAMES.items()}
+    return {own_names.get(key, key).replace("-", "_"): value for key, value in table.items()}
 
 
 def integer(minimum: int, maximum: int = 2**31 - 1) -> Parser:
