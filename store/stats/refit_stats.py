@@ -5,7 +5,7 @@ The original values are recovered from the stored rows, so the sources are not n
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -135,10 +135,14 @@ def fit_from_rows(
 
 def _fill_values(store: Store) -> NDArray[np.float32]:
     """Return the value that `--missing mean` stored in each feature, or NaN if it filled none."""
-    stats = store.stats
     counts = store.manifest.report["missing_cells"] if store.settings.missing == "mean" else {}
     filled = [bool(counts.get(name)) for name in store.features]
-    return np.where(filled, (stats.moments[0] - stats.mean) / stats.std, np.nan).astype(ROW_TYPE)
+    return np.where(filled, _stored_means(store.stats), np.nan).astype(ROW_TYPE)
+
+
+def _stored_means(stats: Stats) -> Floats:
+    """Return each feature's true mean as a normalised value."""
+    return (stats.moments[0] - stats.mean) / stats.std
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,8 +160,15 @@ class Renormaliser:
     @classmethod
     def of(cls, store: Store, new: Stats) -> Self:
         """Return the conversion from the store's statistics to `new`."""
-        old, fills = store.stats, (new.moments[0] - new.mean) / new.std
-        return cls(old.std / new.std, (old.mean - new.mean) / new.std, _fill_values(store), fills)
+        return replace(cls.between(store.stats, new, False), old_fills=_fill_values(store))
+
+    @classmethod
+    def between(cls, old: Stats, new: Stats, fills_missing: bool) -> Self:
+        """Return the conversion from `old` to `new`. `fills_missing` stands for --missing mean."""
+        old_fills = np.where(fills_missing, _stored_means(old), np.nan).astype(ROW_TYPE)
+        return cls(
+            old.std / new.std, (old.mean - new.mean) / new.std, old_fills, _stored_means(new)
+        )
 
     def rows(self, old: NDArray[np.float32]) -> NDArray[np.float32]:
         """Return converted rows, limited to the range of float32."""

@@ -1,11 +1,19 @@
-"""Read and write a run: a folder, or its export as one JSON file. docs/format.md lists the keys."""
+"""Read and write a run: a folder, or its export as one JSON file. docs/format.md lists the keys.
+
+A run holds one model, or has members: ordinary runs in subfolders, one for each seed and, in a
+walk-forward, each period.
+"""
 
 import base64
 import datetime as dt
 import json
-from dataclasses import dataclass
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import xxhash
 
@@ -19,15 +27,31 @@ METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 PENDING = "pending"
 """The subfolder in which a new run trains until it replaces the old one."""
+WALK_SETTINGS = "walk-forward.json"
+"""The file in which a walk-forward records its settings before it trains."""
 
 _WEIGHT_FILES = {"best": "weights.safetensors", "last": "last.safetensors"}
+_TEXT_MODEL = "model.txt"
+_MODEL_FILES = (*_WEIGHT_FILES.values(), _TEXT_MODEL)
 _CHECKSUM_KEYS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
 _EXPORT_KEY = "weights_base64"
+_EXPORTED = "exported_members"
+_VERSION_2_MODELS = ("transformer", "gru", "linear", "custom")
+_MEMBER_FOLDER = re.compile(r"(?:(\d{4}-\d\d-\d\d)/)?seed-\d+")
+"""A member's folder. In a walk-forward, its parent is named for its period's first day."""
 
-RUN = Artifact(
+
+class _RunArtifact(Artifact):
+    def check_destination(self, out: Path, *, overwrite: bool) -> None:
+        """Count the folders of seeds as part of a run."""
+        files = (*self.files, *(folder.name for folder in member_folders(out)))
+        Artifact.check_destination(replace(self, files=files), out, overwrite=overwrite)
+
+
+RUN = _RunArtifact(
     noun="run",
-    version=2,
-    files=(*_WEIGHT_FILES.values(), CHECKPOINT),
+    version=3,
+    files=(*_MODEL_FILES, CHECKPOINT),
     extras=(METRICS, TENSORBOARD, PENDING),
     command="train",
 )
@@ -35,35 +59,35 @@ RUN = Artifact(
 
 @dataclass(frozen=True, eq=False)
 class SavedRun:
-    """A run's manifest and one set of its weights, both verified against their checksums."""
+    """The manifest of one model and one set of its weights, verified against their checksums."""
 
     manifest: dict[str, Any]
     weights: bytes
-    """The contents of a safetensors file."""
+    """The contents of a safetensors file, or of LightGBM's text model."""
 
     @classmethod
     def read(cls, run: StrPath, which: str = "best") -> Self:
         """Read a run's folder or its export, with the weights of the "best" or "last" epoch.
 
-        A run of format 1 has only one set of weights, which serves as both.
+        A run that has only one set of weights, such as one of format 1, gives it for both.
         """
-        source: Path = parsed("a run", run, path)
+        source, manifest = _read_manifest(run)
+        if "members" in manifest or _EXPORTED in manifest:
+            raise InputError(f"{source} holds several models; give one of its seed-N folders")
+        return cls.of(manifest, source, which)
+
+    @classmethod
+    def of(cls, manifest: dict[str, Any], source: Path, which: str) -> Self:
+        """Return the model that a `manifest` in the folder or the export `source` describes."""
         if source.is_file():
-            manifest = RUN.read_manifest(source, source)
             if _EXPORT_KEY not in manifest:
                 raise InputError(f"{source} holds no weights; give the run's folder, or its export")
             if which != "best":
                 raise InputError(f"{source} holds only one set of weights; leave out --weights")
             name, weights = _EXPORT_KEY, base64.b64decode(manifest.pop(_EXPORT_KEY))
         else:
-            if (source / CHECKPOINT).exists() and not (source / MANIFEST).exists():
-                raise InputError(
-                    f"{source} has not finished training; wait, or continue with `barstore train "
-                    f"STORE --out {source} --resume`"
-                )
-            manifest = RUN.read_manifest(source)
             which = which if _CHECKSUM_KEYS[which] in manifest else "best"
-            name = _WEIGHT_FILES[which]
+            name = _weight_file(manifest, which)
             manifest |= {"weights": which} if which != "best" else {}  # kept in an export
             try:
                 weights = (source / name).read_bytes()
@@ -79,6 +103,22 @@ class SavedRun:
     def store_settings(self) -> StoredSettings:
         """The settings of the store that the model was trained on."""
         return StoredSettings.from_json(self.manifest["store"]["settings"])
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """How the store's windows became the model's input. It is empty if they were unchanged."""
+        return dict(self.manifest.get("inputs", {}))
+
+    @property
+    def contexts(self) -> dict[str, dict[str, Any]]:
+        """The records of the other stores in a sample, by name."""
+        return dict(self.inputs.get("contexts", {}))
+
+    @property
+    def context_settings(self) -> dict[str, StoredSettings]:
+        """The settings of the other stores in a sample, by name."""
+        records = self.contexts.items()
+        return {name: StoredSettings.from_json(record["settings"]) for name, record in records}
 
     @property
     def training_summary(self) -> dict[str, Any]:
@@ -105,7 +145,99 @@ class SavedRun:
     def checksum(self) -> str:
         """A checksum of everything that decides a score. A run and its export have the same one."""
         parts = [self.manifest[key] for key in ("model", "target", "store", _CHECKSUM_KEYS["best"])]
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+        return _digest([*parts, self.inputs] if self.inputs else parts)
+
+
+class Period(NamedTuple):
+    """The models that score the same days. A score is the mean of theirs."""
+
+    first_day: str | None
+    """The first day of a walk-forward's period. None if the models may score any day."""
+    models: list[SavedRun]
+
+    @property
+    def last_days(self) -> dict[str, str | None]:
+        """The last days that any of the models saw, without and with validation."""
+        summaries = [model.training_summary for model in self.models]
+        keys = ("last_train_day", "last_seen_day")
+        return {key: max(filter(None, (s[key] for s in summaries)), default=None) for key in keys}
+
+
+@dataclass(frozen=True, eq=False)
+class RunModels:
+    """All models of a run, by period. A run that is not a walk-forward has one period."""
+
+    periods: list[Period]
+
+    @property
+    def newest(self) -> SavedRun:
+        """A model of the last period. The other models take the same stores as input."""
+        return self.periods[-1].models[0]
+
+    def latest(self) -> "RunModels":
+        """Return only the last period's models, as a run that may score any day."""
+        return RunModels([Period(None, self.periods[-1].models)])
+
+    @property
+    def checksum(self) -> str:
+        """A checksum of everything that decides a score."""
+        parts = [[first, saved.checksum] for first, models in self.periods for saved in models]
+        return str(parts[0][1]) if len(parts) == 1 and not parts[0][0] else _digest(parts)
+
+    @property
+    def training_summary(self) -> dict[str, Any]:
+        """The summary of the first period's first model. A walk-forward adds its `periods`."""
+        first = self.periods[0]
+        summary = first.models[0].training_summary | first.last_days
+        if not first.first_day:
+            return summary
+        periods = [{"first_day": period.first_day, **period.last_days} for period in self.periods]
+        return summary | {"history": [], "periods": periods}
+
+
+def read_run(run: StrPath, which: str = "best") -> RunModels:
+    """Read all models of a run or an export, with the weights of the "best" or "last" epoch."""
+    source, manifest = _read_manifest(run)
+    if "members" not in manifest or source.is_file():
+        members = manifest.get(_EXPORTED, [manifest])
+        return RunModels([Period(None, [SavedRun.of(each, source, which) for each in members])])
+    found = []
+    for name, checksum in manifest["members"].items():
+        if not (match := _MEMBER_FOLDER.fullmatch(name)) or not (source / name / MANIFEST).exists():
+            raise RUN.damaged(source, f"its member {name} is missing")
+        saved = SavedRun.read(source / name)
+        if saved.checksum != checksum:
+            raise RUN.damaged(source, f"{name} holds another model than it was made with")
+        found.append((match[1], saved if which == "best" else SavedRun.read(source / name, which)))
+    by_period = groupby(found, lambda pair: pair[0])
+    return RunModels([Period(first, [saved for _, saved in pairs]) for first, pairs in by_period])
+
+
+def _read_manifest(run: StrPath) -> tuple[Path, dict[str, Any]]:
+    """Return the path of a run's folder or export, and its manifest."""
+    source: Path = parsed("a run", run, path)
+    if source.is_file():
+        return source, RUN.read_manifest(source, source)
+    if not (source / MANIFEST).exists():
+        if (source / CHECKPOINT).exists() or member_folders(source):
+            raise InputError(
+                f"{source} has not finished training; wait, or continue with `barstore train "
+                f"STORE --out {source} --resume`"
+            )
+        if (source / WALK_SETTINGS).exists():
+            raise InputError(
+                f"{source} has not finished training; wait, or run the same `barstore "
+                "walk-forward` command again"
+            )
+    return source, RUN.read_manifest(source)
+
+
+def _digest(parts: list[Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+def _weight_file(manifest: dict[str, Any], which: str) -> str:
+    return _TEXT_MODEL if manifest["model"]["kind"] == "lightgbm" else _WEIGHT_FILES[which]
 
 
 def _last_day(store: StoredSettings, boundary: str | None) -> str | None:
@@ -114,38 +246,71 @@ def _last_day(store: StoredSettings, boundary: str | None) -> str | None:
     return min(filter(None, [*days, store.end]), default=None)
 
 
+def seed_folder(seed: int) -> str:
+    """Return the name of the subfolder that holds one seed's run."""
+    return f"seed-{seed}"
+
+
+def member_folders(folder: Path) -> list[Path]:
+    """Return the folders of seeds in `folder`, finished or not."""
+    return sorted(found for found in folder.glob("seed-*") if _MEMBER_FOLDER.fullmatch(found.name))
+
+
 def write_run(folder: Path, manifest: dict[str, Any], weights: dict[str, bytes]) -> None:
     """Write the "best" and "last" `weights`, and then the manifest with their checksums.
 
     If the process is killed before the manifest is written, --resume finishes the run from its
-    checkpoint.
+    checkpoint. The format is the oldest that can hold the run.
     """
     for which, data in weights.items():
-        with staged_file(folder / _WEIGHT_FILES[which]) as staged:
+        with staged_file(folder / _weight_file(manifest, which)) as staged:
             staged.write_bytes(data)
         manifest = manifest | {_CHECKSUM_KEYS[which]: xxhash.xxh3_128_hexdigest(data)}
+    if "inputs" not in manifest and manifest["model"]["kind"] in _VERSION_2_MODELS:
+        manifest = manifest | {"format_version": 2}
+    _publish(folder, manifest, [_weight_file(manifest, which) for which in weights])
+
+
+def write_ensemble(folder: Path, members: list[str]) -> None:
+    """Write the manifest of a run whose `members` are finished runs in these subfolders."""
+    checksums = {name: SavedRun.read(folder / name).checksum for name in members}
+    _publish(folder, {"members": checksums}, members)
+    for name in (CHECKPOINT, METRICS):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _publish(folder: Path, manifest: dict[str, Any], keep: Iterable[str]) -> None:
+    """Write the manifest, and then remove the models of an earlier run that it does not name."""
     with staged_file(folder / MANIFEST) as staged:
         RUN.write_manifest(staged, manifest)
+    for name in set(_MODEL_FILES).difference(keep):
+        (folder / name).unlink(missing_ok=True)
+    for name in {member.name for member in member_folders(folder)}.difference(keep):
+        shutil.rmtree(folder / name)
 
 
 def export(run: StrPath, out: StrPath, *, weights: str = "best") -> dict[str, Any]:
     """Write a run as one JSON file, which `predict` accepts in place of the run's folder.
 
+    It holds the models of all seeds. Of a walk-forward, it holds those of the latest period.
     `weights` chooses the "best" or the "last" epoch. Return the file's path (`out`), its size
     (`bytes`) and the run's `checksum`. An existing file is replaced only if it is an export.
     """
-    saved = SavedRun.read(run, parsed("--weights", weights, one_of(*_WEIGHT_FILES)))
+    models = read_run(run, parsed("--weights", weights, one_of(*_WEIGHT_FILES))).latest()
     file: Path = parsed("--out", out, path)
     with staged_file(file) as staged:
         if file.exists() and not _is_export(file):
             raise OutputError(f"{file} exists and is not an exported run; choose another --out")
-        encoded = base64.b64encode(saved.weights).decode()
-        RUN.write_manifest(staged, saved.manifest | {_EXPORT_KEY: encoded})
-    return {"out": str(file.absolute()), "bytes": file.stat().st_size, "checksum": saved.checksum}
+        members = [
+            saved.manifest | {_EXPORT_KEY: base64.b64encode(saved.weights).decode()}
+            for saved in models.periods[0].models
+        ]
+        RUN.write_manifest(staged, members[0] if len(members) == 1 else {_EXPORTED: members})
+    return {"out": str(file.absolute()), "bytes": file.stat().st_size, "checksum": models.checksum}
 
 
 def _is_export(file: Path) -> bool:
     try:
-        return _EXPORT_KEY in json.loads(file.read_bytes())
+        return not {_EXPORT_KEY, _EXPORTED}.isdisjoint(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError):
         return False
