@@ -9,7 +9,6 @@ import datetime as dt
 import json
 import re
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -25,14 +24,14 @@ from barstore.store.format.schema import StoredSettings
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
+TEXT_MODEL = "model.txt"
+"""A copy of the trees that LightGBM itself can open."""
 PENDING = "pending"
 """The subfolder in which a new run trains until it replaces the old one."""
 WALK_SETTINGS = "walk-forward.json"
 """The file in which a walk-forward records its settings before it trains."""
 
 _WEIGHT_FILES = {"best": "weights.safetensors", "last": "last.safetensors"}
-_TEXT_MODEL = "model.txt"
-_MODEL_FILES = (*_WEIGHT_FILES.values(), _TEXT_MODEL)
 _CHECKSUM_KEYS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
 _EXPORT_KEY = "weights_base64"
 _EXPORTED = "exported_members"
@@ -51,8 +50,8 @@ class _RunArtifact(Artifact):
 RUN = _RunArtifact(
     noun="run",
     version=3,
-    files=(*_MODEL_FILES, CHECKPOINT),
-    extras=(METRICS, TENSORBOARD, PENDING),
+    files=(*_WEIGHT_FILES.values(), CHECKPOINT),
+    extras=(METRICS, TENSORBOARD, PENDING, TEXT_MODEL),
     command="train",
 )
 
@@ -63,7 +62,7 @@ class SavedRun:
 
     manifest: dict[str, Any]
     weights: bytes
-    """The contents of a safetensors file, or of LightGBM's text model."""
+    """The contents of a safetensors file."""
 
     @classmethod
     def read(cls, run: StrPath, which: str = "best") -> Self:
@@ -87,7 +86,7 @@ class SavedRun:
             name, weights = _EXPORT_KEY, base64.b64decode(manifest.pop(_EXPORT_KEY))
         else:
             which = which if _CHECKSUM_KEYS[which] in manifest else "best"
-            name = _weight_file(manifest, which)
+            name = _WEIGHT_FILES[which]
             manifest |= {"weights": which} if which != "best" else {}  # kept in an export
             try:
                 weights = (source / name).read_bytes()
@@ -236,10 +235,6 @@ def _digest(parts: list[Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
-def _weight_file(manifest: dict[str, Any], which: str) -> str:
-    return _TEXT_MODEL if manifest["model"]["kind"] == "lightgbm" else _WEIGHT_FILES[which]
-
-
 def _last_day(store: StoredSettings, boundary: str | None) -> str | None:
     """Return the last day that is before `boundary` and the test split, and not after --end."""
     days = [str(day(first) - dt.timedelta(1)) for first in (boundary, store.test_from) if first]
@@ -263,28 +258,26 @@ def write_run(folder: Path, manifest: dict[str, Any], weights: dict[str, bytes])
     checkpoint. The format is the oldest that can hold the run.
     """
     for which, data in weights.items():
-        with staged_file(folder / _weight_file(manifest, which)) as staged:
+        with staged_file(folder / _WEIGHT_FILES[which]) as staged:
             staged.write_bytes(data)
         manifest = manifest | {_CHECKSUM_KEYS[which]: xxhash.xxh3_128_hexdigest(data)}
     if "inputs" not in manifest and manifest["model"]["kind"] in _VERSION_2_MODELS:
         manifest = manifest | {"format_version": 2}
-    _publish(folder, manifest, [_weight_file(manifest, which) for which in weights])
+    _publish(folder, manifest, [])
 
 
 def write_ensemble(folder: Path, members: list[str]) -> None:
     """Write the manifest of a run whose `members` are finished runs in these subfolders."""
     checksums = {name: SavedRun.read(folder / name).checksum for name in members}
     _publish(folder, {"members": checksums}, members)
-    for name in (CHECKPOINT, METRICS):
+    for name in (*RUN.files, METRICS, TEXT_MODEL):
         (folder / name).unlink(missing_ok=True)
 
 
-def _publish(folder: Path, manifest: dict[str, Any], keep: Iterable[str]) -> None:
-    """Write the manifest, and then remove the models of an earlier run that it does not name."""
+def _publish(folder: Path, manifest: dict[str, Any], keep: list[str]) -> None:
+    """Write the manifest, and then remove the seeds of an earlier run that it does not name."""
     with staged_file(folder / MANIFEST) as staged:
         RUN.write_manifest(staged, manifest)
-    for name in set(_MODEL_FILES).difference(keep):
-        (folder / name).unlink(missing_ok=True)
     for name in {member.name for member in member_folders(folder)}.difference(keep):
         shutil.rmtree(folder / name)
 
