@@ -1,6 +1,7 @@
 """Look up a label or a score by time and instrument."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError
-from barstore.formatting import listed
+from barstore.formatting import counted, listed
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.time.clock import Clock
 
@@ -112,6 +113,44 @@ class ValueTable:
         """Return the range of times and a few instruments, for a message."""
         span = f"{moment_text(self.times[0])} to {moment_text(self.times[-1])}"
         return f"{span}, with instruments such as {listed(map(repr, self.instruments), 3)}"
+
+
+def unmatched_names(
+    what: str, theirs: Collection[str], ours: Collection[str], other: str = "the bars"
+) -> str | None:
+    """Return a warning if the table `what` seems to spell its instruments unlike `other`.
+
+    It does if one of its unmatched names looks like one of theirs, as 1 looks like 000001, or if
+    under half of the shorter list matches.
+    """
+    extra, lacking = sorted(set(theirs) - set(ours)), sorted(set(ours) - set(theirs))
+    if not extra or not lacking:
+        return None
+    matched = len(theirs) - len(extra)
+    problem = f"{what} matches {matched:,} of the {counted(len(ours), 'instrument')} of {other}"
+    by_code = {_name_parts(name)[0]: name for name in lacking}
+    for name in extra:
+        code, parts = _name_parts(name)
+        if (similar := by_code.get(code)) is not None:
+            its_parts = _name_parts(similar)[1]
+            if parts <= its_parts or its_parts <= parts:
+                return f"{problem}: it has {name!r} for their {similar!r}; spell them alike"
+    if 2 * matched < min(len(theirs), len(ours)):
+        return (
+            f"{problem}: it has {listed(map(repr, extra), 3)}, and {other} have "
+            f"{listed(map(repr, lacking), 3)}; check that both spell them alike"
+        )
+    return None
+
+
+def _name_parts(name: str) -> tuple[str, set[str]]:
+    """Return the longest run of letters or digits in a name, and the set of all of them.
+
+    Letter case and leading zeros are left out. A run of digits is preferred, as it is the code.
+    """
+    runs = re.findall(r"\d+|[^\W\d_]+", name.casefold().removesuffix(".0")) or [name]
+    code = max(runs, key=lambda run: (run.isdigit(), len(run)))
+    return code.lstrip("0"), {run.lstrip("0") for run in runs}
 
 
 def moment_text(microseconds: Any) -> str:

@@ -11,8 +11,12 @@ from barstore.errors import InputError
 from barstore.formatting import counted, listed
 from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.base.units import DAY, HOUR, Floats, Ints
+from barstore.store.page_cache import unmap_pages
 from barstore.store.time.clock import Clock, day_text
 from barstore.store.time.trading_days import DayRule
+from barstore.store.value_table import unmatched_names
+
+_MAX_MAPPED_BYTES = 8 << 20  # of a table, that may stay in this process's memory
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -69,7 +73,7 @@ class JoinedTables:
 
         With `strict`, raise if a table has none of the instruments.
         """
-        ids = []
+        ids, warnings = [], list[str]()
         for table in self.tables:
             known = table.instruments
             ids.append(np.array([0 if known is None else known.get(n, -1) for n in instruments]))
@@ -79,7 +83,9 @@ class JoinedTables:
                     f"and the bars have {listed(map(repr, instruments), 3)}; spell them alike, or "
                     "remove that column if the rows are for all instruments"
                 )
-        return JoinLookup(self, list(instruments), ids, calendar, max_age, rule or DayRule())
+            warnings += filter(None, [unmatched_names(table.name, known or (), instruments)])
+        rule = rule or DayRule()
+        return JoinLookup(self, list(instruments), ids, calendar, max_age, rule, warnings)
 
 
 class _TableCoverage(NamedTuple):
@@ -124,6 +130,7 @@ class JoinLookup:
     calendar: Ints
     max_age: int | None
     rule: DayRule
+    warnings: list[str]  # of tables that seem to spell the instruments differently
 
     def values(
         self,
@@ -210,6 +217,8 @@ class JoinLookup:
             ages = self._ages(since, day[:, None], by_date=table.known != "time")
             if self.max_age is not None:
                 values[ages > self.max_age] = np.nan
+        if table.rows.nbytes > _MAX_MAPPED_BYTES and isinstance(table.rows.base, np.memmap):
+            unmap_pages(table.keys, table.rows)
         return _Found(starts, np.diff(starts, append=len(local)), values, ages)
 
     def _ages(self, since: Ints, day: Ints, *, by_date: bool) -> Ints:

@@ -1,6 +1,6 @@
 """Read side tables block by block, and sort their rows into scratch files."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from barstore.pipeline.settings.join_options import side_tables
 from barstore.pipeline.sources.change_check import detecting_changes
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
 from barstore.pipeline.sources.parsing.time_columns import check_filled
+from barstore.pipeline.sources.side_tables.disk_sort import RowSorter
 from barstore.pipeline.sources.side_tables.joined import JoinedTable, JoinedTables
 from barstore.pipeline.sources.side_tables.open_joined import (
     SideFile,
@@ -27,10 +28,11 @@ from barstore.pipeline.sources.side_tables.open_joined import (
     open_side_table,
     without_repeated_columns,
 )
+from barstore.pipeline.sources.side_tables.side_table import read_times
 from barstore.pipeline.sources.table import Block, Remarks, Request, as_text
 from barstore.store.base.arrow_numpy import is_null, to_numpy
 from barstore.store.base.flat_files import ScratchArray, unnamed_scratch
-from barstore.store.base.sorted_arrays import group_order, group_starts, groups, offsets_of, ranges
+from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.time.clock import Clock, time_of_day
 from barstore.store.value_table import moment_text
@@ -55,6 +57,7 @@ def read_joined(
     time_format: str | None = None,
     option: str = "--join",
     columns: Collection[str] | None = None,
+    zone: str | None = None,
 ) -> JoinedTables:
     """Open and read the side tables that the user gave to `option`, outside a build.
 
@@ -73,7 +76,7 @@ def read_joined(
     opened = without_repeated_columns(opened, (), warnings)
     with ExitStack() as files:  # the maps outlive their open files
         new_file = partial(unnamed_scratch, scratch, open_files=files)
-        joined = read_side_tables(opened, SideReading(new_file, clock or Clock(None)))
+        joined = read_side_tables(opened, SideReading(new_file, clock or Clock(None), zone))
     joined.warnings.extend(warnings)
     return joined
 
@@ -103,10 +106,11 @@ class _SideReader:
         self._source, self._reading, width = source, reading, len(source.columns)
         self._at_once = max(VALUES_AT_ONCE // (width + 3), 1)
         keys = [(name, "i8") for name in ("instrument", "written", "time")]
-        self._file = reading.scratch([*keys, ("value", "f8", (width,))])
-        self._instruments, self._counts = dict[str, int](), np.zeros(0, np.int64)
+        self._record = np.dtype([*keys, ("value", "f8", (width,))])
+        self._sorter = RowSorter(reading.scratch(self._record), self._at_once)
+        self._instruments = dict[str, int]()
+        self._times = {key: set[int]() for key in ("written", "time")}  # the distinct ones
         self._groups = {name: dict[str, int]() for name in source.columns if name in source.text}
-        self._bare = {"written": True, "time": True}  # whether all are at midnight on that clock
         self._in_utc, self.skipped = False, Remarks()
 
     def read(self) -> None:
@@ -119,13 +123,13 @@ class _SideReader:
             positions = (*keys, *wanted.values())
             request = Request(positions, numbers, batch_rows=self._at_once, skipped=self.skipped)
             for block in file.table.blocks(request):
-                self._file.append(self._records(file, block, positions))
-        if not self._file.count:
+                self._sorter.add(self._records(file, block, positions))
+        if not self._times["time"]:
             raise InputError(f"{self._source.name} has no rows; check what wrote it")
 
     def _records(self, file: SideFile, block: Block, positions: tuple[int, ...]) -> NDArray[Any]:
         table, columns = file.table, dict(zip(positions, block.columns, strict=True))
-        records = np.zeros(len(block.columns[0]), self._file.dtype)
+        records = np.zeros(len(block.columns[0]), self._record)
         with table.locating_errors(block, file.time):
             self._read_times(file, [columns[n] for n in file.time], records)
         if isinstance(file.instrument, int):
@@ -135,9 +139,9 @@ class _SideReader:
         elif file.instrument is not None:
             known = self._instruments
             records["instrument"] = known.setdefault(file.instrument, len(known))
-        counts = np.bincount(records["instrument"], minlength=len(self._counts))
-        counts[: len(self._counts)] += self._counts
-        self._counts, numbers = counts, NumberFormat(None, self._source.na_values)
+        for key, distinct in self._times.items():
+            distinct.update(np.unique(records[key]).tolist())
+        numbers = NumberFormat(None, self._source.na_values)
         for name, values in zip(self._source.columns, records["value"].T, strict=True):
             if (position := file.values.get(name)) is None:
                 values[:] = np.nan
@@ -156,45 +160,38 @@ class _SideReader:
         if (form := file.time_format) is None:
             return
         clock, zone = self._reading.clock, self._reading.zone
-        times, offsets = form.read(columns, Clock(None))
-        written = Clock(form.zone).local(times) if offsets is None else times + offsets
+        times, written = read_times(columns, form)
         if not form.zone:
             times = clock.times(written)
         elif not clock.zone:
             times = Clock(zone).local(times) if zone else written
             self._in_utc |= not zone and form.zone in ("UTC", "+00:00")
         records["written"], records["time"] = written, times
-        self._bare["written"] &= not (written % DAY).any()
-        self._bare["time"] &= not (clock.local(times) % DAY).any()
 
-    def _known(self) -> tuple[str, Callable[[NDArray[Any]], Ints]]:
-        """Return when rows are known, and a function from records to their `JoinedTable.times`."""
+    def _known(self) -> tuple[str, str, Callable[[Ints], Ints]]:
+        """Return when rows are known, the field that tells, and how it gives the table's times."""
         name, at, clock = self._source.name, self._source.spec.at, self._reading.clock
         if not self._source.files[0].time:
-            return "always", lambda records: records["time"]
-        if not any(self._bare.values()):
-            if at is not None:
-                raise SettingsError(f"{name} has times of day of its own; drop the @{at:%H:%M}")
-            if self._in_utc:
-                raise InputError(
-                    f"{name} is in UTC and the bars in local time; name the exchange's zone "
-                    "with --tz, or write the table in local time"
-                )
-            return "time", lambda records: records["time"]
-
-        def dates(records: NDArray[Any]) -> Ints:
-            return records["written"] if self._bare["written"] else clock.local(records["time"])
-
-        if at is None:
-            return "next day", dates
-        return "at", lambda records: clock.times(dates(records) + time_of_day(at))
+            return "always", "time", np.asarray
+        for key, to_local in (("written", Clock(None).local), ("time", clock.local)):
+            if not (to_local(np.array(list(self._times[key]))) % DAY).any():
+                if at is None:
+                    return "next day", key, to_local
+                return "at", key, lambda times: clock.times(to_local(times) + time_of_day(at))  # noqa: B023 (the loop ends here)
+        if at is not None:
+            raise SettingsError(f"{name} has times of day of its own; drop the @{at:%H:%M}")
+        if self._in_utc:
+            raise InputError(
+                f"{name} is in UTC and the bars in local time; name the exchange's zone "
+                "with --tz, or write the table in local time"
+            )
+        return "time", "time", np.asarray
 
     def sort(self) -> JoinedTable:
-        (known, times_of), records = self._known(), self._file.mapped()
+        known, key, convert = self._known()
         scratch, width = self._reading.scratch, len(self._source.columns)
-        times = np.empty(0, np.int64)
-        for first in range(0, len(records), self._at_once):
-            times = np.union1d(times, times_of(records[first : first + self._at_once]))
+        as_read = np.array(sorted(self._times[key]))
+        times = convert(as_read)
         local = times if known == "next day" else self._reading.clock.local(times)
         keys = scratch(np.int64)
         rows = scratch([("value", "f8", (width,)), ("since", "i4", (width,))])
@@ -203,9 +200,11 @@ class _SideReader:
             self._source.columns.index(name): np.append(_ranks(list(codes)), np.nan)
             for name, codes in self._groups.items()
         }
-        for order in self._sorted_order(records, times_of):
-            part = records[order]
-            part_keys = part["instrument"] * len(times) + times.searchsorted(times_of(part))
+        for part in self._sorter.parts():
+            part_keys = part["instrument"] * len(times) + as_read.searchsorted(part[key])
+            if self._reading.duplicates == "first":  # of equal rows, a look-up finds the last
+                order = np.lexsort((-np.arange(len(part)), part_keys))
+                part, part_keys = part[order], part_keys[order]
             new = np.empty(len(part), rows.dtype)
             new["value"], new["since"] = part["value"], part_keys[:, None] % len(times)
             for column, ranks in sorted_codes.items():
@@ -216,8 +215,6 @@ class _SideReader:
             keys.append(part_keys)
             rows.append(new)
             previous_key, previous = part_keys[-1:], new[-1:]
-        del records
-        self._file.discard()
         return JoinedTable(
             name=self._source.name,
             columns=self._source.columns,
@@ -229,28 +226,6 @@ class _SideReader:
             keys=keys.mapped(),
             rows=rows.mapped(),
         )
-
-    def _sorted_order(
-        self, records: NDArray[Any], times_of: Callable[[NDArray[Any]], Ints]
-    ) -> Iterator[Ints]:
-        """Yield the row numbers by instrument and time, in parts. Of equal rows the last wins."""
-        (file := self._reading.scratch(np.int64)).reserve(len(records))
-        order, offsets = file.mapped(writable=True), offsets_of(self._counts)
-        filled = offsets[:-1].copy()
-        for first in range(0, len(records), self._at_once):
-            ids = records["instrument"][first : first + self._at_once]
-            counts = np.bincount(ids, minlength=len(filled))
-            order[ranges(filled, counts)] = first + group_order(ids)
-            filled += counts
-        for group in groups(self._counts, self._at_once):
-            rows = order[offsets[group.start] : offsets[group.stop]]
-            rows = rows[::-1] if self._reading.duplicates == "first" else rows
-            parts = np.array_split(rows, len(rows) // self._at_once + 1)
-            times = np.concatenate([times_of(records[part]) for part in parts])
-            rows = rows[np.lexsort((times, records["instrument"][rows]))]
-            yield from filter(len, np.array_split(rows, len(parts)))
-        del order, rows, parts
-        file.discard()
 
     def _filled(self, keys: Ints, rows: NDArray[Any], local: Ints | None) -> NDArray[Any]:
         """Fill each missing value from the instrument's earlier rows. Raise if two conflict."""

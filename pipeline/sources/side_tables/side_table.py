@@ -59,7 +59,7 @@ def find_columns(table: Table, names: Sequence[str]) -> list[int]:
     return [n for name in names for n, found in enumerate(spellings) if found == name]
 
 
-def local_times(column: pa.Array, time_format: TimeFormat) -> Ints:
-    """Return a column's times in microseconds, on the clock of its own zone if it has one."""
-    times, offsets = time_format.read([column], Clock(None))
-    return Clock(time_format.zone).local(times) if offsets is None else times + offsets
+def read_times(columns: Sequence[pa.Array], time_format: TimeFormat) -> tuple[Ints, Ints]:
+    """Return times in microseconds: in UTC if they have a zone, and then as they are written."""
+    times, offsets = time_format.read(columns, Clock(None))
+    return times, Clock(time_format.zone).local(times) if offsets is None else times + offsets

@@ -21,6 +21,7 @@ from barstore.pipeline.sources.side_tables import side_table
 from barstore.pipeline.sources.table import CellError, Request, Table, as_text
 from barstore.store.base.arrow_numpy import to_numpy
 from barstore.store.base.units import DAY, Ints
+from barstore.store.time.clock import Clock, is_zone
 
 _KEYS_PER_INSTRUMENT = 1 << 24
 _KEY_OF_DAY_ZERO = _KEYS_PER_INSTRUMENT // 2  # leaves room for days before 1970
@@ -42,16 +43,17 @@ class Universe:
     lasts: Ints  # the key of each period's last day
 
     @classmethod
-    def read(cls, path: Path, time_format: str | None) -> Self:
+    def read(cls, path: Path, time_format: str | None, zone: str | None = None) -> Self:
         """Read a table of date and instrument, or of instrument, start and end.
 
         Periods are merged while reading, so a table with a row for each day needs little memory.
+        `time_format` and `zone` are those of the bars.
         """
         if not (table := side_table.open_file(path)).rows:
             raise InputError(f"--universe {path} must hold one table with rows; check the file")
         numbers: dict[str, int] = {}
         periods, unmerged = [np.empty((2, 0), np.int64)], 0
-        for instruments, first, last in _read_periods(table, time_format):
+        for instruments, first, last in _read_periods(table, time_format, zone):
             encoded = instruments.dictionary_encode()
             known = [numbers.setdefault(n, len(numbers)) for n in encoded.dictionary.to_pylist()]
             ids = np.array(known)[to_numpy(encoded.indices, np.int32)]
@@ -120,7 +122,9 @@ def _choose_columns(table: Table) -> tuple[int, ...]:
     )
 
 
-def _read_periods(table: Table, wanted: str | None) -> Iterator[tuple[pa.Array, Ints, Ints]]:
+def _read_periods(
+    table: Table, wanted: str | None, zone: str | None
+) -> Iterator[tuple[pa.Array, Ints, Ints]]:
     """Yield the instruments, first days and last days of each block."""
     positions = _choose_columns(table)
     [time_format] = time_formats([(table, positions[1:2])], wanted)
@@ -129,7 +133,9 @@ def _read_periods(table: Table, wanted: str | None) -> Iterator[tuple[pa.Array, 
         with table.locating_errors(block, positions[:1]):
             check_filled(instruments := as_text(block.columns[0]))
         with table.locating_errors(block, positions[1:2]):
-            first = side_table.local_times(block.columns[1], time_format) // DAY
+            times, written = side_table.read_times(block.columns[1:2], time_format)
+        converts = time_format.zone and zone and is_zone(zone) and (written % DAY).any()
+        first = (Clock(zone).local(times) if converts else written) // DAY
         with table.locating_errors(block, positions[2:]):
             last = _last_days(block.columns[2], first, date_order) if positions[2:] else first
         yield instruments, first, last

@@ -4,6 +4,7 @@ import re
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate, product
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import listed
+from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.formats.dataframes import as_one_array, table_of
 from barstore.pipeline.sources.formats.text_decoding import Content
 from barstore.pipeline.sources.parsing.column_names import INSTRUMENT_NAMES, TIME_NAMES
@@ -22,6 +24,7 @@ from barstore.pipeline.sources.parsing.detect_time_format import describe, time_
 from barstore.pipeline.sources.parsing.numbers import NumberFormat, decimal_mark
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat, check_filled
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
+from barstore.pipeline.sources.scan.column_roles import Header
 from barstore.pipeline.sources.side_tables import side_table
 from barstore.pipeline.sources.table import (
     Block,
@@ -33,7 +36,7 @@ from barstore.pipeline.sources.table import (
     without_advice,
 )
 from barstore.store.base.arrow_numpy import to_numpy
-from barstore.store.base.units import Floats, Ints
+from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.manifest import TAIL
 from barstore.store.reader import Store
 from barstore.store.tail import Tail
@@ -64,7 +67,8 @@ class ValueReader:
     """Reads a file or a frame in batches. Its first batch shows how times and numbers are written.
 
     The value column is the first of `value_names` that the table has. `time_format` applies only
-    to dates that do not start with the year.
+    to dates that do not start with the year. Times that have a zone, and are more than dates, are
+    converted to the exchange's `zone` if it is known.
     """
 
     name: str
@@ -72,9 +76,14 @@ class ValueReader:
     instruments: dict[str, int]  # from name to id, in order of first appearance
 
     def __init__(
-        self, source: object, value_names: tuple[str, ...], time_format: str | None = None
+        self,
+        source: object,
+        value_names: tuple[str, ...],
+        time_format: str | None = None,
+        zone: str | None = None,
     ) -> None:
         self._source, self._value_names, self._wanted_format = source, value_names, time_format
+        self._zone = zone if zone and is_zone(zone) else None
 
     def batches(self, rows: int) -> Iterator[ValueRows]:
         """Yield batches of about `rows` rows."""
@@ -83,16 +92,16 @@ class ValueReader:
                 self._begin(table, request)
             self._firsts.append(first)
             self._places.append(block.place)
-            time, instrument, value = request.positions
+            *time, instrument, value = request.positions
             try:
-                with table.locating_errors(block, [time]):
-                    stamps = self._read_times(block.columns[0])
+                with table.locating_errors(block, time):
+                    stamps = self._read_times(block.columns[:-2])
             except InputError as error:
                 raise InputError(f"{without_advice(error)}; {_TIME_ADVICE}") from None
             with table.locating_errors(block, [instrument]):
-                ids = self._read_instruments(block.columns[1])
+                ids = self._read_instruments(block.columns[-2])
             with table.locating_errors(block, [value]):
-                values = self._read_numbers(block.columns[2])
+                values = self._read_numbers(block.columns[-1])
             yield ValueRows(first, stamps, ids, values)
 
     def place(self, row: int) -> str:
@@ -109,34 +118,42 @@ class ValueReader:
 
     def _begin(self, table: Table, request: Request) -> None:
         self._table, self._request, self.instruments = table, request, {}
-        self.name, self.value_name = table.name, table.schema.names[request.positions[2]]
+        self.name, self.value_name = table.name, table.schema.names[request.positions[-1]]
         self._firsts: list[int] = []
         self._places: list[Callable[[int], str]] = []
         self._notes: list[str] = []
         self._format: TimeFormat | None = None
         self._decimal: str | None = None
+        self._converts = False
 
-    def _read_times(self, column: pa.Array) -> Ints:
-        """Return local times. Epoch numbers and text in UTC raise: their local day is unknown."""
-        column = _decoded(column)
-        self._format = time_format = self._format or self._detect_format(column)
-        if time_format is _ISO:
-            column = pc.utf8_trim_whitespace(as_text(column))
-            column = pc.replace_substring_regex(column, f"^({_DATE_AND_HOUR})$", r"\1:00")
-        elif time_format.kind == "native" and not pa.types.is_temporal(column.type):
+    def _read_times(self, columns: list[pa.Array]) -> Ints:
+        """Return local times, from one column or from a date and a time of day."""
+        columns, is_first = list(map(_decoded, columns)), self._format is None
+        self._format = form = self._format or self._detect_format(columns)
+        if form is _ISO:
+            column = pc.utf8_trim_whitespace(as_text(columns[0]))
+            columns = [pc.replace_substring_regex(column, f"^({_DATE_AND_HOUR})$", r"\1:00")]
+        elif form.kind == "native" and not pa.types.is_temporal(columns[0].type):
             raise CellError(0, "is the first of some rows that are not all dates")
-        return side_table.local_times(column, time_format)
+        times, written = side_table.read_times(columns, form)
+        if is_first and form.zone:
+            has_times = bool((written % DAY).any())
+            self._converts = has_times and self._zone is not None
+            if form.kind != "native" and not self._converts:
+                if has_times and form.zone in ("UTC", "+00:00"):  # the local day is unknown
+                    problem = f"holds {str(columns[0][0])!r}, which is in UTC"
+                    raise CellError(0, f"{problem}; {_TIME_ADVICE}")
+                self._notes.append("times are read as local, without their offsets")
+        return Clock(self._zone).local(times) if self._converts else written
 
-    def _detect_format(self, column: pa.Array) -> TimeFormat:
-        if pa.types.is_timestamp(kind := column.type) or pa.types.is_date(kind):
-            return TimeFormat("native", getattr(kind, "tz", None))
-        if _YEAR_FIRST.fullmatch(str(column[0]).strip()):
-            return _ISO
-        [found] = time_formats([(self._table, self._request.positions[:1])], self._wanted_format)
-        if found.zone in ("UTC", "+00:00"):
-            raise CellError(0, f"holds {str(column[0])!r}, which is in UTC; {_TIME_ADVICE}")
+    def _detect_format(self, columns: list[pa.Array]) -> TimeFormat:
+        if len(columns) == 1:
+            if pa.types.is_timestamp(kind := columns[0].type) or pa.types.is_date(kind):
+                return TimeFormat("native", getattr(kind, "tz", None))
+            if _YEAR_FIRST.fullmatch(str(columns[0][0]).strip()):
+                return _ISO
+        [found] = time_formats([(self._table, self._request.positions[:-2])], self._wanted_format)
         self._notes += filter(None, [describe(found)])
-        self._notes += ["times are read as local, without their offsets"] * bool(found.zone)
         return found
 
     def _read_instruments(self, column: pa.Array) -> NDArray[np.int32]:
@@ -195,7 +212,7 @@ def read_value_table(
     With `by_day`, the time of day is ignored. With a `clock`, the hour that it repeats may have two
     values for an instrument and time. The other arguments are those of `ValueReader`.
     """
-    reader = ValueReader(source, value_names, time_format)
+    reader = ValueReader(source, value_names, time_format, clock and clock.zone)
     [rows] = reader.batches(sys.maxsize)
     return ValueTable.from_rows(
         reader.name,
@@ -261,11 +278,27 @@ def _choose_column(table: Table, names: tuple[str, ...], plain_count: int) -> in
     return found[0]
 
 
+def _key_columns(table: Table, value: int) -> tuple[int, ...]:
+    """Return the positions of the time (one column, or a date and a time of day) and instrument.
+
+    Where the usual names do not settle it, they are found as in a table of bars.
+    """
+    header, time, instrument = Header(table, FormatSpec()), tuple[int, ...](), None
+    with suppress(InputError):
+        time = header.time if table.rows and value not in header.time else ()
+    if len(time) < 2 and (not time or side_table.find_columns(table, TIME_NAMES)):
+        time = (_choose_column(table, TIME_NAMES, 4),)
+    if not side_table.find_columns(table, _INSTRUMENT_NAMES):
+        with suppress(InputError):
+            instrument = header.instrument
+    return *time, _choose_column(table, _INSTRUMENT_NAMES, 4) if instrument is None else instrument
+
+
 def _batches(table: Table, value_names: tuple[str, ...], rows: int) -> _Batches:
     """Yield time, instrument and value in blocks of at least `rows` rows, but for the last."""
-    keys = [_choose_column(table, names, 4) for names in (TIME_NAMES, _INSTRUMENT_NAMES)]
-    value = _choose_column(table, value_names, len(value_names))
-    request = Request((*keys, value), batch_rows=min(rows, 1 << 30), encoded=frozenset(keys[1:]))
+    positions = _key_columns(table, value := _choose_column(table, value_names, len(value_names)))
+    encoded = frozenset(positions[-1:])
+    request = Request((*positions, value), batch_rows=min(rows, 1 << 30), encoded=encoded)
     first, count, blocks = 0, 0, []
     for block in table.blocks(request) if table.rows else ():
         blocks.append(block)
