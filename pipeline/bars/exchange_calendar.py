@@ -15,6 +15,7 @@ from barstore.store.base.units import Ints
 from barstore.store.time.clock import Clock, day_number, day_text
 
 _MARGIN_DAYS = 30  # longer than any holiday
+_LAST_DATE = dt.datetime(2200, 1, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,8 @@ class Schedule:
     days: Ints
     short_days: Ints
     hours: TradingHours
+    last_known_day: int
+    """The day on which the calendar ends. Later days have its usual week, and no new holiday."""
 
 
 class Exchange:
@@ -40,6 +43,8 @@ class Exchange:
                 f"{names[similar[0]] + ', ' if similar else ''}XSHG, XNYS, CMES or 24/7"
             )
         self.name = names[name.upper()]
+        self.version = str(exchange_calendars.__version__)
+        """The version of exchange_calendars, since its hours and holidays change between them."""
         self._calendar = calendar = exchange_calendars.get_calendar(self.name)
         self.zone = str(calendar.tz)
         self.evening_open = calendar.open_times[-1][1] if calendar.open_offset < 0 else None
@@ -48,18 +53,20 @@ class Exchange:
     def schedule(self, first: int, last: int, zone: str) -> Schedule:
         """Return the schedule from day `first` to day `last`, with a margin, in `zone`'s time.
 
-        Raise InputError if the calendar does not cover those days.
+        Raise InputError if the calendar starts later. Past its end it is continued, so that a
+        nightly job does not stop on the first day of a new year.
         """
         earliest = day_number((self._calendar.bound_min() or dt.datetime(1800, 1, 1)).date())
-        latest = day_number((self._calendar.bound_max() or dt.datetime(2200, 1, 1)).date())
-        if first < earliest or last > latest:
+        latest = day_number((self._calendar.bound_max() or _LAST_DATE).date())
+        if first < earliest or last > day_number(_LAST_DATE.date()):
             raise InputError(
                 f"the bars run from {day_text(first)} to {day_text(last)}, but --calendar "
-                f"{self.name} covers only {day_text(earliest)} to {day_text(latest)}; upgrade "
-                "exchange_calendars, or keep to those days with --start and --end"
+                f"{self.name} covers only {day_text(earliest)} to {day_text(latest)}; keep to "
+                "those days with --start and --end"
             )
-        span = max(first - _MARGIN_DAYS, earliest), min(last + _MARGIN_DAYS, latest)
-        calendar = type(self._calendar)(*map(day_text, span))
+        no_end = {"bound_max": classmethod(lambda _: None)}
+        span = max(first - _MARGIN_DAYS, earliest), last + _MARGIN_DAYS
+        calendar = type(self.name, (type(self._calendar),), no_end)(*map(day_text, span))
 
         def local_times(*columns: str) -> Ints:
             times = [calendar.schedule[name].dropna().to_numpy("M8[us]") for name in columns]
@@ -68,4 +75,4 @@ class Exchange:
         days = calendar.sessions.to_numpy("M8[D]").astype(np.int64)
         short = calendar.early_closes.union(calendar.late_opens).to_numpy("M8[D]").astype(np.int64)
         hours = TradingHours(local_times("open", "break_end"), local_times("break_start", "close"))
-        return Schedule(days, short, hours)
+        return Schedule(days, short, hours, latest)

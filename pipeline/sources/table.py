@@ -144,6 +144,7 @@ class Table(ABC):
     first_place = "row 1"  # where the first row is, for messages
     instrument: str | None = None  # if given by something other than a column or the path
     assumptions: tuple[str, ...] = ()  # notes on what was detected
+    computed: frozenset[str] = frozenset()  # the columns that --sql defines, in lower case
     decoding_bytes = math.inf  # the most that a reader of all columns holds at once, if known
 
     @property

@@ -18,6 +18,7 @@ from barstore.pipeline.bars.spill.packing import HASH, TIME, PackedRun, Packing
 from barstore.pipeline.bars.spill.reader import FRAGMENT, Segment, Spill, SpillRun
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.parsing.night_dates import NightDates
+from barstore.pipeline.sources.scan.bad_values import BadValues
 from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.sources.scan.column_map import Columns
 from barstore.pipeline.sources.scan.scanner import ScanTask
@@ -40,7 +41,7 @@ class Spilled:
     runs: list[SpillRun] = field(default_factory=list)
     names: dict[ScratchArray, list[str]] = field(default_factory=dict)  # instruments, by writer
     placeholders: int = 0
-    inverted: bool = False  # some high is below its low
+    bad_values: BadValues = field(default_factory=BadValues)
     night_dates: NightDates = field(default_factory=NightDates)
 
     @classmethod
@@ -48,12 +49,17 @@ class Spilled:
         """Return an empty result for these columns."""
         return cls(np.zeros(len(columns.values), np.int64))
 
+    @property
+    def inverted(self) -> bool:
+        """Whether some high is below its low."""
+        return self.bad_values.high_below_low
+
     def update(self, other: "Spilled") -> None:
         """Add the result of the next task."""
         self.missing = self.missing + other.missing
         self.runs += other.runs
         self.placeholders += other.placeholders
-        self.inverted |= other.inverted
+        self.bad_values.update(other.bad_values)
         self.night_dates.update(other.night_dates)
         for writer, names in other.names.items():
             self.names[writer] = max(self.names.get(writer, []), names, key=len)
@@ -91,25 +97,23 @@ class SpillWriter:
     def write(self, task: ScanTask | None, rows: int, batches: Iterable[BarBatch]) -> Spilled:
         """Write the batches of one task, which hold about `rows` rows."""
         spilled, capacity = Spilled.of(self._columns), min(self._workspace.budget.run_rows, rows)
-        close, high, low = map(self._columns.place, ("close", "high", "low"))
-        run = PackedRun(self._packing, 0)
+        close, run = self._columns.close, PackedRun(self._packing, 0)
         instruments: list[pa.Array] = []
         for batch in batches:
-            if close is not None:
+            if close is not None and not batch.values[close].min(initial=1) > 0:
                 spilled.placeholders += len(batch)
                 batch = batch.where(batch.values[close] != 0)
                 spilled.placeholders -= len(batch)
             if not len(batch):
                 continue
-            if high is not None and low is not None:
-                spilled.inverted |= bool((batch.values[high] < batch.values[low]).any())
+            values = spilled.bad_values.clean(batch, self._columns) if task else batch.values
             needed, fits = self._packing, False
             while not fits:
                 if needed != run.packing or run.filled + len(batch) > run.stride:
                     self._flush(task, run, instruments, spilled)
                     del run
                     run, instruments = PackedRun(needed, max(capacity, len(batch))), []
-                needed, missing = run.append(batch.times, batch.values)
+                needed, missing = run.append(batch.times, values)
                 fits = needed == run.packing
             if needed != self._packing:
                 with self._lock:

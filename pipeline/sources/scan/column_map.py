@@ -64,6 +64,7 @@ class Columns:
     day_pattern: str | None  # a --time-format that records the detected order of day and month
     nights_moved: bool = False  # True if --sql has already given night bars their true dates
     unhashed: frozenset[str] = frozenset()  # values that vary with how much history --sql is given
+    computed: frozenset[str] = frozenset()  # values that --sql defines, which may not be prices
     time: str  # the name of the time column in the first table, for the summary
     instrument: str  # where the first table's instrument was found, for the summary
 
@@ -186,6 +187,7 @@ def map_columns(
         factor=values.index(adjust) if adjust else None,
         prices=tuple(map(values.index, prices)),
         day_pattern=detect_time_format.day_pattern(time_columns, formats),
+        computed=tables[0].computed,
         time=" and ".join(first.names[n] or "the first column" for n in first.time),
         instrument=origins[0],
     )
