@@ -1,26 +1,147 @@
-"""Measure, date by date, how well scores rank labels: IC, rank IC, deciles and turnover.
+"""Measure how well scores rank labels: ranks, correlations, deciles and their standard errors.
 
-Validation and evaluation both use these. The arrays have one entry per window, and equal dates
-are next to each other. docs/evaluating.md defines each figure.
+Validation, evaluation and the backtest all use these. The arrays have one entry per window, and
+equal dates are next to each other. docs/evaluating.md defines each figure.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
+from barstore.store.base.sorted_arrays import group_order, group_starts
+from barstore.store.base.units import Floats, Ints
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 DECILES = 10
-_WINDOWS_AT_ONCE = 1 << 20
+FEWEST_IN_CROSS_SECTION = 3
+"""With fewer windows on the median date, scores are compared over time and not with each other."""
+_WINDOWS_AT_ONCE = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Sections:
+    """Consecutive ranges of an array, such as the windows of each date. A range may be empty."""
+
+    bounds: Ints  # the start of each range, and then the length of the array
+
+    @classmethod
+    def of(cls, keys: NDArray[Any]) -> Self:
+        """Return the ranges of equal consecutive keys."""
+        return cls(np.append(group_starts(keys), len(keys)))
+
+    @property
+    def counts(self) -> Ints:
+        """The length of each range."""
+        return self.bounds[1:] - self.bounds[:-1]
+
+    def where(self, kept: NDArray[np.bool_]) -> Self:
+        """Return the same ranges in `array[kept]`."""
+        return type(self)(self.bounds - np.flatnonzero(~kept).searchsorted(self.bounds))
+
+    def spread(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Repeat one value for each range over its items."""
+        return np.repeat(values, self.counts)
+
+    def reduce(self, function: np.ufunc, values: NDArray[Any]) -> Floats:
+        """Return the sum, maximum or other reduction of each range, and NaN for an empty one."""
+        result, filled = np.full(len(self.bounds) - 1, np.nan), self.counts > 0
+        result[filled] = function.reduceat(values, self.bounds[:-1][filled])
+        return result
+
+    def mean(self, values: Floats) -> Floats:
+        """Return the mean of each range."""
+        return self.reduce(np.add, values) / self.counts
+
+    def sort(self, values: Floats) -> tuple[Ints, Floats]:
+        """Return the order that sorts each range of finite values, and the sorted values.
+
+        numpy sorts integers several times as fast as it finds an order. So the range's number, the
+        leading bits of the value and its position are packed into one integer. The few ranges in
+        which the other bits matter are then sorted again.
+        """
+        low, high = len(values).bit_length(), len(self.bounds).bit_length()
+        keys = values.view(np.int64) >> 63
+        keys |= np.int64(-1 << 63)
+        keys ^= values.view(np.int64)  # as unsigned integers, these are in the order of the values
+        packed = keys.view(np.uint64)
+        packed >>= high + low
+        packed <<= low
+        packed |= self.spread(np.arange(len(self.bounds) - 1, dtype=np.uint64) << (64 - high))
+        keys |= np.arange(len(keys))
+        packed.sort()
+        keys &= (1 << low) - 1
+        ordered = values.take(keys)
+        falls = np.flatnonzero(ordered[1:] < ordered[:-1]) + 1
+        numbers = self.bounds.searchsorted(falls, "right") - 1
+        for number in set(numbers[falls > self.bounds[numbers]].tolist()):
+            part = slice(*self.bounds[number : number + 2])
+            again = ordered[part].argsort(kind="stable")
+            keys[part], ordered[part] = keys[part][again], ordered[part][again]
+        return keys, ordered
+
+    def positions(self, ordered: Floats) -> Floats:
+        """Return the index of each sorted value. Equal values of a range share their mean index."""
+        is_first = np.ones(len(ordered) + 1, np.bool_)
+        np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:-1])
+        is_first[self.bounds] = True
+        positions = np.arange(len(ordered), dtype=np.float64)
+        if len(repeats := np.flatnonzero(~is_first)):
+            runs = Sections.of(repeats - np.arange(len(repeats)))
+            firsts = repeats[runs.bounds[:-1]] - 1
+            positions[firsts] = middles = firsts + runs.counts / 2
+            positions[repeats] = runs.spread(middles)
+        return positions
+
+    def centred(self, positions: Floats) -> Floats:
+        """Return `positions` as ranks whose mean in each range is 0."""
+        ranks: Floats = positions - self.spread((self.bounds[:-1] + self.bounds[1:] - 1) / 2)
+        return ranks
+
+    def ranks(self, values: Floats) -> Floats:
+        """Return the rank of each value in its range, less the range's mean rank."""
+        order, ordered = self.sort(values)
+        ranks = np.empty(len(values))
+        ranks[order] = self.centred(self.positions(ordered))
+        return ranks
+
+    def deviations(self, values: Floats) -> Floats:
+        """Return each value less its range's mean, on a scale at which squares cannot overflow."""
+        low, high = self.reduce(np.minimum, values), self.reduce(np.maximum, values)
+        scale = np.where(high > low, np.maximum(high, -low), np.inf)  # constant values become 0
+        result: Floats = values / self.spread(scale)
+        result -= self.spread(self.mean(result))
+        return result
+
+    def correlation(self, x: Floats, y: Floats) -> Floats:
+        """Return each range's correlation of two arrays whose means are 0, or NaN if one is 0."""
+        xy, xx, yy = (self.reduce(np.add, a * b) for a, b in ((x, y), (x, x), (y, y)))
+        return ratio(xy, np.sqrt(xx * yy)).clip(-1, 1)
+
+    def deciles(self, positions: Floats) -> "Sections":
+        """Cut each sorted range into ten, given its `positions`.
+
+        The deciles are those of `pandas.qcut`, except that equal values share their mean rank, and
+        therefore their decile.
+        """
+        spans = (self.counts - 1)[:, None] * np.arange(1, DECILES + 1) / DECILES
+        ends = positions.searchsorted(self.bounds[:-1, None] + spans, "right")
+        return Sections(np.append(0, ends.clip(self.bounds[:-1, None], self.bounds[1:, None])))
+
+    def varies(self, ordered: Floats) -> NDArray[np.bool_]:
+        """Return whether each sorted range has two different values."""
+        result = self.counts > 1
+        result[result] = ordered[self.bounds[:-1][result]] < ordered[self.bounds[1:][result] - 1]
+        return result
 
 
 def date_slices(dates: NDArray[Any]) -> Iterator[slice]:
-    """Yield slices of about a million windows that never split a date.
-
-    Working on one slice at a time limits the memory that pandas needs.
-    """
+    """Yield slices that never split a date, and whose arrays fit the processor's cache."""
     date_ends = np.append(np.flatnonzero(dates[1:] != dates[:-1]) + 1, len(dates))
     start = 0
     while start < len(dates):
@@ -29,73 +150,99 @@ def date_slices(dates: NDArray[Any]) -> Iterator[slice]:
         start = stop
 
 
-def correlations(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]) -> pd.DataFrame:
-    """Return each date's Pearson (`ic`) and Spearman (`rank_ic`) correlation of scores and labels.
+def _finite_pairs(
+    dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]
+) -> Iterator[tuple[Sections, Floats, Floats]]:
+    """Yield the windows with a finite score and label, a few dates at once."""
+    for part in list(date_slices(dates)) or [slice(0)]:
+        kept = np.isfinite(scores[part]) & np.isfinite(labels[part])
+        x, y = (values[part][kept].astype(np.float64, copy=False) for values in (scores, labels))
+        yield Sections.of(dates[part]).where(kept), x, y
 
-    Windows without a finite score and label are ignored. A date gets NaN if its scores or its
-    labels are all equal.
+
+def ics(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]) -> Floats:
+    """Return each date's Pearson correlation of the finite scores and labels, or NaN."""
+    parts = _finite_pairs(dates, scores, labels)
+    return np.concatenate([s.correlation(s.deviations(x), s.deviations(y)) for s, x, y in parts])
+
+
+def rank_ics(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]) -> Floats:
+    """Return each date's Spearman correlation of the finite scores and labels, or NaN."""
+    parts = _finite_pairs(dates, scores, labels)
+    return np.concatenate([s.correlation(s.ranks(x), s.ranks(y)) for s, x, y in parts])
+
+
+def correlations(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]) -> "pd.DataFrame":
+    """Return a table of each date's `ic` and `rank_ic`."""
+    import pandas as pd
+
+    columns = {"ic": ics(dates, scores, labels), "rank_ic": rank_ics(dates, scores, labels)}
+    return pd.DataFrame(columns, index=dates[group_starts(dates)])
+
+
+def decile_means(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]) -> Floats:
+    """Return the mean label of each decile of scores, as (dates, 10), from the lowest scores.
+
+    An empty decile is NaN, and so is every decile of a date whose scores are all equal.
     """
     tables = []
-    for part in date_slices(dates):
-        columns = {"score": scores[part], "label": labels[part]}
-        pairs = pd.DataFrame(columns, index=dates[part], dtype="float64")
-        pairs = pairs.replace([np.inf, -np.inf], np.nan).dropna()
-        ranks = pairs.groupby(level=0).rank()
-        tables.append(pd.DataFrame({"ic": _pearson(pairs), "rank_ic": _pearson(ranks)}))
-    return pd.concat(tables)
+    for sections, x, y in _finite_pairs(dates, scores, labels):
+        order, x = sections.sort(x)
+        tables.append(sections.deciles(sections.positions(x)).mean(y[order]).reshape(-1, DECILES))
+        tables[-1][~sections.varies(x)] = np.nan
+    return np.concatenate(tables)
 
 
-def _pearson(pairs: pd.DataFrame) -> "pd.Series[float]":
-    by_date = pairs.groupby(level=0)
-    varies = (by_date.max() > by_date.min()).all(axis=1)
-    centred = pairs - by_date.transform("mean")
-    centred /= centred.abs().groupby(level=0).transform("max")  # so that squares cannot overflow
-    products = (centred["score"] * centred["label"]).groupby(level=0).sum()
-    squares = (centred**2).groupby(level=0).sum()
-    return (products / squares.prod(axis=1) ** 0.5).where(varies)
+def auc(scores: Floats, labels: Floats) -> float:
+    """Return the probability that a label above 0 has a higher score than one that is not."""
+    if not 0 < (rises := np.count_nonzero(labels > 0)) < len(labels):
+        return math.nan
+    ordered, of_rises = np.sort(scores), np.sort(scores[labels > 0])
+    below = ordered.searchsorted(of_rises).sum() + ordered.searchsorted(of_rises, "right").sum()
+    return float((below / rises - rises) / (2 * (len(labels) - rises)))
 
 
-def deciles(dates: NDArray[Any], scores: NDArray[Any]) -> NDArray[np.int8]:
-    """Return the decile of each score within its date, from 0 (lowest) to 9 (highest).
-
-    The deciles are those of `pandas.qcut`, except that equal scores share their mean rank, and
-    therefore their decile. A date whose scores are all equal gets -1.
-    """
-    result = np.empty(len(scores), np.int8)
-    for part in date_slices(dates):
-        by_date = pd.Series(scores[part]).groupby(dates[part])
-        # ceil(10 * (rank - 1) / (count - 1)), in integers so that rounding cannot move an edge.
-        twice_rank, count = (2 * by_date.rank()).astype("int64"), by_date.transform("size")
-        upper_edge = -(-DECILES * (twice_rank - 2) // (2 * count - 2).clip(lower=1))
-        varies = by_date.transform("max") > by_date.transform("min")
-        result[part] = (upper_edge - 1).clip(lower=0).where(varies, -1)
-    return result
-
-
-def long_short(
+def validation_figures(
     dates: NDArray[Any], instruments: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return two tables with one row per date: the deciles' mean labels, and the portfolio.
+) -> dict[str, float]:
+    """Return the mean `ic` and `rank_ic`, and the `auc`. An undefined figure is NaN.
 
-    The portfolio buys the highest decile and sells the lowest. Its columns are `long_short`,
-    the difference between their mean labels, and `turnover`.
+    Where there is no cross-section, each instrument's correlation over time takes the place of
+    each date's.
     """
-    frame = pd.DataFrame({"date": dates, "instrument": instruments, "label": labels})
-    frame["decile"] = deciles(dates, scores)
-    frame = frame[frame["decile"] >= 0]
-    means = frame.pivot_table("label", "date", "decile").reindex(columns=range(DECILES))
-    by_date = frame.groupby("date")["decile"]
-    long, short = (frame[frame["decile"] == by_date.transform(end)] for end in ("max", "min"))
-    returns = long.groupby("date")["label"].mean() - short.groupby("date")["label"].mean()
-    turnover = (_turnover(long) + _turnover(short)) / 2
-    return means, pd.DataFrame({"long_short": returns, "turnover": turnover})
+    if len(dates) and np.median(Sections.of(dates).counts) < FEWEST_IN_CROSS_SECTION:
+        order = group_order(instruments)
+        dates, scores, labels = instruments[order], scores[order], labels[order]
+    kept = np.isfinite(scores) & np.isfinite(labels)
+    return {
+        "ic": mean_of_known(ics(dates, scores, labels)),
+        "rank_ic": mean_of_known(rank_ics(dates, scores, labels)),
+        "auc": auc(scores[kept], labels[kept]),
+    }
 
 
-def _turnover(held: pd.DataFrame) -> "pd.Series[float]":
-    """Return the fraction of each date's instruments that were not held on the date before."""
-    date_number = held["date"].rank(method="dense")
-    is_new = date_number.groupby(held["instrument"]).diff() != 1
-    return is_new.astype(float).where(date_number > 1).groupby(held["date"]).mean()
+def newey_west_error(values: Floats, lags: int) -> float:
+    """Return the standard error of the mean of a series, with Bartlett weights up to `lags`.
+
+    It is NaN if the values are all equal. The weighted sum of autocovariances equals the sum of
+    the squares of moving sums, which takes no longer for many lags than for one.
+    """
+    if not len(values) or values.min() == values.max():
+        return math.nan
+    totals = np.cumsum(np.pad(values - values.mean(), (lags + 1, lags)))
+    sums = totals[lags + 1 :] - totals[: -lags - 1]
+    return math.sqrt(np.square(sums).sum() / (lags + 1)) / len(values)
+
+
+def ratio(above: Floats, below: NDArray[Any]) -> Floats:
+    """Divide, and give NaN where the divisor is not positive."""
+    return above / np.where(below > 0, below, np.nan)
+
+
+def mean_of_known(values: Floats) -> float:
+    """Return the mean of the values that are not NaN, or NaN if there are none."""
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else math.nan
 
 
 def finite_or_none(value: float) -> float | None:

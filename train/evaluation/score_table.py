@@ -1,11 +1,12 @@
 """Read scores from any source, and hand them out in order of time, a few dates at once.
 
-The rows are read in batches. Each batch is sorted by time and appended to temporary files, so a
-range of time is one slice of each batch, whatever the order of the source.
+The rows are read in batches. Each batch is sorted by time, unless it is in order already, and
+appended to temporary files. A range of time is then one slice of each batch.
 """
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,7 +19,7 @@ from barstore.errors import InputError, OutputError
 from barstore.formatting import listed
 from barstore.options import parsed, path
 from barstore.store.base.flat_files import unnamed_scratch
-from barstore.store.base.sorted_arrays import group_starts, time_order
+from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.page_cache import unmap_pages
 from barstore.store.time.clock import Clock
@@ -26,7 +27,7 @@ from barstore.store.value_table import ValueTable, moment_text
 from barstore.train.artifacts.score_file import RECORD_KEY, read_provenance
 
 if TYPE_CHECKING:
-    from barstore.pipeline.sources.side_tables.values import ValueReader
+    from barstore.pipeline.sources.side_tables.values import ValueReader, ValueRows
 
 ScoreSource = Any
 """A file of scores, the folder of a walk-forward, a frame of any library, or a pandas Series."""
@@ -94,6 +95,7 @@ class ScoreTable:
         self, reader: "ValueReader", provenance: dict[str, Any], memory_bytes: int
     ) -> None:
         self._reader, self.provenance = reader, provenance
+        self.retrained = retraining_days(provenance)
         self.block_rows = min(max(memory_bytes >> 12, 1 << 12), _MOST_BLOCK_ROWS)
         try:
             with ExitStack() as files:
@@ -129,7 +131,7 @@ class ScoreTable:
         return cls(ValueReader(source, _COLUMN_NAMES), provenance, memory_bytes)
 
     def _write(self, files: ExitStack) -> None:
-        for first, stamps, ids, values in self._reader.batches(4 * self.block_rows):
+        for first, stamps, ids, values in _read_ahead(self._reader.batches(4 * self.block_rows)):
             if not first:
                 arrays = {name: unnamed_scratch(None, t, files) for name, t in _TYPES.items()}
                 self._batches: list[_SortedBatch] = []
@@ -137,7 +139,7 @@ class ScoreTable:
                 self._lowest, self._highest, self.has_times = np.inf, -np.inf, False
             first_order = None
             if (stamps[1:] < stamps[:-1]).any():
-                order = time_order(stamps)
+                order = stamps.argsort(kind="stable")
                 stamps, ids, values = stamps.take(order), ids.take(order), values.take(order)
                 first_order = arrays["order"].append(order)
             starts = group_starts(stamps)
@@ -149,7 +151,7 @@ class ScoreTable:
             self._batches.append(
                 _SortedBatch(first, slice(at, at + len(starts)), first_order, *span)
             )
-            self._samples.append(stamps[len(self._samples) % 256 :: 256].copy())
+            self._samples.append(stamps[::256].copy())
             self._lowest = np.fmin.reduce(values, initial=self._lowest)
             self._highest = np.fmax.reduce(values, initial=self._highest)
             self.has_times |= bool((stamps[starts] % DAY).any())
@@ -165,16 +167,15 @@ class ScoreTable:
         span = f"{moment_text(self.first_time)} to {moment_text(self.last_time)}"
         return f"{span}, with instruments such as {listed(map(repr, self.instruments), 3)}"
 
-    def sample_times(self) -> Ints:
-        """Return the time of one score in 256, in no order."""
-        return np.concatenate(self._samples)
+    def cuts(self, *, by_day: bool) -> Ints:
+        """Return times, or with `by_day` midnights, that have about `block_rows` scores between."""
+        cuts = np.sort(np.concatenate(self._samples))[:: self.block_rows // 256]
+        cuts = np.append(cuts, self.first_time)
+        return np.unique(cuts // DAY * DAY if by_day else cuts)
 
     def blocks(self, *, by_day: bool) -> Iterator[ScoreBlock]:
         """Yield all scores in order of time. No block splits a time, or with `by_day` a day."""
-        cuts = np.sort(self.sample_times())[:: self.block_rows // 256]
-        cuts = np.append(cuts, self.first_time)
-        cuts = np.unique(cuts // DAY * DAY if by_day else cuts)
-        for first, stop in pairwise([*cuts.tolist(), self.last_time + 1]):
+        for first, stop in pairwise([*self.cuts(by_day=by_day).tolist(), self.last_time + 1]):
             yield self.between(first, stop, by_day=by_day)
 
     def between(
@@ -235,6 +236,20 @@ class ScoreTable:
             numbers = moved.astype(np.int64) + batch.first_row
             unmap_pages(self._arrays["order"])
         return numbers
+
+
+def retraining_days(provenance: dict[str, Any]) -> list[str]:
+    """Return the first day of each period of a walk-forward, and no day for other scores."""
+    return [period["first_day"] for period in provenance.get("periods") or ()]
+
+
+def _read_ahead(batches: Iterator["ValueRows"]) -> Iterator["ValueRows"]:
+    """Yield the batches, and read the next one on another thread meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(next, batches, None)
+        while (batch := reading.result()) is not None:
+            reading = pool.submit(next, batches, None)
+            yield batch
 
 
 def is_in_memory(source: ScoreSource) -> bool:
