@@ -7,7 +7,7 @@ appended to temporary files. A range of time is then one slice of each batch.
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -64,6 +64,11 @@ class ScoreBlock:
     rows: NDArray[np.int32] | None = None  # by time and id, the index of a score or -1
     table: ValueTable | None = None  # finds scores in place of `rows`
 
+    @property
+    def repeats(self) -> int:
+        """The number of pairs of time and instrument that have two scores."""
+        return int(np.count_nonzero(np.diff(self.table.keys) == 0)) if self.table else 0
+
     def matrix(self) -> Floats:
         """Return the scores with a row for each time and a column for each instrument."""
         matrix = np.full(len(self.times) * self.instruments, np.nan)
@@ -95,16 +100,9 @@ class ScoreTable:
         self, reader: "ValueReader", provenance: dict[str, Any], memory_bytes: int
     ) -> None:
         self._reader, self.provenance = reader, provenance
-        self.retrained = retraining_days(provenance)
         self.block_rows = min(max(memory_bytes >> 12, 1 << 12), _MOST_BLOCK_ROWS)
-        try:
-            with ExitStack() as files:
-                self._write(files)
-        except OSError as error:
-            raise OutputError(
-                f"cannot sort the scores in {tempfile.gettempdir()}: {error.strerror or error}; "
-                "free 16 bytes for each score there, or set TMPDIR to another folder"
-            ) from None
+        with temporary_files() as files:
+            self._write(files)
         if self._lowest > self._highest:
             raise InputError(
                 f"every score in {reader.name} is blank or not finite; check what wrote it"
@@ -157,6 +155,11 @@ class ScoreTable:
             self.has_times |= bool((stamps[starts] % DAY).any())
         self.rows = arrays["values"].count
         self._arrays = {name: array.mapped() for name, array in arrays.items()}
+
+    @property
+    def retrained(self) -> list[str]:
+        """The first day of each period of a walk-forward. Other scores have none."""
+        return [period["first_day"] for period in self.provenance.get("periods") or ()]
 
     def ids(self, instruments: Sequence[str]) -> Ints:
         """Return the id of each of these instruments, or -1 if it has no score."""
@@ -238,9 +241,17 @@ class ScoreTable:
         return numbers
 
 
-def retraining_days(provenance: dict[str, Any]) -> list[str]:
-    """Return the first day of each period of a walk-forward, and no day for other scores."""
-    return [period["first_day"] for period in provenance.get("periods") or ()]
+@contextmanager
+def temporary_files() -> Iterator[ExitStack]:
+    """Hold open the temporary files of scores, and say what to do if they cannot be written."""
+    try:
+        with ExitStack() as files:
+            yield files
+    except OSError as error:
+        raise OutputError(
+            f"cannot sort the scores in {tempfile.gettempdir()}: {error.strerror or error}; "
+            "free 40 bytes for each score there, or set TMPDIR to another folder"
+        ) from None
 
 
 def _read_ahead(batches: Iterator["ValueRows"]) -> Iterator["ValueRows"]:
