@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 ScoreSource = Any
 """A file of scores, the folder of a walk-forward, a frame of any library, or a pandas Series."""
 
-_COLUMN_NAMES = ("score", "prediction", "pred", "signal", "factor", "alpha", "y_pred")
+_COLUMN_NAMES = ("score", "prediction", "pred", "signal", "factor", "alpha", "y_pred", "0")
 _TYPES = {"stamps": "i8", "starts": "i8", "ids": "i4", "values": "f8", "order": "i4"}
 _MOST_BLOCK_ROWS = 1 << 17
 """Larger blocks are slower, because their arrays no longer fit the processor's cache."""
@@ -113,8 +113,17 @@ class ScoreTable:
         self.last_time = max(batch.last_time for batch in self._batches)
 
     @classmethod
-    def read(cls, source: ScoreSource, memory_bytes: int) -> Self:
-        """Read and check the scores in `source`, using a part of `memory_bytes`."""
+    def read(
+        cls,
+        source: ScoreSource,
+        memory_bytes: int,
+        time_format: str | None = None,
+        zone: str | None = None,
+    ) -> Self:
+        """Read and check the scores in `source`, using a part of `memory_bytes`.
+
+        Times that are written in UTC are converted to `zone`, the exchange's.
+        """
         from barstore.pipeline.sources.side_tables.values import ValueReader
 
         if is_in_memory(source):
@@ -126,7 +135,7 @@ class ScoreTable:
                 source /= "scores.parquet"
             record = read_provenance(source)
         provenance = record if isinstance(record, dict) else {}
-        return cls(ValueReader(source, _COLUMN_NAMES), provenance, memory_bytes)
+        return cls(ValueReader(source, _COLUMN_NAMES, time_format, zone), provenance, memory_bytes)
 
     def _write(self, files: ExitStack) -> None:
         for first, stamps, ids, values in _read_ahead(self._reader.batches(4 * self.block_rows)):

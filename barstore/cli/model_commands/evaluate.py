@@ -8,15 +8,15 @@ import barstore
 from barstore.cli.flags import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
 from barstore.train.evaluation.summary import summary_rows
-from barstore.train.settings.keywords import EvaluateOptions
-from barstore.train.settings.run_options import EvaluateSpec
+from barstore.train.settings.evaluation_options import EvaluateOptions, EvaluateSpec
 
-_SCORES_HELP = "Parquet or CSV file with the columns date, instrument and score, from any model."
+_SCORES_HELP = """Parquet or CSV file with the columns date, instrument and score, from any model,
+or the folder of a walk-forward. Several are compared side by side."""
 
 
 @with_settings(EvaluateSpec)
 def evaluate(
-    scores: Annotated[str, Argument(metavar="SCORES", help=_SCORES_HELP)],
+    scores: Annotated[list[str], Argument(metavar="SCORES...", help=_SCORES_HELP)],
     store: StorePath,
     *,
     as_json: AsJson = False,
@@ -24,12 +24,14 @@ def evaluate(
 ) -> None:
     """Measure how well scores predict a store's labels.
 
-    It prints the IC and rank IC (the Pearson and Spearman correlation of scores and labels on a
-    date, averaged over dates), the mean label of each score decile, and long-short returns.
+    It says whether the rank IC (the Spearman correlation of scores and labels on a date, averaged
+    over dates) can be told from zero. It also prints the IC, the mean label of each score decile,
+    and long-short returns. Without a cross-section, each instrument is judged over time.
 
     \b
-    Example:
+    Examples:
       barstore evaluate scores.parquet store --split test --report report.html
+      barstore evaluate new.parquet old.csv store --neutralise industry.csv
     """
     facts = barstore.evaluate(scores, store, **settings)
     show(facts, evaluation_lines(facts), as_json=as_json)

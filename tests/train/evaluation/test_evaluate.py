@@ -114,11 +114,11 @@ def test_deciles_and_the_long_short_portfolio_equal_pandas(store, horizon):
 
 def test_deciles_are_qcuts_and_never_separate_equal_scores():
     scores = np.random.default_rng(0).normal(size=48)
-    assert (
-        metrics.deciles(np.zeros(48), scores).tolist() == pd.qcut(scores, 10, labels=False).tolist()
-    )
-    found = metrics.deciles(np.array([0, 0, 0, 0, 1, 1, 2]), np.array([5.0, 1, 5, 5, 2, 2, 7]))
-    assert found.tolist() == [6, 0, 6, 6, -1, -1, -1]
+    expected = pd.Series(scores).groupby(pd.qcut(scores, 10, labels=False)).mean()
+    assert_allclose(metrics.decile_means(np.zeros(48), scores, scores), [expected])
+    scores, expected = np.array([5.0, 1, 5, 5, 2, 2, 7]), np.full((3, 10), np.nan)
+    expected[0, [0, 6]] = 1, 5
+    assert_allclose(metrics.decile_means(np.array([0, 0, 0, 0, 1, 1, 2]), scores, scores), expected)
 
 
 @pytest.mark.filterwarnings("ignore:the train split has no windows")
