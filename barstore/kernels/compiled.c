@@ -520,9 +520,81 @@ static PyObject *stream(PyObject *module, PyObject *args) {
 }
 #endif
 
+/* standardise(rows, starts, bars, chosen, limit, out) copies the window at each start to `out`. It
+ * standardises the `chosen` features over the window's last `bars` rows, and clips them to `limit`.
+ * `out` may be `rows`. portable.py has no such kernel: where this one is missing, torch is used.
+ * The loops run over groups of rows, so that they are long enough for vectors at any width. */
+
+#define GROUP 8 /* rows */
+
+VECTORISED static void standardise_window(
+    const float *from, const float *next, float *to, Py_ssize_t n, Py_ssize_t width, const char *chosen,
+    float limit, double *work
+) {
+    Py_ssize_t step = GROUP * width;
+    double *restrict centre = work, *restrict sums = work + step, *restrict squares = work + 2 * step;
+    double *restrict scale = work + 3 * step;
+    float *restrict limits = (float *)(work + 4 * step);
+    EACH(g, GROUP) EACH(k, width) centre[g * width + k] = from[n - width + k]; /* a constant gives 0 */
+    EACH(i, step) sums[i] = squares[i] = 0;
+    for (Py_ssize_t first = 0; first < n; first += step) EACH(i, SMALLER(step, n - first)) {
+        double distance = from[first + i] - centre[i];
+        sums[i] += distance, squares[i] += distance * distance;
+    }
+    EACH(k, width) {
+        double sum = 0, square = 0, count = (double)(n / width);
+        EACH(g, GROUP) sum += sums[g * width + k], square += squares[g * width + k];
+        double variance = (square - sum * sum / count) / count;
+        double mean = chosen[k] ? centre[k] + sum / count : 0;
+        double inverse = !chosen[k] ? 1 : variance > 0 ? 1 / sqrt(variance) : 0;
+        EACH(g, GROUP) {
+            centre[g * width + k] = mean, scale[g * width + k] = inverse;
+            limits[g * width + k] = chosen[k] ? limit : INFINITY;
+        }
+    }
+    for (Py_ssize_t first = 0; first < n; first += step) {
+        for (Py_ssize_t i = 0; i < step; i += 16) PREFETCH(next + SMALLER(first + i, n - 1));
+        EACH(i, SMALLER(step, n - first)) {
+            float value = (float)((from[first + i] - centre[i]) * scale[i]);
+            value = value < -limits[i] ? -limits[i] : value;
+            to[first + i] = value > limits[i] ? limits[i] : value;
+        }
+    }
+}
+
+static PyObject *standardise(PyObject *module, PyObject *args) {
+    PyObject *a, *b, *c, *d, *e;
+    Call call;
+    float limit;
+    if (!PyArg_ParseTuple(args, "OOOOfO", &a, &b, &c, &d, &limit, &e)) return NULL;
+    if (!begin(&call, NULL)) return finish(&call, NULL);
+    Array rows = hold(&call, a, 4, 0), wanted = hold(&call, b, 8, 0), counts = hold(&call, c, 8, 0);
+    Array chosen = hold(&call, d, 1, 0), out = hold(&call, e, 4, PyBUF_WRITABLE);
+    Py_ssize_t count = wanted.count, width = chosen.count;
+    if (!require(width > 0 && counts.count == count) || !count) return finish(&call, NULL);
+    const int64_t *starts = (int64_t *)wanted.data, *bars = (int64_t *)counts.data;
+    Py_ssize_t lookback = out.count / count / width;
+    EACH(i, count) require(0 <= starts[i] && starts[i] <= rows.count / width - lookback && 0 < bars[i] && bars[i] <= lookback);
+    double *work = PyErr_Occurred() ? NULL : PyMem_Malloc(5 * GROUP * width * sizeof *work);
+    if (!work) return finish(&call, PyErr_Occurred() ? NULL : PyErr_NoMemory());
+    Py_BEGIN_ALLOW_THREADS
+    EACH(i, count) {
+        Py_ssize_t padding = (lookback - bars[i]) * width;
+        const float *from = (float *)rows.data + starts[i] * width;
+        const float *next = (float *)rows.data + starts[SMALLER(i + 1, count - 1)] * width;
+        float *to = (float *)out.data + i * lookback * width;
+        memset(to, 0, padding * sizeof *to);
+        standardise_window(from + padding, next, to + padding, bars[i] * width, width, chosen.data, limit, work);
+    }
+    Py_END_ALLOW_THREADS
+    PyMem_Free(work);
+    return finish(&call, NULL);
+}
+
 static PyMethodDef methods[] = {
     KERNEL(pack), KERNEL(locate), KERNEL(unpack), KERNEL(unpack_whole), KERNEL(hash_rows),
     KERNEL(look_up), KERNEL(deviations), KERNEL(normalise), KERNEL(transpose), KERNEL(merge),
+    KERNEL(standardise),
 #ifdef HAS_SSE2
     KERNEL(stream),
 #endif

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 import torch
@@ -31,26 +31,26 @@ class Buffers:
     """
 
     def __init__(self, *, pinned: bool = False) -> None:
-        self.max_free = 3  # the number of unused buffers that are kept
-        self._free: deque[NDArray[np.float32]] = deque()
+        self.max_free = 3  # the number of unused buffers that are kept for each shape of window
+        self._free = defaultdict[tuple[int, ...], deque[NDArray[np.float32]]](deque)
         self._pinned = pinned
 
     def empty(self, *shape: int) -> torch.Tensor:
         """Return an uninitialised float32 tensor whose memory belongs to the pool."""
-        count = math.prod(shape)
+        count, free = math.prod(shape), self._free[shape[1:]]
         try:
-            buffer = self._free.pop()  # the last one used is the likeliest to be in the CPU cache
+            buffer = free.pop()  # the last one used is the likeliest to be in the CPU cache
         except IndexError:
             buffer = self._allocate(count)
         if len(buffer) < count:
             buffer = self._allocate(count)
         view = buffer[:count].reshape(shape)  # only the tensor's storage refers to this view
-        weakref.finalize(view, self._release, buffer).atexit = False
+        weakref.finalize(view, self._release, free, buffer).atexit = False
         return torch.from_numpy(view)
 
-    def _release(self, buffer: NDArray[np.float32]) -> None:
-        if len(self._free) < self.max_free:
-            self._free.append(buffer)
+    def _release(self, free: deque[NDArray[np.float32]], buffer: NDArray[np.float32]) -> None:
+        if len(free) < self.max_free:
+            free.append(buffer)
 
     def _allocate(self, count: int) -> NDArray[np.float32]:
         if self._pinned:

@@ -29,15 +29,14 @@ class _FirstDict(Fields):
 class Samples(UserList[UserBatch]):
     """A list of samples that is split from its batch only when somebody looks into it."""
 
-    fields: Fields
-    as_dict: bool
+    batch: Batch
     first: UserBatch | None = None
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
         """Return the samples of `batch`. `UserList` needs `__init__` for its slices and sums."""
         samples = cls.__new__(cls)
-        samples.fields, samples.as_dict = batch.fields(), batch.extras is not None
+        samples.batch = batch
         return samples
 
     @property
@@ -51,12 +50,12 @@ class Samples(UserList[UserBatch]):
     @cached_property
     def data(self) -> list[UserBatch]:  # type: ignore[override]
         """The samples as a real list, which every method of `UserList` works on."""
-        rows = zip(*(values.unbind() for values in self.fields.values()), strict=True)
-        data = [dict(zip(self.fields, row, strict=True)) if self.as_dict else row for row in rows]
+        rows = _split(self.batch.fields())
+        data = rows if self.batch.extras is not None else [tuple(row.values()) for row in rows]
         return [*data] if self.first is None else [self.first, *data[1:]]
 
     def __len__(self) -> int:
-        return len(self.fields["x"]) if self.untouched else len(self.data)
+        return len(self.batch.x) if self.untouched else len(self.data)
 
     def __iter__(self) -> Any:
         return iter(self.data)
@@ -64,8 +63,8 @@ class Samples(UserList[UserBatch]):
     def __getitem__(self, index: Any) -> Any:
         if not self.untouched or self.first is not None or index != 0 or not len(self):
             return self.data[index]
-        fields = {name: values[0] for name, values in self.fields.items()}
-        self.first = _FirstDict(fields) if self.as_dict else _FirstTuple(fields.values())
+        first = self.batch.map(lambda values: values[0]).for_user()
+        self.first = _FirstDict(first) if isinstance(first, dict) else _FirstTuple(first)
         return self.first
 
     def __copy__(self) -> Any:
@@ -75,11 +74,19 @@ class Samples(UserList[UserBatch]):
         return list, (self.data,)
 
 
+def _split(fields: Fields) -> list[Fields]:
+    """Return a dict for each sample. A value is a tensor, or with contexts a dict of tensors."""
+    parts = (_split(each) if isinstance(each, dict) else each.unbind() for each in fields.values())
+    return [dict(zip(fields, row, strict=True)) for row in zip(*parts, strict=True)]
+
+
 def _collate(samples: Any, *, collate_fn_map: Any = None) -> Any:
     """Return the gathered batch if `samples` is untouched, and otherwise stack them as usual."""
     if isinstance(samples, Samples) and samples.untouched:
         as_dict, as_list = (SentDict, SentList) if get_worker_info() else (dict, list)
-        return as_dict(samples.fields) if samples.as_dict else as_list(samples.fields.values())
+        fields = samples.batch.fields()
+        fields |= {name: as_dict(each) for name, each in fields.items() if isinstance(each, dict)}
+        return as_list(fields.values()) if samples.batch.extras is None else as_dict(fields)
     first, *rest = samples
     plain = dict(first) if isinstance(first, dict) else tuple(first)
     return collate([plain, *rest], collate_fn_map=collate_fn_map)

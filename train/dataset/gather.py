@@ -1,8 +1,7 @@
 """Gather windows from a store's rows, which are read from the mapped file or a cached copy."""
 
 import weakref
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,17 @@ from barstore.formatting import size
 from barstore.kernels import kernels
 from barstore.machine import available_memory
 from barstore.store.reader import Store
-from barstore.train.dataset.batch import Batch
+from barstore.train.dataset.batch import MAIN, Batch, Windows
 from barstore.train.dataset.buffers import Buffers, aligned_array
-from barstore.train.dataset.rescalers import Rescaler
+from barstore.train.dataset.rescalers import Rescaler, ZScores, on_device, rescale
 
 Columns = Sequence[int] | None
 """Column numbers among the store's features, or None for all of them in order."""
 Located = dict[str, NDArray[Any]]
-"""The fields of a batch before it is gathered: "x" holds the first row of each window."""
+"""The fields of a batch before it is gathered: "x" holds the first row of each window.
+
+A context has the keys "x of NAME" and "mask of NAME".
+"""
 
 _AUTO_CACHE_FRACTION = 0.25  # of a GPU's free memory; the rest is left for the model
 _COPY_BYTES = 32 << 20
@@ -35,15 +37,17 @@ class WindowGatherer:
     """Copies windows out of `rows`, rescales them, and keeps the chosen `columns`."""
 
     def __init__(
-        self, rows: torch.Tensor, lookback: int, columns: Columns, rescalers: Sequence[Rescaler]
+        self,
+        rows: torch.Tensor,
+        lookback: int,
+        columns: Columns,
+        rescalers: Sequence[Rescaler],
+        contexts: Mapping[str, "WindowGatherer"],
     ) -> None:
         count, width = rows.shape
         self.device, self._window_bytes = rows.device, 4 * lookback * width
-        self._rows = rows  # this reference keeps a cached copy alive
-        self._rescalers = [
-            replace(each, coefficients=torch.as_tensor(each.coefficients, device=rows.device))
-            for each in rescalers
-        ]
+        self._rows, self._contexts = rows, contexts  # this reference keeps a cached copy alive
+        self._rescalers = on_device(rescalers, rows.device)
         self._columns = None if columns is None else torch.tensor(columns, device=rows.device)
         # Item i of this view is the window that starts at row i, so gathering it is one memcpy.
         self._by_start = rows.as_strided((count - lookback + 1, lookback, width), (width, width, 1))
@@ -51,20 +55,12 @@ class WindowGatherer:
     def gather(self, located: Located, buffers: Buffers) -> Batch:
         """Return the batch of the `located` windows. It shares no memory with the rows."""
         fields = {name: torch.from_numpy(values) for name, values in located.items()}
-        starts, labels, mask = fields.pop("x"), fields.pop("labels"), fields.pop("mask", None)
-        if self._can_stream(len(starts)) and torch.get_num_threads() == 1:
-            x = buffers.empty(len(starts), *self._by_start.shape[1:])
-            self.gather_into(located, buffers, x, np.arange(len(starts)))
-        else:
-            x = self._select(self._by_start, 0, starts, buffers)
-        for rescaler in self._rescalers:
-            rescaler.rescale(x)
-        if self._rescalers and mask is not None:  # padding must stay 0
-            x.mul_(mask.to(x.device, non_blocking=True)[..., None])
-        if self._columns is not None:
-            chosen = self._select(x.flatten(0, 1), 1, self._columns, buffers)
-            x = chosen.view(*x.shape[:2], len(self._columns))
-        return Batch(x, labels, mask, fields or None)
+        inputs = {
+            name: each._windows(fields.pop(f"x{key}"), fields.pop(f"mask{key}", None), buffers)
+            for name, each in {MAIN: self, **self._contexts}.items()
+            for key in [f" of {name}" * (name != MAIN)]
+        }
+        return Batch.of(inputs, fields.pop("labels"), fields or None)
 
     def gather_into(
         self, located: Located, buffers: Buffers, x: torch.Tensor, slots: NDArray[np.intp]
@@ -74,6 +70,23 @@ class WindowGatherer:
             _stream(self._rows.numpy(), 4 * self._rows.shape[1], located["x"], x.numpy(), slots)
         else:
             x.index_copy_(0, torch.from_numpy(slots), self.gather(located, buffers).x)
+
+    def _windows(
+        self, starts: torch.Tensor, mask: torch.Tensor | None, buffers: Buffers
+    ) -> Windows:
+        first = next(iter(self._rescalers), None)
+        if self._can_stream(len(starts)) and torch.get_num_threads() == 1:
+            x = buffers.empty(len(starts), *self._by_start.shape[1:])
+            self.gather_into({"x": starts.numpy()}, buffers, x, np.arange(len(starts)))
+        elif isinstance(first, ZScores) and first.has_kernel(self._rows):  # in the same pass
+            x = buffers.empty(len(starts), *self._by_start.shape[1:])
+            first.copy(self._rows, starts.numpy(), mask, x)
+        else:
+            rescale(x := self._select(self._by_start, 0, starts, buffers), mask, self._rescalers)
+        if self._columns is not None:
+            chosen = self._select(x.flatten(0, 1), 1, self._columns, buffers)
+            x = chosen.view(*x.shape[:2], len(self._columns))
+        return Windows(x, mask)
 
     def _can_stream(self, count: int) -> bool:
         """Return whether to copy `count` windows with writes that bypass the CPU cache.

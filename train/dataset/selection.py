@@ -4,8 +4,10 @@ A *window number* is a row of the store's index. An *item* is an index into a Da
 """
 
 import datetime as dt
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -73,8 +75,11 @@ class WindowFilter:
     exit_before: int | None = None
     """The label must end before this local time."""
 
-    def select(self, store: Store) -> WindowSelection:
-        """Return the windows of `store` that meet every condition, in the store's order."""
+    def select(self, store: Store, contexts: Collection[NDArray[Any]] = ()) -> WindowSelection:
+        """Return the windows of `store` that meet every condition, in the store's order.
+
+        `contexts` has each context's window for every window of the store, and none may be -1.
+        """
         span, entries = store.between(self.start, self.end), store.entries
         edges = [np.empty(0, np.intp)]
         for first in span[::_WINDOWS_AT_ONCE]:
@@ -88,6 +93,8 @@ class WindowFilter:
                 chosen &= np.unpackbits(self.instruments).view(np.bool_)[entries.instrument[part]]
             if self.exit_before is not None:
                 chosen &= entries.exit_time[part].view(np.int64) < self.exit_before
+            for numbers in contexts:
+                chosen &= numbers[part] >= 0
             edges.append(first + np.flatnonzero(np.diff(chosen, prepend=False, append=False)))
         firsts, stops = np.concatenate(edges).reshape(-1, 2).T
         return WindowSelection(firsts, stops - firsts)

@@ -80,7 +80,7 @@ def _buffers_of(process: int) -> SharedBuffers:
 
 def worker_buffers() -> SharedBuffers | None:
     """Return the pool of this process if it is a DataLoader's worker, and otherwise None."""
-    return get_worker_info() and _buffers_of(os.getpid())
+    return _buffers_of(os.getpid()) if get_worker_info() else None
 
 
 def _unpacked(first: Any, *arguments: Any) -> Any:

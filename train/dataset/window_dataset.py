@@ -1,7 +1,7 @@
 """`barstore.WindowDataset`: a map-style torch Dataset over some of a store's windows."""
 
 import datetime as dt
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -14,16 +14,16 @@ from torch.utils.data import Dataset, Subset
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.formatting import listed
 from barstore.options import Parser, StrPath, day, integer, names, one_of, parsed, switch
-from barstore.store.format.feature_kinds import is_price
 from barstore.store.format.index import SPLITS, bar_mask
 from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
-from barstore.train.dataset.batch import Batch
+from barstore.train.dataset.batch import MAIN, Batch
 from barstore.train.dataset.buffers import Buffers
 from barstore.train.dataset.collate import Samples
 from barstore.train.dataset.concatenated import let_concatenations_gather
-from barstore.train.dataset.gather import Columns, Located, WindowGatherer, mapped_rows
-from barstore.train.dataset.rescalers import OtherStats, RelativePrices, Rescaler
+from barstore.train.dataset.contexts import Numbers, matched, open_contexts
+from barstore.train.dataset.gather import Columns, Located, WindowGatherer, cached_rows, mapped_rows
+from barstore.train.dataset.rescalers import OtherStats, ZScores, window_methods, window_rescalers
 from barstore.train.dataset.selection import Indices, WindowFilter, WindowSelection
 from barstore.train.dataset.shared_memory import worker_buffers
 
@@ -46,6 +46,11 @@ class WindowDataset(Dataset[Any]):
         labelled: Leave out the windows whose label is NaN.
         as_dict: Give dicts with the keys x, labels, mask (if padded), index, day and instrument.
         relative: Give the prices, or the features named, as `price / close(decision) - 1`.
+        window_norm: Scale each window by itself: relative or zscore, or by feature, as in
+            "zscore,pe=none". It applies to the contexts too.
+        context: Other stores by name. Each adds its latest window of the same instrument to a
+            sample, whose `x` is then a dict with the keys "main" and those names.
+        with_age: Leave out the samples whose context is older than this many trading days.
     """
 
     def __init__(
@@ -62,6 +67,9 @@ class WindowDataset(Dataset[Any]):
         labelled: bool = True,
         as_dict: bool = False,
         relative: bool | Iterable[str] = False,
+        window_norm: str | Iterable[str] | None = None,
+        context: Mapping[str, Store | StrPath] | None = None,
+        with_age: int = 5,
     ) -> None:
         self.store = store = as_store(store)
         store.check_entries()
@@ -77,11 +85,25 @@ class WindowDataset(Dataset[Any]):
         self.features = [store.features[column] for column in columns]
         self.columns: Columns = None if self.features == store.features else columns
         self.stats = store.stats
-        self.rescalers: tuple[Rescaler, ...] = ()
         if relative is not False:
-            prices = [*filter(is_price, store.features)] if relative is True else relative
-            price_columns = _look_up("feature", prices or "close", store.features, store)
-            self.rescalers = (RelativePrices.of(store, price_columns),)
+            if window_norm is not None:
+                raise SettingsError("give window_norm or relative, not both")
+            window_norm = "relative"
+            if relative is not True:
+                prices = _look_up("feature", relative or "close", store.features, store)
+                window_norm = [f"{store.features[column]}=relative" for column in prices]
+        stores = {} if context is None else open_contexts(store, context)
+        inputs = {name: each.features for name, each in {MAIN: store, **stores}.items()}
+        methods = window_methods(window_norm, inputs)
+        self._methods, log1p = methods[MAIN], store.settings.log1p
+        self.rescalers = window_rescalers(
+            self._methods, store.features, store.stats, log1p, store.path
+        )
+        self.with_age: int = parsed("with_age", with_age, integer(0))
+        self.contexts = {
+            name: WindowDataset(each, "all", labelled=False, window_norm=methods[name])
+            for name, each in stores.items()
+        }
         instrument_bits = None
         if instruments is not None:
             chosen = _look_up("instrument", instruments, store.instruments, store)
@@ -95,14 +117,35 @@ class WindowDataset(Dataset[Any]):
             horizon=self.horizon,
         )
         if not len(self):
-            raise InputError(_why_empty(store, self._source))
+            raise InputError(self._why_no_context() or _why_empty(store, self._source))
 
     @cached_property
     def selection(self) -> WindowSelection:
         """The mapping from items to window numbers. A spawned worker computes it again."""
         if isinstance(self._source, WindowFilter):
-            return self._source.select(self.store)
+            return self._source.select(self.store, self.context_windows.values())
         return WindowSelection(self._source, np.ones_like(self._source))
+
+    @cached_property
+    def context_windows(self) -> dict[str, Numbers]:
+        """For each context, its window number for every window of the store, or -1."""
+        contexts = self.contexts.items()
+        return {name: matched(self.store, each.store, self.with_age) for name, each in contexts}
+
+    @property
+    def without_context(self) -> int:
+        """The number of windows that were left out because they lack a context."""
+        is_filtered = self.contexts and isinstance(self._source, WindowFilter)
+        return len(self._source.select(self.store)) - len(self) if is_filtered else 0  # type: ignore[union-attr]
+
+    def _why_no_context(self) -> str | None:
+        spans = [f"{name}: {each.store.day_span}" for name, each in self.contexts.items()]
+        problem = (
+            f"none of the {self.without_context:,} chosen windows of {self.store.path} has a "
+            f"context of the last {self.with_age} trading days ({'; '.join(spans)}); build the "
+            "context for the same days, or raise --with-age"
+        )
+        return problem if self.without_context else None
 
     @cached_property
     def indices(self) -> Indices:
@@ -118,7 +161,7 @@ class WindowDataset(Dataset[Any]):
     def item_form(self) -> tuple[object, ...] | None:
         """What datasets must share to be gathered into one batch, or None if this one cannot be."""
         form = self.lookback, len(self.features), self.as_dict, self.store.entries.bars is None
-        return None if self.overrides_getitem else form
+        return None if self.overrides_getitem or self.contexts else form
 
     @property
     def identity(self) -> dict[str, str]:
@@ -134,7 +177,19 @@ class WindowDataset(Dataset[Any]):
     @cached_property
     def gatherer(self) -> WindowGatherer:
         """The gatherer that reads this dataset's windows from the mapped data file."""
-        return WindowGatherer(mapped_rows(self.store), self.lookback, self.columns, self.rescalers)
+        return self.cached_gatherer("none", torch.device("cpu"))
+
+    def cached_gatherer(self, cache: str, device: torch.device) -> WindowGatherer:
+        """Return a gatherer that reads the rows from where `cache` puts them.
+
+        A cache normally holds only the dataset's columns. Rescalers need all of the store's, so
+        then it holds them all, and the dataset's are picked from each batch.
+        """
+        cached, picked = (None, self.columns) if self.rescalers else (self.columns, None)
+        if (rows := cached_rows(self.store, cached, cache, device)) is None:
+            rows, picked = mapped_rows(self.store), self.columns
+        others = {name: each.cached_gatherer(cache, device) for name, each in self.contexts.items()}
+        return WindowGatherer(rows, self.lookback, picked, self.rescalers, others)
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -148,7 +203,7 @@ class WindowDataset(Dataset[Any]):
         items = self._checked_items(item)
         if items.ndim:
             return self.gather(items).for_user()
-        if self.rescalers:
+        if self.rescalers or self.contexts:
             return self.gather(items[None]).map(lambda values: values[0].clone()).for_user()
         arrays = {name: values[0, ...] for name, values in self.locate(items[None]).items()}
         window = self.store.rows[arrays["x"] :][: self.lookback]
@@ -171,7 +226,7 @@ class WindowDataset(Dataset[Any]):
         vars(self).update(state, label_column=state["store"].labels(state["horizon"]))
 
     def _state(self) -> dict[str, Any]:
-        cached = ("selection", "indices", "buffers", "gatherer")
+        cached = ("selection", "indices", "buffers", "gatherer", "context_windows")
         return {name: value for name, value in vars(self).items() if name not in cached}
 
     def _checked_items(self, items: ArrayLike | slice) -> Indices:
@@ -195,6 +250,9 @@ class WindowDataset(Dataset[Any]):
         located: Located = {"x": starts, "labels": self.label_column[numbers].astype(np.float32)}
         if entries.bars is not None:
             located["mask"] = bar_mask(entries.bars[numbers], self.lookback)
+        for name, context in self.contexts.items():
+            found = context.locate(self.context_windows[name][numbers].astype(np.intp))
+            located |= {f"{key} of {name}": found[key] for key in found if key != "labels"}
         if self.as_dict:
             located["index"] = numbers
             located["day"] = entries.date[numbers].astype(np.int64)
@@ -223,11 +281,19 @@ class WindowDataset(Dataset[Any]):
         source = cast(WindowFilter, self._source)
         return self._with_source(replace(source, start=start, end=end, exit_before=exit_before))
 
-    def normalise_by(self, stats: Stats) -> None:
-        """Use `stats` instead of the store's. Call this at most once, before reading a window."""
-        relative = cast(RelativePrices, self.rescalers[0]) if self.rescalers else None
+    def normalise_by(self, stats: Stats, name: str = MAIN) -> None:
+        """Use `stats` instead of the store's, or of the context's of this `name`.
+
+        Call this at most once for each, before reading a window.
+        """
+        if name != MAIN:
+            context = self.contexts[name]._with_source(WindowFilter())
+            context.normalise_by(stats)
+            self.contexts = self.contexts | {name: context}
+            return
+        rescalers = (*self.rescalers, OtherStats.of(self.store, stats, self._methods))
+        self.rescalers = tuple(sorted(rescalers, key=lambda each: isinstance(each, ZScores)))
         self.stats = stats
-        self.rescalers += (OtherStats.of(self.store, stats, relative),)
 
     def _with_source(self, source: WindowFilter | Indices) -> "WindowDataset":
         other = object.__new__(type(self))

@@ -16,7 +16,7 @@ from barstore.machine import cores
 from barstore.options import merge_options, parsed, switch
 from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.buffers import Buffers
-from barstore.train.dataset.gather import Located, WindowGatherer, cached_rows
+from barstore.train.dataset.gather import Located
 from barstore.train.dataset.window_dataset import DatasetOrSubset, WindowDataset, as_window_dataset
 from barstore.train.loading.augment import Augment
 from barstore.train.loading.to_device import transfer_to
@@ -52,7 +52,7 @@ class Loader:
         self.dataset, self.sampler, self.device = dataset, sampler, device
         self.threads = default_threads() if spec.threads is None else spec.threads
         self.prefetch = spec.prefetch or self.threads + 2
-        self.gatherer = _gatherer(dataset, spec.cache, device)
+        self.gatherer = dataset.cached_gatherer(spec.cache, device)
         pinned = spec.pin_memory and device.type == "cuda"
         self._buffers = Buffers(pinned=True) if pinned else dataset.buffers
         self._buffers.max_free = max(self._buffers.max_free, self.prefetch + self.threads + 3)
@@ -171,15 +171,3 @@ def loader(
             "leave out augment, so that validation and scoring see unchanged windows"
         )
     return Loader(dataset, sampler, choose_device(device), spec, augment)
-
-
-def _gatherer(dataset: WindowDataset, cache: str, device: torch.device) -> WindowGatherer:
-    """Return a gatherer that reads the rows from where `cache` puts them.
-
-    A cache normally holds only the dataset's columns. Rescalers need all of the store's, so then it
-    holds them all, and the dataset's are picked from each batch.
-    """
-    cached, picked = (None, dataset.columns) if dataset.rescalers else (dataset.columns, None)
-    if (rows := cached_rows(dataset.store, cached, cache, device)) is None:
-        return dataset.gatherer
-    return WindowGatherer(rows, dataset.lookback, picked, dataset.rescalers)
