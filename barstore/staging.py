@@ -132,7 +132,7 @@ def _staging_folder(target: Path, out: Path) -> Iterator[StagingFolder]:
     with parent_folders(target), _locked(staging.folder, out):
         try:
             staging.restore()
-            for leftover in staging.folder.glob(".sql.*"):  # scratch files of a killed --sql
+            for leftover in staging.folder.glob(".*.partial"):  # scratch files of a killed plan
                 shutil.rmtree(leftover)
             yield staging
         except BaseException as error:

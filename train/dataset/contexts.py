@@ -12,7 +12,7 @@ from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import listed
 from barstore.store.base.units import DAY, HOUR, SECOND, Ints
 from barstore.store.reader import Store, as_store
-from barstore.store.tail import local_days
+from barstore.store.tail import Tail, local_days
 from barstore.store.time.clock import Clock, is_zone
 from barstore.train.dataset.batch import MAIN
 
@@ -31,7 +31,7 @@ class Timeline(NamedTuple):
     ids: NDArray[np.integer]  # positions in `instruments`
     instruments: list[str]
     calendar: Ints  # the trading days
-    zone: str | None
+    clock: Clock
     bar_seconds: float | None
 
     @classmethod
@@ -39,17 +39,21 @@ class Timeline(NamedTuple):
         """Return the timeline of all windows of a store."""
         entries, report = store.entries, store.manifest.report
         keys = entries.time.view(np.int64), entries.date, entries.instrument, store.instruments
-        return cls(*keys, local_days(store).calendar, report.get("zone"), report.get("bar_seconds"))
+        return cls(*keys, local_days(store).calendar, _clock_of(store), report.get("bar_seconds"))
 
     @property
     def has_only_dates(self) -> bool:
         """Whether the bars are days without a time, which says nothing of when they ended."""
         is_daily = (self.bar_seconds or DAY) * SECOND >= DAY
-        return (
-            is_daily
-            and not (self.times % DAY).any()
-            and (self.times // DAY == self.days).all().item()
-        )
+        return is_daily and np.array_equal(self.times, self.days.astype(np.int64) * DAY)
+
+
+def _clock_of(store: Store) -> Clock:
+    zone = store.manifest.report.get("zone")
+    if not zone or is_zone(zone):
+        return Clock(zone)
+    spans = Tail.read(store).state.offsets  # an offset changed at some time before its first bar
+    return Clock(zone, tuple(sorted((at // HOUR * HOUR, offset) for _, offset, at, _ in spans)))
 
 
 def latest_windows(own: Timeline, other: Timeline, max_age: int) -> Numbers:
@@ -70,18 +74,13 @@ def latest_windows(own: Timeline, other: Timeline, max_age: int) -> Numbers:
         times = own.times[first : first + _WINDOWS_AT_ONCE]
         if seen + _WINDOWS_AT_ONCE < len(known):
             times = times[: np.append(times < known[seen + _WINDOWS_AT_ONCE], False).argmin()]
-        own_part, counts = (
-            slice(first, first := first + len(times)),
-            known.searchsorted(times, "right"),
-        )
-        ids, part = other_ids[own.ids[own_part]], np.arange(seen, counts.max())
+        rows, counts = slice(first, first + len(times)), known.searchsorted(times, "right")
+        ids, part = other_ids[own.ids[rows]], np.arange(seen, counts.max())
         keys = np.sort(np.append(-1, other.ids[part].astype(np.int64) * len(known) + part))
         numbers = keys[keys.searchsorted(ids * len(known) + counts) - 1] - ids * len(known)
         numbers = np.where(numbers < 0, latest[ids], numbers)
-        ages = calendar.searchsorted(own.days[own_part]) - calendar.searchsorted(
-            other.days[numbers]
-        )
-        found[own_part] = np.where(ages > max_age, -1, numbers)
+        ages = calendar.searchsorted(own.days[rows]) - calendar.searchsorted(other.days[numbers])
+        found[rows], first = np.where(ages > max_age, -1, numbers), rows.stop
     return found
 
 
@@ -93,12 +92,13 @@ def _known_times(other: Timeline, own: Timeline) -> Ints:
     """
     if other.has_only_dates:
         return other.times if own.has_only_dates else other.times + DAY
-    if not (other.zone and is_zone(other.zone)):
-        return np.maximum.accumulate(other.times) if other.zone else other.times
-    clock, known = Clock(other.zone), other.times.copy()
+    if not (clock := other.clock).zone:
+        return other.times
+    known = other.times.copy()
     for first in range(0, len(known), _WINDOWS_AT_ONCE):
         times = known[first : first + _WINDOWS_AT_ONCE]
-        repeated = clock.local(clock.times(times) - HOUR) == times
+        at_night = (times + HOUR) % DAY < 5 * HOUR  # clocks change between 23:00 and 04:00
+        repeated = at_night & (clock.local(clock.times(times) - HOUR) == times)
         times[repeated] = (times[repeated] // HOUR + 1) * HOUR
     return known
 
@@ -131,9 +131,10 @@ def _check_fit(store: Store, context: Store) -> None:
             f"{problem}: it has the instruments {examples[0]}, and the store has {examples[1]}; "
             "build both with the same names"
         )
-    if own.zone and other.zone and own.zone != other.zone:
+    zones = [each.settings.tz or each.manifest.report.get("zone") for each in (context, store)]
+    if all(zone and is_zone(zone) for zone in zones) and zones[0] != zones[1]:
         raise InputError(
-            f"{problem}: its times are in {other.zone}, and the store's in {own.zone}; "
+            f"{problem}: its times are in {zones[0]}, and the store's in {zones[1]}; "
             "build both with the same --tz"
         )
     if context.settings.stamp or context.settings.resample or other.has_only_dates:

@@ -19,7 +19,7 @@ from barstore.options import names, parsed
 from barstore.store.base.units import Ints
 from barstore.store.format.feature_kinds import is_price
 from barstore.store.format.manifest import Stats
-from barstore.store.reader import Store
+from barstore.store.format.schema import StoredSettings
 from barstore.store.stats.refit_stats import Renormaliser
 
 _METHODS = ("relative", "zscore", "none")
@@ -76,14 +76,13 @@ class OtherStats:
     has_missing: bool
 
     @classmethod
-    def of(cls, store: Store, stats: Stats, methods: Mapping[str, str]) -> Self:
-        """Return the rescaler to `stats`. `methods` are the features' own scaling in each window.
+    def of(cls, change: Renormaliser, methods: list[str | None]) -> Self:
+        """Return the rescaler that makes this `change`. `methods` are those of `--window-norm`.
 
-        Such features need no statistics, and converting them would only round them once more.
+        Features that have one need no statistics, and converting them would only round them again.
         """
-        change = Renormaliser.of(store, stats)
         rows = np.array([change.scale, change.shift, change.old_fills, change.new_fills], "f4")
-        for column, method in enumerate(map(methods.get, store.features)):
+        for column, method in enumerate(methods):
             if method:
                 new_fill = (change.new_fills - change.shift)[column] / change.scale[column]
                 rows[:, column] = 1, 0, rows[2, column] if method == "zscore" else np.nan, new_fill
@@ -133,7 +132,6 @@ class ZScores:
 
 
 Rescaler = RelativePrices | OtherStats | ZScores
-"""Rescalers are applied in this order."""
 
 
 def window_methods(setting: object, features: Mapping[str, list[str]]) -> dict[str, dict[str, str]]:
@@ -141,9 +139,7 @@ def window_methods(setting: object, features: Mapping[str, list[str]]) -> dict[s
 
     `features` has the features of each input. `relative` without a name applies to the prices.
     """
-    if isinstance(setting, Mapping):
-        setting = [f"{name}={method}" for name, method in setting.items()]
-    items = () if setting in (None, []) else parsed("--window-norm", setting, names)
+    items = () if setting is None else parsed("--window-norm", setting, names)
     given = {item.rpartition("=")[0].strip(): item.rpartition("=")[2].strip() for item in items}
     known = [*dict.fromkeys(name for each in features.values() for name in each)]
     if wrong := [method for method in given.values() if method not in _METHODS]:
@@ -168,16 +164,23 @@ def window_methods(setting: object, features: Mapping[str, list[str]]) -> dict[s
     }
 
 
-def window_rescalers(
-    methods: Mapping[str, str], features: list[str], stats: Stats, log1p: list[str], where: object
+def rescalers_of(
+    methods: Mapping[str, str],
+    settings: StoredSettings,
+    stored: Stats,
+    stats: Stats | None = None,
+    where: object = "the store",
 ) -> tuple[Rescaler, ...]:
-    """Return the rescalers of one input, from its `window_methods`. `where` names it in errors."""
-    prices = [name for name in methods if methods[name] == "relative"]
-    standardised = np.array([methods.get(name) == "zscore" for name in features])
-    return (
-        *([RelativePrices.of(prices, features, stats, log1p, where)] if prices else []),
-        *([ZScores(standardised)] if standardised.any() else []),
-    )
+    """Return what turns an input's stored windows into those of its `methods` and of `stats`."""
+    features, rescalers = settings.features, list[Rescaler]()
+    if prices := [name for name in methods if methods[name] == "relative"]:
+        rescalers.append(RelativePrices.of(prices, features, stored, settings.log1p, where))
+    if stats is not None:
+        change = Renormaliser.between(stored, stats, settings.missing == "mean")
+        rescalers.append(OtherStats.of(change, [*map(methods.get, features)]))
+    if "zscore" in methods.values():
+        rescalers.append(ZScores(np.array([methods.get(name) == "zscore" for name in features])))
+    return tuple(rescalers)
 
 
 def on_device(rescalers: Iterable[Rescaler], device: torch.device) -> list[Rescaler]:

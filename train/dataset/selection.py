@@ -118,9 +118,9 @@ def cross_sections(store: Store, numbers: Indices, *, by_time: bool = False) -> 
     return keys
 
 
-def last_day_used(store: Store, numbers: Indices) -> str:
+def last_day_used(store: Store, numbers: Indices, *, with_stats: bool = True) -> str:
     """Return the last trading day that these windows, their labels or the statistics depend on."""
-    fitted = np.datetime64(fitted_until(store) or "NaT", "us")
+    fitted = np.datetime64((with_stats and fitted_until(store)) or "NaT", "us")
     times = np.append(store.entries.exit_time[numbers], fitted).view(np.int64)
     day = local_days(store).rule.periods(times.max(keepdims=True))[0]  # NaT is the least integer
     return day_text(store.entries.date[numbers].max(initial=day))

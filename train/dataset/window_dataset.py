@@ -23,7 +23,7 @@ from barstore.train.dataset.collate import Samples
 from barstore.train.dataset.concatenated import let_concatenations_gather
 from barstore.train.dataset.contexts import Numbers, matched, open_contexts
 from barstore.train.dataset.gather import Columns, Located, WindowGatherer, cached_rows, mapped_rows
-from barstore.train.dataset.rescalers import OtherStats, ZScores, window_methods, window_rescalers
+from barstore.train.dataset.rescalers import rescalers_of, window_methods
 from barstore.train.dataset.selection import Indices, WindowFilter, WindowSelection
 from barstore.train.dataset.shared_memory import worker_buffers
 
@@ -95,13 +95,12 @@ class WindowDataset(Dataset[Any]):
         stores = {} if context is None else open_contexts(store, context)
         inputs = {name: each.features for name, each in {MAIN: store, **stores}.items()}
         methods = window_methods(window_norm, inputs)
-        self._methods, log1p = methods[MAIN], store.settings.log1p
-        self.rescalers = window_rescalers(
-            self._methods, store.features, store.stats, log1p, store.path
-        )
+        self.window_norm = ",".join(names(window_norm)) if window_norm else None
+        self._methods = methods[MAIN]
+        self.rescalers = rescalers_of(self._methods, store.settings, store.stats, None, store.path)
         self.with_age: int = parsed("with_age", with_age, integer(0))
         self.contexts = {
-            name: WindowDataset(each, "all", labelled=False, window_norm=methods[name])
+            name: WindowDataset(each, "all", labelled=False, window_norm=_items(methods[name]))
             for name, each in stores.items()
         }
         instrument_bits = None
@@ -284,16 +283,19 @@ class WindowDataset(Dataset[Any]):
     def normalise_by(self, stats: Stats, name: str = MAIN) -> None:
         """Use `stats` instead of the store's, or of the context's of this `name`.
 
-        Call this at most once for each, before reading a window.
+        Call this before reading a window.
         """
         if name != MAIN:
-            context = self.contexts[name]._with_source(WindowFilter())
+            context = self.contexts[name].copy()
             context.normalise_by(stats)
             self.contexts = self.contexts | {name: context}
             return
-        rescalers = (*self.rescalers, OtherStats.of(self.store, stats, self._methods))
-        self.rescalers = tuple(sorted(rescalers, key=lambda each: isinstance(each, ZScores)))
-        self.stats = stats
+        self.stats, store = stats, self.store
+        self.rescalers = rescalers_of(self._methods, store.settings, store.stats, stats, store.path)
+
+    def copy(self) -> "WindowDataset":
+        """Return a copy, whose statistics and labels can be changed without changing these."""
+        return self._with_source(self._source)
 
     def _with_source(self, source: WindowFilter | Indices) -> "WindowDataset":
         other = object.__new__(type(self))
@@ -326,6 +328,10 @@ def as_window_dataset(dataset: DatasetOrSubset) -> WindowDataset:
 def optional(name: str, value: Any, parse: Parser) -> Any:
     """Return the checked value of the keyword `name`, or None if it was not given."""
     return None if value is None else parsed(name, value, parse)
+
+
+def _items(methods: Mapping[str, str]) -> list[str] | None:
+    return [f"{name}={method}" for name, method in methods.items()] or None
 
 
 def _look_up(noun: str, wanted: Iterable[str], known: list[str], store: Store) -> list[int]:

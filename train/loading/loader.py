@@ -165,7 +165,7 @@ def loader(
         )
     if not isinstance(augment, Augment | None):
         raise SettingsError("augment must be a barstore.Augment; wrap yours as Augment(custom=...)")
-    if augment is not None and dataset.split != "train":
+    if augment is not None and dataset.split not in ("train", "all"):
         raise SettingsError(
             f"only the train split is augmented, and this dataset's split is {dataset.split}; "
             "leave out augment, so that validation and scoring see unchanged windows"

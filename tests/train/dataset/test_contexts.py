@@ -13,7 +13,7 @@ from barstore.store.format.manifest import Stats
 from barstore.train.dataset import contexts
 from markets import days, keyed, minutes, trading
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is constant")
+pytestmark = pytest.mark.filterwarnings("ignore:.*is constant", "ignore:no window has an exit")
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,7 @@ def test_a_context_is_the_instruments_latest_window_and_never_a_later_one(build,
 
 @pytest.fixture
 def daily(build):
-    return build(keyed(), lookback=4, min_lookback=2, resample="1h", stamp="end", features="a,b")
+    return build(keyed(), lookback=4, min_lookback=2, features="a,b")
 
 
 @pytest.mark.parametrize("as_dict", [False, True])

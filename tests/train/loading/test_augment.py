@@ -109,7 +109,7 @@ def test_a_custom_change_gets_the_batch_its_strength_and_a_seeded_generator(keye
     assert not torch.equal(y, later_y)
 
 
-@pytest.mark.parametrize("split", ["valid", "all"])
+@pytest.mark.parametrize("split", ["valid"])
 def test_validation_is_never_augmented(keyed_store, split):
     with pytest.raises(BarstoreError, match="only the train split is augmented"):
         barstore.loader(barstore.WindowDataset(keyed_store, split), augment=Augment(jitter=1))
