@@ -193,6 +193,13 @@ def decile_means(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]
     return np.concatenate(tables)
 
 
+def outer_deciles(is_filled: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+    """Return the flat index of each date's highest and lowest decile that is not empty."""
+    is_filled = is_filled.reshape(-1, DECILES)
+    firsts = np.arange(len(is_filled)) * DECILES
+    return firsts + DECILES - 1 - is_filled[:, ::-1].argmax(1), firsts + is_filled.argmax(1)
+
+
 def auc(scores: Floats, labels: Floats) -> float:
     """Return the probability that a label above 0 has a higher score than one that is not."""
     if not 0 < (rises := np.count_nonzero(labels > 0)) < len(labels):

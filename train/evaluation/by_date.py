@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.store.base.sorted_arrays import group_order, ranges
-from barstore.store.base.units import Floats, Ints
+from barstore.store.base.units import Floats
 from barstore.store.reader import Store
 from barstore.train.evaluation.match_windows import ScoredWindows, WindowMatcher
-from barstore.train.metrics import DECILES, Sections, rank_ics
+from barstore.train.metrics import DECILES, Sections, outer_deciles, rank_ics
 
 Columns = dict[Any, NDArray[Any]]
 """Arrays by name, with one entry for each date."""
@@ -35,7 +35,7 @@ class _Holdings:
         self._last_held, self._dates = np.full(instruments, -2), 0
 
     def add(self, leg: _Leg) -> Floats:
-        """Take the next dates, and return the fraction of each that was not held the date before."""
+        """Take the next dates, and return the fraction of each that is newly held."""
         counts = leg.dates.counts
         if not counts.any():
             return np.full(len(counts), np.nan)
@@ -126,7 +126,7 @@ def _measure(
         columns["deciles"] = deciles.mean(in_order).reshape(-1, DECILES)
         columns["deciles"][~varies] = np.nan
         legs.append([])
-        for name, ends in zip(("long", "short"), _outer_deciles(deciles), strict=True):
+        for name, ends in zip(("long", "short"), outer_deciles(deciles.counts > 0), strict=True):
             counts = deciles.counts[ends] * varies
             rows = ranges(deciles.bounds[ends], counts)
             leg_dates = Sections(np.append(0, counts.cumsum()))
@@ -139,10 +139,3 @@ def _measure(
             found = rank_ics(keys, all_scores, store.labels(other).take(windows.numbers))
             result.decay[-1][other] = np.where(explained[windows.dates.counts > 0], 0, found)
     return result, legs
-
-
-def _outer_deciles(deciles: Sections) -> tuple[Ints, Ints]:
-    """Return the number of each date's highest and lowest decile that is not empty."""
-    filled = (deciles.counts > 0).reshape(-1, DECILES)
-    firsts = np.arange(len(filled)) * DECILES
-    return firsts + DECILES - 1 - filled[:, ::-1].argmax(1), firsts + filled.argmax(1)

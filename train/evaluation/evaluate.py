@@ -13,7 +13,7 @@ from barstore.formatting import counted
 from barstore.options import StrPath, merge_options
 from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.reader import Store, as_store
-from barstore.store.value_table import moment_text
+from barstore.store.value_table import moment_text, unmatched_names
 from barstore.train.evaluation.by_date import Columns, DateFigures, measure_dates
 from barstore.train.evaluation.figures import LabelSpan, compare_tables, compute_figures
 from barstore.train.evaluation.match_windows import WindowMatcher, first_split
@@ -44,10 +44,10 @@ def evaluate(
     spec = EvaluateSpec.pick(merge_options([EvaluateSpec], settings, None))
     store = as_store(store)
     store.check_entries()
-    tables = _read_tables(scores, spec)
+    clock = clock_of(store) if spec.neutralise is not None or not store.daily else None
+    tables = _read_tables(scores, store, spec)
     notes, cautions = [note for table in tables for note in table.notes], list[str]()
     horizon = _choose_horizon(spec, tables[0].provenance, store, cautions)
-    clock = clock_of(store) if spec.neutralise is not None or not store.daily else None
     neutraliser = None if spec.neutralise is None else Neutraliser(spec, store, clock)
     if neutraliser:
         notes += neutraliser.notes
@@ -70,7 +70,10 @@ def evaluate(
     texts = [moment_text(time) for time in shared["time"].view(np.int64).tolist()]
     each = []
     for n, table in enumerate(tables):
-        said = [*_table_notes(table, n, counts, dates, view)], [*_table_warnings(table, n, counts)]
+        said = (
+            [*_table_notes(table, n, counts, dates, view)],
+            [*_table_warnings(table, n, counts, store)],
+        )
         last_days = last_days_seen(store, table.provenance)
         check_seen_days(store, shared, last_days, *said)
         for messages, new in zip((notes, cautions), said, strict=True):
@@ -115,14 +118,15 @@ def evaluate(
     return result
 
 
-def _read_tables(scores: Any, spec: EvaluateSpec) -> list[ScoreTable]:
+def _read_tables(scores: Any, store: Store, spec: EvaluateSpec) -> list[ScoreTable]:
     """Read each source of scores, and give each a name of its own."""
     named = scores if isinstance(scores, Mapping) else {}
     is_several = isinstance(scores, Mapping | list | tuple)
     sources = list(named.values() or scores) if is_several else [scores]
     if not 1 <= len(sources) <= _MOST_TABLES:
         raise SettingsError(f"give from 1 to {_MOST_TABLES} tables of scores, not {len(sources)}")
-    tables = [ScoreTable.read(source, spec.memory // len(sources)) for source in sources]
+    reading = spec.memory // len(sources), None, store.manifest.report.get("zone")
+    tables = [ScoreTable.read(source, *reading) for source in sources]
     names = [str(name) for name in named] or [table.name for table in tables]
     for n, (table, name) in enumerate(zip(tables, names, strict=True), 1):
         table.name = f"{name} {n}" if names.count(name) > 1 else name
@@ -198,7 +202,7 @@ def _table_notes(
         yield f"{counted(count, 'date')} had no IC, because all scores or all labels were equal"
 
 
-def _table_warnings(table: ScoreTable, n: int, counts: Counter[Any]) -> Iterator[str]:
+def _table_warnings(table: ScoreTable, n: int, counts: Counter[Any], store: Store) -> Iterator[str]:
     if table.all_equal:
         yield "all the scores are equal, so they rank nothing; check the model that wrote them"
     if late := counts["late", n]:
@@ -207,4 +211,6 @@ def _table_warnings(table: ScoreTable, n: int, counts: Counter[Any]) -> Iterator
             "have seen part of the label; build the store with --at set to the time of the scores"
         )
     if unmatched := counts["unmatched", n]:
-        yield f"{counted(unmatched, 'score')} matched no window of the store"
+        spelling = unmatched_names("the table", table.instruments, store.instruments, "the store")
+        problem = f"{counted(unmatched, 'score')} matched no window of the store"
+        yield f"{problem}; {spelling}" if spelling else problem

@@ -17,7 +17,7 @@ from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import SPLITS
 from barstore.store.page_cache import unmap_pages
 from barstore.store.reader import Store
-from barstore.store.time.clock import Clock
+from barstore.store.time.clock import EARLIEST, LATEST, Clock
 from barstore.store.value_table import moment_text
 from barstore.train.evaluation.neutralise import Neutraliser
 from barstore.train.evaluation.score_table import ScoreTable
@@ -75,9 +75,11 @@ class WindowMatcher:
 
     def _choose_cuts(self, spec: EvaluateSpec) -> list[int]:
         """Return times between which there are few windows and few scores."""
-        span, count = self.span, len(self.store)
-        first = self._times([span.start])[0] if spec.start else np.iinfo(np.int32).min * DAY // 32
-        stop = np.iinfo(np.int32).max // 32 * DAY
+        span, count, first, stop = self.span, len(self.store), EARLIEST, LATEST
+        if spec.start:
+            first = self._times([span.start])[0]
+        elif any(table.retrained for table in self.tables):  # earlier windows are not its to score
+            first = min(table.cuts(by_day=self.store.daily)[0] for table in self.tables)
         if spec.end and span.stop < count:
             stop = self._times([span.stop])[0]
         elif spec.end:

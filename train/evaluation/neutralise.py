@@ -26,7 +26,14 @@ class Neutraliser:
     def __init__(self, spec: EvaluateSpec, store: Store, clock: Clock | None) -> None:
         from barstore.pipeline.sources.side_tables.read_joined import read_joined
 
-        joined = read_joined(spec.neutralise, clock=clock, option="--neutralise", columns=spec.on)
+        joined = read_joined(
+            spec.neutralise,
+            None,
+            clock,
+            option="--neutralise",
+            columns=spec.on,
+            zone=store.settings.tz,
+        )
         self._store, self.notes, self.warnings = store, list(joined.notes), list(joined.warnings)
         groups: dict[str, int] = {}
         numeric: list[str] = []
@@ -53,6 +60,7 @@ class Neutraliser:
                 "instrument; give a column such as an industry or a size"
             )
         self._lookup = joined.lookup(store.instruments, store.entries.date[:1].astype(np.int64))
+        self.warnings += self._lookup.warnings
 
     def residuals(
         self, part: slice, dates: Sections, is_scored: NDArray[np.bool_], scores: Sequence[Floats]
