@@ -42,7 +42,8 @@ from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.sources.parsing.column_names import folded, is_index
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.side_tables import side_table
-from barstore.pipeline.sources.side_tables.values import clock_of, read_value_table
+from barstore.pipeline.sources.side_tables.label_table import LabelTable, read_labels
+from barstore.pipeline.sources.side_tables.values import clock_of
 from barstore.pipeline.sources.table import without_advice
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.staging import StagingFolder, check_free_space, staging_folder
@@ -51,7 +52,6 @@ from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYP
 from barstore.store.reader import Store, path_of
 from barstore.store.tail import Tail, local_days
 from barstore.store.time.clock import Clock, day_text
-from barstore.store.value_table import ValueTable
 
 
 def append(
@@ -95,18 +95,24 @@ def append_bars(
                     plan = new_bars.plan_like_store(plan, old, tail.state)
                     with resumable_workspace(plan, staging) as workspace:
                         added = _Append(plan, workspace, old, tail).run(staging)
-        labels = settings.window.labels
-        if labels and not added and (table or side_table.open_file(labels).rows):
-            time_format = settings.file_format.time_format
-            table = table or read_value_table(labels, ("value", "label"), time_format=time_format)
-            added = _append_labels(staging, old, settings, table, log)
+            labels = settings.window.labels
+            if labels and not added and (table or side_table.open_file(labels).rows):
+                time_format, zone = (
+                    settings.file_format.time_format,
+                    old.manifest.report.get("zone"),
+                )
+                reading = read_labels(
+                    labels, staging.folder, time_format, settings.market.tz or zone
+                )
+                table = table or stack.enter_context(reading)
+                added = _append_labels(staging, old, settings, table, log)
         new = Store(path)
     log.issue_warnings(stacklevel=3)
     return new, {"bars": 0, "windows": 0, "instruments": [], "labels": 0} | added | vars(log)
 
 
 def _append_labels(
-    staging: StagingFolder, old: Store, settings: BuildSettings, table: ValueTable, log: Diagnostics
+    staging: StagingFolder, old: Store, settings: BuildSettings, table: LabelTable, log: Diagnostics
 ) -> Report:
     """Rewrite the index, if --labels has something new on an evening without a new bar."""
     budget = plan_budget(

@@ -9,6 +9,7 @@ from barstore.formatting import counted
 from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.output.write_index import IndexContent, IndexPart
 from barstore.pipeline.settings.build_options import SplitSpec, WindowSpec
+from barstore.pipeline.sources.side_tables.label_table import LabelTable
 from barstore.pipeline.windows.labels import table_exits
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME, Entries
@@ -16,7 +17,6 @@ from barstore.store.reader import Store
 from barstore.store.splits import Splitter
 from barstore.store.time.clock import Clock
 from barstore.store.time.trading_days import TradingDays
-from barstore.store.value_table import ValueTable
 
 
 class LabelMerger:
@@ -31,7 +31,7 @@ class LabelMerger:
         store: Store,
         settled: int,
         index: IndexContent,
-        table: ValueTable,
+        table: LabelTable,
         days: TradingDays,
         *,
         has_end: bool = False,
@@ -61,7 +61,7 @@ class LabelMerger:
         table = self._table
         if overruled:
             notes.append(f"{table.source} changed {counted(overruled, 'stored label')}")
-        if early := int(np.count_nonzero(table.stamps // DAY > self._days.calendar[-1])):
+        if early := table.rows_after(self._days.calendar[-1]):
             notes.append(
                 f"{table.source} has {counted(early, 'label')} for days after the store's last; "
                 "the store does not keep those, so give them again with the bars of their days"
@@ -72,8 +72,8 @@ class LabelMerger:
     def _labelled(self, part: IndexPart) -> tuple[int, Entries]:
         (first, entries), table, days = part(), self._table, self._days
         local, dates = entries.time.view(np.int64), entries.date.astype(np.int64)
-        found = table.find(dates * DAY if self._daily else local, self._ids[entries.instrument])
-        labels = np.where(found < 0, self._stored_labels(first, entries), table.values[found])
+        times, ids = dates * DAY if self._daily else local, self._ids[entries.instrument]
+        labels = table.values_at(times, ids, self._stored_labels(first, entries))
         exits, beyond = table_exits(days, local, dates, self._horizon)
         labels[beyond & self._has_end] = np.nan
         exits = np.where(np.isnan(labels), NOT_A_TIME, days.clock.local(exits))

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from barstore.errors import InputError, NoWindowError, SettingsError
 from barstore.formatting import counted, listed
 from barstore.pipeline.bars.market_data import MarketData
@@ -15,6 +13,7 @@ from barstore.pipeline.settings.build_options import SplitSpec
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.units import Ints
 from barstore.store.time.clock import day_number, day_text
+from barstore.store.value_table import unmatched_names
 
 
 def check_windows(plan: BuildPlan, market: MarketData, windows: WindowSet, needs_fit: bool) -> None:
@@ -33,6 +32,8 @@ def check_windows(plan: BuildPlan, market: MarketData, windows: WindowSet, needs
     if universe := plan.universe:
         days = days[days >= day_number(read.start)] if read.start else days
         warn_of_days_without_members(plan, days)
+        names = market.bars.instruments
+        warnings += filter(None, [unmatched_names("--universe", universe.instrument_ids, names)])
         if absent := sorted(universe.instrument_ids.keys() - market.bars.instruments):
             plan.diagnostics.notes.append(
                 f"members of --universe without bars: {listed(absent, 5)}"
@@ -60,7 +61,9 @@ def check_labels(plan: BuildPlan, market: MarketData, windows: WindowSet) -> Non
                 f"no label in {given.source} matches a window: they run from "
                 f"{given.describe()}, and {_make_them_agree(market)}"
             )
-        if (unused := int(np.count_nonzero(~np.isnan(given.values))) - windows.labelled) > 0:
+        names = market.bars.instruments
+        warnings += filter(None, [unmatched_names("--labels", given.instruments, names)])
+        if (unused := given.count - windows.labelled) > 0:
             notes.append(f"{counted(unused, 'label')} of {given.source} went to no window")
     elif market.columns.close is None and not market.window.label_columns:
         warnings.append("the bars have no close column, so the store has no labels")

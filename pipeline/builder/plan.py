@@ -17,8 +17,8 @@ from barstore.pipeline.settings import build_options
 from barstore.pipeline.settings.build_options import BuildSettings, ClusterSpec, WindowSpec
 from barstore.pipeline.sources.open_sources import Source, Sources, open_sources
 from barstore.pipeline.sources.scan.column_map import Columns, map_columns
+from barstore.pipeline.sources.side_tables.label_table import LabelTable, read_labels
 from barstore.pipeline.sources.side_tables.universe import Universe
-from barstore.pipeline.sources.side_tables.values import read_value_table
 from barstore.pipeline.sources.sql.apply_query import query_sources
 from barstore.pipeline.sources.sql.parse_tree import tables_named
 from barstore.pipeline.sources.sql.query import check_query, derived_from_history
@@ -27,7 +27,6 @@ from barstore.store.reader import Store
 from barstore.store.tail import BarInterval
 from barstore.store.time.clock import time_of_day
 from barstore.store.time.trading_days import DayRule
-from barstore.store.value_table import ValueTable
 
 _FEATURE_OPTIONS = build_options.options_with_role("feature")
 
@@ -43,7 +42,7 @@ class BuildPlan:
     budget: Budget
     cluster: DaskExecutor | None
     stats_source: Store | None  # from --stats-from
-    given_labels: ValueTable | None  # from --labels
+    given_labels: LabelTable | None  # from --labels
     universe: Universe | None
     exchange: Exchange | None
     rule: DayRule
@@ -79,7 +78,6 @@ def plan_build(
     exchange = Exchange(market.calendar) if market.calendar else None
     day_start = market.day_start or (exchange.evening_open if exchange else None)
     rule = DayRule(time_of_day(day_start) if day_start else 0)
-    universe = Universe.read(market.universe, time_format) if market.universe else None
     sources = _open_changed(source, settings, unchanged, diagnostics)
     with ExitStack() as stack:
         cluster, resources = None, settings.resources
@@ -120,6 +118,11 @@ def plan_build(
             _check_named_features(settings.window)
         if stats_source:
             _check_stats_source(stats_source, settings, diagnostics)
+        zone, labels = tz or columns.clock.zone, None
+        universe = Universe.read(market.universe, time_format, zone) if market.universe else None
+        if window.labels:
+            labels = stack.enter_context(read_labels(window.labels, scratch, time_format, zone))
+            notes += labels.notes
         yield BuildPlan(
             settings=settings,
             default_features=window.features is None,
@@ -128,7 +131,7 @@ def plan_build(
             budget=budget,
             cluster=cluster,
             stats_source=stats_source,
-            given_labels=_read_labels(settings.window.labels, time_format, notes),
+            given_labels=labels,
             universe=universe,
             exchange=exchange,
             rule=rule,
@@ -149,12 +152,6 @@ def _open_changed(
     sources = open_sources(source, settings.file_format, side_files, log.notes, log.warnings)
     changed = [table for table in sources.tables if not unchanged(table)]
     return replace(sources, tables=changed) if any(table.rows for table in changed) else sources
-
-
-def _read_labels(path: Path | None, time_format: str | None, notes: list[str]) -> ValueTable | None:
-    table = read_value_table(path, ("value", "label"), time_format=time_format) if path else None
-    notes += table.notes if table else []
-    return table
 
 
 def _check_has_rows(tables: list[Table]) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.settings.build_options import WindowSpec
+from barstore.pipeline.sources.side_tables.label_table import LabelTable
 from barstore.pipeline.windows.chunks import LoadedChunk
 from barstore.pipeline.windows.window_set import WithheldLabels
 from barstore.store.base.sorted_arrays import group_starts, offsets_of, ranges, search
@@ -20,7 +21,6 @@ from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME
 from barstore.store.time.clock import day_text
 from barstore.store.time.trading_days import TradingDays
-from barstore.store.value_table import ValueTable
 
 Labels = Iterator[tuple[Floats, Ints]]
 """For each horizon, the labels and their exit times.
@@ -60,7 +60,7 @@ class Labeller(ABC):
     reads_whole_days = False
     """Whether a label needs every bar of a day, and not only the first and the decision bars."""
 
-    def __init__(self, market: MarketData, table: ValueTable | None = None) -> None:
+    def __init__(self, market: MarketData, table: LabelTable | None = None) -> None:
         self._bars, self._columns, self._window = market.bars, market.columns, market.window
         self._deadlines = market.bars.days.deadlines(self._window.at or ())
         self._table, self._has_end = table, market.settings.read.end is not None
@@ -238,8 +238,7 @@ class TableLabeller(Labeller):
         local = self._columns.clock.local(decisions.chunk.times[decisions.rows])
         dates = self._bars.days.of_local(local)
         ids = self._table_ids[decisions.instruments]
-        found = table.find(dates * DAY if table.daily else local, ids)
-        labels = np.where(found < 0, np.nan, table.values[found])
+        labels = table.values_at(dates * DAY if table.daily else local, ids)
         exits, beyond = table_exits(self._bars.days, local, dates, self._window.horizons[0])
         labels[beyond & self._has_end] = np.nan  # it would reveal what happened after --end
         yield labels, exits
