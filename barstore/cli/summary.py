@@ -44,6 +44,9 @@ _QUALITY_FINDINGS = {  # the noun to count, and the words that follow it
     "frozen_days": ("day", "on which the close never changes"),
     "mixed_bar_lengths": ("day", "with a different bar length"),
     "price_jumps": ("overnight jump", "as large as a stock split"),
+    "zero_prices": ("price", "of 0 or less, read as missing"),
+    "negative_volumes": ("bar", "with a negative volume"),
+    "amount_out_of_range": ("day", "on which amount / volume is far from the prices"),
 }
 _MISSING_POLICIES = {
     "ffill": "filled with the previous value where there is one",

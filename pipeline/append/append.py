@@ -217,6 +217,13 @@ class _Append:
             return None
         _check_intact(old)
         plan.diagnostics.warnings.extend(new_bars.mismatch_warnings(scanned, state))
+        built_with = old.manifest.report.get("calendar_version")
+        if plan.exchange and built_with not in (None, plan.exchange.version):
+            plan.diagnostics.warnings.append(
+                f"the store was built with exchange_calendars {built_with} and this is "
+                f"{plan.exchange.version}, whose hours or holidays may differ; if they do, build "
+                "the store again"
+            )
         stored_bytes = old.manifest.files[HASHES]["bytes"]
         conversion, whole = self._plan_conversion(scanned)
         counts = conversion.selected_counts(new) if conversion else new.bars.counts

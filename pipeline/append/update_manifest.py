@@ -22,6 +22,7 @@ _REPLACED = (
     "splits",
     "zone",
     "partial_last_day",
+    "calendar_version",
 )
 
 

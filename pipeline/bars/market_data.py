@@ -19,6 +19,7 @@ from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import BuildSettings, MarketSpec, WindowSpec
 from barstore.pipeline.sources.parsing.night_dates import NightDates
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
+from barstore.pipeline.sources.scan.bad_values import BadValues
 from barstore.pipeline.sources.scan.batches import RowFilter, ScanCounts
 from barstore.pipeline.sources.scan.column_map import ColumnPositions, Columns
 from barstore.pipeline.sources.scan.scanner import Scanner, ScanTask, plan_scan_tasks
@@ -44,7 +45,7 @@ class MarketData:
     missing: Ints  # missing values in each column, duplicates included
     drop_counts: Counter[str]  # selected rows that did not become bars, by reason
     scan_counts: ScanCounts
-    inverted: bool  # whether any high is below its low
+    bad_values: BadValues
     night_dates: NightDates
     read_from: int | None  # a calendar day before which most instruments' bars were not read
     schedule: Schedule | None = None
@@ -58,6 +59,11 @@ class MarketData:
     def whole(self) -> "MarketData":
         """The market of all instruments, which decides the trading days and the inferences."""
         return self.all_instruments or self
+
+    @property
+    def inverted(self) -> bool:
+        """Whether any high is below its low."""
+        return bool(self.bad_values.high_below_low)
 
     def within(self, whole: "MarketData | None") -> Self:
         """Return these instruments as a part of `whole`, with its trading days."""
@@ -200,7 +206,7 @@ def read_market(
             ),
             scan_counts=counts,
             read_from=first_day,
-            inverted=spilled.inverted,
+            bad_values=spilled.bad_values,
             night_dates=spilled.night_dates,
         )
 

@@ -106,6 +106,11 @@ def check_quality(
                 f"most bars lie outside the hours of {spec.calendar}, and the rest do not fill "
                 "them; if the times are not the exchange's, name their zone with --tz"
             )
+    if schedule and bars.calendar[-1] > schedule.last_known_day:
+        warnings.append(
+            f"--calendar {spec.calendar} ends on {day_text(schedule.last_known_day)}, so later "
+            "days are taken to have its usual hours and no holidays; upgrade exchange_calendars"
+        )
     warnings += filter(None, [night_warning(market)])
     return quality
 

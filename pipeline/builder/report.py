@@ -38,6 +38,7 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
         "last_day": last_day,
         "bar_seconds": market.bars.bar_seconds(),
         "market_time": market.time_record,
+        "calendar_version": plan.exchange and plan.exchange.version,
         "usual_day": usual,
         "partial_last_day": next((text for text in partial if text.startswith(last_day)), None),
         "first_bars": first_bars,

@@ -187,6 +187,7 @@ class _ReportSchema(Struct):
     bar_seconds: float | None = None
     market_time: MarketTimeSchema | None = None
     usual_day: _UsualDaySchema | None = None
+    calendar_version: str | None = None
     partial_last_day: str | None = None
     first_bars: _Counts | None = None
     padded: int | None = None
