@@ -14,6 +14,7 @@ from .store.verify import verify as verify
 from .train.artifacts.saved_run import export as export
 from .train.dataset.walk_forward import walk_forward as walk_forward
 from .train.dataset.window_dataset import WindowDataset as WindowDataset
+from .train.evaluation.backtest.run import backtest as backtest
 from .train.evaluation.evaluate import evaluate as evaluate
 from .train.loading.augment import Augment as Augment
 from .train.loading.loader import loader as loader
@@ -27,6 +28,7 @@ from .train.sampling.samplers import WeightedSampler as WeightedSampler
 from .train.sampling.weights import balanced_weights as balanced_weights
 from .train.sampling.weights import recency_weights as recency_weights
 from .train.scoring.predict import predict as predict
+from .train.training.retrain import train_walk_forward as train_walk_forward
 from .train.training.train_model import train_model as train_model
 
 __version__: str

@@ -6,8 +6,10 @@ result is synced and then renamed to the destination. docs/format.md describes t
 
 import ctypes
 import os
+import secrets
 import shutil
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -42,8 +44,11 @@ class StagingFolder:
     def start(self, key: str | None) -> None:
         """Begin an attempt. Keep an earlier attempt's work only if it had the same `key`.
 
-        The key identifies the inputs and the settings. With None, work is never reused.
+        The key identifies the inputs and the settings. With None, work is never reused. Nor is it
+        on a disk that gives all users one owner, since checkpoints are pickles, which can run code.
         """
+        if os.name == "posix" and self.folder.stat().st_uid != os.geteuid():
+            key = None
         self.resumed = key is not None and self._key.exists() and self._key.read_text() == key
         if not self.resumed:
             self.clear()
@@ -56,9 +61,16 @@ class StagingFolder:
     def clear(self) -> None:
         """Delete the work of any earlier attempt."""
         self._key.unlink(missing_ok=True)  # first, so that half-deleted work is never reused
-        for folder in (self.result, self.work, self._old):
-            if folder.exists():
-                shutil.rmtree(folder)
+        self.discard(self.result, self.work, self._old)
+
+    def discard(self, *folders: Path) -> None:
+        """Free the names of these subfolders, and delete as much of them as can be deleted.
+
+        NFS and Windows keep a file while any process has it open. The next writer tries again.
+        """
+        for folder in filter(Path.exists, folders):
+            renamed = folder.rename(self.folder / f".{secrets.token_hex(4)}.partial")
+            shutil.rmtree(renamed, ignore_errors=True)
 
     def just_published(self, fingerprint: str) -> bool:
         """Return whether an attempt published this store and was killed before it cleaned up."""
@@ -132,8 +144,7 @@ def _staging_folder(target: Path, out: Path) -> Iterator[StagingFolder]:
     with parent_folders(target), _locked(staging.folder, out):
         try:
             staging.restore()
-            for leftover in staging.folder.glob(".*.partial"):  # scratch files of a killed plan
-                shutil.rmtree(leftover)
+            staging.discard(*staging.folder.glob(".*.partial"))  # such as a killed plan's files
             yield staging
         except BaseException as error:
             with suppress(OSError):
@@ -153,20 +164,40 @@ def _locked(folder: Path, out: Path) -> Iterator[None]:
     while True:
         folder.parent.mkdir(parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
-        # Checkpoints are pickles, which can run code, so nobody else may have put them there.
-        if folder.is_symlink() or (os.name == "posix" and folder.stat().st_uid != os.geteuid()):
-            raise OutputError(
-                f"{folder} is another user's; have it removed, or choose another path"
-            )
         with suppress(FileNotFoundError):
+            if folder.is_symlink() or not _is_own(folder):
+                raise OutputError(
+                    f"{folder} is another user's; have it removed, or choose another path"
+                )
             descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             break
     try:
-        if not _try_lock(descriptor) or not os.fstat(descriptor).st_nlink:
+        if not _try_lock(descriptor) or not _is_at(descriptor, folder / "lock"):
             raise OutputError(f"another process is writing {out}; wait for it to finish")
         yield
     finally:
         os.close(descriptor)
+        with suppress(OSError):  # NFS and Windows could not delete the lock while it was open
+            if os.name != "posix" and [*folder.iterdir()] == [folder / "lock"]:
+                (folder / "lock").unlink()
+            folder.rmdir()
+
+
+def _is_own(folder: Path) -> bool:
+    """Return whether `folder` has the owner that this process's files get on its disk.
+
+    NFS and CIFS may give them another owner than this process's user.
+    """
+    if os.name != "posix" or (owner := folder.stat().st_uid) == os.geteuid():
+        return True
+    with tempfile.TemporaryFile(dir=folder.parent) as probe:
+        return owner == os.fstat(probe.fileno()).st_uid
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False
 
 
 def _try_lock(descriptor: int) -> bool:

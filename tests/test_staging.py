@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -125,9 +126,42 @@ def test_a_filesystem_without_locks_gives_a_warning(tmp_path, monkeypatch):
 @pytest.mark.parametrize("reason", ["owner", "link"])
 def test_a_staging_folder_that_another_user_may_control_is_refused(tmp_path, monkeypatch, reason):
     if reason == "owner":
-        monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+        other = SimpleNamespace(st_uid=tmp_path.stat().st_uid + 1)  # of this process's own files
+        monkeypatch.setattr(os, "geteuid", lambda: other.st_uid)
+        monkeypatch.setattr(os, "fstat", lambda _: other)
     else:
         (tmp_path / "elsewhere").mkdir()
         staging_path(tmp_path / "store").symlink_to(tmp_path / "elsewhere")
     with pytest.raises(BarstoreError, match="another user's"):
         take_lock(tmp_path / "store")
+
+
+def test_a_disk_that_gives_files_another_owner_is_written_but_not_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    assert len(barstore.build(BARS, tmp_path / "store", lookback=2))
+    staging_path(out := tmp_path / "other").mkdir()
+    (staging_path(out) / "key").write_text("planted")
+    with staging.staging_folder(out) as folder:
+        folder.start("planted")
+        assert not folder.resumed
+
+
+def test_files_that_nfs_keeps_for_a_reader_stop_no_writer(tmp_path, monkeypatch):
+    """NFS renames a file that is deleted while it is open, and then refuses to delete it."""
+    unlink, is_read = os.unlink, True
+
+    def unlink_on_nfs(path, *, dir_fd=None):
+        if is_read and path == ".nfs01":
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        if is_read and path == "manifest.json":
+            return os.rename(path, ".nfs01", src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+        return unlink(path, dir_fd=dir_fd)
+
+    monkeypatch.setattr(os, "unlink", unlink_on_nfs)
+    store = barstore.build(days(A=[1, 2, 3]), tmp_path / "store", lookback=2)
+    for count in (4, 5):
+        assert len(store := barstore.append(store, days(A=range(1, count + 1)))) == count - 1
+    assert len([*tmp_path.rglob(".nfs01")]) == 2
+    is_read = False
+    take_lock(store.path)
+    assert [*tmp_path.iterdir()] == [store.path]

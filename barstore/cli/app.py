@@ -22,7 +22,7 @@ from barstore.cli.flags import CommandWithOptionHelp
 from barstore.errors import BarstoreError, BarstoreWarning
 from barstore.machine import launched_rank
 
-_MODEL_COMMANDS = ("train", "predict", "evaluate", "export", "tune")
+_MODEL_COMMANDS = ("train", "walk-forward", "predict", "evaluate", "backtest", "export", "tune")
 COMMANDS = {
     **{name: f"store_commands.{name}" for name in ("build", "inspect")},
     **dict.fromkeys(("append", "refit"), "store_commands.append_refit"),
@@ -48,8 +48,8 @@ def _app(command: str) -> typer.Typer:
         callback=_barstore,
     )
     for name in [command] if command in COMMANDS else COMMANDS:
-        module = import_module(f"barstore.cli.{COMMANDS[name]}")
-        app.command(cls=CommandWithOptionHelp)(getattr(module, name))
+        module = import_module(f"barstore.cli.{COMMANDS[name]}".replace("-", "_"))
+        app.command(name, cls=CommandWithOptionHelp)(getattr(module, name.replace("-", "_")))
     return app
 
 
@@ -81,6 +81,8 @@ def main() -> None:
     atexit.register(gc.freeze)
     # SystemExit unwinds the stack, which removes files that are only partly written.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the characters of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.simplefilter("always", BarstoreWarning)
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
     is_silent_rank = command in ("train", "predict") and launched_rank()[0] > 0

@@ -13,4 +13,6 @@ else:
     except ImportError:
         from barstore.kernels import portable as kernels
 
-__all__ = ["kernels"]
+IS_COMPILED = kernels.__name__.endswith("compiled")
+
+__all__ = ["IS_COMPILED", "kernels"]

@@ -532,9 +532,9 @@ VECTORISED static void standardise_window(
     float limit, double *work
 ) {
     Py_ssize_t step = GROUP * width;
-    double *restrict centre = work, *restrict sums = work + step, *restrict squares = work + 2 * step;
-    double *restrict scale = work + 3 * step;
-    float *restrict limits = (float *)(work + 4 * step);
+    double *__restrict centre = work, *__restrict sums = work + step, *__restrict squares = work + 2 * step;
+    double *__restrict scale = work + 3 * step;
+    float *__restrict limits = (float *)(work + 4 * step);
     EACH(g, GROUP) EACH(k, width) centre[g * width + k] = from[n - width + k]; /* a constant gives 0 */
     EACH(i, step) sums[i] = squares[i] = 0;
     for (Py_ssize_t first = 0; first < n; first += step) EACH(i, SMALLER(step, n - first)) {

@@ -8,7 +8,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import takewhile
@@ -144,8 +144,9 @@ def list_folder(url: str) -> list[S3Object]:
     with _requesting(url) as files:
         path = _path(url)
         found = files.get_file_info(FileSelector(path, allow_not_found=True, recursive=True))
-        if not found and files.get_file_info(path.partition("/")[0]).type == FileType.NotFound:
-            raise RemoteError(f"{url}: {_ADVICE['NO_SUCH_BUCKET']}")
+        with suppress(OSError):  # a policy that is limited to a prefix denies this request
+            if not found and files.get_file_info(path.partition("/")[0]).type == FileType.NotFound:
+                raise RemoteError(f"{url}: {_ADVICE['NO_SUCH_BUCKET']}")
     return [S3Object(SCHEME + obj.path, obj.size, obj.mtime_ns) for obj in found if obj.is_file]
 
 

@@ -1,5 +1,6 @@
 """What the commands print, and their exit codes."""
 
+import os
 import re
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import barstore
 from barstore import synthetic
 from barstore.cli.app import COMMANDS
 from barstore.cli.summary import quality_lines
-from markets import days, ragged, write
+from markets import days, ragged, run_barstore, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:prices jump overnight")
 
@@ -194,3 +195,10 @@ def test_training_without_a_valid_split_says_so(cli, source, tmp_path):
     assert summary["epoch 1"].startswith("loss ")
     assert summary["stopped"] == "by --max-steps, at step 2"
     assert "no validation IC" in summary["note"]
+
+
+def test_a_name_that_the_console_cannot_show_is_escaped(tmp_path):
+    source = write(days(A=[1, 2, 3]).assign(价格=[3, 1, 2]), tmp_path / "bars.parquet")
+    console = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = run_barstore("build", source, "--out", tmp_path / "s", "--lookback", 1, env=console)
+    assert (done.returncode, r"\u4ef7\u683c" in done.stdout) == (0, True)

@@ -238,3 +238,15 @@ def test_each_failure_has_its_own_message(gate, build, keyed_store, tmp_path, mo
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{unused.getsockname()[1]}")
         monkeypatch.setattr(s3, "_RETRIES", 1)
         refused("s3://lab/bars", "does not answer")
+
+
+def test_a_policy_that_is_limited_to_a_prefix_is_enough(gate, keyed_store, tmp_path):
+    def outside_the_prefix(request):
+        is_listing = "prefix=mine" in request["QUERY_STRING"]
+        allowed = is_listing or request["PATH_INFO"].startswith("/lab/mine/")
+        return None if allowed else (403, "AccessDenied")
+
+    gate.refuse = outside_the_prefix
+    assert barstore.push(keyed_store, "s3://lab/mine/store")["copied_blocks"]
+    barstore.pull("s3://lab/mine/store", tmp_path / "copy")
+    assert contents(barstore.open(tmp_path / "copy")) == contents(keyed_store)

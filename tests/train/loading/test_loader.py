@@ -220,7 +220,7 @@ def test_a_buffer_is_not_reused_until_its_copy_has_finished(monkeypatch):
             self.wait_stream = self.record = lambda stream: None
 
         def synchronize(self):
-            log.append(len(buffers._free))
+            log.append(len(buffers._free[3,]))
 
     for name in ("Stream", "Event", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, Fake)
@@ -229,7 +229,7 @@ def test_a_buffer_is_not_reused_until_its_copy_has_finished(monkeypatch):
     sent = CudaTransfer(torch.device("meta")).send(
         lambda: Batch(buffers.empty(2, 3), torch.zeros(2))
     )
-    assert (sent.x.is_meta, log, len(buffers._free)) == (True, [0], 1)
+    assert (sent.x.is_meta, log, len(buffers._free[3,])) == (True, [0], 1)
 
 
 @pytest.fixture
