@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure the loader as a training loop sees it: waiting, start-up, memory and cold reads.
+"""Measure the loader as a training loop sees it: speed, waiting, start-up, memory and cold reads.
 
     bench_loader.py STORE [--rounds 5]
 
@@ -11,12 +11,14 @@ import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import psutil
+from torch.utils.data import DataLoader
 
 import barstore
 from barstore import BlockSampler, OrderedSampler, ShuffledSampler, WindowDataset, loader
@@ -25,6 +27,27 @@ BATCH = 512
 STEP_SECONDS = 0.01
 STEPS = 500
 EPOCHS = 10
+
+
+def gigabytes_a_second(path: Path, make: Callable[[Path], Iterable]) -> float:
+    """Return the speed of the second of two short epochs, counting the windows of every input."""
+    batches = make(path)
+    for _ in range(2):
+        next(epoch := iter(batches))
+        began, moved = time.perf_counter(), 0
+        for x, *_ in islice(epoch, STEPS):
+            moved += sum(part.nbytes for part in (x.values() if isinstance(x, dict) else [x]))
+    return moved / (time.perf_counter() - began) / 1e9
+
+
+def shuffled(path: Path, with_context: bool = False, **options: str) -> Iterable:
+    context = {"itself": path} if with_context else None
+    return loader(WindowDataset(path, context=context, **options), BATCH, shuffle=True)
+
+
+def stock(path: Path, concatenated: bool = False) -> Iterable:
+    dataset = WindowDataset(path)
+    return DataLoader(dataset + WindowDataset(path) if concatenated else dataset, BATCH, True)
 
 
 def wait_percent(path: Path, epoch: int) -> float:
@@ -71,6 +94,12 @@ def cold_seconds(path: Path, sampler: Callable | None) -> float:
 
 
 MEASURES = {
+    "loader, GB/s": (gigabytes_a_second, shuffled),
+    "loader, zscore, GB/s": (gigabytes_a_second, partial(shuffled, window_norm="zscore")),
+    "loader, relative, GB/s": (gigabytes_a_second, partial(shuffled, window_norm="relative")),
+    "loader, one context, GB/s": (gigabytes_a_second, partial(shuffled, with_context=True)),
+    "DataLoader, GB/s": (gigabytes_a_second, stock),
+    "DataLoader, ConcatDataset, GB/s": (gigabytes_a_second, partial(stock, concatenated=True)),
     "waiting, 10 ms step, epoch 1, %": (wait_percent, 1),
     "waiting, 10 ms step, epoch 2, %": (wait_percent, 2),
     "first batch, shuffled, s": (first_batch_seconds, ShuffledSampler),

@@ -126,14 +126,15 @@ def test_a_filesystem_without_locks_gives_a_warning(tmp_path, monkeypatch):
 @pytest.mark.parametrize("reason", ["owner", "link"])
 def test_a_staging_folder_that_another_user_may_control_is_refused(tmp_path, monkeypatch, reason):
     if reason == "owner":
-        other = SimpleNamespace(st_uid=tmp_path.stat().st_uid + 1)  # of this process's own files
-        monkeypatch.setattr(os, "geteuid", lambda: other.st_uid)
-        monkeypatch.setattr(os, "fstat", lambda _: other)
+        user = tmp_path.stat().st_uid + 1  # this process's own files get this owner
+        monkeypatch.setattr(os, "geteuid", lambda: user)
+        monkeypatch.setattr(os, "fstat", lambda _: SimpleNamespace(st_uid=user))
     else:
         (tmp_path / "elsewhere").mkdir()
         staging_path(tmp_path / "store").symlink_to(tmp_path / "elsewhere")
     with pytest.raises(BarstoreError, match="another user's"):
         take_lock(tmp_path / "store")
+    monkeypatch.undo()  # pytest needs os.fstat
 
 
 def test_a_disk_that_gives_files_another_owner_is_written_but_not_resumed(tmp_path, monkeypatch):
@@ -160,7 +161,8 @@ def test_files_that_nfs_keeps_for_a_reader_stop_no_writer(tmp_path, monkeypatch)
     monkeypatch.setattr(os, "unlink", unlink_on_nfs)
     store = barstore.build(days(A=[1, 2, 3]), tmp_path / "store", lookback=2)
     for count in (4, 5):
-        assert len(store := barstore.append(store, days(A=range(1, count + 1)))) == count - 1
+        store = barstore.append(store, days(A=[1, 2, 3, 2, 1][:count]))
+        assert len(store) == count - 1
     assert len([*tmp_path.rglob(".nfs01")]) == 2
     is_read = False
     take_lock(store.path)
