@@ -1,0 +1,1 @@
+"""Trade a long-only book on daily scores, and measure what it earns."""
