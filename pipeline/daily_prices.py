@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.errors import InputError, SettingsError
+from barstore.errors import InputError, NoWindowError, SettingsError
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder.plan import plan_build
 from barstore.pipeline.builder.resume import temporary_workspace
@@ -70,7 +70,13 @@ class DailyPrices:
         """Scan the bars. Those long before `first_day` may be skipped."""
         settings, start = self._plan.settings, dt.date(1970, 1, 1) + dt.timedelta(first_day)
         read = replace(settings.read, start=min(start, settings.read.end or start))
-        plan = replace(self._plan, settings=replace(settings, read=read))
+        try:
+            self._scan(replace(settings, read=read))
+        except NoWindowError:  # all bars may be earlier, and a message should say when they are
+            self._scan(settings)
+
+    def _scan(self, settings: BuildSettings) -> None:
+        plan = replace(self._plan, settings=settings)
         self._workspace = self._stack.enter_context(temporary_workspace(plan, self._scratch))
         self._market = read_bars(plan, self._workspace)
         self.calendar, self.instruments = self._market.bars.calendar, self._market.bars.instruments

@@ -42,7 +42,7 @@ class Simulation:
         prices: tuple[Floats, Floats],
         limit: Floats | float,
     ) -> Trades | None:
-        """Trade at the open of day `number` if there are scores, and value the book at its close."""
+        """Trade at the open of day `number` if there are scores, and value the book."""
         (opens, closes), book, trades = prices, self.book, None
         held, day = np.flatnonzero(book.held), int(self._days[number])
         gaps = opens[held] / self.closes[held]
@@ -92,14 +92,14 @@ class Simulation:
             is_thin &= self.scored > 0
         if len(thin := np.flatnonzero(is_thin)):
             yield (
-                f"{counted(len(thin), 'day')} had far fewer scores than the usual {usual:,}, such as "
-                f"{self.scored[thin[0]]:,} for the open of {day_text(self._days[thin[0]])}; a "
+                f"{counted(len(thin), 'day')} had far fewer scores than the usual {usual:,}, such "
+                f"as {self.scored[thin[0]]:,} for the open of {day_text(self._days[thin[0]])}; a "
                 "holding without a score is sold, unless nothing has one"
             )
         if usual < self._top:
             yield (
-                f"--top {self._top:,} is more than the {counted(usual, 'score')} of a usual day, so "
-                "a part of the book stays in cash; lower it"
+                f"--top {self._top:,} is more than the {counted(usual, 'score')} of a usual day, "
+                "so a part of the book stays in cash; lower it"
             )
 
     def _examples(self, found: dict[int, int]) -> str:
