@@ -11,7 +11,10 @@ import numpy as np
 from barstore.formatting import counted
 from barstore.store.base.units import Floats, Ints
 from barstore.store.time.clock import day_text
+from barstore.train.evaluation.figures import mean_with_error
 from barstore.train.metrics import finite_or_none
+
+_FEWEST_FOR_VERDICT = 20  # days; the interval of fewer is far too narrow
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -59,7 +62,8 @@ class Backtest:
             "information_ratio": self._annual_ratio(returns - benchmark),
         }
         counts = {"blocked_buys": self.blocked_buys, "blocked_sells": self.blocked_sells}
-        return {key: finite_or_none(figure) for key, figure in figures.items()} | counts
+        excess = mean_with_error("daily_excess", returns - benchmark, 1)
+        return {key: finite_or_none(figure) for key, figure in figures.items()} | counts | excess
 
     def _annual_ratio(self, returns: Floats) -> float:
         if len(returns) < 2 or (deviation := returns.std(ddof=1)) < 1e-14:  # only rounding
@@ -99,6 +103,14 @@ def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     paid = f"; costs came to {shown('costs', '.2%')} of the starting cash" if gross else ""
     buys, sales = counted(result["blocked_buys"], "buy"), counted(result["blocked_sells"], "sale")
     excess = f"excess return {shown('excess_return')}"
+    if (interval := result["daily_excess_interval"]) and result["days"] >= _FEWEST_FOR_VERDICT:
+        low, high = interval
+        chance = "cannot be told from zero" if low <= 0 <= high else "is more than chance explains"
+        yield (
+            "verdict",
+            f"{shown('daily_excess', '+.3%')} a day against the benchmark (95% interval {low:+.3%} "
+            f"to {high:+.3%}): the difference {chance}",
+        )
     yield from {
         "book": result["rules"],
         "days": f"{counted(result['days'], 'trading day')} {span}",

@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from barstore import BarstoreError, BarstoreWarning
+from barstore.cli.model_commands import backtest as command
 from barstore.train.evaluation.backtest.run import backtest
 from grids import seeds
-from markets import run_barstore, write
+from markets import write
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 
@@ -25,7 +26,8 @@ def daily(**prices):
         for day, pair in zip(DAYS, pairs, strict=False)
         if pair
     ]
-    return pd.DataFrame(rows, columns=["date", "instrument", "open", "close"])
+    bars = pd.DataFrame(rows, columns=["date", "instrument", "open", "close"])
+    return bars.astype({"open": float, "close": float})
 
 
 def ranked(*orders):
@@ -126,6 +128,7 @@ def test_the_figures_follow_from_the_values():
         "max_drawdown": 0.1,
         "sharpe": returns.mean() / returns.std(ddof=1) * 250**0.5,
         "excess_return": -0.3,
+        "daily_excess": active.mean(),
         "information_ratio": active.mean() / active.std(ddof=1) * 250**0.5,
     }
     assert {key: result[key] for key in expected} == pytest.approx(expected)
@@ -270,3 +273,27 @@ def test_names_stay_text_in_a_spreadsheet_and_no_other_file_is_replaced(tmp_path
     scores.to_csv(out)
     with pytest.raises(BarstoreError, match="is not a file of trades"):
         backtest(scores, bars, trades=out)
+
+
+def test_the_report_gets_each_names_profit_and_the_scores_skill(tmp_path, monkeypatch):
+    books = []
+    report = "barstore.train.evaluation.html_report.write_backtest_report"
+    monkeypatch.setattr(report, lambda _, book, rows: books.append(book))
+    backtest(SCORES, BARS, top=2, cost=50, report=tmp_path / "report.html")
+    [book] = books
+    assert_allclose(book.profit.sum(), book.value[-1] - 1)
+    assert_allclose(book.profit[0], 0.5 / 1.005 * 1.5 * 0.995 - 0.5)  # A, from 10 to 15
+    opens = BARS.pivot_table("open", "date", "instrument")
+    returns = (opens.shift(-2) / opens.shift(-1) - 1).iloc[0]
+    scores = SCORES[:3].set_index("instrument")["score"]
+    assert_allclose(book.rank_ic[0], scores.rank().corr(returns.rank()), atol=1e-12)
+    assert_allclose(book.deciles[0, [0, -1]], returns[["C", "A"]])
+
+
+def test_the_command_prints_its_result_and_writes_a_report(tmp_path, capsys):
+    scores, bars = write(SCORES, tmp_path / "s.parquet"), write(BARS, tmp_path / "b.parquet")
+    command.backtest(str(scores), [str(bars)], top="2", report=str(tmp_path / "r.html"))
+    assert "top 2, no costs, no price limit" in capsys.readouterr().out
+    assert "top 2, no costs" in (tmp_path / "r.html").read_text("utf-8")
+    command.backtest(str(scores), [str(bars)], top="2", as_json=True)
+    assert json.loads(capsys.readouterr().out)["by_date"]["value"] == values(SCORES, BARS, top=2)
