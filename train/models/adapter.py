@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import math
 import os
 import sys
 import traceback
@@ -18,8 +19,9 @@ from torch import nn
 
 from barstore.errors import BarstoreError, BarstoreWarning, SettingsError
 from barstore.store.format.schema import StoredSettings
-from barstore.train.dataset.batch import Batch
-from barstore.train.models.builtin import MODELS
+from barstore.train.dataset.batch import MAIN, Batch, Windows
+from barstore.train.models.builtin import MODELS, Joined
+from barstore.train.models.flat import Flat
 from barstore.train.runtime.devices import is_out_of_memory
 
 Model = str | nn.Module | type[nn.Module]
@@ -47,23 +49,46 @@ class Network:
     The original exception is kept as the cause.
     """
 
-    def __init__(self, model: Model, keywords: Mapping[str, Any], settings: StoredSettings) -> None:
+    def __init__(
+        self,
+        model: Model,
+        keywords: Mapping[str, Any],
+        settings: StoredSettings,
+        contexts: Mapping[str, StoredSettings] | None = None,
+    ) -> None:
         """Create the module for the windows of a store with `settings`, unless it is an instance.
 
-        `keywords` are passed to the constructor of its class.
+        `keywords` are passed to the constructor of its class. `contexts` are the settings of the
+        other stores in a sample. Their order does not matter.
         """
-        self.name, self._shape = model_name(model), (settings.lookback, len(settings.features))
+        self.name, self._contexts = model_name(model), dict(sorted((contexts or {}).items()))
+        inputs = {MAIN: settings} | self._contexts
+        self._shapes = {name: (each.lookback, len(each.features)) for name, each in inputs.items()}
+        self.is_built_in = self.name in MODELS
         if isinstance(model, str):
             model = MODELS.get(model) or _import_class(model)
-        self.module = model if isinstance(model, nn.Module) else self._construct(model, keywords)
+        self.module = model if isinstance(model, nn.Module) else self._create(model, keywords)
         self._takes_mask = "mask" in inspect.signature(self.module.forward).parameters
 
-    def _construct(self, cls: type[nn.Module], keywords: Mapping[str, Any]) -> nn.Module:
-        """Call `cls` with `keywords`, and with `lookback` and `features` if it accepts them."""
+    def _create(self, cls: type[nn.Module], keywords: Mapping[str, Any]) -> nn.Module:
+        """Return a module of the class `cls`, or for several inputs, one that joins several."""
+        shapes = self._shapes
+        if not self.is_built_in or not self._contexts:
+            return self._construct(cls, keywords, shapes[MAIN])
+        if issubclass(cls, Flat):
+            return self._construct(cls, keywords, (1, sum(map(math.prod, shapes.values()))))
+        models = {name: self._construct(cls, keywords, shape) for name, shape in shapes.items()}
+        return Joined(models, keywords["width"])
+
+    def _construct(
+        self, cls: type[nn.Module], keywords: Mapping[str, Any], shape: tuple[int, int]
+    ) -> nn.Module:
+        """Call `cls` with `keywords`, and with those sizes of its input that it accepts."""
         # nn.Module.__init__ declares *args and **kwargs, but rejects every argument.
         signature = inspect.signature(cls if cls.__init__ is not nn.Module.__init__ else lambda: 0)
-        shape = dict(zip(("lookback", "features"), self._shape, strict=True))
-        arguments = {name: size for name, size in shape.items() if name in signature.parameters}
+        sizes: dict[str, Any] = dict(zip(("lookback", "features"), shape, strict=True))
+        sizes |= {"shapes": dict(self._shapes)} if self._contexts else {}
+        arguments = {name: size for name, size in sizes.items() if name in signature.parameters}
         arguments |= keywords
         try:
             signature.bind(**arguments)
@@ -75,7 +100,7 @@ class Network:
         try:
             return cls(**arguments)
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, BarstoreError):
                 raise
             raise self._model_error(f"to be made with {arguments}", error) from error
 
@@ -83,11 +108,13 @@ class Network:
         """Move the module to `device`, and run it on one batch of zeros.
 
         This finds a wrong shape early, and gives lazy layers their shapes. `padded` says whether
-        the batches will have a mask.
+        the main store's windows will have a mask.
         """
-        self.device, self._padded = device, padded
+        self.device = device
+        self._padded = {name: each.layout.padded for name, each in self._contexts.items()}
+        self._padded[MAIN] = padded
         self.module.to(device).eval()
-        if padded and not self._takes_mask:
+        if any(self._padded.values()) and not self._takes_mask:
             message = f"{self.name} has no `mask` argument, so it sees padding as zeros"
             warnings.warn(message, BarstoreWarning, stacklevel=2)
         with torch.no_grad():
@@ -95,8 +122,11 @@ class Network:
 
     def zero_batch(self) -> Batch:
         """Return a batch of two windows of zeros, on the module's device."""
-        x = torch.zeros(2, *self._shape, device=self.device)
-        return Batch(x, x[:, 0, 0], x[..., 0] == 0 if self._padded else None)
+        inputs = {}
+        for name, shape in self._shapes.items():
+            x = torch.zeros(2, *shape, device=self.device)
+            inputs[name] = Windows(x, x[..., 0] == 0 if self._padded[name] else None)
+        return Batch.of(inputs, torch.zeros(2, device=self.device))
 
     def _model_error(self, action: str, error: Exception) -> SettingsError:
         """Describe an exception in the model, with the last line outside torch that it passed."""
@@ -111,14 +141,16 @@ class Network:
 
         `forward` is called in place of the module: its compiled or distributed form.
         """
-        x = batch.x
-        keywords = {"mask": batch.mask} if batch.mask is not None and self._takes_mask else {}
+        x, (windows, mask) = batch.x, batch.model_input()
+        keywords = {"mask": mask} if mask is not None and self._takes_mask else {}
         try:
-            outputs = (self.module if forward is None else forward)(x, **keywords)
+            outputs = (self.module if forward is None else forward)(windows, **keywords)
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, BarstoreError):
                 raise
-            raise self._model_error(f"on windows of {tuple(x.shape)}", error) from error
+            found: Any = {name: tuple(each.x.shape) for name, each in batch.inputs().items()}
+            found = found if batch.contexts else found[MAIN]
+            raise self._model_error(f"on windows of {found}", error) from error
         # A model that ends with squeeze() returns a scalar for a batch of one window.
         shapes = [(1,), (1, 1), ()] if len(x) == 1 else [(len(x),), (len(x), 1)]
         if not isinstance(outputs, torch.Tensor) or outputs.shape not in shapes:

@@ -1,17 +1,21 @@
-"""The built-in models: a transformer, a GRU and a linear model.
+"""The built-in models.
 
 Each maps windows of shape (batch, lookback, features) to outputs of shape (batch,). A `mask` has
-shape (batch, lookback), and is false on padding.
+shape (batch, lookback), and is false on padding. With several stores in a sample, a `Flat` model
+reads them as one row of numbers, and any other is part of a `Joined` model.
 
 To add a model, write its class here and list it in `MODELS`. Then list the options that its
 constructor takes in `BUILT_IN`, in train/settings/training_options.py. Saved runs hold the names
 of a model's parameters, so do not rename the attributes of an existing model.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
+
+from barstore.train.models.flat import LightGBM, Linear, Ridge
 
 
 class Transformer(nn.Module):
@@ -90,19 +94,55 @@ class GRU(nn.Module):
         return torch.squeeze(self.head(self.dropout(last)), -1)
 
 
-class Linear(nn.Module):
-    """A linear model with one weight for each feature of each bar."""
+class MLP(nn.Module):
+    """A multilayer perceptron over all features of all bars."""
 
-    def __init__(self, *, lookback: int, features: int) -> None:
+    def __init__(
+        self, *, lookback: int, features: int, width: int, layers: int, dropout: float
+    ) -> None:
         super().__init__()
-        self.head = nn.Linear(lookback * features, 1)
-        nn.init.zeros_(self.head.bias)
-        nn.init.normal_(self.head.weight, std=0.01 / (lookback * features) ** 0.5)
+        self.layers = nn.Sequential()
+        for size in [lookback * features] + [width] * (layers - 1):
+            self.layers.extend([nn.Linear(size, width), nn.GELU(), nn.Dropout(dropout)])
+        self.head = nn.Linear(width, 1)
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """Return one output per window. The mask is not needed, because padding is zeros."""
-        return torch.squeeze(self.head(windows.flatten(1)), -1)
+        return torch.squeeze(self.head(self.layers(windows.flatten(1))), -1)
 
 
-MODELS: dict[str, type[nn.Module]] = {"transformer": Transformer, "gru": GRU, "linear": Linear}
+class Joined(nn.Module):
+    """Encodes each input with a model of its own, and joins the results in one hidden layer.
+
+    The models lose their `head`, so that each returns `width` numbers for a window.
+    """
+
+    def __init__(self, models: Mapping[str, nn.Module], width: int) -> None:
+        super().__init__()
+        self.names, self.encoders = list(models), nn.ModuleList(models.values())
+        for encoder in self.encoders:
+            encoder.head = nn.Identity()
+        self.head = nn.Sequential(
+            nn.Linear(len(models) * width, width), nn.GELU(), nn.Linear(width, 1)
+        )
+
+    def forward(
+        self, windows: Mapping[str, torch.Tensor], mask: Mapping[str, torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        """Return one output per sample. `mask` has an entry for each padded input."""
+        encoded = [
+            encoder(windows[name], (mask or {}).get(name))
+            for name, encoder in zip(self.names, self.encoders, strict=True)
+        ]
+        return torch.squeeze(self.head(torch.column_stack(encoded)), -1)
+
+
+MODELS: dict[str, type[nn.Module]] = {
+    "transformer": Transformer,
+    "gru": GRU,
+    "mlp": MLP,
+    "linear": Linear,
+    "ridge": Ridge,
+    "lightgbm": LightGBM,
+}
 """The built-in models, by their name in --model."""

@@ -32,7 +32,7 @@ class Target:
     def fit(cls, labels: NDArray[np.floating], method: str, percentiles: tuple[float, ...]) -> Self:
         """Fit to the training labels, clipped at two `percentiles`, or unclipped if none."""
         low = high = None
-        if percentiles and method != "rank":
+        if percentiles and method not in ("rank", "sign"):
             low, high = np.percentile(labels, percentiles).tolist()
             if low == high and labels.min() < labels.max():
                 message = f"clipping would make every label {low:g}, so they are left unclipped"
@@ -40,9 +40,11 @@ class Target:
                 low = high = None
         if method != "scale":
             return cls(method=method, low=low, high=high)
-        clipped = pd.Series(labels).clip(low, high)
-        std = float(clipped.std(ddof=0)) if clipped.min() < clipped.max() else 1.0
-        return cls(low=low, high=high, mean=float(clipped.mean()), std=std)
+        values = np.clip(labels, low, high) if low is not None else labels.copy()
+        mean, varies = float(values.mean()), values.min() < values.max()
+        values -= mean  # in place, because there may be millions
+        std = math.sqrt(np.square(values, out=values).mean()) if varies else 1.0
+        return cls(low=low, high=high, mean=mean, std=std)
 
     def transform(self, labels: NDArray[np.floating], dates: NDArray[Any]) -> NDArray[np.float32]:
         """Return the target of each label. `dates` are the score dates, in the store's order."""
@@ -53,6 +55,8 @@ class Target:
         return targets
 
     def _apply_method(self, labels: "pd.Series[float]", dates: NDArray[Any]) -> "pd.Series[float]":
+        if self.method == "sign":
+            return (labels > 0).astype(float) - (labels < 0)
         by_date = labels.groupby(dates)
         if self.method == "rank":  # mean 0, and a standard deviation near 1
             return ((by_date.rank() - 0.5) / by_date.transform("size") - 0.5) * math.sqrt(12)

@@ -1,12 +1,13 @@
-"""Choose the device for batches and models, and handle its precision and memory errors."""
+"""Choose the device for batches and models, and handle its threads, precision and errors."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from barstore.errors import SettingsError
+from barstore.machine import cores
 
 
 def choose_device(name: str | int | torch.device) -> torch.device:
@@ -32,20 +33,69 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextmanager
+def within_cpu_quota() -> Iterator[None]:
+    """Limit torch's threads to the cores that this process may use, within the block.
+
+    torch starts a thread for each core of the machine, also in a container that may use only two.
+    """
+    before, allowed = torch.get_num_threads(), cores()
+    if before <= allowed:
+        yield
+        return
+    torch.set_num_threads(allowed)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def start_reading(values: torch.Tensor) -> Callable[[], list[float]]:
+    """Start copying `values` to the CPU, and return a function that gives them.
+
+    The function waits only for the work that was queued before this call. `values.tolist()` would
+    wait for all later work too, and so leave the GPU with nothing to do.
+    """
+    if not values.is_cuda:
+        return values.tolist
+    copy = values.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(values.device).record_event()
+
+    def result() -> list[float]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return result
+
+
+@contextmanager
 def without_tf32() -> Iterator[None]:
     """Compute in full float32 within the block.
 
-    By default cuDNN rounds float32 to 10 bits (TF32) in convolutions and recurrent layers.
+    By default cuDNN rounds float32 to 10 bits (TF32), and users often allow that in matrix products
+    too. torch has an older and a newer interface for this, and raises an error when it reads a
+    setting on which they disagree. So both are set, the older first, since it overwrites the newer.
     """
-    backends: list[Any] = [getattr(torch.backends.cudnn, name) for name in ("conv", "rnn")]
-    before = [backend.fp32_precision for backend in backends]
+    torch_backends: Any = torch.backends
+    cudnn = torch_backends.cudnn
+    newer = [cudnn, cudnn.conv, cudnn.rnn, torch_backends.cuda.matmul, torch_backends.mkldnn.matmul]
+
+    def choose(cudnn_tf32: bool, matmul: str, precisions: list[str]) -> None:
+        cudnn.allow_tf32 = cudnn_tf32
+        torch.set_float32_matmul_precision(matmul)
+        for backend, precision in zip(newer, precisions, strict=True):
+            backend.fp32_precision = precision
+
+    cudnn_tf32, matmul = True, "highest"  # the defaults, if the user has set only the newer one
+    with suppress(RuntimeError):
+        cudnn_tf32 = cudnn.allow_tf32
+    with suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    precisions = [backend.fp32_precision for backend in newer]
     try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
+        choose(False, "highest", ["ieee"] * len(newer))
         yield
     finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+        choose(cudnn_tf32, matmul, precisions)
 
 
 @contextmanager

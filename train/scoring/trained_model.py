@@ -42,9 +42,9 @@ class TrainedModel:
             )
         if kind != "custom" and model not in (None, kind):
             raise SettingsError(f"the run holds the built-in model {kind}; leave out --model")
-        model = kind if model is None else model
+        model, contexts = kind if model is None else model, saved.context_settings
         with torch.random.fork_rng(devices=[]):  # leave the caller's random state unchanged
-            network = Network(model, record["settings"], saved.store_settings)
+            network = Network(model, record["settings"], saved.store_settings, contexts)
         if isinstance(network.module, Transformer) and saved.manifest["format_version"] == 1:
             network.module.shortcut = False  # keep the exact rounding of that format's scores
         network.load_weights(safetensors.torch.load(saved.weights))

@@ -1,9 +1,12 @@
 """Types of the keywords for training, loading and scoring. See `barstore.keywords`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from barstore import keywords as kw
+
+NamedStores = Mapping[str, Any] | Sequence[str] | None
+"""Stores or their paths by name, or texts such as "daily=PATH"."""
 
 
 class BatchOptions(TypedDict, total=False):
@@ -27,7 +30,11 @@ class TrainOptions(BatchOptions, total=False):
     compile: kw.Switch
     checkpoint_seconds: kw.Number
     tensorboard: kw.Switch
+    window_norm: kw.Text
+    context: NamedStores
+    with_age: kw.Integer
     seed: kw.Integer
+    seeds: kw.Integer
     horizon: kw.Integer
     target: kw.Text
     clip_labels: kw.Numbers
@@ -38,9 +45,13 @@ class TrainOptions(BatchOptions, total=False):
     heads: kw.Integer
     feed_forward: kw.Integer
     dropout: kw.Number
+    penalty: kw.Number
+    trees: kw.Integer
+    leaves: kw.Integer
     model_args: kw.Text | Mapping[str, Any]
-    loss: kw.Text
+    loss: kw.Text | Callable[..., Any]
     learning_rate: kw.Number
+    weight_decay: kw.Number
     schedule: kw.Text
     warmup_steps: kw.Integer
     clip_grad: kw.Number
@@ -58,16 +69,7 @@ class PredictOptions(BatchOptions, kw.ReadOptions, total=False):
     """Keywords of `barstore.predict`: the flags of `barstore predict`, with underscores."""
 
     weights: kw.Text
-
-
-class EvaluateOptions(TypedDict, total=False):
-    """Keywords of `barstore.evaluate`: the flags of `barstore evaluate`, with underscores."""
-
-    split: kw.Text
-    horizon: kw.Integer
-    days_per_year: kw.Number
-    report: kw.File
-    run: kw.File
+    context: NamedStores
 
 
 class TuneOptions(BatchOptions, total=False):

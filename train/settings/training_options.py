@@ -4,31 +4,32 @@ The docstring of each option is its `--help` text. This module does not import t
 `--help` starts quickly.
 """
 
-import json
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from barstore.errors import SettingsError
-from barstore.options import Settings, flag, integer, items, number, one_of, option, switch, text
+from barstore.options import Settings, flag, integer, number, one_of, option, switch, text
+from barstore.train.settings import parsers
 from barstore.train.settings.run_options import CACHES, SEED
 
 BUILT_IN = {
     "transformer": ("width", "layers", "heads", "feed_forward", "dropout"),
     "gru": ("width", "layers", "dropout"),
+    "mlp": ("width", "layers", "dropout"),
     "linear": (),
+    "ridge": ("penalty",),
+    "lightgbm": ("trees", "leaves", "model_args"),
 }
 """The names of the built-in models, each with the options that it takes."""
 
 
-def _json_object(value: Any) -> dict[str, Any]:
-    """Parse a JSON object, or a dict that can be written as one."""
-    with suppress(TypeError, ValueError):
-        result = json.loads(value if isinstance(value, str) else json.dumps(value))
-        if isinstance(result, dict):
-            return result
-    raise ValueError('a JSON object such as {"hidden": 32}')
+FITTED = {
+    "ridge": (),
+    "lightgbm": ("epochs", "patience", "loss", "learning_rate"),
+}
+"""The models that take no optimiser steps, each with the options of steps that it still uses."""
+_LIGHTGBM_LEARNING_RATE = 0.05
 
 
 def _model_identity(model: str) -> tuple[bool, str]:
@@ -36,37 +37,33 @@ def _model_identity(model: str) -> tuple[bool, str]:
     return ":" in model, model.rpartition(":")[2]
 
 
-def _percentiles(value: Any) -> tuple[float, ...]:
-    """Parse a lower and an upper percentile. The word "none" gives an empty tuple."""
-    if items(value) in ([], ["none"]):
-        return ()
-    with suppress(ValueError):
-        low, high = map(number(0, 100), items(value))
-        if low < high:
-            return low, high
-    raise ValueError("two rising percentiles such as 1,99, or none")
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(Settings):
-    """Which network is trained, and its size."""
+    """Which model is trained, and its size."""
 
     model: str = option("transformer", text, "NAME")
-    """Model to train: transformer, gru, linear, or your own torch module as module:Class or
-    path/file.py:Class."""
+    """Model to train: transformer, gru, mlp, linear, ridge, lightgbm, or your own torch module as
+    module:Class or path/file.py:Class."""
     width: int = option(64, integer(1), "N")
-    """Size of the hidden state (transformer and GRU only)."""
+    """Size of the hidden state (transformer, GRU and MLP only)."""
     layers: int = option(2, integer(1), "N")
-    """Number of layers (transformer and GRU only)."""
+    """Number of layers (transformer, GRU and MLP only)."""
     heads: int = option(4, integer(1), "N")
     """Number of attention heads (transformer only). It must divide --width."""
     feed_forward: int = option(128, integer(1), "N")
     """Size of the hidden layer of each feed-forward block (transformer only)."""
     dropout: float = option(0.0, number(0, 0.99), "PROBABILITY")
-    """Dropout probability (transformer and GRU only)."""
-    model_args: dict[str, Any] | None = option(None, _json_object, "JSON")
-    """Keyword arguments for the constructor of your own --model class, as a JSON object such as
-    '{"hidden": 32}'. Default: no extra arguments."""
+    """Dropout probability (transformer, GRU and MLP only)."""
+    penalty: float = option(0.01, number(0, 1e12), "LAMBDA")
+    """Ridge regression minimises the mean squared error plus this number times the sum of its
+    squared weights (ridge only)."""
+    trees: int = option(200, integer(1), "N")
+    """Number of trees (LightGBM only). Each epoch adds an equal share of them."""
+    leaves: int = option(31, integer(2, 131_072), "N")
+    """Largest number of leaves in a tree (LightGBM only)."""
+    model_args: dict[str, Any] | None = option(None, parsers.json_object, "JSON")
+    """Keyword arguments for the constructor of your own --model class, or more parameters for
+    LightGBM, as a JSON object such as '{"hidden": 32}'. Default: no extra arguments."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,21 +88,33 @@ class ModelSpec(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class DataSpec(Settings):
-    """How training batches are drawn, and how labels become training targets."""
+    """What a sample holds, how training batches are drawn, and how labels become targets."""
 
+    window_norm: str | None = option(None, parsers.scaling_text, "METHODS")
+    """Scale each window by its own bars: relative (prices over the decision bar's close) or zscore
+    (each feature by the window's mean and deviation). Choose by feature as in zscore,pe=none or
+    close=zscore. Default: only the store's normalisation."""
+    context: dict[str, str] | None = option(None, parsers.named_stores, "NAME=STORE", repeated=True)
+    """Add to each sample the latest window of the same instrument in another store, such as days
+    beside minutes. Repeat the flag for more stores. Default: no other store."""
+    with_age: int = option(5, integer(0), "DAYS")
+    """Leave out a sample if its window of a --with store is more than this many trading days
+    old."""
     batch_size: int = option(512, integer(1), "N")
     """Number of windows in a batch. When torchrun starts several processes, it applies to each.
     With --sampler days, a training batch is one date instead."""
     seed: int = option(0, SEED, "N")
     """Random seed for the initial weights, the order of the windows, dropout and augmentation."""
+    seeds: int = option(1, integer(1, 1000), "N")
+    """Number of models to train, with the seeds from --seed on. A score is the mean of theirs."""
     horizon: int | None = option(None, integer(1), "N")
     """Horizon of the label to train on. It must be one that the store was built with. Default: the
     store's first horizon."""
-    target: str = option("scale", one_of("scale", "zscore", "rank", "raw"), "KIND")
+    target: str = option("scale", one_of("scale", "zscore", "rank", "sign", "raw"), "KIND")
     """What the model learns to predict: scale (the label, standardised with one mean and deviation
     for all dates), zscore (the label, standardised within its date), rank (its rank within its
-    date) or raw (the label itself)."""
-    clip_labels: tuple[float, ...] = option("1,99", _percentiles, "LOW,HIGH|none")
+    date), sign (1, 0 or -1) or raw (the label itself)."""
+    clip_labels: tuple[float, ...] = option("1,99", parsers.percentiles, "LOW,HIGH|none")
     """Clip the training labels to these two percentiles (0 to 100) of the train split's labels. The
     word none turns clipping off."""
     sampler: str | None = option(
@@ -148,11 +157,16 @@ class AugmentSpec(Settings):
 class StepSpec(Settings):
     """The loss and the optimiser: what one training step does."""
 
-    loss: str = option("mse", one_of("mse", "huber", "ic"), "NAME")
-    """Loss to minimise: mse (mean squared error), huber (Huber loss with delta 1) or ic (minus the
-    correlation of scores and targets on each date)."""
+    loss: str | Callable[..., Any] = option("mse", parsers.loss_or_function, "NAME")
+    """Loss to minimise: mse (mean squared error), huber (Huber loss with delta 1), ic (minus the
+    correlation of scores and targets on each date) or bce (binary cross-entropy, for --target
+    sign)."""
     learning_rate: float = option(1e-3, number(0, 1e30), "RATE")
-    """Peak learning rate of the Adam optimiser."""
+    """Peak learning rate of the Adam optimiser, or LightGBM's learning rate. Default: 0.001, or
+    0.05 for LightGBM."""
+    weight_decay: float = option(0.0, number(0, 1e6), "DECAY")
+    """Weight decay as in AdamW: each step shrinks every parameter by this number times the
+    learning rate."""
     schedule: str = option("constant", one_of("constant", "cosine", "linear"), "NAME")
     """How the learning rate changes after the warm-up: constant, or cosine or linear, which both
     fall to 0 at the end of training."""
@@ -166,6 +180,13 @@ class StepSpec(Settings):
     precision: str = option("fp32", one_of("fp32", "bf16", "fp16"), "TYPE")
     """Floating-point precision of the training steps: fp32, or mixed precision with bf16 or fp16.
     Validation always uses fp32."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the options as JSON values. A loss function is recorded by its name."""
+        if isinstance(self.loss, str):
+            return super().to_json()
+        name = getattr(self.loss, "__qualname__", type(self.loss).__qualname__)
+        return super().to_json() | {"loss": f"custom:{name}"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,7 +211,8 @@ class LoopSpec(Settings):
     copy in main memory), none (read the memory-mapped file) or auto (on the GPU if they take at
     most a quarter of its free memory, or else none)."""
     compile: bool = option(False, switch)
-    """Compile the model with torch.compile for the training steps."""
+    """Compile the model with torch.compile for the training steps. On one GPU, a built-in model's
+    steps are then also replayed as CUDA graphs."""
     checkpoint_seconds: float = option(60, number(0, 1e9), "SECONDS")
     """Number of seconds between checkpoints. One is also saved at the end of each epoch."""
     tensorboard: bool = option(False, switch)
@@ -214,10 +236,21 @@ class TrainSettings:
     def __post_init__(self) -> None:
         if self.step.loss == "ic" and self.sampler != "days":
             raise SettingsError("--loss ic needs whole days in a batch; drop --sampler")
+        if self.step.loss == "bce" and self.data.target != "sign":
+            raise SettingsError("--loss bce predicts the sign of a label; add --target sign")
+        losses = {"ridge": ["mse"], "lightgbm": ["mse", "huber", "bce"]}.get(self.model.model)
+        if losses and self.step.loss not in losses:
+            raise SettingsError(
+                f"{self.model.model} cannot minimise this --loss; use {' or '.join(losses)}"
+            )
+        if self.data.seed + self.data.seeds > 2**63:
+            raise SettingsError(f"--seed {self.data.seed} is too large for --seeds; lower it")
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """Create the settings from the options in `values`."""
+        if values.get("model") == "lightgbm" and values.get("learning_rate") is None:
+            values = {**values, "learning_rate": _LIGHTGBM_LEARNING_RATE}
         groups: list[Any] = [group.pick(values) for group in GROUPS]
         return cls(*groups)
 
@@ -225,6 +258,27 @@ class TrainSettings:
     def sampler(self) -> str:
         """The name of the sampler: the one given, or else the default for the loss."""
         return self.data.sampler or ("days" if self.step.loss == "ic" else "shuffled")
+
+    @property
+    def unused_flags(self) -> list[str]:
+        """The flags that differ from their defaults, although a `FITTED` model ignores them."""
+        if self.model.model not in FITTED:
+            return []
+        names = ["epochs", "max_steps", "patience", "compile", "sampler", "half_life"]
+        names += [entry.name for group in (StepSpec, AugmentSpec) for entry in fields(group)]
+        values, defaults = self.to_json(), self.of({}).to_json()
+        unused = [name for name in names if name not in FITTED[self.model.model]]
+        return [flag(name) for name in unused if values[name] != defaults[name]]
+
+    def dataset_options(self) -> dict[str, Any]:
+        """Return the options that are keywords of `WindowDataset`."""
+        names = ("horizon", "window_norm", "context", "with_age")
+        return {name: getattr(self.data, name) for name in names}
+
+    def per_seed(self) -> list[Self]:
+        """Return these settings once for each of the --seeds, with that seed."""
+        seeds = range(self.data.seed, self.data.seed + self.data.seeds)
+        return [replace(self, data=replace(self.data, seed=seed)) for seed in seeds]
 
     def to_json(self) -> dict[str, Any]:
         """Return all options as one flat dict of JSON values."""
@@ -245,12 +299,26 @@ class TrainSettings:
                 f"the run trains your own model, which is imported only if you name it; add "
                 f"--model {values['model']}"
             )
+        if values["loss"] not in parsers.LOSS_NAMES and "loss" not in given:
+            raise SettingsError("the run trains with your own loss function; pass it as loss=")
         settings = cls.of(values | dict(given))
-        may_change = {entry.name for entry in fields(LoopSpec)}
-        for name, value in settings.to_json().items():
-            if name not in may_change and value != values.get(name, value):
-                raise SettingsError(
-                    f"the checkpoint has {flag(name)} {saved[name]}, and now it is {value}; make "
-                    "them agree to resume, or start again with --overwrite"
-                )
+        for name, (before, now) in settings.changes_since(values).items():
+            raise SettingsError(
+                f"the checkpoint has {flag(name)} {before}, and now it is {now}; make them agree "
+                "to resume, or start again with --overwrite"
+            )
         return settings
+
+    def changes_since(self, saved: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """Return the saved and the present value of each option that rules out resuming.
+
+        An option that an older checkpoint lacks had its default. A --with store may have moved,
+        so the checkpoint's digest of the data stands in for its path.
+        """
+        before = self.of({}).to_json() | dict(saved)
+        may_change = {"context", *(entry.name for entry in fields(LoopSpec))}
+        return {
+            name: (before[name], value)
+            for name, value in self.to_json().items()
+            if name not in may_change and value != before[name]
+        }

@@ -1,6 +1,7 @@
 """Read and write checkpoint.safetensors, which holds everything needed to resume training."""
 
 import json
+import math
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -38,6 +39,27 @@ class Progress:
     ranks: int = 1
     """The number of ranks. `position` means something else with another number."""
 
+    def add_epoch(self, record: dict[str, Any], *, validated: bool) -> bool:
+        """Add an epoch to the history. Return whether it is the best, as it is if not validated."""
+        best = self.history[self.best_epoch - 1] if self.history else None
+        self.history.append(record)
+        if best is None or not validated or _quality(record) > _quality(best):
+            self.best_epoch = len(self.history)
+        return self.best_epoch == len(self.history)
+
+    def is_out_of_patience(self, patience: int | None) -> bool:
+        """Return whether `patience` epochs have finished since the best one."""
+        return patience is not None and self.epoch - self.best_epoch >= patience
+
+
+def _quality(record: dict[str, Any]) -> tuple[float, float]:
+    """Return a key that is larger for a better epoch: the rank IC, then minus the validation loss.
+
+    The loss decides where there is no rank IC.
+    """
+    rank_ic, loss = record["rank_ic"], record["valid_loss"]
+    return -math.inf if rank_ic is None else rank_ic, -math.inf if loss is None else -loss
+
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
@@ -49,6 +71,8 @@ class Checkpoint:
     progress: Progress
     tensors: dict[str, Tensors]
     """The groups of `TrainStep.state`, and the best weights so far under "best"."""
+    digest: str | None = None
+    """The `Splits.digest` of the data. An older checkpoint has none."""
 
     def write(self, folder: Path) -> None:
         """Replace the checkpoint in `folder` atomically."""
@@ -57,8 +81,9 @@ class Checkpoint:
             for group, tensors in self.tensors.items()
             for name, tensor in tensors.items()
         }
-        record = {"format_version": RUN.version, "fingerprint": self.fingerprint}
-        text = json.dumps(record | {"settings": self.settings, "progress": asdict(self.progress)})
+        record: dict[str, Any] = {"format_version": RUN.version, "fingerprint": self.fingerprint}
+        record |= {"digest": self.digest, "settings": self.settings}
+        text = json.dumps(record | {"progress": asdict(self.progress)})
         metadata = {"barstore": text, "checksum": _checksum(text, flat)}
         with staged_file(folder / CHECKPOINT) as staged:
             staged.write_bytes(safetensors.torch.save(flat, metadata))
@@ -84,7 +109,9 @@ class Checkpoint:
             group, _, name = key.partition("/")
             tensors[group][name] = tensor
         progress = Progress(**record["progress"])
-        return cls(record["fingerprint"], record["settings"], progress, tensors)
+        return cls(
+            record["fingerprint"], record["settings"], progress, tensors, record.get("digest")
+        )
 
 
 def _checksum(text: str, tensors: Tensors) -> str:

@@ -1,15 +1,17 @@
-"""Build the training and validation loaders, and compute validation metrics."""
+"""Fit the targets, build the loaders, and compute validation metrics."""
+
+from functools import cached_property, reduce
+from typing import cast
 
 import numpy as np
 import torch
 
 from barstore.errors import SettingsError
-from barstore.store.reader import Store
-from barstore.train.dataset.selection import WindowFilter, cross_sections, last_day_used
+from barstore.train.dataset.selection import cross_sections
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.augment import Augment
-from barstore.train.loading.loader import loader
-from barstore.train.metrics import correlations, finite_or_none
+from barstore.train.loading.loader import Loader, loader
+from barstore.train.metrics import date_slices, finite_or_none, validation_figures
 from barstore.train.models.targets import Target
 from barstore.train.runtime.distributed import Ranks
 from barstore.train.sampling import samplers
@@ -17,83 +19,121 @@ from barstore.train.sampling.block_sampler import BlockSampler
 from barstore.train.sampling.samplers import OrderedSampler, Sampler, ShuffledSampler, SizedSampler
 from barstore.train.sampling.sharding import BatchesInTurn, SlicedBatches
 from barstore.train.sampling.weights import balanced_weights, recency_weights
-from barstore.train.scoring.batch_scorer import BatchScorer, score_on_all_ranks, scoring_loader
+from barstore.train.scoring.batch_scorer import (
+    BatchScorer,
+    Scores,
+    score_on_all_ranks,
+    scoring_loader,
+)
 from barstore.train.settings.training_options import AugmentSpec, TrainSettings
-from barstore.train.training.step import LOSSES
+from barstore.train.training.splits import Splits, in_parts
+from barstore.train.training.step import loss_function
 
 
 class TrainingData:
-    """The train and valid splits of a store, ready for the training loop.
+    """The training and validation windows of a run, ready for the training loop.
 
-    `loader` yields this rank's training batches, which hold targets in place of labels. `target`
-    is the transformation that made them. `last_days` says how far each split reaches in time.
+    `train` holds targets in place of labels, and `target` is the transformation that made them.
     """
 
     def __init__(
-        self, store: Store, settings: TrainSettings, device: torch.device, ranks: Ranks
+        self, splits: Splits, settings: TrainSettings, device: torch.device, ranks: Ranks
     ) -> None:
-        self.store, self._ranks, self._loss = store, ranks, settings.step.loss
-        spec, cache = settings.data, settings.loop.cache
-        train = WindowDataset(store, "train", horizon=spec.horizon)
-        sampler, numbers = _sampler_for_rank(train, settings, ranks), train.selection.numbers()
-        labels, dates = train.label_column[numbers], cross_sections(store, numbers)
-        for flag, value in (("--loss", self._loss), ("--target", spec.target)):
-            if value in ("ic", "zscore", "rank") and (dates[1:] != dates[:-1]).all():
-                raise SettingsError(
-                    f"{flag} {value} needs at least two instruments per date, but {store.path} "
-                    f"has only one; leave out {flag}"
-                )
-        self.target = Target.fit(labels, spec.target, spec.clip_labels)
-        train.label_column = np.zeros(numbers[-1] + 1, np.float32)
-        train.label_column[numbers] = self.target.transform(labels, dates)
-        augment = None
-        if settings.augment != AugmentSpec(ramp=settings.augment.ramp):
-            augment = Augment(**settings.augment.to_json(), seed=spec.seed)
-        self.loader = loader(train, sampler=sampler, augment=augment, device=device, cache=cache)
-        valid_filter = WindowFilter(split="valid", labelled=True, horizon=spec.horizon)
-        valid_numbers = valid_filter.select(store).numbers()
-        self.train_windows, self.valid_windows = len(train), len(valid_numbers)
-        self.last_days = {
-            "last_train_day": last_day_used(store, numbers),
-            "last_valid_day": last_day_used(store, valid_numbers) if self.valid_windows else None,
-        }
-        if self.valid_windows:
-            valid = WindowDataset(store, "valid", horizon=spec.horizon)
-            self._valid_loader = scoring_loader(valid, spec.batch_size, ranks, device, cache)
-        elif settings.loop.patience:
+        self.store, self.valid, self.digest = splits.train.store, splits.valid, splits.digest
+        self._settings, self._device, self._ranks = settings, device, ranks
+        if settings.loop.patience and self.valid is None:
             raise SettingsError(
-                f"--patience needs labelled validation windows, and {store.path} has none; "
+                f"--patience needs labelled validation windows, and {self.store.path} has none; "
                 "build it with --valid-from"
             )
+        self.train = train = splits.train.copy()
+        train.as_dict = False
+        # The sampler is made first, because "balanced" reads the labels.
+        self._sampler = _make_sampler(train, settings, settings.data.batch_size * ranks.size)
+        self.target = self._replace_labels()
 
-    def validate(self, scorer: BatchScorer) -> dict[str, float | None]:
-        """Return the loss, IC and rank IC on the valid split. Each is None if it is undefined."""
-        if not self.valid_windows:
-            return dict.fromkeys(("valid_loss", "ic", "rank_ic"))
-        dataset, batches = self._valid_loader.dataset, self._valid_loader.named_batches()
-        scores = np.concatenate([*score_on_all_ranks(scorer, batches, self._ranks)])
-        labels = dataset.label_column[dataset.indices]
-        dates = cross_sections(self.store, dataset.indices)
-        mean_ics = correlations(dates, scores, labels).mean()
-        loss = -mean_ics["ic"]
-        if self._loss != "ic":
-            outputs = (torch.from_numpy(scores).double() - self.target.mean) / self.target.std
-            targets = torch.from_numpy(self.target.transform(labels, dates)).double()
-            loss = LOSSES[self._loss](outputs, targets).item()
-        metrics = {"valid_loss": loss, "ic": mean_ics["ic"], "rank_ic": mean_ics["rank_ic"]}
-        return {name: finite_or_none(value) for name, value in metrics.items()}
+    def _replace_labels(self) -> Target:
+        """Fit the target on the training labels alone, and put the targets in their place."""
+        spec, train = self._settings.data, self.train
+        labels = np.concatenate([*train.values_in_parts(train.label_column)])
+        target = Target.fit(labels, spec.target, spec.clip_labels)
+        del labels
+        targets, has_cross_section = np.zeros(len(self.store), np.float32), False
+        for numbers in in_parts(train):
+            dates = cross_sections(self.store, numbers)
+            has_cross_section |= bool((dates[1:] == dates[:-1]).any())
+            targets[numbers] = target.transform(train.label_column[numbers], dates)
+        for flag, value in (("--loss", self._settings.step.loss), ("--target", spec.target)):
+            if value in ("ic", "zscore", "rank") and not has_cross_section:
+                raise SettingsError(
+                    f"{flag} {value} needs at least two instruments per date, but "
+                    f"{self.store.path} has only one; leave out {flag}"
+                )
+        train.label_column = targets
+        return target
 
+    @cached_property
+    def loader(self) -> Loader:
+        """This rank's training batches: a slice of each batch, or complete dates in turn."""
+        settings, sampler, ranks, augment = self._settings, self._sampler, self._ranks, None
+        if ranks.size > 1 and isinstance(sampler, SizedSampler):
+            sampler = SlicedBatches(sampler, ranks)
+        elif ranks.size > 1:
+            sampler = BatchesInTurn(sampler, ranks)
+        if settings.augment != AugmentSpec(ramp=settings.augment.ramp):
+            augment = Augment(**settings.augment.to_json(), seed=settings.data.seed)
+        cache = settings.loop.cache
+        return loader(
+            self.train, sampler=sampler, augment=augment, device=self._device, cache=cache
+        )
 
-def _sampler_for_rank(dataset: WindowDataset, settings: TrainSettings, ranks: Ranks) -> Sampler:
-    """Return this rank's part of the sampler: a slice of each batch, or complete dates in turn."""
-    sampler = _make_sampler(dataset, settings, settings.data.batch_size * ranks.size)
-    if ranks.size == 1:
-        return sampler
-    return (
-        SlicedBatches(sampler, ranks)
-        if isinstance(sampler, SizedSampler)
-        else BatchesInTurn(sampler, ranks)
-    )
+    @property
+    def largest_batch(self) -> int:
+        """The largest number of windows that a rank gets in one training batch."""
+        if isinstance(self._sampler, SizedSampler):
+            return min(self._settings.data.batch_size, len(self.train))
+        return max(map(len, self._sampler.batches(0, 0)))
+
+    @cached_property
+    def _valid_loader(self) -> Loader:
+        size, cache = self._settings.data.batch_size, self._settings.loop.cache
+        valid = cast(WindowDataset, self.valid)
+        return scoring_loader(valid, size, self._ranks, self._device, cache)
+
+    def validate(self, *scorers: BatchScorer) -> dict[str, float | None]:
+        """Return the loss, IC and rank IC of the scorers' mean score on the validation windows.
+
+        Each is None if it is undefined. The AUC is added for --target sign.
+        """
+        names = ["valid_loss", "ic", "rank_ic"] + ["auc"] * (self.target.method == "sign")
+        if self.valid is None:
+            return dict.fromkeys(names)
+        scores = reduce(np.add, map(self._score, scorers)) / len(scorers)
+        numbers = self.valid.selection.numbers()
+        labels, instruments = (
+            self.valid.label_column[numbers],
+            self.store.entries.instrument[numbers],
+        )
+        dates = cross_sections(self.store, numbers)
+        del numbers
+        figures = validation_figures(dates, instruments, scores, labels)
+        figures["valid_loss"] = -figures["ic"]
+        if (loss := self._settings.step.loss) != "ic":
+            figures["valid_loss"] = 0.0
+            for part in date_slices(dates):
+                outputs = (scores[part].astype(np.float64) - self.target.mean) / self.target.std
+                targets = self.target.transform(labels[part], dates[part]).astype(np.float64)
+                pair = (torch.from_numpy(values) for values in (outputs, targets))
+                if callable(loss):  # it gets what it gets in training
+                    pair = (values.to(self._device, torch.float32) for values in pair)
+                with torch.no_grad():
+                    mean_loss = loss_function(loss)(*pair).item()
+                figures["valid_loss"] += mean_loss * (len(targets) / len(labels))
+        return {name: finite_or_none(figures[name]) for name in names}
+
+    def _score(self, scorer: BatchScorer) -> Scores:
+        batches = self._valid_loader.named_batches()
+        return np.concatenate([*score_on_all_ranks(scorer, batches, self._ranks)])
 
 
 def _make_sampler(dataset: WindowDataset, settings: TrainSettings, size: int) -> Sampler:

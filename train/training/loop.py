@@ -2,12 +2,13 @@
 
 import math
 import signal
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -16,6 +17,7 @@ from barstore.errors import InputError, SettingsError
 from barstore.formatting import counted
 from barstore.train.dataset.batch import Batch
 from barstore.train.models.adapter import Tensors
+from barstore.train.runtime.devices import start_reading
 from barstore.train.runtime.signals import deferred_signals
 from barstore.train.scoring.trained_model import TrainedModel
 from barstore.train.settings.training_options import TrainSettings
@@ -30,18 +32,27 @@ Record = dict[str, Any]
 STEPS_PER_RECORD = 100
 _BAR_STYLE: dict[str, Any] = {"unit": " batches", "leave": False}
 _SECONDS_BETWEEN_LOSS_READS = 0.5
-"""Losses are not read after every step, because a read waits until the GPU is idle."""
 
 
 class _Meter:
-    """The windows, the loss and the seconds spent waiting for data, summed since its creation."""
+    """The windows and the seconds spent waiting for data, summed since its creation."""
 
     def __init__(self) -> None:
-        self.started, self.waited, self.windows, self.loss_sum = time.perf_counter(), 0.0, 0, 0.0
+        self.started, self.waited, self.windows = time.perf_counter(), 0.0, 0
 
     def speed(self) -> Record:
         seconds = time.perf_counter() - self.started
         return {"windows_per_second": self.windows / seconds, "wait_share": self.waited / seconds}
+
+
+class _Reading(NamedTuple):
+    """The losses of some steps on their way from the device."""
+
+    losses: Callable[[], list[float]]
+    windows: list[int]
+    last_step: int
+    record: Record | None
+    """The last step's learning rate and speed, if it gets a line in metrics.jsonl."""
 
 
 class TrainingLoop:
@@ -49,6 +60,9 @@ class TrainingLoop:
 
     All state is in the `TrainStep`, `progress` and `best_weights`, so training can stop after any
     step and resume exactly. `saved_step` is the step of the latest checkpoint.
+
+    Only a checkpoint waits until a GPU has finished its work. Losses are read one turn late: each
+    turn starts copying the newest ones, and collects those that the turn before began to copy.
     """
 
     def __init__(
@@ -75,6 +89,8 @@ class TrainingLoop:
         self._total_steps = min(steps, settings.loop.max_steps or steps)
         self._unread_losses: list[tuple[torch.Tensor, int]] = []
         """The loss, still on the device, and the number of windows of each recent step."""
+        self._reading: _Reading | None = None
+        self._losses_since_record: list[tuple[float, int]] = []
         self._record_meter = self._epoch_meter = _Meter()
         self._saved_at = self._losses_read_at = time.perf_counter()
 
@@ -84,13 +100,14 @@ class TrainingLoop:
         if not progress.step:
             self._save_checkpoint()  # before any other file, because it marks the folder as a run
         folder = self._folder if self._ranks.is_rank_zero else None
-        with closing(MetricsLog(folder, progress, tensorboard=spec.tensorboard)) as log:
+        self._log = log = MetricsLog(folder, progress, tensorboard=spec.tensorboard)
+        with closing(log):
             while progress.epoch < spec.epochs:
-                if spec.patience and progress.epoch - progress.best_epoch >= spec.patience:
+                if progress.is_out_of_patience(spec.patience):
                     return "patience"
                 if progress.step >= self._total_steps and not progress.position:
                     return "max_steps"
-                if not self._train_epoch(log):
+                if not self._train_epoch():
                     continue  # a signal arrived, and its handler did not stop the program
                 epoch_is_complete = progress.position == len(self._data.loader)
                 speed = self._epoch_meter.speed()  # measured first, to leave out the validation
@@ -106,12 +123,12 @@ class TrainingLoop:
                     return "max_steps"
         return "epochs"
 
-    def _train_epoch(self, log: MetricsLog) -> bool:
+    def _train_epoch(self) -> bool:
         """Train until the epoch or the steps run out. Return False if a signal stopped it."""
         progress, settings, loader = self.progress, self._settings, self._data.loader
         loader.set_epoch(progress.epoch, progress.position)
         self._trainer.network.module.train()
-        self._record_meter, self._epoch_meter = _Meter(), _Meter()
+        self._record_meter, self._epoch_meter, self._losses_since_record = _Meter(), _Meter(), []
         title = f"epoch {progress.epoch + 1}/{settings.loop.epochs}"
         hide = None if self._ranks.is_rank_zero else True  # None: show it only in a terminal
         progress_bar = tqdm(
@@ -134,55 +151,68 @@ class TrainingLoop:
                 if must_stop:
                     signals[:] = signals or [signal.SIGTERM]
                     break
-                self._record_meter.waited += now - asked_at
-                self._epoch_meter.waited += now - asked_at
-                self._take_step(group, windows, log)
+                for meter in (self._record_meter, self._epoch_meter):
+                    meter.waited += now - asked_at
+                    meter.windows += windows
+                self._take_step(group, windows)
                 progress_bar.update(progress.position - progress_bar.n)
                 if must_read:
-                    self._read_losses()
+                    self._start_reading_losses()
+                if must_read and progress.windows:
                     progress_bar.set_postfix_str(self._status())
                 if must_save:
                     self._save_checkpoint()
             self._save_checkpoint()
         return not signals
 
-    def _take_step(self, batches: list[Batch], windows: int, log: MetricsLog) -> None:
-        """Train on `batches`, advance `progress`, and write a step record if one is due."""
+    def _take_step(self, batches: list[Batch], windows: int) -> None:
+        """Train on `batches`, advance `progress`, and start a step record if one is due."""
         progress, spec = self.progress, self._settings.step
         learning_rate = learning_rate_at(spec, progress.step, self._total_steps)
         self._unread_losses.append((self._trainer.step(batches, learning_rate, windows), windows))
         progress.step += 1
         progress.position = min(progress.position + spec.accumulate, len(self._data.loader))
         if progress.step % STEPS_PER_RECORD == 0:
-            self._read_losses()
-            meter, self._record_meter = self._record_meter, _Meter()
-            record = self._loss_record(meter) | {"learning_rate": learning_rate}
-            log.write("step", record | meter.speed())
-            progress.metrics_bytes = log.size
-
-    def _loss_record(self, totals: Progress | _Meter) -> Record:
-        """Return the first keys of every record: the epoch, the step and the mean loss."""
-        loss = totals.loss_sum / totals.windows
-        return {"epoch": self.progress.epoch + 1, "step": self.progress.step, "loss": loss}
+            self._start_reading_losses({"learning_rate": learning_rate})
 
     def _status(self) -> str:
         text = "loss {loss:.4f}, {windows_per_second:,.0f} windows/s, waiting {wait_share:.1%}"
-        return text.format_map(self._loss_record(self.progress) | self._epoch_meter.speed())
+        return text.format(loss=self._epoch_loss(), **self._epoch_meter.speed())
 
-    def _read_losses(self) -> None:
-        """Copy the unread losses from the device into the totals. Raise if one is not finite."""
+    def _epoch_loss(self) -> float:
+        return self.progress.loss_sum / self.progress.windows
+
+    def _start_reading_losses(self, record: Record | None = None) -> None:
+        """Start copying the unread losses from the device, and collect the ones before them."""
         unread, self._unread_losses = self._unread_losses, []
         self._losses_read_at = time.perf_counter()
         if not unread:
             return
-        losses = self._ranks.sum(torch.stack([loss for loss, _ in unread]).tolist())
-        first_step = self.progress.step - len(unread) + 1
-        for step, (loss, (_, windows)) in enumerate(zip(losses, unread, strict=True), first_step):
+        losses = start_reading(torch.stack([loss for loss, _ in unread]))
+        self._collect_losses()
+        if record is not None:
+            record, self._record_meter = record | self._record_meter.speed(), _Meter()
+        windows = [windows for _, windows in unread]
+        self._reading = _Reading(losses, windows, self.progress.step, record)
+
+    def _collect_losses(self) -> None:
+        """Add the losses that are being read to the totals. Raise if one is not finite."""
+        reading, self._reading, progress = self._reading, None, self.progress
+        if reading is None:
+            return
+        steps = zip(self._ranks.sum(reading.losses()), reading.windows, strict=True)
+        for step, (loss, windows) in enumerate(steps, reading.last_step - len(reading.windows) + 1):
             if not math.isfinite(loss):
                 raise self._diverged(f"the loss is not finite at step {step:,}")
-            for totals in (self.progress, self._record_meter, self._epoch_meter):
-                totals.loss_sum += loss * windows
-                totals.windows += windows
+            progress.loss_sum += loss * windows
+            progress.windows += windows
+            self._losses_since_record.append((loss, windows))
+        if reading.record is not None:
+            recent, self._losses_since_record = self._losses_since_record, []
+            loss = statistics.fmean(*zip(*recent, strict=True))
+            record = {"epoch": progress.epoch + 1, "step": reading.last_step, "loss": loss}
+            self._log.write("step", record | reading.record)
+            progress.metrics_bytes = self._log.size
 
     def _diverged(self, problem: str) -> InputError:
         return InputError(
@@ -196,29 +226,24 @@ class TrainingLoop:
         progress, network = self.progress, self._trainer.network
         self._trainer.broadcast_buffers()
         metrics = self._data.validate(TrainedModel(network, self._data.target))
-        record = self._loss_record(progress) | metrics
-        best = progress.history[progress.best_epoch - 1] if progress.history else None
-        progress.history.append(record)
-        if best is None or not self._data.valid_windows or _quality(record) > _quality(best):
-            progress.best_epoch, self.best_weights = len(progress.history), network.weights()
+        record: Record = {
+            "epoch": progress.epoch + 1,
+            "step": progress.step,
+            "loss": self._epoch_loss(),
+        }
+        record |= metrics
+        if progress.add_epoch(record, validated=self._data.valid is not None):
+            self.best_weights = network.weights()
         return record
 
     def _save_checkpoint(self) -> None:
         """Write a checkpoint. Raise instead if training diverged, so the last good one is kept."""
-        self._read_losses()
+        self._start_reading_losses()
+        self._collect_losses()
         if not self._trainer.weights_are_finite():
             raise self._diverged(f"the weights are not finite at step {self.progress.step:,}")
         fingerprint, settings = self._data.store.fingerprint, self._settings.to_json()
         tensors = self._trainer.state() | {"best": self.best_weights}
-        checkpoint = Checkpoint(fingerprint, settings, self.progress, tensors)
+        checkpoint = Checkpoint(fingerprint, settings, self.progress, tensors, self._data.digest)
         self._ranks.on_rank_zero(lambda: checkpoint.write(self._folder))
         self.saved_step, self._saved_at = self.progress.step, time.perf_counter()
-
-
-def _quality(record: Record) -> tuple[float, float]:
-    """Return a key that is larger for a better epoch: the rank IC, then minus the validation loss.
-
-    The loss decides where there is no rank IC, as with one instrument.
-    """
-    rank_ic, loss = record["rank_ic"], record["valid_loss"]
-    return -math.inf if rank_ic is None else rank_ic, -math.inf if loss is None else -loss

@@ -7,14 +7,17 @@ from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
-from torch.nn import functional
+from torch.nn import RNNBase, functional
 from torch.nn.parallel import DistributedDataParallel
 
 from barstore.errors import SettingsError
-from barstore.train.dataset.batch import Batch
+from barstore.train.dataset.batch import Batch, Windows
 from barstore.train.models.adapter import Network, Tensors
 from barstore.train.runtime.distributed import SINGLE_RANK, Ranks
-from barstore.train.settings.training_options import BUILT_IN, StepSpec
+from barstore.train.settings.training_options import StepSpec
+
+Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""A function from a batch's outputs and targets to their mean loss."""
 
 _AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,12 +32,33 @@ def negative_ic(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return -(outputs * targets).mean() / (variance_product + 1e-24).sqrt()
 
 
-LOSSES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+def cross_entropy_of_signs(outputs: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+    """Return the binary cross-entropy of log-odds. A sign of 0 counts as half up and half down."""
+    return functional.binary_cross_entropy_with_logits(outputs, (signs + 1) / 2)
+
+
+LOSSES: dict[str, Loss] = {
     "mse": functional.mse_loss,
     "huber": functional.huber_loss,
     "ic": negative_ic,
+    "bce": cross_entropy_of_signs,
 }
 """The loss functions, by their name in --loss."""
+
+
+def loss_function(loss: str | Loss) -> Loss:
+    """Return the loss of this name, or the user's function with a check of its result."""
+    if isinstance(loss, str):
+        return LOSSES[loss]
+
+    def checked(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        result = loss(outputs, targets)
+        if not torch.is_tensor(result) or result.numel() != 1:
+            found = f"shape {tuple(result.shape)}" if torch.is_tensor(result) else repr(result)
+            raise SettingsError(f"the loss returns {found}; return the batch's mean as a tensor")
+        return result.reshape(())
+
+    return checked
 
 
 def learning_rate_at(spec: StepSpec, step: int, total_steps: int) -> float:
@@ -46,13 +70,27 @@ def learning_rate_at(spec: StepSpec, step: int, total_steps: int) -> float:
     return spec.learning_rate * factors[spec.schedule]
 
 
-def _compile(module: torch.nn.Module) -> Callable[..., Any]:
+def _filled(batch: Batch, size: int) -> Batch:
+    """Return the batch with windows of zeros added to its inputs, until they hold `size`."""
+    if (extra := size - len(batch.x)) <= 0:
+        return batch
+    inputs = {
+        name: Windows(
+            functional.pad(x, (0, 0, 0, 0, 0, extra)),
+            None if mask is None else functional.pad(mask, (0, 0, 0, extra), value=True),
+        )
+        for name, (x, mask) in batch.inputs().items()
+    }
+    return Batch.of(inputs, batch.target)
+
+
+def _compile(module: torch.nn.Module, *, as_graphs: bool) -> Callable[..., Any]:
     """Return `torch.compile(module)`, wrapped so that a compiler failure is a `SettingsError`."""
     from torch._dynamo.exc import TorchDynamoException
 
-    compiled = torch.compile(module)
+    compiled = torch.compile(module, mode="reduce-overhead") if as_graphs else torch.compile(module)
 
-    def forward(x: torch.Tensor, **keywords: torch.Tensor) -> Any:
+    def forward(x: Any, **keywords: Any) -> Any:
         try:
             return compiled(x, **keywords)
         except TorchDynamoException as error:
@@ -63,7 +101,12 @@ def _compile(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 class TrainStep:
-    """A network with its Adam optimiser and gradient scaler, on one of the ranks."""
+    """A network with its AdamW optimiser and gradient scaler, on one of the ranks.
+
+    A step never waits for a GPU. There, a built-in model's batches are filled up to the
+    `largest_batch`, so that cuDNN plans for one shape and a CUDA graph can be replayed. The user's
+    model gets its batches as they are, because it may compare their windows with each other.
+    """
 
     def __init__(
         self,
@@ -72,6 +115,7 @@ class TrainStep:
         device: torch.device,
         *,
         compile: bool = False,
+        largest_batch: int = 0,
         ranks: Ranks = SINGLE_RANK,
     ) -> None:
         self.network, self.ranks, self._spec, self._device = network, ranks, spec, device
@@ -79,16 +123,31 @@ class TrainStep:
         self._parameters = [tensor for tensor in module.parameters() if tensor.requires_grad]
         if not self._parameters:
             raise SettingsError(f"{network.name} has no parameter to train; give it one")
-        self._optimiser = torch.optim.Adam(self._parameters, spec.learning_rate)
-        self._scaler = torch.amp.GradScaler(device.type, enabled=spec.precision == "fp16")
+        on_gpu, self._loss = device.type == "cuda", loss_function(spec.loss)
+        self._fill_to = largest_batch if on_gpu and network.is_built_in else 0
+        # The fused kernel rounds differently, and on the CPU it would change a seed's weights.
+        fused = on_gpu and all(tensor.is_floating_point() for tensor in self._parameters)
+        self._optimiser = torch.optim.Adam(
+            self._parameters,
+            spec.learning_rate,
+            weight_decay=spec.weight_decay,
+            decoupled_weight_decay=True,
+            fused=fused or None,
+        )
+        # Autocast runs cuDNN's recurrent layers in fp16, also when it is asked for bf16.
+        has_cudnn_rnn = on_gpu and any(isinstance(each, RNNBase) for each in module.modules())
+        uses_fp16 = spec.precision == "fp16" or (spec.precision == "bf16" and has_cudnn_rnn)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=uses_fp16)
         if ranks.size > 1:
             module = DistributedDataParallel(
                 module,
                 broadcast_buffers=False,  # with True, a rank that has an extra batch would hang
-                find_unused_parameters=network.name not in BUILT_IN,
+                find_unused_parameters=not network.is_built_in,
             )
             self._no_sync = module.no_sync
-        self._forward = _compile(module) if compile else module
+        # A graph reuses the memory of its gradients, so they cannot be accumulated.
+        as_graphs = bool(self._fill_to) and spec.accumulate == ranks.size == 1
+        self._forward = _compile(module, as_graphs=as_graphs) if compile else module
 
     def step(
         self, batches: Sequence[Batch], learning_rate: float, windows: int = 0
@@ -108,9 +167,9 @@ class TrainStep:
         for number, batch in enumerate(batches or [self.network.zero_batch()], 1):
             with self._no_sync() if number < len(batches) else nullcontext():
                 with torch.autocast(self._device.type, autocast_type, autocast_type is not None):
-                    outputs = self.network(batch, self._forward)
+                    outputs = self.network(_filled(batch, self._fill_to), self._forward)
                 weight = len(batch.x) / windows if batches else 0
-                loss = LOSSES[spec.loss](outputs, batch.target) * weight
+                loss = self._loss(outputs[: len(batch.x)], batch.target) * weight
                 # DistributedDataParallel averages the ranks' gradients, but their sum is needed.
                 rank_loss = loss * self.ranks.size if self.ranks.size > 1 else loss
                 torch.autograd.backward(self._scaler.scale(rank_loss))
@@ -125,7 +184,7 @@ class TrainStep:
 
     def weights_are_finite(self) -> bool:
         """Return whether no trained parameter holds NaN or infinity."""
-        return all(tensor.isfinite().all() for tensor in self._parameters)
+        return bool(torch.stack([tensor.isfinite().all() for tensor in self._parameters]).all())
 
     def broadcast_buffers(self) -> None:
         """Copy rank 0's buffers, such as running means, to every rank. Rank 0's are saved."""
@@ -167,7 +226,8 @@ class TrainStep:
             parameter_number, _, name = key.partition(".")
             moments[int(parameter_number)][name] = value
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
-        self._scaler.load_state_dict({key: value.item() for key, value in state["scaler"].items()})
+        if scaler := {key: value.item() for key, value in state["scaler"].items()}:
+            self._scaler.load_state_dict(scaler)
         generators, suffix = state["random"], self.ranks.rank or ""
         if f"cpu{suffix}" in generators:
             torch.set_rng_state(generators[f"cpu{suffix}"])

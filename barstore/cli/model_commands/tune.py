@@ -29,8 +29,10 @@ def tune(store: StorePath, *, as_json: AsJson = False, **settings: Unpack[TuneOp
     """
     spec, opened = TuneSpec.pick(settings), barstore.open(store)
     from barstore.train.profiling.tune import Tuner  # after the checks, as torch is slow to import
+    from barstore.train.runtime.devices import within_cpu_quota
 
-    facts = Tuner(opened, spec).run()
+    with within_cpu_quota():
+        facts = Tuner(opened, spec).run()
     show(facts, _lines(facts), as_json=as_json)
 
 

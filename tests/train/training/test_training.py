@@ -142,12 +142,14 @@ def test_the_best_epoch_is_kept_beside_the_last_and_patience_stops(train, keyed_
     assert not np.allclose(best, last)
 
 
-def test_with_one_instrument_the_validation_loss_decides(train, build):
+def test_with_one_instrument_the_rank_ic_over_time_decides(train, build):
     closes = np.random.default_rng(0).lognormal(size=80)
     store = build(days(A=closes), lookback=3, valid_from="2024-05-13")
     run = train(store=store, epochs=6, learning_rate=0.05)
-    assert run["ic"] is None
-    assert run["best_epoch"] == 1 + np.argmin([epoch["valid_loss"] for epoch in run["history"]])
+    table = store.index.assign(score=barstore.predict(run, store)["score"])
+    valid = table.query("split == 'valid'")[["score", "label"]]
+    assert run["rank_ic"] == pytest.approx(valid.corr("spearman").iloc[0, 1])
+    assert run["best_epoch"] == 1 + np.argmax([epoch["rank_ic"] for epoch in run["history"]])
     with pytest.raises(BarstoreError, match="--loss ic needs at least two instruments"):
         train(store=store, loss="ic")
     with pytest.raises(BarstoreError, match="--target rank needs at least two instruments"):
@@ -313,7 +315,7 @@ def test_the_schedule_rises_and_then_falls():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model": "lstm"}, "--model must be transformer, gru, linear or module:Class"),
+        ({"model": "lstm"}, "--model must be transformer, gru, .* or module:Class"),
         ({"model": "no_such_module:Net"}, "cannot import --model no_such_module:Net"),
         ({"model": "json:JSONDecoder"}, "is not a subclass of torch.nn.Module"),
         ({"model": "torch.nn:Linear"}, "missing a required argument: 'in_features'.*--model-args"),

@@ -1,0 +1,144 @@
+"""Make the training and validation Datasets of `train_model`, and check that they may be used."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from torch.utils.data import Dataset
+
+from barstore.errors import InputError, SettingsError
+from barstore.options import flag
+from barstore.store.reader import Store
+from barstore.store.stats.refit_stats import fitted_until
+from barstore.train.dataset.selection import Indices, WindowFilter, cross_sections, last_day_used
+from barstore.train.dataset.window_dataset import WindowDataset, as_window_dataset
+from barstore.train.scoring.run_inputs import record_inputs
+from barstore.train.settings.training_options import TrainSettings
+
+_WINDOWS_AT_ONCE = 1 << 18
+_NO_WINDOWS = np.empty(0, np.intp)
+
+
+class Splits(NamedTuple):
+    """The labelled windows that one run trains on and is validated on, in the store's order."""
+
+    train: WindowDataset
+    valid: WindowDataset | None
+
+    @classmethod
+    def of_store(cls, store: Store, settings: TrainSettings) -> "Splits":
+        """Return the store's own train and valid splits."""
+        options = settings.dataset_options()
+        train = WindowDataset(store, "train", **options)
+        for name, context in train.contexts.items():
+            _check_statistics(name, context.store, store)
+        valid = WindowFilter(split="valid", labelled=True, horizon=settings.data.horizon)
+        has_valid = len(valid.select(store))
+        return cls(train, WindowDataset(store, "valid", **options) if has_valid else None)
+
+    @classmethod
+    def of_datasets(cls, given: Any) -> "Splits":
+        """Return the user's training Dataset, or their pair of Datasets, such as a fold."""
+        pair = (given, None) if isinstance(given, Dataset) else tuple(given)
+        if len(pair) != 2:
+            raise SettingsError("give a store, a WindowDataset, or a (train, valid) pair of them")
+        train, valid = _usable(pair[0]), None if pair[1] is None else _usable(pair[1])
+        if valid is not None and (
+            record_inputs(train) != record_inputs(valid) or _options(train) != _options(valid)
+        ):
+            raise SettingsError(
+                "the training and validation Datasets differ in their store, statistics, horizon, "
+                "window_norm or context; make both with the same"
+            )
+        return cls(train, valid)
+
+    def with_own_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the options `given` to `train_model`, with those that its Datasets decide."""
+        options = _options(self.train)
+        for name in options.keys() & given.keys():
+            raise SettingsError(f"a Dataset decides {name}; give it to WindowDataset instead")
+        return {**given, **options}
+
+    @property
+    def digest(self) -> str:
+        """A hash of the windows and of how they are made. A checkpoint holds it."""
+        windows = [None if each is None else each.identity for each in self]
+        text = json.dumps([windows, record_inputs(self.train).get("inputs")], sort_keys=True)
+        return xxhash.xxh3_128_hexdigest(text.encode())
+
+    def summary(self) -> dict[str, Any]:
+        """Return the number of windows in each split, and how far each reaches in time."""
+        train, valid = self
+        facts: dict[str, Any] = {
+            "train_windows": len(train),
+            "valid_windows": 0 if valid is None else len(valid),
+            "last_train_day": _last_day(train),
+            "last_valid_day": None if valid is None else _last_day(valid),
+        }
+        if train.contexts:
+            facts["without_context"] = sum(each.without_context for each in self if each)
+        return facts
+
+
+def in_parts(dataset: WindowDataset) -> Iterator[Indices]:
+    """Yield the window numbers of a dataset, in parts of bounded size that never split a date."""
+    first, size = 0, _WINDOWS_AT_ONCE
+    while first < len(dataset):
+        numbers = dataset.selection[np.arange(first, min(first + size, len(dataset)))]
+        if first + size < len(dataset):
+            dates = cross_sections(dataset.store, numbers)
+            numbers = numbers[: dates.searchsorted(dates[-1])]
+        if len(numbers):
+            yield numbers
+        first, size = first + len(numbers), size if len(numbers) else 2 * size
+
+
+def _options(dataset: WindowDataset) -> dict[str, Any]:
+    return {
+        "horizon": dataset.horizon or dataset.store.horizons[0],
+        "window_norm": dataset.window_norm,
+        "context": {name: each.store.path for name, each in dataset.contexts.items()} or None,
+        "with_age": dataset.with_age,
+    }
+
+
+def _usable(given: Any) -> WindowDataset:
+    """Return a Dataset in the store's order. Raise if `predict` could not repeat its windows."""
+    dataset = as_window_dataset(given)
+    store, numbers = dataset.store, dataset.selection.numbers()
+    if dataset.overrides_getitem or dataset.columns or dataset.lookback != store.lookback:
+        raise SettingsError(
+            "a run takes the store's own windows, so train_model cannot use a Dataset with "
+            "features=, lookback= or its own __getitem__; build a store of those windows"
+        )
+    if np.isnan(dataset.label_column[numbers]).any():
+        raise InputError("the Dataset has windows without a label; make it with labelled=True")
+    return dataset.subset(numbers.argsort()) if (numbers[1:] < numbers[:-1]).any() else dataset
+
+
+def _check_statistics(name: str, context: Store, store: Store) -> None:
+    """Raise if the statistics of `context` may have seen a day that `store` holds out."""
+    key = "valid_from" if store.settings.valid_from else "test_from"
+    if not (boundary := getattr(store.settings, key)):
+        return
+    last_day = last_day_used(context, _NO_WINDOWS) if fitted_until(context) else None
+    if last_day is None or last_day >= boundary:
+        raise InputError(
+            f"the statistics of the context {name} ({context.path}) saw bars up to "
+            f"{last_day or 'an unknown day'}, but {store.path} holds out the days from {boundary}; "
+            f"build the context with {flag(key)} {boundary}"
+        )
+
+
+def _last_day(dataset: WindowDataset) -> str:
+    """Return the last trading day that the windows, their labels or any statistics depend on.
+
+    Statistics that were fitted again saw only the training days.
+    """
+    days = [last_day_used(dataset.store, part, with_stats=False) for part in in_parts(dataset)]
+    for each in (dataset, *dataset.contexts.values()):
+        if each.stats is each.store.stats and fitted_until(each.store):
+            days.append(last_day_used(each.store, _NO_WINDOWS))
+    return max(days)
