@@ -51,6 +51,7 @@ class TailRows(NamedTuple):
     start: Ints  # the first row of the bar's window if its label may still change, or else -1
     bars: Ints  # the rows of that window that are not padding, or -1
     values: list[Floats]  # one array for each name in AppendState.values
+    features: list[Floats]  # one array for each feature, if the store has feature rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +121,8 @@ class Tail:
             reader, _ = map_ipc(store.path / TAIL)
             state = AppendState(**json.loads(reader.schema.metadata[b"barstore"]))
             lengths = {len(state.instruments), len(state.last_read), len(state.totals)}
-            if reader.schema != _schema(len(state.values)) or len(lengths) > 1:
+            width = len(state.values) + len(store.features) * store.settings.has_feature_rows
+            if reader.schema != _schema(width) or len(lengths) > 1:
                 raise ValueError("it does not have the columns of a tail")
             if not 0 <= state.settled <= len(store) or max(map(abs, state.day_marks)) > 1 << 23:
                 raise ValueError("its numbers are out of range")
@@ -141,7 +143,8 @@ class Tail:
             (batch := self._reader.get_batch(number)).validate()
             keys = [to_numpy(column, np.int64) for column in batch.columns[: len(_KEYS)]]
             values = [to_numpy(column, np.float64) for column in batch.columns[len(_KEYS) :]]
-            yield TailRows(keys[0], keys[1], keys[2], keys[3], values)
+            width = len(self.state.values)
+            yield TailRows(keys[0], keys[1], keys[2], keys[3], values[:width], values[width:])
 
     def last_bars(self) -> tuple[Ints, dict[str, Floats]]:
         """Return the time of each instrument's last bar, and its values by column name."""
@@ -165,9 +168,12 @@ class Tail:
 
 
 def write_tail(
-    path: Path, state: AppendState, batches: Iterator[TailRows], spans: OpenSpans
+    path: Path, state: AppendState, batches: Iterator[TailRows], spans: OpenSpans, features: int
 ) -> None:
-    """Write a tail file from the append state, batches of bars, and the unfinished spans."""
+    """Write a tail file from the append state, batches of bars, and the unfinished spans.
+
+    `features` is the number of `TailRows.features`.
+    """
     metadata = {b"barstore": json.dumps(vars(state)).encode()}
     if spans:
         rows = (
@@ -176,10 +182,10 @@ def write_tail(
             if name in spans
         )
         metadata[_SPANS_KEY] = base64.b64encode(b"".join(rows))
-    schema = _schema(len(state.values)).with_metadata(metadata)
+    schema = _schema(len(state.values) + features).with_metadata(metadata)
     with path.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
-        for *keys, values in batches:
-            columns = map(from_numpy, [*keys, *values], schema.types)
+        for *keys, values, computed in batches:
+            columns = map(from_numpy, [*keys, *values, *computed], schema.types)
             writer.write_batch(pa.RecordBatch.from_arrays(list(columns), schema=schema))
 
 

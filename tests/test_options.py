@@ -85,9 +85,9 @@ def test_a_build_option_without_a_role_is_an_error(monkeypatch):
 
 
 def test_the_roles_name_everything_that_decides_a_models_input():
-    assert options_with_role("feature") == ("features", "log1p", "normalise", "clip")
+    assert options_with_role("feature") == ("features", "derive", "log1p", "normalise", "clip")
     assert set(options_with_role("window")) == {
-        *("lookback", "min_lookback", "at", "every", "missing", "max_gap"),
+        *("lookback", "window_of", "min_lookback", "at", "every", "missing", "max_gap"),
         *("instruments", "duplicates"),
         *option_names(FormatSpec, build_options.MarketSpec),
     }
@@ -146,7 +146,9 @@ def test_sizes_are_decimal_or_binary(size, expected):
         ("at", "10:00,1030.5"),
         ("end", "2024-03-01 10:00"),
         ("resample", "5"),
-        ("resample", "24h"),
+        ("resample", "25h"),
+        ("derive", {"two words": "close"}),
+        ("window_of", "days"),
         ("memory", "0GB"),
         ("encoding", "base64"),
         ("separator", "x"),

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from barstore.html_page import BLUE, GREEN, GREY, ORANGE, chart, write_page
+from barstore.store.base.sorted_arrays import standardised_ranks
 from barstore.store.format.index import SPLITS
 from barstore.store.reader import Store
 
@@ -22,6 +23,8 @@ _COLOURS = dict(zip(SPLITS, (BLUE, ORANGE, GREEN, GREY), strict=True))
 _SAMPLED_WINDOWS = 4_000  # per split, for the histograms of the features
 _SAMPLED_BARS = 16  # per sampled window
 _MAX_HISTOGRAMS = 40
+_SAMPLED_DATES = 250  # for the rank IC
+_MAX_RANKED_FEATURES, _FEATURES_PER_CHART = 160, 16
 _EXAMPLE_WINDOWS = 4
 _EXAMPLE_FEATURES = 6
 
@@ -54,6 +57,7 @@ def _charts(store: Store) -> Iterator[str]:
     if any(np.isfinite(of_split).any() for of_split in labels.values()):
         draw = partial(_draw_histogram, labels, percent=not store.settings.labels)
         yield chart("Distribution of the labels", draw)
+    yield from _rank_ic_charts(store, rng)
     yield "<h1>Distribution of each feature, after normalisation</h1>"
     for column, name in enumerate(store.features[:_MAX_HISTOGRAMS]):
         feature = {split: of_split[:, column] for split, of_split in values.items()}
@@ -64,6 +68,49 @@ def _charts(store: Store) -> Iterator[str]:
         time, label = entries.time[number].astype("M8[s]").item(), store.labels()[number]
         label_text = "no label" if np.isnan(label) else f"label {label:.4g}"
         yield chart(f"{name} at {time}, {label_text}", partial(_draw_window, store, number))
+
+
+def _rank_ic_charts(store: Store, rng: np.random.Generator) -> Iterator[str]:
+    """Yield charts of the features' rank IC, the strongest first."""
+    if not len(daily := _training_rank_ics(store, rng)):
+        return
+    yield "<h1>Rank IC of each feature at the decision bar, on the train split</h1>"
+    means, errors = daily.mean(axis=0), 2 * daily.std(axis=0) / max(len(daily) - 1, 1) ** 0.5
+    order = np.argsort(-abs(means), kind="stable")[:_MAX_RANKED_FEATURES]
+
+    def draw(columns: NDArray[np.intp], axes: Axes) -> None:
+        axes.barh(
+            range(len(columns)), means[columns], xerr=errors[columns], color=BLUE, ecolor=GREY
+        )
+        axes.set_yticks(range(len(columns)), [store.features[n][:30] for n in columns])
+        limit = 1.05 * (abs(means) + errors).max() or 1
+        axes.set(xlim=(-limit, limit), ylim=(max(len(columns), 5) - 0.5, -0.5))
+        axes.set_xlabel(f"mean of {len(daily):,} decision times, with two standard errors")
+
+    for first in range(0, len(order), _FEATURES_PER_CHART):
+        columns = order[first : first + _FEATURES_PER_CHART]
+        yield chart(f"Features {first + 1} to {first + len(columns)}", partial(draw, columns))
+
+
+def _training_rank_ics(store: Store, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Return each feature's rank correlation with the label, as (sampled cross-sections, features).
+
+    Other splits are left out, so that choosing features by these charts cannot fit to them.
+    """
+    entries, found = store.entries, []
+    train = int(len(store) - (entries.split[::-1] == 0).argmax())
+    sample = np.sort(rng.choice(train, min(train, 50 * _SAMPLED_DATES), replace=False))
+    keys = entries.date if store.daily else entries.time
+    firsts = sample[np.unique(keys[sample], return_index=True)[1]]
+    for window in rng.permutation(firsts)[:_SAMPLED_DATES]:
+        day = entries.date[window].astype("M8[D]").item()
+        numbers = np.array(store.between(day, day))
+        usable = (entries.split[numbers] == 0) & np.isfinite(store.labels()[numbers])
+        if len(numbers := numbers[usable & (keys[numbers] == keys[window])]) > 2:
+            columns = store.rows[store.starts(numbers) + store.lookback - 1].T
+            label_ranks = standardised_ranks(store.labels()[numbers])
+            found.append([(standardised_ranks(x) * label_ranks).mean() for x in columns])
+    return np.array(found)
 
 
 def _draw_daily_counts(store: Store, axes: Axes) -> None:

@@ -20,6 +20,7 @@ Line = tuple[str, str]
 """One line of a summary: a row label, which may be empty, and the text."""
 BLANK: Line = ("", "")
 
+_MAX_FORMULAS = 30  # in the summary of a build; `inspect` and --dry-run show all
 _ROW_DROP_REASONS = {
     "placeholders": "placeholders with a close of 0",
     "equal_duplicates": "equal duplicates",
@@ -83,9 +84,9 @@ def store_facts(store: "Store") -> dict[str, Any]:
     }
 
 
-def store_lines(facts: Facts) -> Iterator[Line]:
+def store_lines(facts: Facts, max_formulas: int | None = _MAX_FORMULAS) -> Iterator[Line]:
     """Yield the full summary of a store, from its `store_facts`."""
-    yield from input_lines(facts)
+    yield from input_lines(facts, max_formulas)
     if counts := [
         f"{count:,} in {name}" for name, count in facts["missing_cells"].items() if count
     ]:
@@ -94,7 +95,7 @@ def store_lines(facts: Facts) -> Iterator[Line]:
     yield from result_lines(facts)
 
 
-def input_lines(facts: Facts) -> Iterator[Line]:
+def input_lines(facts: Facts, max_formulas: int | None = None) -> Iterator[Line]:
     """Yield the lines on what a build or a dry run read, and which windows that gave."""
     settings, rows = StoredSettings.from_json(facts["settings"]), facts["source_rows"]
     keys = f"time from {facts['time_column']}, instrument from {facts['instrument_column']}"
@@ -104,6 +105,10 @@ def input_lines(facts: Facts) -> Iterator[Line]:
     yield "market", f"{counted(facts['instruments'], 'instrument')}, {days}{interval}"
     yield "rows", _as_sum(rows["total"], counted(rows["bars"], "bar"), rows, _ROW_DROP_REASONS)
     yield "features", listed(facts["features"], 40)
+    yield from _derived_lines(facts, settings, max_formulas)
+    for table in settings.join or ():
+        known = f", known at {table.at[:5]} of its date" if table.at else ""
+        yield "joined", f"{listed(table.columns)} from {table.path or 'a frame'}{known}"
     yield "log1p", listed(settings.log1p, 40)
     if settings.normalise or settings.clip:
         limits = f"; clipped at {listed(settings.clip, 40)}" if settings.clip else ""
@@ -112,7 +117,8 @@ def input_lines(facts: Facts) -> Iterator[Line]:
         when = f"every {counted(settings.every, 'bar')}"
     else:
         when = f"at {listed(settings.at)}" if settings.at else "at each day's last bar"
-    yield "window", f"{counted(facts['lookback'], 'bar')}, with a decision {when}"
+    noun = "decision bar" if settings.window_of else "bar"
+    yield "window", f"{counted(facts['lookback'], noun)}, with a decision {when}"
     yield decisions_line(facts, facts["windows"])
     if settings.min_lookback:
         padded = counted(facts.get("padded") or 0, "window")
@@ -127,6 +133,23 @@ def input_lines(facts: Facts) -> Iterator[Line]:
     yield "labels", labels if facts["labelled"] else "none: this store has no labels"
     yield from quality_lines(facts.get("quality") or {}, settings)
     yield from note_lines(facts)
+
+
+def _derived_lines(facts: Facts, settings: StoredSettings, limit: int | None) -> Iterator[Line]:
+    """Yield each formula with its reach and its share of missing values, then the warm-up."""
+    derived, formulas = facts.get("derived") or {}, list(settings.formulas.items())
+    for name, formula in formulas[:limit]:
+        about = [f"reach: {derived[name]['reach']}"] if name in derived else []
+        if (count := facts.get("missing_cells", {}).get(name)) is not None:
+            about.append(f"{count / facts['source_rows']['bars']:.1%} missing")
+        details = f"  [{'; '.join(about)}]" if about else ""
+        yield "derived", f"{name} = {' '.join(formula.split())}{details}"
+    if more := len(formulas) - len(formulas[:limit]):
+        yield "derived", f"and {more:,} more, which `barstore inspect` lists"
+    slowest = max(derived, key=lambda name: derived[name]["warm_up_days"], default=None)
+    if slowest and (days := derived[slowest]["warm_up_days"]):
+        lost = f"about the first {days:,} of {counted(facts['days'], 'day')}"
+        yield "warm-up", f"{slowest} has no value on {lost}, which only serve as history"
 
 
 def decisions_line(facts: Facts, windows: int) -> Line:

@@ -15,7 +15,7 @@ from barstore.formatting import listed
 from barstore.options import StrPath, merge_options
 from barstore.pipeline.append import new_bars
 from barstore.pipeline.append.drift import check_new_days, drift_warnings
-from barstore.pipeline.append.join_tail import JoinedBars, join_tail
+from barstore.pipeline.append.join_tail import JoinedBars, earlier_features, join_tail
 from barstore.pipeline.append.merge_labels import LabelMerger
 from barstore.pipeline.append.stored_windows import read_stored_windows, restore_windows
 from barstore.pipeline.append.update_index import updated_index
@@ -48,7 +48,7 @@ from barstore.pipeline.sources.table import without_advice
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.staging import StagingFolder, check_free_space, staging_folder
 from barstore.store.format.index import Entries
-from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYPE, TAIL
+from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYPE
 from barstore.store.reader import Store, path_of
 from barstore.store.tail import Tail, local_days
 from barstore.store.time.clock import Clock, day_text
@@ -134,7 +134,8 @@ def _append_labels(
         folder, before = workspace.folder, old.manifest
         check_free_space(folder, 2 * before.files[INDEX]["bytes"], "the append")
         report = before.report | write_index(workspace, folder / INDEX, index, settings.window)
-        shutil.copyfile(old.path / TAIL, folder / TAIL)
+        for name in before.files.keys() - {INDEX, *GROWING}:
+            shutil.copyfile(old.path / name, folder / name)
         for name in GROWING:
             (folder / name).write_bytes(b"")
         old.check_not_replaced(or_appended=True)
@@ -188,7 +189,7 @@ class _Append:
             return {}
         windows = workspace.step("find_windows", lambda: self._find_windows(joined))
         report = workspace.step("write_index", lambda: self._write_index(joined.market, windows))
-        require_files(workspace, parts)
+        require_files(workspace, parts, joined.market)
         overflows = write_rows(workspace, parts / DATA, joined.market, windows, old.stats)
         report["clipped_cells"] = overflows
         check_unchanged(self.plan.sources.tables)
@@ -235,7 +236,8 @@ class _Append:
                 notes.append("no new bar lies in the hours of --calendar")
             return None
         new = replace(new, interval=plan.interval or new.interval)
-        joined = join_tail(workspace, old, self.tail, new, scanned.bars.calendar)
+        crosses = bool(plan.feature_plan and plan.feature_plan.crosses)
+        joined = join_tail(workspace, old, self.tail, new, scanned.bars.calendar, crosses)
         if universe := plan.universe:
             first_new, first_day = joined.history.first_new_time, universe.span[0]
             start = joined.market.bars.days.begins(first_day)
@@ -243,6 +245,9 @@ class _Append:
                 self._warn_of_universe(f"starts on {day_text(first_day)}", "no bar was added")
                 return None
         market = with_schedule(joined.market, plan.exchange) if plan.exchange else joined.market
+        if plan.feature_plan:
+            earlier = earlier_features(old, self.tail, joined)
+            market = stages.add_features(plan, workspace, market, workspace.folder, earlier)
         return joined._replace(market=market, whole=whole)
 
     def _plan_conversion(self, scanned: MarketData) -> tuple[MarketTimePlan | None, bool]:

@@ -9,14 +9,17 @@ import pyarrow as pa
 
 from barstore.pipeline.append.new_bars import too_late
 from barstore.pipeline.bars.market_data import MarketData
+from barstore.pipeline.bars.market_time import merge_days
 from barstore.pipeline.bars.resample import merge_bars
 from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
 from barstore.pipeline.execution.workspace import Workspace
+from barstore.pipeline.features.derive_rows import EarlierFeatures
 from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.windows.window_set import StoredHistory
 from barstore.store.base.arrow_numpy import from_numpy, from_texts
 from barstore.store.base.units import Ints
+from barstore.store.format.manifest import FEATURE_STATE
 from barstore.store.reader import Store
 from barstore.store.tail import AppendState, Tail
 from barstore.store.time.clock import EARLIEST, LATEST, Clock
@@ -35,14 +38,34 @@ class JoinedBars(NamedTuple):
 
 
 def join_tail(
-    workspace: Workspace, store: Store, tail: Tail, new: MarketData, given_days: Ints
+    workspace: Workspace, store: Store, tail: Tail, new: MarketData, given_days: Ints, crosses: bool
 ) -> JoinedBars:
-    """Join `new`, which is in market time. `given_days` are the days of all the bars read."""
+    """Join `new`, which is in market time but for --resample 1d.
+
+    `given_days` are the days of all the bars read. `crosses` says whether a feature of one
+    instrument depends on the bars of another.
+    """
     state, bars, columns = tail.state, new.bars, new.columns
     ids, (last_times, last_values) = (
         instrument_ids(state.instruments, bars.instruments),
         tail.last_bars(),
     )
+    is_daily = new.settings.market.merges_days
+    rule, day_time = _joint_rule(bars.days.rule, given_days, state), int(last_times.max())
+    if is_daily and bars.counts.any():
+        days = rule.trading_days(bars.day_codes | set(state.day_marks), columns.clock)
+        new = merge_days(workspace, new, days, day_time)
+        bars, day_ends = new.bars, days.deadlines()[:, 0]
+        ids = instrument_ids(state.instruments, bars.instruments)
+        earliest = int(bars.times(bars.first).min())
+        if earliest <= day_ends[day_ends.searchsorted(day_time)]:  # the store's last day goes on
+            day_time = max(day_time, earliest)
+
+    def retimed(times: Ints) -> Ints:
+        """Move the daily bars of the store's last day to the time that it has now reached."""
+        return np.where(times >= state.open_from, day_time, times) if is_daily else times
+
+    last_times = retimed(last_times)
     added, present = _count_added(store, state, new, ids), np.flatnonzero(bars.counts)
     first_times = bars.times(bars.first[present])
     continues = (ids[present] >= 0) & (first_times == last_times[ids[present]])
@@ -72,23 +95,34 @@ def join_tail(
         names, order = from_texts(state.instruments), list(map(state.values.index, columns.values))
         for rows in tail.rows():
             instruments = names.take(from_numpy(rows.instrument, pa.int64()))
-            yield BarBatch(rows.time, instruments, [rows.values[n] for n in order])
+            yield BarBatch(retimed(rows.time), instruments, [rows.values[n] for n in order])
 
-    rule = _joint_rule(bars.days.rule, given_days, state)
     market = rewrite_bars(workspace, new, complete_resampled, rule, earlier=tail_batches())
     codes, names = market.bars.day_codes | set(state.day_marks), market.bars.instruments
-    codes |= bars.day_codes if new.all_instruments else set()
+    codes |= bars.day_codes if new.all_instruments or is_daily else set()
     joined = replace(market.bars, day_codes=codes, days=rule.trading_days(codes, columns.clock))
     omitted = np.array([*state.totals, 0])  # the last item serves new instruments
     for rows in tail.rows():
         omitted -= np.bincount(rows.instrument, minlength=len(omitted))
     first_new = np.full(len(names), LATEST)
     first_new[instrument_ids(names, bars.instruments)[present]] = first_times
+    if (is_daily or crosses) and len(present):  # new bars change the others' from their time on
+        first_new = np.minimum(first_new, max(first_times.min(), state.open_from))
     omitted = omitted[instrument_ids(state.instruments, names)]
     history = StoredHistory(store.manifest.rows, first_new, omitted)
     market = replace(market, bars=joined, read_from=state.read_from, all_instruments=None)
     market, completed = replace(market, open_spans=spans), int(continues.sum())
     return JoinedBars(market, history, added, completed, max(codes) > max(state.day_marks))
+
+
+def earlier_features(store: Store, tail: Tail, joined: JoinedBars) -> EarlierFeatures:
+    """Return the store's features before its last day, and the state that continues them."""
+    ids = instrument_ids(joined.market.bars.instruments, tail.state.instruments)
+    since = tail.state.open_from
+    blocks = (BarBlock(ids[rows.instrument], rows.time, rows.features) for rows in tail.rows())
+    rows = (block.where(block.times < since) for block in blocks)
+    store.check_checksums(FEATURE_STATE)
+    return EarlierFeatures(since, store.path / FEATURE_STATE, rows, joined.history.first_new_time)
 
 
 def _count_added(store: Store, state: AppendState, new: MarketData, ids: Ints) -> int:

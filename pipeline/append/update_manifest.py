@@ -32,6 +32,7 @@ def write_updated_manifest(
     """Combine the old manifest with the append's report. Notes and warnings stay the build's."""
     old, current = store.manifest, joined.market.settings.to_json()
     changed = {name: current[name] for name in ("end", "universe", "labels", "night_dates")}
+    changed |= {"join": current["join"]} if "join" in current else {}
     sources = [each | {"whole": joined.whole} for each in describe_sources(plan, joined.market)]
     read_again = {source["path"] for source in sources if source["bytes"] is not None}
     sources = [*(source for source in old.sources if source["path"] not in read_again), *sources]

@@ -52,8 +52,8 @@ def audit(
     }
     if findings:
         raise CheckError(
-            f"{opened.path} looks ahead: {findings[0]['problem']}; correct that in --sql or in the "
-            "sources, and build the store again",
+            f"{opened.path} looks ahead: {findings[0]['problem']}; correct that in --sql, in the "
+            "sources or in the side tables, and build the store again",
             facts,
         )
     return facts

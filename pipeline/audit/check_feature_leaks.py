@@ -11,6 +11,7 @@ import numpy as np
 
 from barstore.formatting import counted
 from barstore.pipeline.audit.findings import Check, Finding, finding, source_values
+from barstore.store.base.sorted_arrays import standardised_ranks
 from barstore.store.base.units import Floats, Ints
 from barstore.store.reader import Store
 from barstore.store.tail import local_days
@@ -39,13 +40,13 @@ def check_features(store: Store, rng: np.random.Generator) -> Check:
         windows, returns = windows[np.isfinite(returns)], returns[np.isfinite(returns)]
         if len(windows) < _MIN_WINDOWS:
             continue
-        return_ranks, periods = _standardised_ranks(returns), _periods(store, windows, horizon)
+        return_ranks, periods = standardised_ranks(returns), _periods(store, windows, horizon)
         pairs = len(np.unique(periods * len(store.instruments) + store.entries.instrument[windows]))
         # The more returns are exactly 0, the more of the others are only that bounce.
         unchanged = 0 if horizon and store.settings.labels else float(np.mean(returns == 0))
         lowest_limit = min(_MAX_CORRELATION + unchanged, _MAX_BOUNCE)
         for feature, description, values in _predictors(store, windows):
-            products = (ranks := _standardised_ranks(values)) * return_ranks
+            products = (ranks := standardised_ranks(values)) * return_ranks
             # Instruments count separately only as far as they do not move together.
             shared = _shared_variance(ranks, periods) * _shared_variance(return_ranks, periods)
             independent = 1 / (shared / (periods.max() + 1) + (1 - shared) / pairs)
@@ -141,10 +142,3 @@ def _next_day_returns(store: Store, size: int, rng: np.random.Generator) -> tupl
         with np.errstate(all="ignore"):
             returns.append(next_closes[in_tomorrow] / closes[in_today] - 1)
     return np.concatenate(windows), np.concatenate(returns)
-
-
-def _standardised_ranks(values: Floats) -> Floats:
-    """Return ranks with mean 0 and standard deviation 1. Ties get their mean rank."""
-    _, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: Floats = (np.cumsum(counts) - (counts + len(values)) / 2)[positions]
-    return ranks / float(ranks.std() or 1)

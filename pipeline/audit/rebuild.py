@@ -76,6 +76,7 @@ class Rebuilder:
     ) -> Iterator[tuple[BuildPlan, Workspace]]:
         afresh = until is not None and until > self._inferred_until
         forgotten = dict.fromkeys(self._inferred if afresh else ())
+        instruments = changes.pop("instruments", None)
         settings, kept = replay_store(self.store, self._given, _NO_SPLITS | forgotten | changes)
         interval = None if afresh else self._interval
         with (
@@ -83,7 +84,8 @@ class Rebuilder:
             plan_build(self._source, settings, self._scratch, replayed=kept, until=until) as plan,
             temporary_workspace(plan, self._scratch) as workspace,
         ):
-            yield replace(plan, interval=interval, needs_labels=False), workspace
+            narrowed = plan.only_for(tuple(instruments)) if instruments else plan
+            yield replace(narrowed, interval=interval, needs_labels=False), workspace
 
 
 def _inferred_options(store: Store) -> tuple[list[str], int]:

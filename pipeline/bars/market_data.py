@@ -12,6 +12,7 @@ import numpy as np
 from barstore.errors import InputError, NoWindowError
 from barstore.formatting import counted, listed
 from barstore.pipeline.bars.exchange_calendar import Schedule
+from barstore.pipeline.bars.feature_rows import FeatureRows
 from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.bars.spill.sorter import BarSorter
 from barstore.pipeline.bars.spill.writer import Spilled, SpillWriter
@@ -54,6 +55,8 @@ class MarketData:
     open_spans: dict[str, tuple[int, Floats]] = field(default_factory=dict)
     time_record: dict[str, Any] | None = None  # the report's `market_time`
     all_instruments: "MarketData | None" = None  # with --instruments, the times of every bar
+    rows: FeatureRows | None = None  # if windows are not made of the bars' own columns
+    missing_features: Counter[str] = field(default_factory=Counter)  # values, with `rows`
 
     @property
     def whole(self) -> "MarketData":
@@ -88,6 +91,26 @@ class MarketData:
     def window(self) -> WindowSpec:
         """The settings of windows and labels."""
         return self.settings.window
+
+    @property
+    def window_bars(self) -> SortedBars:
+        """The bars that windows are made of."""
+        return self.rows or self.bars
+
+    @property
+    def last_day_begins(self) -> int:
+        """The time that separates the bars of the last trading day from earlier ones."""
+        return self.bars.days.begins(int(self.bars.calendar[-1]))
+
+    @property
+    def bars_per_day(self) -> int:
+        """The mean number of bars on a trading day, of the instrument that has the most."""
+        return -(-int(self.bars.counts.max()) // len(self.bars.calendar))
+
+    def release_before(self, instrument: int | None) -> None:
+        """Free the storage of all earlier instruments, or with None of all instruments."""
+        for bars in filter(None, (self.bars, self.rows)):
+            bars.release_before(instrument)
 
     def with_spec(self, spec: MarketSpec) -> Self:
         """Return the market with these settings of market time."""
@@ -151,14 +174,16 @@ def read_market(
     offsets: UtcOffsets,
     hashed: bool,
     stage: str = "scan",
+    wanted: frozenset[str] | None = None,
 ) -> MarketData:
     """Scan and sort the bars, up to --end and to the day of the local time `until`.
 
     With `hashed`, each bar keeps its hash. `offsets` are the UTC offsets of earlier bars.
+    Only the `wanted` instruments are read, if any are given.
 
     With --start, Parquet sources are read only from two weeks before the first window, and older
     bars only for instruments that turn out to need them. --every N counts from each instrument's
-    first bar, so it reads all of the past.
+    first bar, so it reads all of the past, and so does a build with feature rows.
     """
     read, window = settings.read, settings.window
     writer = SpillWriter(workspace, columns, has_nights=rule.has_nights, hashed=hashed)
@@ -211,9 +236,8 @@ def read_market(
         )
 
     first_day, can_skip = None, columns.all_parquet and not settings.market.may_change_day
-    if read.start and can_skip and (window.every or 1) == 1:
+    if read.start and can_skip and (window.every or 1) == 1 and not settings.has_feature_rows:
         first_day = day_number(read.start) - 14 - window.lookback // 24
-    wanted = frozenset(read.instruments) if read.instruments else None
     with closing(Scanner(columns, workspace.budget)) as scanner:
         market = scan(stage, RowFilter(first_day, _stop_day(settings, until), wanted))
         if market.bars.instruments and read.start and first_day is not None:

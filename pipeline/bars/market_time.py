@@ -10,20 +10,20 @@ from itertools import pairwise
 import numpy as np
 
 from barstore.errors import InputError
-from barstore.formatting import duration, listed
+from barstore.formatting import duration
 from barstore.pipeline.bars.exchange_calendar import Exchange
 from barstore.pipeline.bars.infer_time import TimeInference, check_bar_length
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.bars.resample import merge_bars, merge_rule
-from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
+from barstore.pipeline.bars.resample import merge_bars, merge_note
+from barstore.pipeline.bars.rewrite import BarBlock, BarRanges, bar_ranges, rewrite_bars
 from barstore.pipeline.bars.trading_hours import ResampleIntervals, TradingHours
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.parsing.night_dates import true_times
 from barstore.store.base.sorted_arrays import group_starts, ranges, search
 from barstore.store.base.units import DAY, SECOND, Ints
 from barstore.store.tail import BarInterval, OpenSpans
-from barstore.store.time.clock import LATEST, day_number
-from barstore.store.time.trading_days import DayRule
+from barstore.store.time.clock import EARLIEST, LATEST, day_number
+from barstore.store.time.trading_days import DayRule, TradingDays
 
 
 def with_schedule(market: MarketData, exchange: Exchange) -> MarketData:
@@ -72,6 +72,9 @@ class MarketTimePlan:
     ) -> None:
         self._clock, self._schedule, bars = market.columns.clock, market.schedule, market.whole.bars
         last = LATEST if until is None else int(self._clock.times(np.array([until]))[0])
+        given = market.settings.market
+        if given.merges_days:  # `merge_days` does that afterwards, and needs no stamp or sessions
+            market = market.with_spec(replace(given, resample=None))
         inference, rule = TimeInference(market, recorded, last, notes), bars.days.rule
         spec, (step, closed) = inference.spec, inference.interval
         firsts = bars.times(bars.first)
@@ -100,13 +103,12 @@ class MarketTimePlan:
                 inference.infer_sessions()
             if not hours or spec.sessions:
                 hours = TradingHours.daily(inference.spec.session_times, days)
-            span, values = round(spec.resample.total_seconds()), market.columns.values
-            rules = listed(f"{name} {merge_rule(name, values)}" for name in values)
-            notes.append(f"bars were merged to {duration(span)}: {rules}")
+            span = round(spec.resample.total_seconds())
+            notes.append(merge_note(span, market.columns.values))
             starts = days * DAY + rule.start
             self._intervals = ResampleIntervals(hours, starts, span * SECOND, closed=closed)
         self._spec, self._interval, self._record = (
-            inference.spec,
+            replace(inference.spec, resample=given.resample),
             inference.interval,
             inference.to_json(),
         )
@@ -120,7 +122,7 @@ class MarketTimePlan:
 
         Its `open_spans` are merged with the bars that continue them, and brought up to date.
         """
-        spans = self._open_spans(market) if self._intervals else {}
+        spans = self._open_spans(market) if self._intervals else market.open_spans
 
         def convert(part: MarketData) -> MarketData:
             change = partial(self._convert, part, part is market)
@@ -166,12 +168,8 @@ class MarketTimePlan:
         bars, drop_counts = self._retime(market, check, bars)
         if self._intervals is None or not (count := len(bars.times)):
             return bars, drop_counts
-        bars = _with_open_spans(market, bars)
-        starts = np.union1d(group_starts(bars.times), group_starts(bars.owner))
-        skip_missing = market.window.skips_missing
-        values = merge_bars(market.columns.values, bars.values, starts, skip_missing=skip_missing)
-        drop_counts["merged"] = count - len(starts)
-        return BarBlock(bars.owner[starts], bars.times[starts], values), drop_counts
+        merged = _merged(market, bars)
+        return merged, drop_counts | {"merged": count - len(merged.times)}
 
     def _open_spans(self, market: MarketData) -> OpenSpans:
         """Return the market's open spans, and the last ones here that later bars could continue."""
@@ -187,10 +185,7 @@ class MarketTimePlan:
         block = _with_open_spans(market, self._retime(market, False, block)[0])
         closed = {bars.instruments[n] for n in owner[counts == 0]}
         spans = {name: span for name, span in market.open_spans.items() if name not in closed}
-        for a, b in pairwise([*group_starts(block.owner), len(block.owner)]):
-            part = np.array([column[a:b] for column in block.values])
-            spans[bars.instruments[block.owner[a]]] = int(block.times[a]), part
-        return spans
+        return spans | _as_spans(market, block)
 
     def _retime(
         self, market: MarketData, check: bool, bars: BarBlock
@@ -209,6 +204,65 @@ class MarketTimePlan:
             check_bar_length(market, bars.owner[inside], bars.times[inside], self._shift)
         drop_counts = {"outside_hours": int(np.count_nonzero(selected & ~inside))}
         return replace(bars, times=ends).where(inside), drop_counts
+
+
+def merge_days(
+    workspace: Workspace, market: MarketData, days: TradingDays, last_stored: int = EARLIEST
+) -> MarketData:
+    """Return one bar for each instrument and trading day, at the time of the day's last bar.
+
+    In an append, `days` has the store's days too, and `last_stored` is the time of its last bars.
+    Their `open_spans` are merged with the bars that continue that day.
+    """
+    bars, day_ends = market.bars, days.deadlines()[:, 0]
+    last_times = np.full(len(day_ends), EARLIEST)
+    last_times[day_ends.searchsorted(last_stored)] = last_stored
+
+    def latest(task: BarRanges) -> Ints:
+        times, found = bars.times(ranges(*task[1:])), np.full(len(day_ends), EARLIEST)
+        np.maximum.at(found, day_ends.searchsorted(times), times)
+        return found
+
+    tasks = list(bar_ranges(bars, workspace.budget.chunk_rows))
+    for found in workspace.run("days", latest, tasks, lambda task: int(task[2].sum())):
+        np.maximum(last_times, found, out=last_times)
+
+    def day_times(times: Ints) -> Ints:
+        return last_times[day_ends.searchsorted(times)]
+
+    def change(block: BarBlock) -> tuple[BarBlock, dict[str, int]]:
+        merged = _merged(continued, replace(block, times=day_times(block.times)))
+        return merged, {"merged": len(block.times) - len(merged.times)}
+
+    stored_time = int(last_times[day_ends.searchsorted(last_stored)])
+    spans = {name: (stored_time, values) for name, (_, values) in market.open_spans.items()}
+    continued = replace(market, open_spans=spans)
+    first = bars.first_from(days.begins(int(days.calendar[-1])))
+    rows = bars.take(ranges(first, counts := bars.stops - first))
+    values = list(rows.columns(range(len(market.columns.values))))
+    last_day = BarBlock(np.repeat(np.arange(len(counts)), counts), day_times(rows.times()), values)
+    spans = spans | _as_spans(market, _with_open_spans(continued, last_day))
+    merged = rewrite_bars(workspace, continued, change, days.rule, day_times)
+    # The days stay those of the source bars, which also show the nights and other instruments.
+    daily = replace(merged.bars, days=bars.days, day_codes=bars.day_codes)
+    return replace(merged, bars=daily, open_spans=spans)
+
+
+def _merged(market: MarketData, bars: BarBlock) -> BarBlock:
+    """Merge the bars of each instrument and time, after adding those of the open spans."""
+    bars, skip_missing = _with_open_spans(market, bars), market.window.skips_missing
+    starts = np.union1d(group_starts(bars.times), group_starts(bars.owner))
+    values = merge_bars(market.columns.values, bars.values, starts, skip_missing=skip_missing)
+    return BarBlock(bars.owner[starts], bars.times[starts], values)
+
+
+def _as_spans(market: MarketData, bars: BarBlock) -> OpenSpans:
+    """Return each instrument's bars as its open span. They all have the time of its end."""
+    spans = {}
+    for a, b in pairwise([*group_starts(bars.owner), len(bars.owner)]):
+        part = np.array([column[a:b] for column in bars.values])
+        spans[market.bars.instruments[bars.owner[a]]] = int(bars.times[a]), part
+    return spans
 
 
 def _with_open_spans(market: MarketData, bars: BarBlock) -> BarBlock:

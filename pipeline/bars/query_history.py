@@ -27,7 +27,7 @@ class WarmUp(NamedTuple):
         for chain in sorted(reach.chains):
             rows = bars.first
             for step in chain:
-                rows = _after(bars, rows, step)
+                rows = first_with_history(bars, rows, step)
             size = int((rows - bars.first).sum()), sum(min(s.rows, s.span) for s in chain)
             if size > most:
                 longest, most = chain, size
@@ -38,7 +38,7 @@ class WarmUp(NamedTuple):
         return cls(stops, str(Step()) if Step() in longest else " and ".join(parts), rows_in_all)
 
 
-def _after(bars: SortedBars, rows: Ints, step: Step) -> Ints:
+def first_with_history(bars: SortedBars, rows: Ints, step: Step) -> Ints:
     """Return each instrument's first bar from which `step` reaches no bar before `rows`."""
     found = np.minimum(rows + min(step.rows, bars.counts.max()), bars.stops).astype(np.int64)
     times, clock = bars.times(np.minimum(rows, bars.stops - 1)), bars.days.clock

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from barstore.formatting import duration, listed
 from barstore.store.base.units import Floats, Ints
 from barstore.store.format.feature_kinds import is_open_interest, is_size, words
 
@@ -20,6 +21,12 @@ def merge_rule(name: str, values: tuple[str, ...]) -> str:
         return "by volume"
     rules = {"open": "first", "high": "highest", "low": "lowest"}
     return next((rules[word] for word in name_words if word in rules), "last")
+
+
+def merge_note(seconds: int, values: tuple[str, ...]) -> str:
+    """Return the summary's sentence on how these columns were merged to bars of `seconds`."""
+    rules = listed(f"{name} {merge_rule(name, values)}" for name in values)
+    return f"bars were merged to {duration(seconds)}: {rules}"
 
 
 def merge_bars(

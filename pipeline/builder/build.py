@@ -9,6 +9,7 @@ from barstore.options import StrPath, parsed, path
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.dry_run import estimate
+from barstore.pipeline.builder.feature_checks import note_flat_prices
 from barstore.pipeline.builder.plan import BuildPlan, plan_build
 from barstore.pipeline.builder.report import Report, describe_build, describe_sources
 from barstore.pipeline.builder.resume import check_destination, resumable_workspace
@@ -99,16 +100,18 @@ class _Indexed(NamedTuple):
 
 def run_build(plan: BuildPlan, workspace: Workspace, folder: Path) -> Manifest:
     """Run the stages in order, and write a complete store into `folder`."""
-    step, fit, small_files = workspace.step, plan.stats_source is None, write_store.SMALL_FILES
+    step, fit = workspace.step, plan.stats_source is None
     market = step("read_bars", lambda: _read_bars(plan, workspace, folder))
     windows = step("find_windows", lambda: find_windows(plan, workspace, market, fit=fit))
     stats, report = step("write_index", lambda: _index(plan, workspace, folder, market, windows))
-    write_store.require_files(workspace, folder)
+    write_store.require_files(workspace, folder, market)
+    small_files = write_store.small_files(market)
     with ThreadPoolExecutor(1) as background:
         entries = background.map(checksums, [folder / name for name in small_files])
         overflows = write_rows(workspace, folder / DATA, market, windows, stats)
         warnings = plan.diagnostics.warnings
         warnings += checks.empty_split_warnings(report["splits"], plan.settings.split)
+        note_flat_prices(plan, folder, market, windows, stats)
         missing = {name: windows.missing_cells[name] for name in market.window.features or ()}
         report |= {"missing_cells": missing, "clipped_cells": overflows, "warnings": warnings}
         files = {DATA: data_checksums(workspace, folder / DATA)}
@@ -118,7 +121,7 @@ def run_build(plan: BuildPlan, workspace: Workspace, folder: Path) -> Manifest:
             folder, settings, stats, files, len(windows), report, sources
         )
         if workspace.is_local:  # freeing gigabytes takes a while, so do it as the disk catches up
-            market.bars.release_before(None)
+            market.release_before(None)
     return manifest
 
 
@@ -128,7 +131,7 @@ def _read_bars(plan: BuildPlan, workspace: Workspace, folder: Path) -> MarketDat
     if not (read.start or read.end or read.instruments or any(workspace.folder.iterdir())):
         rows = sum(mapped.table.rows for mapped in plan.columns.tables if mapped.table.counted)
         check_free_space(folder, rows * (16 + 2 * len(plan.columns.values)), "reading the bars")
-    return read_bars(plan, workspace, hashes_in=folder)
+    return read_bars(plan, workspace, store=folder)
 
 
 def _index(

@@ -130,17 +130,26 @@ def _why_no_window(plan: BuildPlan, market: MarketData, windows: WindowSet) -> s
         )
     if left_out["missing_cell"]:
         [(name, count)] = windows.missing_cells.most_common(1)
+        program = plan.feature_plan.program if plan.feature_plan else None
+        if program and name in program.outputs and program.warm_up[name].in_days(1):
+            return (
+                f"every full-length window has a missing value ({name} lacks {count:,} values, "
+                f"and needs {program.warm_up[name]} before its first); give earlier bars, or use "
+                "shorter spans, a shorter --lookback or --missing mean"
+            )
         return (
             f"every full-length window has a missing value ({name} lacks {count:,} values); "
             "leave that column out of --features, or use another --missing"
         )
     if left_out["long_gap"]:
         return "every full-length window contains a gap longer than --max-gap; increase --max-gap"
-    if left_out["short_history"] or market.bars.counts.max() < window.fewest_bars:
+    longest = (market.window_bars if window.window_of else market.bars).counts.max()
+    if left_out["short_history"] or longest < window.fewest_bars:
+        noun = "decision bar" if window.window_of else "bar"
         flag = "--min-lookback" if window.padded else "--lookback"
         return (
-            f"no decision has the {counted(window.fewest_bars, 'bar')} that {flag} asks for "
-            f"(the longest instrument has {market.bars.counts.max():,}, by "
+            f"no decision has the {counted(window.fewest_bars, noun)} that {flag} asks for "
+            f"(the longest instrument has {longest:,}, by "
             f"{market.columns.instrument}); lower {flag}"
         )
     return f"no bar is a decision ({_span(market)}); check --start, --at and --every"

@@ -12,7 +12,7 @@ from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.builder.report import Report, describe_build
 from barstore.pipeline.builder.resume import temporary_workspace
-from barstore.pipeline.builder.stages import find_windows, read_bars
+from barstore.pipeline.builder.stages import add_features, find_windows, read_clean_bars
 from barstore.pipeline.output.write_hashes import DAY_RECORD, HASH_TYPE
 from barstore.pipeline.output.write_store import data_and_index_bytes
 
@@ -23,11 +23,12 @@ def estimate(plan: BuildPlan, folder: Path) -> Report:
     """Return what the build would make and need. It is exact unless missing values drop windows."""
     reading = _with_label_columns_only(plan)
     with temporary_workspace(plan, folder) as workspace:
-        market = read_bars(reading, workspace)
+        market = read_clean_bars(reading, workspace)
         has_features = set(market.columns.values) >= set(market.window.features or ())
-        windows = find_windows(
-            plan, workspace, market if has_features else market.with_features(())
-        )
+        searched = market if has_features and not plan.feature_plan else market.with_features(())
+        searched = add_features(plan, workspace, searched)
+        windows = find_windows(plan, workspace, searched)
+        market = replace(market, rows=searched.rows)
         checks.check_windows(plan, market, windows, needs_fit=plan.stats_source is None)
         checks.check_labels(plan, market, windows)
         quality = checks.check_quality(workspace, market)
@@ -36,8 +37,13 @@ def estimate(plan: BuildPlan, folder: Path) -> Report:
     store_bytes = data_and_index_bytes(market, windows) + _tail_and_hash_bytes(market, width)
     # Each value and time at its widest, and each row's position; packing usually halves this.
     scratch_bytes = market.bars.rows_read * 8 * (width + 3) + windows.records.nbytes
+    if market.rows:  # the features of its rows, in scratch files and in the tail
+        row_bytes, counts = 8 * (len(market.window.features or ()) + 3), market.rows.counts
+        scratch_bytes += int(counts.sum()) * row_bytes
+        store_bytes += len(counts) * (market.window.lookback + market.bars_per_day) * row_bytes
     if store_bytes + scratch_bytes > (free_bytes := shutil.disk_usage(folder).free):
         warnings.append(f"the build may not fit in the {size(free_bytes)} free in {folder}")
+    derives = plan.feature_plan and plan.feature_plan.program  # that stage uses what it is given
     return {
         "windows": len(windows),
         "rows": windows.rows,
@@ -49,7 +55,7 @@ def estimate(plan: BuildPlan, folder: Path) -> Report:
         "store_bytes": store_bytes,
         "scratch_bytes": scratch_bytes,
         "free_bytes": free_bytes,
-        "memory_bytes": plan.budget.peak_bytes,
+        "memory_bytes": plan.settings.resources.memory if derives else plan.budget.peak_bytes,
         "threads": plan.budget.threads,
     }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from barstore.errors import NoWindowError, SettingsError
 from barstore.formatting import counted, listed
@@ -13,11 +14,14 @@ from barstore.pipeline.bars.exchange_calendar import Exchange
 from barstore.pipeline.execution.dask_client import DaskExecutor, connect_to_dask
 from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.memory_budget import Budget, plan_budget
+from barstore.pipeline.features.feature_maker import Members
+from barstore.pipeline.features.feature_plan import FeaturePlan, open_side_tables, plan_features
 from barstore.pipeline.settings import build_options
 from barstore.pipeline.settings.build_options import BuildSettings, ClusterSpec, WindowSpec
 from barstore.pipeline.sources.open_sources import Source, Sources, open_sources
-from barstore.pipeline.sources.scan.column_map import Columns, map_columns
+from barstore.pipeline.sources.scan.column_map import Columns, headers_of, map_columns
 from barstore.pipeline.sources.side_tables.label_table import LabelTable, read_labels
+from barstore.pipeline.sources.side_tables.open_joined import SideSource
 from barstore.pipeline.sources.side_tables.universe import Universe
 from barstore.pipeline.sources.sql.apply_query import query_sources
 from barstore.pipeline.sources.sql.parse_tree import tables_named
@@ -49,7 +53,28 @@ class BuildPlan:
     until: int | None  # in an audit, the last local time of a bar that is read
     interval: BarInterval | None = None  # of the store that the bars extend or are compared with
     needs_labels: bool = True
+    feature_plan: FeaturePlan | None  # with --derive, --join or --window-of
+    members: Members  # of a cross-section
+    windowed: tuple[str, ...] | None  # the instruments that get windows, or None for all
     diagnostics: Diagnostics
+
+    @property
+    def instruments_to_read(self) -> frozenset[str] | None:
+        """The instruments whose bars the windows depend on, or None for all."""
+        program = self.feature_plan.program if self.feature_plan else None
+        needs_others = self.settings.market.merges_days or (program and program.crosses)
+        others = self.members.names if needs_others else ()
+        if self.windowed is None or others is None:
+            return None
+        return frozenset([*self.windowed, *others, *(program.instruments if program else ())])
+
+    def only_for(self, instruments: tuple[str, ...] | None) -> Self:
+        """Return the plan with windows for only these instruments, or with None for all.
+
+        Unlike --instruments in a build, this changes no value: cross-sections keep their members.
+        """
+        read = replace(self.settings.read, instruments=instruments)
+        return replace(self, windowed=instruments, settings=replace(self.settings, read=read))
 
 
 @contextmanager
@@ -78,7 +103,8 @@ def plan_build(
     exchange = Exchange(market.calendar) if market.calendar else None
     day_start = market.day_start or (exchange.evening_open if exchange else None)
     rule = DayRule(time_of_day(day_start) if day_start else 0)
-    sources = _open_changed(source, settings, unchanged, diagnostics)
+    side_tables = open_side_tables(settings)
+    sources = _open_changed(source, settings, side_tables, unchanged, diagnostics)
     with ExitStack() as stack:
         cluster, resources = None, settings.resources
         if scheduler := settings.cluster.scheduler:
@@ -97,23 +123,34 @@ def plan_build(
             )
             tables, spec, tz, adjust = [query.table], query.spec, query.zone, query.adjust
         filled, window = _tables_with_rows(tables, notes), settings.window
+        feature_plan, of_bars = None, window
+        if settings.has_feature_rows:
+            [header] = headers_of(filled[:1], spec)
+            feature_plan = plan_features(
+                settings, header, side_tables, diagnostics, keep_names=keep_names
+            )
+            of_bars, keep_names = replace(window, features=feature_plan.bar_columns, log1p=()), True
         columns = map_columns(
-            filled, spec, window, tz=tz, adjust=adjust, keep_names=keep_names, notes=notes
+            filled, spec, of_bars, tz=tz, adjust=adjust, keep_names=keep_names, notes=notes
         )
         if sql:
             prices, unhashed = columns.prices, derived_from_history(sql, columns.values)
             columns = replace(columns, prices=() if query.adjusted else prices, unhashed=unhashed)
             columns = replace(columns, nights_moved=query.nights_moved)
+        settings, width = _with_detected_values(settings, columns), len(columns.values)
+        if feature_plan:
+            settings = feature_plan.recorded(settings, window.log1p)
+            width += -(-len(settings.window.features or ()) * 2 // 3)  # which are never spilled
+            feature_plan = feature_plan if settings.has_feature_rows else None  # no table is used
         budget = plan_budget(
             resources,
             files=len(tables),
             total_rows=columns.total_rows,
-            columns=len(columns.values),
+            columns=width,
             lookback=window.lookback,
             with_pandas=exchange is not None or cluster is not None,
             decoding_bytes=max(table.decoding_bytes for table in filled),
         )
-        settings = _with_detected_values(settings, columns)
         if "features" not in replayed:
             _check_named_features(settings.window)
         if stats_source:
@@ -125,7 +162,7 @@ def plan_build(
             notes += labels.notes
         yield BuildPlan(
             settings=settings,
-            default_features=window.features is None,
+            default_features=of_bars.features is None,
             sources=sources,
             columns=columns,
             budget=budget,
@@ -136,6 +173,9 @@ def plan_build(
             exchange=exchange,
             rule=rule,
             until=until,
+            feature_plan=feature_plan,
+            members=Members(universe, settings.read.instruments),
+            windowed=settings.read.instruments,
             diagnostics=diagnostics,
         )
 
@@ -146,9 +186,15 @@ def side_files_of(settings: BuildSettings) -> list[Path]:
 
 
 def _open_changed(
-    source: Source, settings: BuildSettings, unchanged: Callable[[Table], bool], log: Diagnostics
+    source: Source,
+    settings: BuildSettings,
+    side_tables: list[SideSource],
+    unchanged: Callable[[Table], bool],
+    log: Diagnostics,
 ) -> Sources:
-    side_files = {path.resolve() for path in side_files_of(settings)}
+    joined = [part.table.file for table in side_tables for part in table.files]
+    paths = [*side_files_of(settings), *(file.path for file in joined if file)]
+    side_files = {path.resolve() for path in paths}
     sources = open_sources(source, settings.file_format, side_files, log.notes, log.warnings)
     changed = [table for table in sources.tables if not unchanged(table)]
     return replace(sources, tables=changed) if any(table.rows for table in changed) else sources

@@ -7,6 +7,7 @@ import numpy as np
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.usual_day import partial_days, usual_day
 from barstore.pipeline.builder.plan import BuildPlan
+from barstore.pipeline.features.expressions.program import Program
 from barstore.pipeline.sources.sql.query import uses_history
 from barstore.pipeline.windows.window_set import LEFT_OUT, WindowSet
 from barstore.store.reader import Store
@@ -26,7 +27,9 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
     last_day = day_text(calendar[-1])
     if uses_history(plan.settings.file_format.sql):
         first_bars = dict(zip(bars.instruments, bars.times(bars.first).tolist(), strict=True))
+    program = plan.feature_plan.program if plan.feature_plan else None
     return {
+        **({"derived": _describe_derived(program, market)} if program else {}),
         "files": len(plan.sources.tables),
         "inputs": plan.sources.inputs,
         "time_column": plan.columns.time,
@@ -49,6 +52,17 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
         "padded": windows.padded,
         "notes": plan.diagnostics.notes,
         "warnings": list(plan.diagnostics.warnings),
+    }
+
+
+def _describe_derived(program: Program, market: MarketData) -> Report:
+    """Return how far each derived feature looks back, and the days before its first value."""
+    return {
+        name: {
+            "reach": str(program.reach[name]),
+            "warm_up_days": program.warm_up[name].in_days(market.bars_per_day),
+        }
+        for name in program.outputs
     }
 
 

@@ -48,7 +48,10 @@ def keyed_workspace(
 @contextmanager
 def resumable_workspace(plan: BuildPlan, staging: StagingFolder) -> Iterator[Workspace]:
     """Give a workspace that resumes earlier work on the same sources with the same settings."""
-    sources = [(mapped.table.name, _identity(mapped.table)) for mapped in plan.columns.tables]
+    tables = [mapped.table for mapped in plan.columns.tables]
+    if plan.feature_plan:
+        tables += [part.table for side in plan.feature_plan.tables for part in side.files]
+    sources = [(table.name, _identity(table)) for table in tables]
     key, shared = None, _shared_objects(plan)
     if all(identity for _, identity in sources):
         side_files = list(map(local_file, side_files_of(plan.settings)))

@@ -10,23 +10,57 @@ from barstore.errors import InputError, NoWindowError
 from barstore.formatting import listed
 from barstore.pipeline.bars import market_time
 from barstore.pipeline.bars.market_data import MarketData, no_bars_error, only_columns, read_market
-from barstore.pipeline.bars.market_time import MarketTimePlan
+from barstore.pipeline.bars.market_time import MarketTimePlan, merge_days
+from barstore.pipeline.bars.resample import merge_note
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
+from barstore.pipeline.features.derive_rows import EarlierFeatures, derive_rows
 from barstore.pipeline.output.write_hashes import write_hashes
 from barstore.pipeline.sources.change_check import detecting_changes
 from barstore.pipeline.sources.formats.dataframes import StreamTable
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.table import Request
+from barstore.pipeline.windows.choose_rows import choose_rows
 from barstore.pipeline.windows.find_windows import WindowFinder
 from barstore.pipeline.windows.labels import labeller_class
 from barstore.pipeline.windows.window_set import StoredHistory, WindowSet
+from barstore.store.base.units import DAY, SECOND
+from barstore.store.format.manifest import FEATURE_STATE
 from barstore.store.time.clock import AS_WRITTEN
 
 _LONG_HISTORY_BARS = 100
 
 
-def read_bars(plan: BuildPlan, workspace: Workspace, hashes_in: Path | None = None) -> MarketData:
+def read_bars(plan: BuildPlan, workspace: Workspace, store: Path | None = None) -> MarketData:
+    """Return the bars in market time, with their features.
+
+    What an append needs of these stages is written to the folder `store`, if one is given.
+    """
+    return add_features(plan, workspace, read_clean_bars(plan, workspace, store), store)
+
+
+def add_features(
+    plan: BuildPlan,
+    workspace: Workspace,
+    market: MarketData,
+    store: Path | None = None,
+    earlier: EarlierFeatures | None = None,
+) -> MarketData:
+    """Return the market with its joined and derived features, if the plan has any."""
+    if not plan.feature_plan:
+        return market
+    keep, state_file = (
+        choose_rows(workspace, market, plan.windowed),
+        store and store / FEATURE_STATE,
+    )
+    return derive_rows(
+        workspace, market, plan.feature_plan, plan.members, keep, earlier, state_file
+    )
+
+
+def read_clean_bars(
+    plan: BuildPlan, workspace: Workspace, hashes_in: Path | None = None
+) -> MarketData:
     """Return the bars in market time. Write their hashes to the folder `hashes_in`, if given."""
     market = scan_bars(plan, workspace, UtcOffsets(), hashed=hashes_in is not None)
     if not market.bars.instruments:
@@ -46,6 +80,9 @@ def read_bars(plan: BuildPlan, workspace: Workspace, hashes_in: Path | None = No
     if whole := market.all_instruments:
         workspace.release(lambda: whole.bars.release_before(None))
         market = replace(market, all_instruments=None)
+    if market.settings.market.merges_days:
+        market = merge_days(workspace, market, market.bars.days)
+        plan.diagnostics.notes.append(merge_note(DAY // SECOND, market.columns.values))
     return _without_empty_features(plan, market) if plan.default_features else market
 
 
@@ -57,7 +94,10 @@ def scan_bars(
     with detecting_changes(plan.sources.tables):
         whole = _scan_all_instruments(plan, workspace, offsets)
         offsets = whole.scan_counts.offsets if whole else offsets
-        market = read_market(workspace, columns, settings, plan.rule, plan.until, offsets, hashed)
+        wanted = plan.instruments_to_read
+        market = read_market(
+            workspace, columns, settings, plan.rule, plan.until, offsets, hashed, wanted=wanted
+        )
     if not (market := market.within(whole)).whole.bars.instruments:
         return market
     if columns.clock.adopted or columns.clock.zone == AS_WRITTEN:
@@ -81,7 +121,7 @@ def _scan_all_instruments(
     """
     read = plan.settings.read
     infers = plan.interval is None and plan.settings.market.may_change_day
-    if not read.instruments or not (plan.needs_labels or plan.rule.has_nights or infers):
+    if not plan.instruments_to_read or not (plan.needs_labels or plan.rule.has_nights or infers):
         return None
     settings = replace(plan.settings, read=replace(read, instruments=None, duplicates="first"))
     columns, offsets = only_columns(plan.columns, ("close",)), UtcOffsets(dict(offsets.seen))
@@ -107,7 +147,8 @@ def plan_market_time(plan: BuildPlan, market: MarketData) -> MarketTimePlan | No
     """Return how to convert the scanned bars to market time, or None if they are in it already."""
     spec = market.settings.market
     needs_exact_end = plan.until is not None or (spec.day_start and market.settings.read.end)
-    if not (spec.stamp or spec.resample or plan.exchange or needs_exact_end):
+    merges_within_days = spec.resample and not spec.merges_days
+    if not (spec.stamp or merges_within_days or plan.exchange or needs_exact_end):
         return None
     return MarketTimePlan(market, plan.exchange, plan.diagnostics.notes, plan.interval, plan.until)
 
@@ -140,7 +181,7 @@ def _without_empty_features(plan: BuildPlan, market: MarketData) -> MarketData:
         elif market.missing[column] and bars.counts.max() >= _LONG_HISTORY_BARS:
             in_last_bars = np.count_nonzero(~np.isnan(bars.take(bars.stops - 1).column(column)))
             last_only += [name] * int(values == in_last_bars)
-    if not (kept := tuple(name for name in features if name not in empty + last_only)):
+    if not (kept := tuple(n for n in market.window.features or () if n not in empty + last_only)):
         return market
     reasons = {"without a single value": empty, "with a value in the last bar alone": last_only}
     plan.diagnostics.notes.extend(

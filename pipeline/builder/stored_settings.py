@@ -6,8 +6,9 @@ from typing import Any
 
 from barstore.errors import InputError, SettingsError
 from barstore.formatting import listed
-from barstore.options import flag
+from barstore.options import flag, parsed
 from barstore.pipeline.settings.build_options import BuildSettings
+from barstore.pipeline.settings.join_options import side_tables
 from barstore.pipeline.sources.scan.column_roles import MissingFeatureError
 from barstore.store.base.units import SECOND
 from barstore.store.reader import Store
@@ -28,7 +29,17 @@ def replay(
                 f"the stored {flag(name)} names a file, {stored[name]}, which barstore never "
                 f"records; if you trust it, give it again with {flag(name)}"
             )
-    return BuildSettings.of({**stored, **given}, None), names
+    if "derive" in names and any(item.lstrip().startswith("@") for item in stored["derive"] or ()):
+        raise InputError(
+            "the stored --derive names a file, which barstore never records; build the store again"
+        )
+    values = {**stored, **given}
+    if "join" in given:  # `open_side_tables` finds the recorded tables that these replace
+        if not stored.get("join"):
+            raise SettingsError("the features use no side table; drop --join")
+        newer = parsed("--join", given["join"], side_tables) or ()
+        values["join"] = [*stored["join"], *newer]
+    return BuildSettings.of(values, None), names
 
 
 def replay_store(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from barstore.atomic_write import MANIFEST, sync
 from barstore.staging import StagingFolder, check_free_space
-from barstore.store.format.manifest import APPENDING, GROWING, INDEX, TAIL, Manifest
+from barstore.store.format.manifest import APPENDING, GROWING, Manifest
 
 _COPY_BYTES = 1 << 20
 
@@ -36,7 +36,7 @@ def roll_back(staging: StagingFolder) -> None:
 def extended(staging: StagingFolder, old: Manifest, parts: Path) -> Iterator[None]:
     """Put all files but the manifest in the staging folder, and roll back if the block fails.
 
-    The folder `parts` holds the new ends of the growing files, and the new index and tail.
+    The folder `parts` holds the new ends of the growing files, and the other files in full.
     """
     store, result = staging.target, staging.result
     check_free_space(store, sum((parts / name).stat().st_size for name in GROWING), "the append")
@@ -50,7 +50,7 @@ def extended(staging: StagingFolder, old: Manifest, parts: Path) -> Iterator[Non
             with (parts / name).open("rb") as new, (result / name).open("r+b") as file:
                 file.truncate(file.seek(old.files[name]["bytes"]))
                 shutil.copyfileobj(new, file, _COPY_BYTES)
-        for name in (INDEX, TAIL):
+        for name in old.files.keys() - GROWING:
             _link_or_copy(parts / name, result / name)
         store_files = {MANIFEST, APPENDING, *old.files}
         shutil.copytree(  # whatever else the user keeps there, and the folder's permissions

@@ -45,7 +45,7 @@ def write_rows(
             lambda placed: placed.chunk.rows,
             Counter[str](),
             lambda totals, _, overflows: totals.update(overflows=overflows),
-            on_saved=lambda placed: market.bars.release_before(placed.chunk.instruments[-1]),
+            on_saved=lambda placed: market.release_before(placed.chunk.instruments[-1]),
         )
     warn_of_overflows(workspace, totals["overflows"])
     return totals["overflows"]

@@ -15,7 +15,10 @@ from barstore.store.format.index import entry_bytes
 from barstore.store.format.manifest import DATA, HASH_DAYS, HASHES, INDEX, ROW_TYPE, TAIL
 from barstore.store.format.schema import StoredSettings
 
-SMALL_FILES = (INDEX, TAIL, HASHES, HASH_DAYS)
+
+def small_files(market: MarketData) -> tuple[str, ...]:
+    """Return the names of a store's files other than the data file and the manifest."""
+    return INDEX, TAIL, HASHES, HASH_DAYS, *[manifest.FEATURE_STATE] * bool(market.rows)
 
 
 def data_and_index_bytes(market: MarketData, windows: WindowSet) -> int:
@@ -32,14 +35,14 @@ def write_index_and_tail(
     reserve_rows(folder / DATA, windows.rows - windows.history.rows, len(features))
     counts = write_index(workspace, folder / INDEX, index, market.window)
     write_tail_file(folder / TAIL, market, windows, index.total, workspace.budget.chunk_rows)
-    require_files(workspace, folder)
+    require_files(workspace, folder, market)
     schemas = {id(mapped.table.schema): mapped.table.schema for mapped in market.columns.tables}
     return counts | {"columns": sorted({name for each in schemas.values() for name in each.names})}
 
 
-def require_files(workspace: Workspace, folder: Path) -> None:
+def require_files(workspace: Workspace, folder: Path, market: MarketData) -> None:
     """Make later checkpoints depend on the store's files. Call it after a resumed step too."""
-    workspace.require(*(folder / name for name in (DATA, *SMALL_FILES)))
+    workspace.require(*(folder / name for name in (DATA, *small_files(market))))
 
 
 def write_manifest(

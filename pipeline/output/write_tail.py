@@ -2,6 +2,7 @@
 
 They are each instrument's last `lookback` bars; the bars that give a recent window its label; the
 decision bars of the last day, since more of that day may come; and the bars that fill gaps.
+With feature rows, they also include every bar of the last day and the `lookback` rows before it.
 """
 
 from collections.abc import Iterator
@@ -24,9 +25,10 @@ def write_tail_file(
     """Write tail.arrow for a store of `total_windows`, in batches of at most `max_rows`."""
     bars, columns, window, rule = market.bars, market.columns, market.window, market.bars.days.rule
     needed = {*(window.features or ()), "close", *window.label_columns}
+    needed |= set(columns.values if market.rows else ())
     kept = [n for n, name in enumerate(columns.values) if name in needed or n == columns.factor]
     totals = dict(zip(bars.instruments, bars.counts + windows.history.omitted_bars, strict=True))
-    offsets, last_day = offsets_of(windows.counts), bars.days.begins(int(bars.calendar[-1]))
+    offsets, last_day = offsets_of(windows.counts), market.last_day_begins
     on_last_day = offsets[1:] - search(windows.times_at, offsets[:-1], offsets[1:], last_day)
     state = AppendState(
         instruments=list(market.last_read),
@@ -58,7 +60,8 @@ def write_tail_file(
         decides = records["time"] == times[recent]
         starts[recent[decides]] = records["start"][decides]
         lengths[recent[decides]] = records["bars"][decides] if window.padded else window.lookback
-        return TailRows(ids[owner], times, starts, lengths, list(rows.columns(kept)))
+        features = list(market.rows.values_at(owner, times)) if market.rows else []
+        return TailRows(ids[owner], times, starts, lengths, list(rows.columns(kept)), features)
 
     last_times = dict(zip(bars.instruments, bars.times(bars.stops - 1).tolist(), strict=True))
     spans = {
@@ -66,7 +69,8 @@ def write_tail_file(
         for name, (end, values) in market.open_spans.items()
         if last_day <= end == last_times.get(name)
     }
-    write_tail(path, state, map(batch, _tail_bars(market, pending, deadlines, max_rows)), spans)
+    batches = map(batch, _tail_bars(market, pending, deadlines, max_rows))
+    write_tail(path, state, batches, spans, len(market.rows.features) if market.rows else 0)
 
 
 def _tail_bars(
@@ -77,17 +81,26 @@ def _tail_bars(
     all_from = stops - market.window.lookback  # every bar from here on is kept
     if deadlines is None:
         all_from, deadlines = np.minimum(all_from, pending), np.empty(0, np.int64)
+    row_stops = row_counts = np.zeros_like(stops)
+    if rows := market.rows:
+        all_from = np.minimum(all_from, bars.first_from(market.last_day_begins))
+        row_stops = rows.first_from(market.last_day_begins)
+        row_counts = np.minimum(row_stops - rows.first, market.window.lookback)
     all_from = np.maximum(all_from, bars.first)
     counts, earliest = stops - all_from, np.maximum(pending, bars.first)
-    for group in groups(counts + 2 * len(deadlines), max_rows):
+    for group in groups(counts + row_counts + 2 * len(deadlines), max_rows):
         instruments = np.arange(group.start, group.stop)
         owner = np.repeat(instruments, len(deadlines))
         after = search(bars.times, pending[owner], stops[owner], np.tile(deadlines + 1, len(group)))
         single = np.concatenate([after - 1, after, pending[instruments]])
         owner = np.concatenate([owner, owner, instruments])
         single = single[(single >= earliest[owner]) & (single < all_from[owner])]
-        fills = _last_valid_bars(market, bars.first[group], all_from[group] + 1, max_rows)
-        chosen = np.sort(np.concatenate([ranges(all_from[group], counts[group]), single, *fills]))
+        if rows:
+            last_rows = ranges((row_stops - row_counts)[group], row_counts[group])
+            more = [rows.bar_numbers(rows.take(last_rows))]
+        else:
+            more = list(_last_valid_bars(market, bars.first[group], all_from[group] + 1, max_rows))
+        chosen = np.sort(np.concatenate([ranges(all_from[group], counts[group]), single, *more]))
         chosen = chosen[group_starts(chosen)]
         yield from (chosen[n : n + max_rows] for n in range(0, len(chosen), max_rows))
 

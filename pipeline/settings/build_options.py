@@ -31,6 +31,7 @@ from barstore.options import (
 )
 from barstore.pipeline.settings import parsers
 from barstore.pipeline.settings.format_options import FormatSpec
+from barstore.pipeline.settings.join_options import JoinSpec, side_tables
 from barstore.store.format.index_layout import (
     MAX_FEATURES,
     MAX_LOOKBACK,
@@ -49,8 +50,14 @@ class WindowSpec(Settings):
     """What a window holds, at which bars windows end, and how they are labelled."""
 
     features: tuple[str, ...] | None = option(None, names, "A,B", role="feature")
-    """Columns to use as features (the model's inputs), in this order. Default: every numeric
-    column."""
+    """Columns to use as features (the model's inputs), in this order. Default: the names of
+    --derive that do not start with _, or without it every numeric column."""
+    derive: tuple[str, ...] | None = option(
+        None, parsers.definitions, "NAME=EXPRESSION", role="feature", repeated=True
+    )
+    """Compute a feature from each bar and earlier ones, such as 'step = close / lag(close, 1) - 1'.
+    May be repeated, and an expression may use earlier names. @FILE reads one per line, and alpha158
+    adds qlib's 158 factors. docs/features.md lists the operators. Default: none."""
     log1p: tuple[str, ...] | None = option(None, parsers.names_or_none, "A,B|none", role="feature")
     """Features to transform with sign(x) * log(1 + |x|) before normalising, or none. Default:
     volumes, amounts and counts, found by name."""
@@ -69,6 +76,9 @@ class WindowSpec(Settings):
     5,volume=3. Default: no clipping."""
     lookback: int = option(64, integer(1, MAX_LOOKBACK), "BARS", role="window")
     """Number of bars in a window, including its last bar, the decision bar."""
+    window_of: str | None = option(None, parsers.window_of, "bars|decisions", role="window")
+    """What a window is made of: the instrument's last --lookback bars, or its last --lookback
+    decision bars, which by default is one row per trading day. Default: bars."""
     min_lookback: int | None = option(None, integer(1, MAX_LOOKBACK), "BARS", role="window")
     """Also make windows for an instrument that has fewer than --lookback bars so far, but at least
     this many. After normalising, they are padded with zeros on the left. Default: only full
@@ -109,6 +119,11 @@ class WindowSpec(Settings):
             )
         if self.at and self.every:
             raise SettingsError("--at and --every both choose the decision bars; give only one")
+        if self.window_of and self.every:
+            raise SettingsError(
+                "--window-of decisions needs decisions at times of day, which --every does not "
+                "give; use --at, or make longer bars with --resample"
+            )
         if self.fewest_bars > self.lookback:
             raise SettingsError(
                 f"--min-lookback {self.min_lookback} is above --lookback {self.lookback}; lower it"
@@ -214,7 +229,8 @@ class MarketSpec(Settings):
     lengths differ, give the longest. Default: detected from the first trading days."""
     resample: dt.timedelta | None = option(None, parsers.bar_length, "SPAN", role="window")
     """Merge the bars into longer bars of this length, such as 5m or 1h. A merged bar never crosses
-    a break between trading sessions. Default: no merging."""
+    a break between trading sessions. 1d makes one bar of each trading day, at the time of the day's
+    last bar of any instrument. Default: no merging."""
     sessions: tuple[str, ...] | None = option(None, parsers.sessions, "HOURS", role="window")
     """Trading sessions within which --resample merges bars, such as 09:30-11:30,13:00-15:00.
     Default: those of --calendar, or else detected from the bars."""
@@ -226,6 +242,16 @@ class MarketSpec(Settings):
     """Make windows only for the instruments that this table lists as members on that day. Its
     columns are date and instrument, or instrument, start and end (both inclusive). Default: all
     instruments on all days."""
+    join: tuple[JoinSpec, ...] | None = option(
+        None, side_tables, "[NAME=]FILE[@TIME]", role="window", repeated=True
+    )
+    """Give each bar the latest known values of this table, as features, for --derive, or as groups
+    if they are text. May be repeated. A row with a bare date is known from the next trading day, or
+    with FILE@15:00 from that time of its date. NAME= puts NAME_ before the table's column names.
+    Default: none."""
+    join_age: int | None = option(None, integer(0), "DAYS", role="window")
+    """Treat a value of --join, or of another instrument in --derive, as missing once it is more
+    than this many trading days old. Default: no limit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -237,6 +263,13 @@ class MarketSpec(Settings):
             raise SettingsError(
                 "--sessions only says where --resample cuts; add --resample, or drop --sessions"
             )
+        if self.sessions and self.merges_days:
+            raise SettingsError("--resample 1d merges all sessions of a day; drop --sessions")
+
+    @property
+    def merges_days(self) -> bool:
+        """Whether `--resample` makes one bar of each trading day."""
+        return self.resample == dt.timedelta(days=1)
 
     @property
     def may_change_day(self) -> bool:
@@ -324,6 +357,9 @@ class UpdateSpec(Settings):
     labels: Path | None = option(None, parsers.absolute_path, "FILE")
     """New path of the --labels file that the store was built with, if it has moved. Default: the
     path that the store recorded."""
+    join: tuple[JoinSpec, ...] | None = option(None, side_tables, "FILE", repeated=True)
+    """A newer or moved copy of a --join table of the store, with its earlier rows too. It replaces
+    the table that has its columns. May be repeated. Default: the paths that the store recorded."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -381,6 +417,15 @@ class BuildSettings:
     cluster: ClusterSpec
 
     def __post_init__(self) -> None:
+        if self.window.at and self.market.merges_days:
+            raise SettingsError(
+                "--resample 1d leaves no bar within a day for --at to choose; for one row a day "
+                "at that time, use --window-of decisions instead of --resample"
+            )
+        if self.market.join_age is not None and not (self.market.join or self.window.derive):
+            raise SettingsError(
+                "--join-age limits the age of joined values; add --join, or drop it"
+            )
         start = self.read.start
         for split, first in self.split.boundaries.items():
             if start and first <= start and not self.split.stats_from:
@@ -388,6 +433,11 @@ class BuildSettings:
                     f"--{split}-from {first} is not after --start {start}, which leaves nothing "
                     "to fit statistics on; move it later, or give --stats-from"
                 )
+
+    @property
+    def has_feature_rows(self) -> bool:
+        """Whether the features are computed in a stage of their own, before windows are found."""
+        return bool(self.window.derive or self.market.join or self.window.window_of)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], config: StrPath | None) -> Self:

@@ -1,6 +1,7 @@
 """Types of the keywords of `build`, `append`, `refit` and `audit`. See `barstore.keywords`."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from barstore import keywords as kw
 
@@ -9,10 +10,12 @@ class BuildOptions(kw.ReadOptions, total=False):
     """Keywords of `barstore.build`: the flags of `barstore build`, with underscores."""
 
     features: kw.Names
+    derive: kw.Names | Mapping[str, str]
     log1p: kw.Names
     normalise: kw.Names | Mapping[str, str]
     clip: kw.Numbers | Mapping[str, kw.Number]
     lookback: kw.Integer
+    window_of: kw.Text
     min_lookback: kw.Integer
     at: kw.TimeOfDay | Iterable[kw.TimeOfDay]
     every: kw.Integer
@@ -27,6 +30,15 @@ class BuildOptions(kw.ReadOptions, total=False):
     stats_from: kw.File
 
 
+class FeatureOptions(kw.ReadOptions, total=False):
+    """Keywords of `barstore.features`: those of `barstore.build` that decide a feature's values."""
+
+    features: kw.Names
+    derive: kw.Names | Mapping[str, str]
+    window_of: kw.Text
+    at: kw.TimeOfDay | Iterable[kw.TimeOfDay]
+
+
 class AppendOptions(kw.FormatOptions, kw.ResourceOptions, total=False):
     """Keywords of `barstore.append`: the flags of `barstore append`, with underscores."""
 
@@ -34,6 +46,7 @@ class AppendOptions(kw.FormatOptions, kw.ResourceOptions, total=False):
     bar_length: kw.TimeSpan
     universe: kw.File
     labels: kw.File
+    join: Any
 
 
 class RefitOptions(kw.ResourceOptions, total=False):

@@ -102,10 +102,30 @@ def sessions(value: Any) -> tuple[str, ...]:
 
 
 def bar_length(value: Any) -> dt.timedelta:
-    """Parse the length of a bar, which must have a unit and be shorter than a day."""
-    if str(value).isdigit() or (span := time_span(value)) >= dt.timedelta(days=1):
-        raise ValueError("a span below a day, such as 5m or 1h")
+    """Parse the length of a bar, which must have a unit and be at most a day."""
+    if str(value).isdigit() or (span := time_span(value)) > dt.timedelta(days=1):
+        raise ValueError("a span below a day, such as 5m or 1h, or else 1d")
     return span
+
+
+def definitions(value: Any) -> tuple[str, ...] | None:
+    """Parse one item of --derive, a list of them, or a dict of expressions by name."""
+    if isinstance(value, Mapping):
+        if not all(isinstance(name, str) and name.isidentifier() for name in value):
+            raise ValueError("expressions by name, where a name has only letters, digits and _")
+        value = [
+            name if name == text == "alpha158" else f"{name} = {text}"
+            for name, text in value.items()
+        ]
+    found = [value] if isinstance(value, str) else items(value)
+    if not all(isinstance(item, str) and item.strip() for item in found):
+        raise ValueError("NAME=EXPRESSION, @FILE or alpha158")
+    return tuple(found) or None
+
+
+def window_of(value: Any) -> str | None:
+    """Parse "bars" or "decisions". The first is the default, so it is returned as None."""
+    return None if one_of("bars", "decisions")(value) == "bars" else "decisions"
 
 
 def per_feature(parse: Parser) -> Parser:

@@ -37,19 +37,23 @@ class Chunk:
 
 def cut_chunks(market: MarketData, budget: Budget) -> Iterator[Chunk]:
     """Yield chunks that cover all bars, in order of instrument and time."""
-    window, counts, max_rows = market.window, market.bars.counts, budget.chunk_rows
+    window, counts, max_rows = market.window, market.window_bars.counts, budget.chunk_rows
     max_instruments = budget.chunk_instruments or len(counts)
     if window.padded:  # each instrument may add a window of zeros
         max_instruments = min(max_instruments, max_rows // window.lookback + 1)
     for group in groups(counts, max_rows, max_instruments):
-        if (total := int(counts[group.start : group.stop].sum())) <= budget.max_instrument_rows:
+        if not (total := int(counts[group.start : group.stop].sum())):
+            continue
+        present = group.start + np.flatnonzero(counts[group.start : group.stop])
+        group = range(present[0], present[-1] + 1)
+        if total <= budget.max_instrument_rows:
             yield Chunk(group, total)
             continue
         parts = [
             Chunk(group, min(max_rows, total - first), first, window.lookback)
             for first in range(0, total, max_rows)
         ]
-        fills = window.missing == "ffill" and market.missing.any()
+        fills = window.missing == "ffill" and market.missing.any() and not market.rows
         yield from _with_carried_values(market, parts) if fills else parts
 
 
@@ -73,18 +77,25 @@ class LoadedChunk:
     def __init__(self, market: MarketData, chunk: Chunk) -> None:
         self._market, self.chunk = market, chunk
         self.instruments = slice(chunk.instruments.start, chunk.instruments.stop)
-        first, counts = market.bars.first[self.instruments], market.bars.counts[self.instruments]
+        source = market.window_bars
+        first, counts = source.first[self.instruments], source.counts[self.instruments]
         stop = chunk.first_bar + chunk.rows + chunk.margin
         loaded = np.minimum(counts, stop) - chunk.first_loaded
-        self.offsets, self.bars = offsets_of(loaded), ranges(first + chunk.first_loaded, loaded)
+        self.offsets, self._numbers = offsets_of(loaded), ranges(first + chunk.first_loaded, loaded)
         lead = chunk.first_bar - chunk.first_loaded
         self.inner = slice(lead, lead + chunk.rows)
-        self.features = [market.columns.values.index(name) for name in market.window.features or ()]
+        self._names = market.rows.features if market.rows else market.columns.values
+        self.features = [self._names.index(name) for name in market.window.features or ()]
 
     @cached_property
     def rows(self) -> BarRows:
         """The loaded bars."""
-        return self._market.bars.take(self.bars)
+        return self._market.window_bars.take(self._numbers)
+
+    @cached_property
+    def bars(self) -> Ints:
+        """The number of each row among all bars of the market."""
+        return self._market.rows.bar_numbers(self.rows) if self._market.rows else self._numbers
 
     @cached_property
     def times(self) -> Ints:
@@ -93,7 +104,7 @@ class LoadedChunk:
 
     def times_at(self, bars: Ints) -> Ints:
         """Return the times of any bars of these instruments, loaded or not."""
-        if self.chunk.margin:
+        if self.chunk.margin or self._market.rows:
             return self._market.bars.times(bars)
         if self.bars[-1] - self.bars[0] == len(self.bars) - 1:  # no numbers are skipped
             return self.times[bars - int(self.bars[0])]
@@ -114,11 +125,12 @@ class LoadedChunk:
 
         One feature of a chunk fits in the CPU cache, so use each before taking the next.
         """
-        rows = self.rows if len(wanted) == len(self.bars) else self.rows.subset(wanted)
+        rows = self.rows if len(wanted) == len(self._numbers) else self.rows.subset(wanted)
+        market = self._market
         for column in self.features:
             values = rows.column(column)
-            if self._market.missing[column] and np.isnan(values).any():
+            if not market.rows and market.missing[column] and np.isnan(values).any():
                 values = self.filled(column, self.rows.column(column))[wanted]
-            if self._market.columns.values[column] in (self._market.window.log1p or ()):
+            if self._names[column] in (market.window.log1p or ()):
                 signed_log1p(values)
             yield values

@@ -114,6 +114,7 @@ class WindowFinder:
             "windows", self._search, chunks, lambda chunk: chunk.rows, result, _Collector.add
         )
         windows = result.windows
+        windows.missing_cells.update(self._market.missing_features)
         windows.records, windows.record_file = result.records.mapped(), result.records
         windows.kept, windows.coverage = result.kept.mapped(), result.coverage.mapped()
         return windows
@@ -206,6 +207,8 @@ class WindowFinder:
     def _missing(self, loaded: LoadedChunk) -> tuple[Mask | None, dict[str, int]]:
         """Return the rows that no window may contain, and each feature's new missing values."""
         market, policy, unusable, counts = self._market, self._window.missing, None, {}
+        if market.rows:  # they are filled, counted and checked already
+            return None if policy == "mean" else market.rows.incomplete(loaded.rows), {}
         if columns := [column for column in loaded.features if market.missing[column]]:
             is_new = loaded.at_or_after(self._history.first_new_time)
         for column in columns:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.base.units import SECOND, Ints
+from barstore.store.base.units import SECOND, Floats, Ints
 
 TimesAt = Callable[[Ints], Ints]
 """A function that returns the times at the given indices."""
@@ -123,3 +123,10 @@ def time_slices(times_at: TimesAt, starts: Ints, counts: Ints, limit: int) -> li
         sample = np.sort(np.concatenate([times_at(part) for part in indices]))
         cuts[1:1] = sorted(set(sample[_SAMPLES_PER_SLICE::_SAMPLES_PER_SLICE].tolist()))
     return list(pairwise(cuts))
+
+
+def standardised_ranks(values: NDArray[Any]) -> Floats:
+    """Return ranks with mean 0 and standard deviation 1. Ties get their mean rank."""
+    _, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks: Floats = (np.cumsum(counts) - (counts + len(values)) / 2)[positions]
+    return ranks / float(ranks.std() or 1)

@@ -20,6 +20,8 @@ from barstore.store.format.schema import ManifestSchema, StoredSettings, check_f
 DATA = "windows.f32"
 INDEX = "index.arrow"
 TAIL, HASHES, HASH_DAYS = "tail.arrow", "marks.u32", "marks.days"
+FEATURE_STATE = "features.npz"
+"""What an append needs to continue the features. Only a store with feature rows has it."""
 APPENDING = "appending"
 """While a store has this file, its GROWING files may be longer than its manifest says."""
 GROWING = (DATA, HASHES, HASH_DAYS)
@@ -29,7 +31,7 @@ STORE = Artifact(
     version=NEWEST_VERSION,
     files=(DATA, INDEX),
     command="build",
-    extras=(TAIL, HASHES, HASH_DAYS, APPENDING),
+    extras=(TAIL, HASHES, HASH_DAYS, FEATURE_STATE, APPENDING),
 )
 ROW_TYPE = np.dtype("<f4")
 
@@ -121,7 +123,8 @@ def _check(body: dict[str, Any]) -> None:
     manifest = convert(body, ManifestSchema)
     settings, files, rows = manifest.settings, manifest.files, manifest.rows
     # Only these names are ever opened, so a manifest cannot point outside its folder.
-    if files.keys() not in ({DATA, INDEX}, {DATA, INDEX, TAIL, HASHES, HASH_DAYS}):
+    for_append = {TAIL, HASHES, HASH_DAYS, *[FEATURE_STATE] * settings.has_feature_rows}
+    if files.keys() not in ({DATA, INDEX}, {DATA, INDEX, *for_append}):
         raise ValueError("lists other files than a store's")
     check_file_entries(files)
     if absent := {"total", "bars"} - manifest.report.source_rows.keys():

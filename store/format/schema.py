@@ -29,6 +29,13 @@ _Counts = dict[str, int]
 _LARGEST = sys.float_info.max
 
 
+class _JoinSchema(Struct):
+    path: str | None
+    at: str | None
+    prefix: str | None
+    columns: Annotated[list[str], Meta(min_length=1)]
+
+
 class StoredSettings(Struct, frozen=True, kw_only=True):
     """The build options that a store or a run records, with the types that they have in JSON.
 
@@ -37,10 +44,12 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     """
 
     features: Annotated[list[str], Meta(min_length=1, max_length=MAX_FEATURES)]
+    derive: list[str] | None = None
     log1p: list[str]
     normalise: list[str] | None = None
     clip: list[str] | None = None
     lookback: Annotated[int, Meta(ge=1, le=MAX_LOOKBACK)]
+    window_of: Literal["decisions"] | None = None
     min_lookback: int | None = None
     at: list[str] | None = None
     every: _Positive | None = None
@@ -79,6 +88,8 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     sessions: list[str] | None = None
     adjust: str | None = None
     universe: str | None = None
+    join: list[_JoinSchema] | None = None
+    join_age: int | None = None
 
     valid_from: str | None = None
     test_from: str | None = None
@@ -97,9 +108,25 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
 
     def format_version(self, *, has_tail: bool) -> int:
         """Return the oldest format version that can hold a store with these settings."""
-        if any(getattr(self, name, None) is not None for name in VERSION_4_OPTIONS):
+        if self.merges_days or any(getattr(self, name) is not None for name in VERSION_4_OPTIONS):
             return 4
         return 3 if has_tail else self.layout.version_without_tail
+
+    @property
+    def merges_days(self) -> bool:
+        """Whether the store was built with `--resample 1d`."""
+        return self.resample == "86400s"
+
+    @property
+    def has_feature_rows(self) -> bool:
+        """Whether the tail holds features beside the bars, and the store has features.npz."""
+        return bool(self.derive or self.join or self.window_of)
+
+    @property
+    def formulas(self) -> dict[str, str]:
+        """The expression of each derived name."""
+        parts = (item.partition("=") for item in self.derive or ())
+        return {name.strip(): text.strip() for name, _, text in parts}
 
     @property
     def is_daily(self) -> bool:
@@ -167,6 +194,11 @@ class BarRecord(Struct):
     first_bars: dict[str, Annotated[int, Meta(ge=-(2**62), le=2**62)]] | None = None
 
 
+class _ReachSchema(Struct):
+    reach: str
+    warm_up_days: int
+
+
 class _ReportSchema(Struct):
     files: int
     time_column: str
@@ -191,6 +223,7 @@ class _ReportSchema(Struct):
     partial_last_day: str | None = None
     first_bars: _Counts | None = None
     padded: int | None = None
+    derived: dict[str, _ReachSchema] | None = None
     quality: dict[str, _QualitySchema] | None = None
     inputs: list[str] | None = None
     fitted_until: str | None = None

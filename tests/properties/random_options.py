@@ -24,6 +24,16 @@ LOOKING_BACK_QUERIES = tuple(
     )
 )
 
+EXPRESSIONS = (
+    "close / lag(close, 1) - 1",
+    "std(close, 3) + ema(signal, 2)",
+    'sum(volume, "today") + bar_of_day',
+    "mean(signal, days=2) - lag(close, days=1)",
+    "corr(close, volume, 4)",
+    "fill(rank(high, 3), 0) + minute_of_day",
+)
+CROSS_SECTIONS = ("cs_rank(delta(close, 1))", "mean(cs_demean(signal), 3)")
+
 
 class Mix:
     """The options of one case, and the choices about its files that no option states.
@@ -65,12 +75,19 @@ class Mix:
     @property
     def strays_may_collide(self):
         """Whether a stray bar just before the close ends at the close, as the last bar does."""
-        return self.calendar and self.market.stamp == "start" and not self.resample
+        return self.calendar and self.market.stamp == "start" and self.resample in (None, "1d")
 
     @property
     def available(self):
         """The columns that can be features."""
-        return [*VALUES[: -1 if self.adjust else None], *(["extra"] if self.sql else [])]
+        others = [*(["extra"] if self.sql else []), *(["worth"] if self.join else [])]
+        return [*VALUES[: -1 if self.adjust else None], *others, *(self.derive or ())]
+
+    @property
+    def mixes_instruments(self):
+        """Whether one instrument's windows depend on which others there are."""
+        texts = (self.derive or {}).values()
+        return self.resample == "1d" or any("cs_" in text for text in texts)
 
     def pick(self, *choices):
         return pick(self.rng, *choices)
@@ -85,7 +102,7 @@ class Mix:
         return str(self.rng.choice(np.arange(days[first], days[last] + 1)))
 
     def feature(self):
-        return self.pick(*(self.features or self.available))
+        return self.pick(*(self.features or self.derive or self.available))
 
 
 def _clock(minutes):
@@ -95,7 +112,7 @@ def _clock(minutes):
 def _at(mix):
     sessions = some(mix.rng, mix.market.sessions * 2)[:3]
     minutes = {int(mix.rng.integers(first + 60, last + 1)) // 10 * 10 for first, last in sessions}
-    return mix.maybe(0.3, sorted(set(map(_clock, minutes))))
+    return mix.maybe(0.3 * (mix.resample != "1d"), sorted(set(map(_clock, minutes))))
 
 
 def _time_format(mix):
@@ -154,12 +171,31 @@ def _stamp(mix):
 def _resample(mix):
     # Such mixes are often refused without it: see `strays_may_collide`.
     probability = 0.7 if mix.calendar and mix.market.stamp == "start" else 0.3
-    return mix.maybe(probability, *(f"{n * mix.market.step}m" for n in (1, 2, 2, 3, 4)))
+    return mix.maybe(probability, "1d", *(f"{n * mix.market.step}m" for n in (1, 2, 2, 3, 4)))
 
 
 def _sessions(mix):
     hours = [f"{_clock(first)}-{_clock(last)}" for first, last in mix.market.sessions]
-    return mix.maybe(0.3, hours) if mix.resample else None
+    return mix.maybe(0.3, hours) if mix.resample not in (None, "1d") else None
+
+
+def _derive(mix):
+    texts = [*EXPRESSIONS, *CROSS_SECTIONS]
+    texts += ["worth * close", "cs_zscore(signal, sector)"] * 2 if mix.join else []
+    if not mix.instruments or mix.market.instruments[0] in mix.instruments:
+        texts.append(f'close / of("{mix.market.instruments[0]}", close)')
+    return mix.maybe(0.4, {f"d{n}": text for n, text in enumerate(some(mix.rng, texts)[:3])})
+
+
+def _missing(mix):
+    strict = [] if mix.derive or mix.join else ["error"]  # their first values are missing
+    return mix.maybe(0.6, "ffill", "drop", "drop", "mean", "mean", *strict)
+
+
+def _lookback(mix):
+    if mix.resample == "1d" or mix.window_of == "decisions":
+        return mix.pick(1, 2, 3)
+    return mix.pick(1, 2, 3, 5, 8, *([] if mix.resample else [13, 21]))
 
 
 def _horizon(mix):
@@ -212,20 +248,24 @@ DRAWS = {
     "instruments": _instruments,
     "duplicates": _duplicates,
     # Features, windows and labels.
+    "join": lambda mix: mix.maybe(0.25, *(f"{mix.folder}/side.csv{at}" for at in ("", "@11:00"))),
+    "derive": _derive,
+    "join_age": lambda mix: mix.maybe(0.3, 1, 3) if mix.join else None,
+    "window_of": lambda mix: mix.maybe(0.25, "bars", "decisions", "decisions", "decisions"),
     "features": lambda mix: mix.maybe(0.6, some(mix.rng, mix.available)),
     "log1p": lambda mix: mix.maybe(0.3, "none", mix.feature()),
     "normalise": lambda mix: mix.maybe(
         0.3, "zscore", "robust", "minmax", "none", f"robust,{mix.feature()}=minmax"
     ),
     "clip": lambda mix: mix.maybe(0.2, 2, f"3,{mix.feature()}=1"),
-    "lookback": lambda mix: mix.pick(1, 2, 3, 5, 8, *([] if mix.resample else [13, 21])),
+    "lookback": _lookback,
     "min_lookback": lambda mix: mix.maybe(0.3, int(mix.rng.integers(1, mix.lookback + 1))),
     "at": _at,
-    "every": lambda mix: None if mix.at else mix.maybe(0.45, 1, 1, 2, 3, 7),
+    "every": lambda mix: None if mix.at or mix.window_of else mix.maybe(0.45, 1, 1, 2, 3, 7),
     "labels": lambda mix: mix.maybe(0.2, mix.folder / "labels.csv", mix.folder / "labels.parquet"),
     "label": lambda mix: None if mix.labels else mix.maybe(0.5, "close", "next-open", "vwap"),
     "horizon": _horizon,
-    "missing": lambda mix: mix.maybe(0.6, "ffill", "drop", "drop", "mean", "mean", "error"),
+    "missing": _missing,
     "max_gap": lambda mix: mix.maybe(0.2, "20h" if mix.lookback < 4 else "1d", "2d", "4d"),
     # Splits and statistics.
     "valid_from": lambda mix: mix.maybe(0.6, mix.day(8, 9)),
@@ -250,6 +290,15 @@ def draw_labels(rng, market, bars):
     table = table.drop_duplicates(["date", "instrument"])
     table = table.assign(value=rng.normal(0, 0.02, len(table)).round(5))
     return table[rng.random(len(table)) < 0.9]
+
+
+def draw_joined(rng, market):
+    """Return a table for --join, with a number and a group for most instruments and dates."""
+    dates = np.arange(market.days[0] - 3, market.days[-1] + 1)
+    keys = [(date, name) for date in dates for name in market.instruments]
+    table = pd.DataFrame(keys, columns=["date", "instrument"])
+    worth, sector = rng.normal(size=len(keys)).round(3), rng.choice(["x", "x", "y"], len(keys))
+    return table.assign(worth=worth, sector=sector)[rng.random(len(keys)) < 0.7]
 
 
 def draw_universe(rng, market):

@@ -36,7 +36,7 @@ from properties.random_market import (
     some,
     with_another_future,
 )
-from properties.random_options import DRAWS, Mix, draw_labels, draw_universe
+from properties.random_options import DRAWS, Mix, draw_joined, draw_labels, draw_universe
 from properties.vendor_files import write_bars, write_side_table
 
 SEEDS_PER_TEST = 10
@@ -108,6 +108,8 @@ class Case:
             self.side_tables["universe"] = draw_universe(rng, market)
         for name, table in self.side_tables.items():
             write_side_table(table, mix.options[name])
+        if mix.join:
+            write_side_table(draw_joined(rng, market), folder / "side.csv")
         self.source = self.write(self.bars)
 
     def __str__(self):
@@ -195,6 +197,8 @@ def check_audit(case, rng):
 
 def check_instruments(case, rng):
     """A build of some instruments holds just what the whole store holds for them."""
+    if case.mix.mixes_instruments:  # then --instruments changes the values, as it should
+        return
     case.log.append(f"--instruments {case.chosen}")
     subset = case.build(case.source, instruments=case.chosen)
     assert_same(contents(subset), case.expected[case.expected["instrument"].isin(case.chosen)])

@@ -11,7 +11,7 @@ from barstore.cli.summary import Facts, Line, show, store_facts, store_lines
 from barstore.options import parsed, path
 
 _REPORT_HELP = """Also write an HTML report to this file, with charts of the windows per day, the
-labels, the features and a few example windows. Default: no report."""
+labels, the features, their rank IC and a few example windows. Default: no report."""
 
 
 def inspect(
@@ -31,14 +31,14 @@ def inspect(
         from barstore.cli.store_report import write_report
 
         out = parsed("--report", report, path)
-        write_report(out, opened, store_lines(facts))
+        write_report(out, opened, store_lines(facts, None))
         facts["report"] = str(out.absolute())
     show(facts, _lines(facts, opened.settings.log1p), as_json=as_json)
 
 
 def _lines(facts: Facts, log1p: list[str]) -> Iterator[Line]:
     """Yield the store's summary, its warnings, and a table of its normalisation statistics."""
-    yield from store_lines(facts)
+    yield from store_lines(facts, None)
     yield from (("warning", warning) for warning in facts["warnings"])
     if "report" in facts:
         yield "report", facts["report"]
