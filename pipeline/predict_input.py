@@ -1,19 +1,16 @@
 """Turn raw bars into a model's input, with the build's own stages and no store."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict
-from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import counted, duration, listed
-from barstore.machine import release_free_memory
 from barstore.options import day
 from barstore.pipeline.bars.market_data import MarketData, only_columns, read_market
 from barstore.pipeline.bars.query_history import UNKNOWN_REACH, WarmUp
@@ -32,7 +29,7 @@ from barstore.pipeline.builder.stored_settings import (
 )
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.write_hashes import instrument_ids
-from barstore.pipeline.output.write_rows import warn_of_overflows
+from barstore.pipeline.predict_input_windows import RawWindows
 from barstore.pipeline.settings.build_options import options_with_role
 from barstore.pipeline.sources.find_files import checksum_of
 from barstore.pipeline.sources.open_sources import Source
@@ -40,24 +37,14 @@ from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.sql.query import uses_history
 from barstore.pipeline.sources.sql.reach import reach_of
 from barstore.pipeline.windows.decisions import Mask
-from barstore.pipeline.windows.normalised_rows import normalised_rows
-from barstore.pipeline.windows.time_order import TimeOrder
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.sorted_arrays import offsets_of, search
-from barstore.store.base.units import DAY, SECOND, Ints
-from barstore.store.format.index import bar_mask
-from barstore.store.format.manifest import ROW_TYPE, Stats
-from barstore.store.format.schema import BarRecord, StoredSettings, convert
-from barstore.store.reader import windows_by_start
+from barstore.store.base.units import SECOND
+from barstore.store.format.manifest import Stats
+from barstore.store.format.schema import BarRecord, convert
 from barstore.store.time.clock import EARLIEST, day_number, day_text
 
-Floats32 = NDArray[np.float32]
-Batches = Iterator[tuple[Floats32, Mask | None]]
-"""Batches of windows, each with its mask of real bars if the windows are padded."""
-_RowsAndRecords = tuple[Floats32, NDArray[np.void]]
-
 _ROWS_AT_ONCE = 1 << 15  # the model takes the time here, so a build's larger chunks gain nothing
-_WINDOWS_AT_ONCE = 1 << 14
 
 
 class RawBars:
@@ -90,7 +77,6 @@ class RawBars:
         boundaries = filter(None, map(recorded.get, ("valid_from", "test_from", "end")))
         self._first_boundary = min(map(day, boundaries), default=None)
         self._stats, self._bar_seconds = Stats.of(store["stats"]), store.get("bar_seconds")
-        self._daily = StoredSettings.from_json(store["settings"]).is_daily
         self.warnings, self.report = plan.diagnostics.warnings, dict[str, Any]()
         if settings.read.instruments and "instruments" not in given:
             note = "only the run's --instruments are scored; --instruments '*' takes all"
@@ -101,29 +87,16 @@ class RawBars:
         files = list({table.file: None for table in self._plan.sources.tables if table.file})
         return {"files": len(files), "checksum": checksum_of(files, self._plan.budget.threads)}
 
-    def scored(
-        self, score: Callable[[Batches], Iterator[Floats32]], batch_size: int
-    ) -> Iterator[tuple[Ints, list[str], NDArray[np.int32], Floats32]]:
-        """Pass all windows through `score`, and yield the scores in parts, in a store's order.
-
-        A part has the dates, all instrument names, each score's index into them, and the scores.
-        """
+    @contextmanager
+    def opened(self) -> Iterator[RawWindows]:
+        """Read the bars, and yield their windows. The scratch files last as long as the block."""
         with temporary_workspace(self._plan, self._scratch) as workspace:
             market = read_bars(self._plan, workspace)
             windows = find_windows(self._plan, workspace, market)
             self._check(market, windows)
             if uses_history(self._plan.settings.file_format.sql):
                 self._check_history(workspace, market, windows)
-            file = workspace.scratch(np.float32)
-            release_free_memory()  # what the scan freed, before the model allocates its own
-            for part in score(self._batches(self._rows(workspace, market, windows), batch_size)):
-                file.append(part)
-            order = TimeOrder(windows, market.bars.instruments, _WINDOWS_AT_ONCE)
-            scores = file.mapped()
-            for _, fields, positions, instruments in map(order.windows_in, order.spans):
-                times = market.columns.clock.local(fields["time"])
-                dates = market.bars.days.of_local(times) * DAY if self._daily else times
-                yield dates, order.instruments, instruments, scores[positions]
+            yield RawWindows(workspace, market, windows, self._stats)
 
     def _check(self, market: MarketData, windows: WindowSet) -> None:
         if not len(windows):
@@ -228,38 +201,3 @@ class RawBars:
         return read_market(
             workspace, columns, settings, plan.rule, None, UtcOffsets(), False, stage
         ).bars
-
-    def _rows(
-        self, workspace: Workspace, market: MarketData, windows: WindowSet
-    ) -> Iterator[_RowsAndRecords]:
-        """Yield each chunk's rows, and its windows with starts that count from the first row."""
-        rows, overflows = np.empty((0, len(self._stats.mean)), ROW_TYPE), 0
-        work = partial(normalised_rows, market, windows, self._stats)
-        results = workspace.run("score", work, windows.chunks, lambda placed: placed.chunk.rows)
-        for placed, (new_rows, count) in zip(windows.chunks, results, strict=True):
-            workspace.release(partial(market.bars.release_before, placed.chunk.instruments[-1]))
-            earlier = rows[-market.window.lookback :]  # windows may begin in the previous chunk
-            rows, overflows = np.concatenate([earlier, new_rows]), overflows + count
-            if len(records := windows.records[placed.records].copy()):
-                records["start"] -= placed.first_row - len(earlier)
-                yield rows, records
-        warn_of_overflows(workspace, overflows)
-
-    def _batches(self, chunks: Iterator[_RowsAndRecords], size: int) -> Batches:
-        """Fill batches across chunks, so that not even a score's rounding depends on the chunks."""
-        window, parts, room = self._plan.settings.window, list[_RowsAndRecords](), size
-
-        def batch() -> tuple[Floats32, Mask | None]:
-            x, records = map(np.concatenate, zip(*parts, strict=True))
-            parts.clear()
-            return x, bar_mask(records["bars"], window.lookback) if window.padded else None
-
-        for rows, records in chunks:
-            by_start = windows_by_start(rows, window.lookback)
-            while len(taken := records[:room]):
-                parts.append((by_start[taken["start"]], taken))
-                records, room = records[room:], room - len(taken) or size
-                if room == size:
-                    yield batch()
-        if parts:
-            yield batch()

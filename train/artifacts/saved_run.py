@@ -173,6 +173,11 @@ class RunModels:
         """A model of the last period. The other models take the same stores as input."""
         return self.periods[-1].models[0]
 
+    @property
+    def first_day(self) -> str | None:
+        """The first day that a walk-forward may score. None for any other run."""
+        return self.periods[0].first_day
+
     def latest(self) -> "RunModels":
         """Return only the last period's models, as a run that may score any day."""
         return RunModels([Period(None, self.periods[-1].models)])

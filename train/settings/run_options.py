@@ -1,11 +1,10 @@
-"""The options of samplers, the loader, `tune`, `predict` and `evaluate`.
+"""The options of samplers, the loader, `tune` and `predict`.
 
 The docstring of each option is its `--help` text. This module does not import torch, so that
 `--help` starts quickly.
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from barstore.errors import SettingsError
 from barstore.options import (
@@ -15,10 +14,10 @@ from barstore.options import (
     number,
     one_of,
     option,
-    path,
     switch,
     text,
 )
+from barstore.train.settings import parsers
 
 SEED = integer(0, 2**63 - 1)
 """The parser for random seeds."""
@@ -91,22 +90,6 @@ class PredictSpec(BatchSpec):
     weights: str = option("best", one_of("best", "last"), "best|last")
     """Which weights of the run to use: best (from the epoch with the best validation result) or
     last (from the last epoch). Without a valid split they are the same."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluateSpec(Settings):
-    """The options of `evaluate`."""
-
-    split: str | None = option(None, one_of("train", "valid", "test", "purged", "all"), "NAME")
-    """Split of the store to evaluate on: train, valid, test, purged or all. Default: valid if it
-    has scores, or else test, or else train."""
-    horizon: int | None = option(None, integer(1), "N")
-    """Horizon of the label to compare the scores with. It must be one that the store was built
-    with. Default: the horizon that the run was trained on, or else the store's first."""
-    days_per_year: float = option(252, number(1, 366), "DAYS")
-    """Number of trading days in a year, used to annualise the Sharpe ratio."""
-    report: Path | None = option(None, path, "FILE.html")
-    """Also write an HTML report with charts to this file. Default: no report."""
-    run: Path | None = option(None, path, "RUN")
-    """Run that made the scores. It supplies the last day that the model saw, the default horizon
-    and the report's learning curve. Default: what barstore predict recorded with the scores."""
+    context: dict[str, str] | None = option(None, parsers.named_stores, "NAME=STORE", repeated=True)
+    """Store for a context of the run, or with raw bars, other raw bars for it. Default: the store
+    that the run was trained with, or the same raw bars."""

@@ -1,0 +1,246 @@
+"""`barstore.train_walk_forward`: retrain as time passes, and score each period out of sample."""
+
+import copy
+import datetime as dt
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+from barstore.train.training.train_run import train_run
+from torch import nn
+
+from barstore.atomic_write import MANIFEST
+from barstore.errors import BarstoreWarning, SettingsError
+from barstore.machine import launched_rank
+from barstore.options import StrPath, merge_options, parsed, path
+from barstore.staging import lock_in_place
+from barstore.store.reader import Store, as_store
+from barstore.train.artifacts.saved_run import (
+    WALK_SETTINGS,
+    Period,
+    SavedRun,
+    read_run,
+    seed_folder,
+    write_ensemble,
+)
+from barstore.train.dataset.selection import cross_sections
+from barstore.train.dataset.window_dataset import WindowDataset
+from barstore.train.metrics import correlations, finite_or_none
+from barstore.train.models.adapter import Model, model_name
+from barstore.train.scoring.run_inputs import check_stores
+from barstore.train.settings.retrain_options import RetrainSpec, WalkForwardOptions, WorkerSpec
+from barstore.train.settings.training_options import GROUPS, TrainSettings
+from barstore.train.training.retrain_folder import WalkFolder
+from barstore.train.training.retrain_periods import check_statistics, period_datasets, period_starts
+from barstore.train.training.train_model import TrainResult
+
+_MAY_CHANGE = ("device", "gpu_memory_fraction", "cache", "compile", "checkpoint_seconds")
+"""With --tensorboard, the options that may differ when a walk-forward is continued."""
+_ONE_MODEL_AT_A_TIME = threading.Lock()
+"""The threads of a Dask worker share torch's random generator, so they must not train together."""
+
+Record = dict[str, Any]
+_Pending = dict[dt.date, list[TrainSettings]]
+"""For each period's first day, the settings of the seeds that have yet to be trained."""
+
+
+def train_walk_forward(
+    store: Store | StrPath,
+    out: StrPath,
+    *,
+    model: Model | None = None,
+    config: StrPath | None = None,
+    overwrite: bool = False,
+    on_model: Callable[[Record], None] | None = None,
+    client: Any = None,
+    **settings: Unpack[WalkForwardOptions],
+) -> TrainResult:
+    """Train new models for each period from the day `first` on, and score the period with them.
+
+    The models and scores.parquet go in the folder `out`. The same call continues after a kill or
+    an append. `model` is as in `train_model`, but an instance is copied for each period and seed.
+    `on_model` is called with a dict after each model is trained. With a Dask `client`, its workers
+    train. The other keywords are the flags of `barstore walk-forward`, and the result is what it
+    prints with --json.
+    """
+    named = {"model": None if model is None else model_name(model)}
+    given = merge_options((RetrainSpec, WorkerSpec, *GROUPS), {**settings, **named}, config)
+    spec, training = RetrainSpec.pick(given), TrainSettings.of(given)
+    if launched_rank()[1] > 1:
+        raise SettingsError("walk-forward does not run under torchrun; use --scheduler instead")
+    if training.loop.patience and not spec.valid_days:
+        raise SettingsError("--patience needs days to validate on; add --valid-days")
+    if scheduler := client or given.get("scheduler"):
+        from barstore.pipeline.settings.build_options import ClusterSpec
+
+        scheduler = ClusterSpec(scheduler=scheduler).scheduler
+    job = _Job(as_store(store), parsed("--out", out, path).absolute(), spec, training, model)
+    windows = job.windows()
+    contexts = {name: context.store for name, context in windows.contexts.items()}
+    for each in (job.store, *contexts.values()):
+        check_statistics(each, spec.first)
+    with ExitStack() as stack:
+        lock_in_place(job.out, stack)
+        folder = WalkFolder(job.out)
+        starts = _open(folder, job, windows, overwrite=overwrite)
+        seeds = training.per_seed()
+        pending = {
+            start: [each for each in seeds if not (job.folder(start, each) / MANIFEST).exists()]
+            for start in starts
+        }
+        total = sum(map(len, pending.values()))
+        if scheduler and total:
+            records = _train_on_dask(job, pending, scheduler, contexts)
+        else:
+            records = (job.train(*task) for task in _tasks(job, windows, pending))
+        for done, record in enumerate(records, 1):
+            if on_model:
+                on_model(record | {"done": done, "total": total})
+        members = [f"{start}/{seed_folder(each.data.seed)}" for start in starts for each in seeds]
+        write_ensemble(job.out, members)
+        options = {"batch_size": training.data.batch_size, "device": training.loop.device}
+        is_own = training.model.to_manifest()["kind"] == "custom"
+        own_model = (job.new_model() or training.model.model) if is_own else None
+        added = folder.add_scores(job.store, own_model, options | {"context": contexts or None})
+        return _summary(job, folder.scores, trained=total, new_scores=added)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What is needed to train any model of a walk-forward. It is sent to Dask workers."""
+
+    store: Store
+    out: Path
+    spec: RetrainSpec
+    settings: TrainSettings
+    model: Model | None
+
+    def windows(self) -> WindowDataset:
+        return WindowDataset(self.store, "all", **self.settings.dataset_options())
+
+    def folder(self, start: dt.date, settings: TrainSettings) -> Path:
+        return self.out / str(start) / seed_folder(settings.data.seed)
+
+    def new_model(self) -> Model | None:
+        """Return the model, with no trace of another period's training."""
+        return copy.deepcopy(self.model) if isinstance(self.model, nn.Module) else self.model
+
+    def train(
+        self,
+        start: dt.date,
+        settings: TrainSettings,
+        train: WindowDataset,
+        valid: WindowDataset | None,
+    ) -> Record:
+        """Train one seed of one period, and return what `on_model` is told."""
+        with ExitStack() as stack:
+            lock_in_place(folder := self.folder(start, settings), stack)  # against a lost worker
+            result = train_run(train, valid, folder, settings, model=self.new_model())
+        counts = {key: result[key] for key in ("train_windows", "valid_windows")}
+        best = result["history"][result["best_epoch"] - 1]
+        return {"first_day": str(start), "seed": settings.data.seed, **counts, **best}
+
+    def train_on_worker(self, start: dt.date, settings: TrainSettings) -> tuple[Record, list[str]]:
+        """Train one model from the store alone, and also return the warnings."""
+        with _ONE_MODEL_AT_A_TIME, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", BarstoreWarning)
+            record = self.train(start, settings, *period_datasets(self.windows(), self.spec, start))
+        return record, [str(each.message) for each in caught if each.category is BarstoreWarning]
+
+
+def _open(folder: WalkFolder, job: _Job, windows: WindowDataset, overwrite: bool) -> list[dt.date]:
+    """Check that the folder's models may be kept, or start it anew. Return the periods."""
+    record = job.spec.to_json() | job.settings.to_json()
+    record["model"] = record["model"].rpartition(":")[2]  # a class may be imported by another path
+    record["horizon"] = record["horizon"] or job.store.horizons[0]
+    record |= {name: getattr(job.store.settings, name) for name in ("label", "at", "every")}
+    record["with"] = sorted(record.pop("context") or ())
+    record = {name: record[name] for name in record if name not in (*_MAY_CHANGE, "tensorboard")}
+    if (finished := folder.finished()) and not overwrite:
+        folder.check_same(record)
+        advice = "give the store that it was trained on, or start again with --overwrite"
+        contexts = {name: context.store for name, context in windows.contexts.items()}
+        check_stores(job.store, contexts, SavedRun.read(finished[-1]), advice)
+        return period_starts(job.store, job.spec, folder.published_starts())
+    starts = period_starts(job.store, job.spec, [])
+    if finished:
+        period_datasets(windows, job.spec, starts[0])  # find a mistake before anything is removed
+    folder.start(record, keep_checkpoints=not overwrite)
+    return starts
+
+
+def _tasks(
+    job: _Job, windows: WindowDataset, pending: _Pending
+) -> Iterator[tuple[dt.date, TrainSettings, WindowDataset, WindowDataset | None]]:
+    """Yield the arguments of `_Job.train`. The seeds of a period share its Datasets."""
+    for start in filter(pending.get, pending):
+        datasets = period_datasets(windows, job.spec, start)
+        for settings in pending[start]:
+            yield start, settings, *datasets
+
+
+def _train_on_dask(
+    job: _Job, pending: _Pending, scheduler: Any, contexts: dict[str, Store]
+) -> Iterator[Record]:
+    from barstore.pipeline.execution.dask_client import connect_to_dask
+
+    shared = [store.path / MANIFEST for store in (job.store, *contexts.values())]
+    with (
+        connect_to_dask(scheduler) as executor,
+        executor.long_tasks([*shared, job.out / WALK_SETTINGS]) as submit,
+    ):
+        tasks = [(start, settings) for start in pending for settings in pending[start]]
+        for wait in [submit(job.train_on_worker, *task) for task in tasks]:
+            record, messages = wait()
+            for message in messages:
+                warnings.warn(message, BarstoreWarning, stacklevel=3)
+            yield record
+
+
+def _summary(job: _Job, scores: Path, **counts: int) -> TrainResult:
+    """Return the table of periods, with the rank IC of the scores that have a label by now."""
+    periods = read_run(job.out).periods
+    starts = [dt.date.fromisoformat(str(period.first_day)) for period in periods]
+    ends = [*(start - dt.timedelta(1) for start in starts[1:]), None]
+    rows, by_date = [], []
+    for period, start, end in zip(periods, starts, ends, strict=True):
+        count, rank_ics = _judge(job, scores, job.store.between(start, end))
+        rows.append(
+            _describe(period) | {"scores": count, "rank_ic": finite_or_none(rank_ics.mean())}
+        )
+        by_date.append(rank_ics)
+    return TrainResult(
+        run=str(job.out),
+        out=str(scores),
+        scores=sum(row["scores"] for row in rows),
+        **counts,
+        rank_ic=finite_or_none(pd.concat(by_date).mean()),
+        periods=rows,
+    )
+
+
+def _describe(period: Period) -> Record:
+    training = period.models[0].manifest["training"]
+    counts = {key: training[key] for key in ("train_windows", "valid_windows")}
+    return {"first_day": period.first_day, **period.last_days, **counts}
+
+
+def _judge(job: _Job, file: Path, span: range) -> tuple[int, "pd.Series[float]"]:
+    """Return how many of these windows have a score in `file`, and the rank IC of each date."""
+    store, numbers = job.store, np.arange(span.start, span.stop)
+    if not len(dates := store.score_dates(numbers)):
+        return 0, pd.Series([], dtype=float)
+    within = [("date", ">=", dates.min().item()), ("date", "<=", dates.max().item())]
+    scores = pd.read_parquet(file, filters=within, read_dictionary=["instrument"])
+    scores["instrument"] = scores["instrument"].cat.set_categories(store.instruments).cat.codes
+    windows = pd.DataFrame({"date": dates, "instrument": store.entries.instrument[numbers]})
+    found = windows.merge(scores.drop_duplicates(["date", "instrument"]), "left")["score"]
+    labels = store.labels(job.settings.data.horizon)[numbers]
+    rank_ics = correlations(cross_sections(store, numbers), found.to_numpy(), labels)["rank_ic"]
+    return len(scores), rank_ics
