@@ -55,7 +55,9 @@ class DailyPrices:
         columns = {"features": "open,close", "log1p": "none", "lookback": 1}
         self.settings = BuildSettings.of({**given, **columns}, None)
         # The trading days are those of all instruments, and a benchmark may be any of them.
-        settings = replace(self.settings, read=replace(self.settings.read, instruments=None))
+        read = replace(self.settings.read, instruments=None)
+        market = replace(self.settings.market, join=None, join_age=None)  # see `known_at_open`
+        settings = replace(self.settings, read=read, market=market)
         self._scratch, self._stack = Path(tempfile.gettempdir()), stack
         try:
             self._plan = plan = stack.enter_context(plan_build(source, settings, self._scratch))
@@ -102,15 +104,14 @@ class DailyPrices:
         ids = universe.ids(names)
         return lambda day: chosen & universe.holds(ids, np.full(len(ids), day))
 
-    def known_at_open(self, tables: Any, column: str, names: list[str]) -> Callable[[int], Floats]:
-        """Return a function from a day to a side table's column, as it was known at the open."""
-        clock, form = self._market.columns.clock, self.settings.file_format
-        joined = read_joined(
-            tables, None, clock, form.time_format, columns=[column], zone=self.zone
-        )
+    def known_at_open(self, column: str, names: list[str]) -> Callable[[int], Floats]:
+        """Return a function from a day to a column of --join, as it was known at the open."""
+        clock, spec = self._market.columns.clock, self.settings.market
+        time_format = self.settings.file_format.time_format
+        joined = read_joined(spec.join, None, clock, time_format, columns=[column], zone=self.zone)
         if column in joined.text:
             raise SettingsError(f"column {column!r} of --join holds text; give it numbers")
-        lookup = joined.lookup(names, self.calendar, rule=self.rule)
+        lookup = joined.lookup(names, self.calendar, spec.join_age, rule=self.rule)
         self.diagnostics.notes += joined.notes
         self.diagnostics.warnings += [*joined.warnings, *lookup.warnings]
         ids, ones = np.arange(len(names)), np.ones(len(names), np.int64)

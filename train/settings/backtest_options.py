@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from barstore import keywords as kw
-from barstore.errors import SettingsError
 from barstore.options import Settings, integer, items, number, option, path, text
 
 
@@ -49,8 +48,6 @@ class BacktestSpec(Settings):
     """Price limit in percent, such as 9.5, or the column of a --join table that holds it. An
     instrument that opens this far above its last close cannot be bought, and one that opens this
     far below cannot be sold. Default: no limit."""
-    join: Any = option(None, lambda value: value, "FILE", repeated=True)
-    """Side table that has the column of --limit. Default: none."""
     at: dt.time | None = option(None, _time_of_day, "TIME")
     """Of several scores a day, use each instrument's last one at or before this time, such as
     14:50. It still trades at the next day's open. Default: there must be one score a day."""
@@ -63,15 +60,6 @@ class BacktestSpec(Settings):
     """Also write an HTML report with charts to this file. Default: no report."""
     trades: Path | None = option(None, path, "FILE")
     """Also write every trade to this .csv or .parquet file. Default: no file."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if isinstance(self.limit, str) and self.join is None:
-            raise SettingsError(
-                f"--limit {self.limit} names a column; give its table with --join, or a number"
-            )
-        if self.join is not None and not isinstance(self.limit, str):
-            raise SettingsError("--join only supplies the column of --limit; name it, or drop it")
 
     def describe(self) -> str:
         """Return the rules in words."""
@@ -92,6 +80,7 @@ class BacktestOptions(kw.ReadOptions, total=False):
     cost: kw.Numbers
     limit: kw.Number
     join: Any
+    join_age: kw.Integer
     at: kw.TimeOfDay
     benchmark: kw.Text
     days_per_year: kw.Number

@@ -1,7 +1,6 @@
 """Read a table of date, instrument and one number: the labels of `--labels`, or scores."""
 
 import re
-import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -41,7 +40,7 @@ from barstore.store.format.manifest import TAIL
 from barstore.store.reader import Store
 from barstore.store.tail import Tail
 from barstore.store.time.clock import Clock, is_zone
-from barstore.store.value_table import FORMULA, ValueTable
+from barstore.store.value_table import FORMULA
 
 _DATE_AND_HOUR = r"\d{4}[-/.]?\d\d[-/.]?\d\d[ T]\d\d"
 _YEAR_FIRST = re.compile(rf"\d{{4}}[-/.]?\d\d[-/.]?\d\d|{_DATE_AND_HOUR}(:[\d:.]+)?")
@@ -124,7 +123,7 @@ class ValueReader:
         self._notes: list[str] = []
         self._format: TimeFormat | None = None
         self._decimal: str | None = None
-        self._converts = False
+        self._converts = self._has_thousands = False
 
     def _read_times(self, columns: list[pa.Array]) -> Ints:
         """Return local times, from one column or from a date and a time of day."""
@@ -185,9 +184,11 @@ class ValueReader:
             if not self._decimal:
                 marked = column.filter(pc.match_substring_regex(column, "[.,]"))[:1000].to_pylist()
                 self._decimal = decimal_mark(marked) or ("." if marked else None)
+                self._has_thousands = any(re.search(r",\d{3}\.", cell) for cell in marked)
         try:
             numbers = column if is_text(column.type) else column.cast(pa.float64(), safe=False)
-            values = NumberFormat("," if self._decimal == "," else None).floats(numbers)
+            is_certain = self._decimal == "," or self._has_thousands  # or else 1,234 is an error
+            values = NumberFormat(self._decimal if is_certain else None).floats(numbers)
         except CellError as error:
             example = f"-0{self._decimal or '.'}25"
             problem = f"holds {str(column[error.row])[:60]!r}; make it a number such as {example}"
@@ -197,33 +198,6 @@ class ValueReader:
         return (
             np.where(infinite, np.nan, values) if (infinite := np.isinf(values)).any() else values
         )
-
-
-def read_value_table(
-    source: object,
-    value_names: tuple[str, ...],
-    *,
-    by_day: bool = False,
-    clock: Clock | None = None,
-    time_format: str | None = None,
-) -> ValueTable:
-    """Read a file or a frame into memory, for look-up by time and instrument.
-
-    With `by_day`, the time of day is ignored. With a `clock`, the hour that it repeats may have two
-    values for an instrument and time. The other arguments are those of `ValueReader`.
-    """
-    reader = ValueReader(source, value_names, time_format, clock and clock.zone)
-    [rows] = reader.batches(sys.maxsize)
-    return ValueTable.from_rows(
-        reader.name,
-        list(reader.instruments),
-        (rows.stamps, rows.ids, rows.values),
-        by_day=by_day,
-        clock=clock,
-        value_name=reader.value_name,
-        place=reader.place,
-        notes=reader.notes,
-    )
 
 
 def clock_of(store: Store) -> Clock | None:

@@ -10,9 +10,9 @@ import numpy as np
 
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import counted, listed
-from barstore.options import merge_options
-from barstore.store.base.units import Floats
-from barstore.store.time.clock import day_text
+from barstore.options import day, merge_options, parsed
+from barstore.store.base.units import Floats, Ints
+from barstore.store.time.clock import day_number, day_text
 from barstore.store.value_table import unmatched_names
 from barstore.train.evaluation.backtest.daily_scores import DailyScores
 from barstore.train.evaluation.backtest.forecast_quality import ForecastQuality
@@ -41,6 +41,12 @@ def backtest(
     spec = BacktestSpec(
         **{entry.name: given.pop(entry.name, None) for entry in fields(BacktestSpec)}
     )
+    if isinstance(spec.limit, str) != ("join" in given):
+        raise SettingsError(
+            "--join only supplies the column of --limit; name that column, or drop --join"
+            if "join" in given
+            else f"--limit {spec.limit} names a column; give its table with --join, or a number"
+        )
     if spec.trades:
         check_destination(spec.trades)
     with ExitStack() as stack:
@@ -75,22 +81,23 @@ def _trade(
     days = calendar[(first := max(first, 1)) : last + 1]
     _check_overlap(spec, table, prices, len(days))
     notes += table.notes
+    _check_seen_days(table, days, prices)
     eligible, limit = prices.eligible(names), _Limit(spec, prices, names)
     write = spec.trades and stack.enter_context(trade_writer(spec.trades, names, notes))
     run, quality = Simulation(spec, names, days), ForecastQuality(len(days))
     known = chain([None], scores.on(calendar))  # at each day's open
-    for number, day in enumerate(prices.days(names, first + len(days)), -first):
+    for number, (date, opens, closes) in enumerate(prices.days(names, first + len(days)), -first):
         today = next(known)
         if number < 0:
-            run.remember(day.closes)
+            run.remember(closes)
             continue
         if today is not None:
             today[~eligible(calendar[first + number - 1])] = np.nan
-        trades = run.step(number, today, (day.opens, day.closes), limit.on(day.day, today))
+        trades = run.step(number, today, (opens, closes), limit.on(date, today))
         if write and trades:
-            write(day.day, trades)
+            write(date, trades)
         if spec.report:
-            quality.add(number, today, day.opens)
+            quality.add(number, today, opens)
     for _ in known:  # the rest of the scores are checked too
         pass
     if not run.scored.any():
@@ -149,13 +156,28 @@ def _check_overlap(spec: BacktestSpec, table: ScoreTable, prices: "DailyPrices",
         cautions.append(f"all scores in {table.name} are equal, so the book goes by name alone")
 
 
+def _check_seen_days(table: ScoreTable, days: Ints, prices: "DailyPrices") -> None:
+    """Say so if the scores record that their model saw days on which the book trades."""
+    log = prices.diagnostics
+    uses = {"last_train_day": "was trained on", "last_seen_day": "chose its epoch on"}
+    for (key, use), messages in zip(uses.items(), (log.warnings, log.notes), strict=True):
+        last = parsed(f"the scores' {key}", table.provenance.get(key) or "0001-01-01", day)
+        if not table.retrained and (count := int(np.count_nonzero(days <= day_number(last)))):
+            messages.append(
+                f"the model {use} days up to {last}, which covers {count:,} of the book's "
+                f"{counted(len(days), 'day')}, so it looks better here than it will on new bars; "
+                "give a later --start"
+            )
+            return
+
+
 class _Limit:
     """The price limit of each instrument and day, as a fraction. It is NaN where there is none."""
 
     def __init__(self, spec: BacktestSpec, prices: "DailyPrices", names: list[str]) -> None:
         self._limit, self._names, self.warnings = spec.limit, names, list[str]()
         if isinstance(spec.limit, str):
-            self._column = prices.known_at_open(spec.join, spec.limit, names)
+            self._column = prices.known_at_open(spec.limit, names)
 
     def on(self, day: int, scores: Floats | None) -> Floats | float:
         if self._limit is None or scores is None:

@@ -297,3 +297,10 @@ def test_the_command_prints_its_result_and_writes_a_report(tmp_path, capsys):
     assert "top 2, no costs" in (tmp_path / "r.html").read_text("utf-8")
     command.backtest(str(scores), [str(bars)], top="2", as_json=True)
     assert json.loads(capsys.readouterr().out)["by_date"]["value"] == values(SCORES, BARS, top=2)
+
+
+def test_days_that_the_model_was_trained_on_get_a_warning():
+    (scores := SCORES.copy()).attrs["barstore"] = {"last_train_day": "2024-03-06"}
+    [warning] = backtest(scores, BARS, top=1)["warnings"]
+    assert "covers 2 of the book's 5 days" in warning
+    assert not backtest(scores, BARS, top=1, start="2024-03-06")["warnings"]
