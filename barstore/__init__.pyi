@@ -5,6 +5,7 @@ from .errors import BarstoreWarning as BarstoreWarning
 from .pipeline.append.append import append as append
 from .pipeline.audit.audit import audit as audit
 from .pipeline.builder.build import build as build
+from .pipeline.feature_table import features as features
 from .pipeline.refit import refit as refit
 from .push_pull import pull as pull
 from .push_pull import push as push

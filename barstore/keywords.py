@@ -76,4 +76,6 @@ class ReadOptions(FormatOptions, ResourceOptions, total=False):
     sessions: Names
     adjust: Text
     universe: File
+    join: Any
+    join_age: Integer
     scheduler: Any
