@@ -239,6 +239,12 @@ def open(path: StrPath) -> Store:
     return Store(path)
 
 
+def unmap(store: Store) -> None:
+    """Let go of a store's mapped files. Only its manifest and settings can be used afterwards."""
+    for name in ("rows", "table", "entries", "_by_start", "index"):
+        vars(store).pop(name, None)
+
+
 def as_store(store: Store | StrPath) -> Store:
     """Return `store` itself if it is open, and otherwise open that path."""
     return store if isinstance(store, Store) else Store(store)

@@ -99,7 +99,7 @@ class AppendState:
         return DayRule(self.day_start, self.day_closed, known)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tail:
     """A store's mapped tail, with its append state."""
 
@@ -136,6 +136,10 @@ class Tail:
         except _READ_ERRORS as error:
             raise STORE.damaged(store.path, f"{TAIL} is unreadable ({error})") from None
         return tail
+
+    def unmap(self) -> None:
+        """Let go of the mapped file. Only `state` can be used afterwards."""
+        self._reader = None
 
     def rows(self) -> Iterator[TailRows]:
         """Yield the bars in batches, each sorted by instrument and time."""

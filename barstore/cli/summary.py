@@ -176,8 +176,18 @@ def note_lines(facts: Facts) -> list[Line]:
     return [("note", note) for note in facts["notes"]]
 
 
+def kernel_facts() -> dict[str, bool]:
+    """Return the fact that says whether this command had the compiled kernels."""
+    from barstore.kernels import IS_COMPILED
+
+    return {"compiled_kernels": IS_COMPILED}
+
+
 def result_lines(facts: Facts) -> Iterator[Line]:
     """Yield a store's windows per split, its path and size, and its fingerprint."""
+    if facts.get("compiled_kernels") is False:
+        advice = "install a wheel, or install again with a C compiler"
+        yield "note", f"the compiled kernels are not installed, so this took longer; {advice}"
     yield "splits", listed(f"{n:,} {split}" for split, n in facts["splits"].items() if n)
     yield "store", f"{facts['store']}, {size(facts['store_bytes'])}"
     yield "fingerprint", facts["fingerprint"]

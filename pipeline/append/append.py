@@ -49,7 +49,7 @@ from barstore.pipeline.windows.window_set import WindowSet
 from barstore.staging import StagingFolder, check_free_space, staging_folder
 from barstore.store.format.index import Entries
 from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYPE
-from barstore.store.reader import Store, path_of
+from barstore.store.reader import Store, path_of, unmap
 from barstore.store.tail import Tail, local_days
 from barstore.store.time.clock import Clock, day_text
 
@@ -89,6 +89,8 @@ def append_bars(
                 log, table = Diagnostics([_why_no_bar(error)]), None
             else:
                 log, table = plan.diagnostics, plan.given_labels
+                if plan.stats_source:  # the store again, of which only the manifest is used
+                    unmap(plan.stats_source)
                 if settings.file_format.sql or not all(
                     unchanged(t) for t in plan.sources.tables if t.rows
                 ):
@@ -105,14 +107,19 @@ def append_bars(
                     labels, staging.folder, time_format, settings.market.tz or zone
                 )
                 table = table or stack.enter_context(reading)
-                added = _append_labels(staging, old, settings, table, log)
+                added = _append_labels(staging, old, tail, settings, table, log)
         new = Store(path)
     log.issue_warnings(stacklevel=3)
     return new, {"bars": 0, "windows": 0, "instruments": [], "labels": 0} | added | vars(log)
 
 
 def _append_labels(
-    staging: StagingFolder, old: Store, settings: BuildSettings, table: LabelTable, log: Diagnostics
+    staging: StagingFolder,
+    old: Store,
+    tail: Tail,
+    settings: BuildSettings,
+    table: LabelTable,
+    log: Diagnostics,
 ) -> Report:
     """Rewrite the index, if --labels has something new on an evening without a new bar."""
     budget = plan_budget(
@@ -138,7 +145,7 @@ def _append_labels(
             shutil.copyfile(old.path / name, folder / name)
         for name in GROWING:
             (folder / name).write_bytes(b"")
-        old.check_not_replaced(or_appended=True)
+        _let_go(old, tail)
         with extended(staging, before, folder):
             changed = {"labels": settings.to_json()["labels"]}
             manifest = write_next_manifest(
@@ -146,6 +153,13 @@ def _append_labels(
             )
             staging.publish(manifest.fingerprint, manifest.files)
     return {"labels": report["labelled"] - before.report["labelled"]}
+
+
+def _let_go(store: Store, tail: Tail) -> None:
+    """Unmap the old store, which Windows cannot replace and NFS cannot delete while it is open."""
+    store.check_not_replaced(or_appended=True)
+    unmap(store)
+    tail.unmap()
 
 
 def _why_no_bar(error: InputError) -> str:
@@ -193,7 +207,7 @@ class _Append:
         overflows = write_rows(workspace, parts / DATA, joined.market, windows, old.stats)
         report["clipped_cells"] = overflows
         check_unchanged(self.plan.sources.tables)
-        old.check_not_replaced(or_appended=True)
+        _let_go(old, self.tail)
         with extended(staging, old.manifest, parts):
             manifest = write_updated_manifest(staging.result, self.plan, old, joined, report)
             staging.publish(manifest.fingerprint, manifest.files)

@@ -29,7 +29,6 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
         first_bars = dict(zip(bars.instruments, bars.times(bars.first).tolist(), strict=True))
     program = plan.feature_plan.program if plan.feature_plan else None
     return {
-        **({"derived": _describe_derived(program, market)} if program else {}),
         "files": len(plan.sources.tables),
         "inputs": plan.sources.inputs,
         "time_column": plan.columns.time,
@@ -45,6 +44,7 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
         "usual_day": usual,
         "partial_last_day": next((text for text in partial if text.startswith(last_day)), None),
         "first_bars": first_bars,
+        "derived": _describe_derived(program, market) if program else None,
         "source_rows": market.row_counts(),
         "decisions": len(windows) + windows.left_out.total(),
         "left_out": {reason: windows.left_out[reason] for reason in LEFT_OUT},

@@ -19,8 +19,7 @@ _COPY_BYTES = 1 << 20
 
 def roll_back(staging: StagingFolder) -> None:
     """Undo whatever an interrupted append did to the store."""
-    if staging.result.exists():
-        shutil.rmtree(staging.result)
+    staging.discard(staging.result)
     if not (marker := staging.target / APPENDING).exists():
         return
     files = Manifest.read(staging.target).files

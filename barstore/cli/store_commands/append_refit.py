@@ -38,7 +38,7 @@ def append(
     from barstore.pipeline.append.append import append_bars
 
     updated, added = append_bars(store, sources, merge_options(APPEND_GROUPS, settings, config))
-    facts = summary.store_facts(updated) | {"added": added}
+    facts = summary.store_facts(updated) | {"added": added} | summary.kernel_facts()
     summary.show(facts, _append_lines(facts, updated), as_json=as_json)
 
 

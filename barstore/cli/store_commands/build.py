@@ -8,7 +8,15 @@ from typer import Argument, Option
 
 import barstore
 from barstore.cli.flags import AsJson, Config, NewStore, Overwrite, with_settings
-from barstore.cli.summary import Facts, Line, input_lines, show, store_facts, store_lines
+from barstore.cli.summary import (
+    Facts,
+    Line,
+    input_lines,
+    kernel_facts,
+    show,
+    store_facts,
+    store_lines,
+)
 from barstore.formatting import counted, size
 from barstore.pipeline.settings.build_options import GROUPS
 from barstore.pipeline.settings.keywords import BuildOptions
@@ -46,7 +54,8 @@ def build(
         show(needs, _dry_run_lines(needs), as_json=as_json)
         return
     store = barstore.build(sources, out, config=config, overwrite=overwrite, **settings)
-    facts = store_facts(store) | {"seconds": round(time.perf_counter() - started, 3)}
+    seconds = round(time.perf_counter() - started, 3)
+    facts = store_facts(store) | kernel_facts() | {"seconds": seconds}
     show(facts, [*store_lines(facts), ("time", f"{facts['seconds']:.1f} s")], as_json=as_json)
 
 

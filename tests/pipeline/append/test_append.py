@@ -1,9 +1,11 @@
 """A store with appended bars equals a store that was built from all the bars at once."""
 
+import gc
 import os
 import pickle
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,7 +13,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import barstore
-from barstore import BarstoreError, BarstoreWarning
+from barstore import BarstoreError, BarstoreWarning, kernels
+from barstore.cli.store_commands import append_refit
+from barstore.cli.store_commands import build as build_command
+from barstore.staging import StagingFolder
 from grids import exhaustive, seeds
 from markets import (
     PANELS,
@@ -244,3 +249,34 @@ def test_a_store_of_format_3_takes_bars_and_an_earlier_one_says_what_to_do(tmp_p
     assert_allclose(store.index["label"], [1, -0.5, 0.25, 0.5, np.nan, 1, np.nan])
     with pytest.raises(BarstoreError, match=r"format version 1.*--stats-from"):
         barstore.append(shutil.copytree(ROOT / "tests/fixtures/store-1", tmp_path / "1"), new)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="lists the files that are mapped")
+@pytest.mark.parametrize("new_bars", [1, 0])
+def test_the_old_store_is_closed_before_it_is_replaced(build, monkeypatch, tmp_path, new_bars):
+    """Windows cannot replace a file that is open, and NFS cannot delete it."""
+    bars, labels = days(A=[1, 2, 3, 4]), tmp_path / "labels.parquet"
+    write(bars[:1].rename(columns={"close": "value"}), labels)
+    path = build(bars[:3], lookback=1, window_of="decisions", labels=labels).path
+    write(bars[:3].rename(columns={"close": "value"}), labels)
+    gc.collect()
+    still_open, publish = [], StagingFolder.publish
+
+    def list_open_files(*arguments):
+        names = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        names += Path("/proc/self/maps").read_text().splitlines()
+        still_open.append([name for name in names if f"{path}/" in name])
+        publish(*arguments)
+
+    monkeypatch.setattr(StagingFolder, "publish", list_open_files)
+    assert len(barstore.append(path, bars[: 3 + new_bars])) == 3 + new_bars
+    assert still_open == [[]]
+
+
+def test_the_summaries_say_when_the_kernels_are_not_compiled(monkeypatch, capsys, tmp_path):
+    bars = [str(write(days(A=[1, 2, 3][:n]), tmp_path / f"{n}.parquet")) for n in (2, 3)]
+    monkeypatch.setattr(kernels, "IS_COMPILED", False)
+    build_command.build(bars[:1], store := str(tmp_path / "store"), lookback=1)
+    append_refit.append(store, bars[1:])
+    assert capsys.readouterr().out.count("the compiled kernels are not installed") == 2
+    assert "compiled_kernels" not in barstore.open(store).manifest.report
