@@ -17,6 +17,7 @@ from barstore.pipeline.bars.query_history import UNKNOWN_REACH, WarmUp
 from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.bars.usual_day import partial_days, partial_warning, usual_day
 from barstore.pipeline.builder.checks import check_windows
+from barstore.pipeline.builder.feature_checks import lacking_history
 from barstore.pipeline.builder.plan import plan_build
 from barstore.pipeline.builder.report import describe_build
 from barstore.pipeline.builder.resume import temporary_workspace
@@ -30,7 +31,7 @@ from barstore.pipeline.builder.stored_settings import (
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.write_hashes import instrument_ids
 from barstore.pipeline.predict_input_windows import RawWindows
-from barstore.pipeline.settings.build_options import options_with_role
+from barstore.pipeline.settings.build_options import ReadSpec, options_with_role
 from barstore.pipeline.sources.find_files import checksum_of
 from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
@@ -66,9 +67,13 @@ class RawBars:
         stored = {name: recorded.get(name) for name in options_with_role("feature", "window")}
         restrictions = ("instruments", "universe", "sql")
         lifted = {name: None for name in restrictions if given.get(name) in ("*", ["*"], ("*",))}
-        settings, replayed = replay(stored, {**given, **lifted})
+        reading = {**given, **lifted}
+        reading.pop("instruments", None)  # cross-sections keep the run's members
+        settings, replayed = replay(stored, reading)
+        chosen = ReadSpec.pick({**given, **lifted}) if "instruments" in given else settings.read
         with features_needed_by("run", settings):
             plan = stack.enter_context(plan_build(source, settings, scratch, replayed=replayed))
+        plan = plan.only_for(chosen.instruments)
         budget = plan.budget.limited_to(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
         interval = None if given.keys() & {"stamp", "day_start"} else run_interval(store)
         self._plan = replace(plan, budget=budget, interval=interval, needs_labels=False)
@@ -99,12 +104,17 @@ class RawBars:
             yield RawWindows(workspace, market, windows, self._stats)
 
     def _check(self, market: MarketData, windows: WindowSet) -> None:
+        if lacking := lacking_history(self._plan, market, windows, self._record.first_day):
+            if not len(windows):
+                raise InputError(f"no window to score: {lacking}")
+            self.warnings.append(lacking)
         if not len(windows):
+            bar = "decision bar" if self._plan.settings.window.window_of == "decisions" else "bar"
             left_out = windows.left_out.items()
             reasons = [f"{n:,} for {reason.replace('_', ' ')}" for reason, n in left_out if n]
             raise InputError(
                 f"no window to score (decisions left out: {listed(reasons)}); the run needs "
-                f"{counted(market.window.fewest_bars, 'bar')} of an instrument up to a decision, "
+                f"{counted(market.window.fewest_bars, bar)} of an instrument up to a decision, "
                 "so add earlier bars, and check --start and --end"
             )
         check_windows(self._plan, market, windows, needs_fit=False)

@@ -114,9 +114,7 @@ class RawWindows:
         work = partial(normalised_rows, self.market, self.windows, self.stats)
         results = workspace.run("score", work, chunks, lambda placed: placed.chunk.rows)
         for placed, (rows, count) in zip(chunks, results, strict=True):
-            workspace.release(
-                partial(self.market.bars.release_before, placed.chunk.instruments[-1])
-            )
+            workspace.release(partial(self.market.release_before, placed.chunk.instruments[-1]))
             overflows += count
             yield rows
         warn_of_overflows(workspace, overflows)

@@ -45,9 +45,7 @@ def check_stores(
 def _check_store(store: Store, record: Mapping[str, Any], advice: str | None) -> None:
     settings, stats = StoredSettings.from_json(record["settings"]), record["stats"]
     keys = (*WINDOW_SETTINGS, "derive", "window_of")
-    pairs = {
-        key: (getattr(store.settings, key, None), getattr(settings, key, None)) for key in keys
-    }
+    pairs = {key: (getattr(store.settings, key), getattr(settings, key)) for key in keys}
     for key in stats | store.manifest.stats:
         pairs[f"statistics ({key})"] = store.manifest.stats.get(key), stats.get(key)
     advice = advice or (

@@ -12,7 +12,7 @@ from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
-from barstore.train.training.train_run import train_run
+from barstore.train.training.train_run import TrainResult, train_run
 from torch import nn
 
 from barstore.atomic_write import MANIFEST
@@ -38,7 +38,6 @@ from barstore.train.settings.retrain_options import RetrainSpec, WalkForwardOpti
 from barstore.train.settings.training_options import GROUPS, TrainSettings
 from barstore.train.training.retrain_folder import WalkFolder
 from barstore.train.training.retrain_periods import check_statistics, period_datasets, period_starts
-from barstore.train.training.train_model import TrainResult
 
 _MAY_CHANGE = ("device", "gpu_memory_fraction", "cache", "compile", "checkpoint_seconds")
 """With --tensorboard, the options that may differ when a walk-forward is continued."""
@@ -162,16 +161,21 @@ def _open(folder: WalkFolder, job: _Job, windows: WindowDataset, overwrite: bool
     record |= {name: getattr(job.store.settings, name) for name in ("label", "at", "every")}
     record["with"] = sorted(record.pop("context") or ())
     record = {name: record[name] for name in record if name not in (*_MAY_CHANGE, "tensorboard")}
-    if (finished := folder.finished()) and not overwrite:
-        folder.check_same(record)
+    finished, difference = folder.finished(), folder.difference(record)
+    if finished and not overwrite:
+        if difference:
+            raise SettingsError(
+                f"{job.out} {difference}; make them agree to continue, or start again with "
+                "--overwrite"
+            )
         advice = "give the store that it was trained on, or start again with --overwrite"
         contexts = {name: context.store for name, context in windows.contexts.items()}
         check_stores(job.store, contexts, SavedRun.read(finished[-1]), advice)
         return period_starts(job.store, job.spec, folder.published_starts())
     starts = period_starts(job.store, job.spec, [])
-    if finished:
-        period_datasets(windows, job.spec, starts[0])  # find a mistake before anything is removed
-    folder.start(record, keep_checkpoints=not overwrite)
+    if overwrite or difference:
+        period_datasets(windows, job.spec, starts[0])  # find a mistake before anything is changed
+        folder.start(record)
     return starts
 
 

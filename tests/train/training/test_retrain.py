@@ -284,7 +284,7 @@ def test_other_settings_stores_and_folders_are_refused(store, build, tmp_path):
     with pytest.raises(InputError, match=r"differs from the run in its statistics.*--overwrite"):
         barstore.train_walk_forward(build(market(1), lookback=2, horizon=2), out, **RIDGE)
     with pytest.raises(SettingsError, match="--label close, and now it is next-open"):
-        other = build(BARS.assign(open=1.0), lookback=2, stats_from=store.path, label="next-open")
+        other = build(BARS.assign(open=1.0), lookback=2, horizon=2, stats_from=store.path, label="next-open")
         barstore.train_walk_forward(other, out, **RIDGE)
     with pytest.raises(OutputError, match="is not a walk-forward"):
         barstore.train_walk_forward(store, store.path, overwrite=True, **RIDGE)
