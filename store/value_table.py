@@ -1,4 +1,4 @@
-"""Look up a label or a score by time and instrument."""
+"""Look up a few dates of scores by time and instrument, and compare spellings of instruments."""
 
 import re
 from collections.abc import Callable, Collection
@@ -24,17 +24,15 @@ In a CSV file of scores, such an instrument is written after an apostrophe.
 class ValueTable:
     """One number for each pair of time and instrument, held in memory.
 
-    `pipeline.sources.side_tables.values` reads one from a file or a frame. All times are local,
-    in microseconds. In the hour that repeats when summer time ends, a key may be there twice.
+    All times are local, in microseconds. In the hour that repeats when summer time ends, a key may
+    be there twice.
     """
 
-    source: str  # the name of the file or frame, for messages
-    instruments: dict[str, int]  # from name to id
+    width: int  # the number of instruments
     times: Ints  # sorted and distinct
-    keys: Ints  # sorted: position in `times` * number of instruments + instrument id
+    keys: Ints  # sorted: position in `times` * width + instrument id
     values: Floats  # for each key; NaN where the value was blank or infinite
     stamps: Ints  # for each key, the time as written, before any rounding to the day
-    notes: tuple[str, ...] = ()  # what the reader skipped or assumed, to show to the user
 
     @classmethod
     def from_rows(
@@ -47,7 +45,7 @@ class ValueTable:
         clock: Clock | None,
         value_name: str,
         place: Callable[[int], str],
-        notes: tuple[str, ...],
+        notes: tuple[str, ...] = (),
     ) -> Self:
         """Index rows of time, position in `names` and value. `by_day` ignores the time of day.
 
@@ -75,22 +73,12 @@ class ValueTable:
             )
         repeats = repeats[repeats != kept[1]]
         keys, values, stamps = (np.delete(each, repeats) for each in (keys, values, stamps[order]))
-        instruments = {name: n for n, name in enumerate(names)}
-        return cls(source, instruments, times, keys, values, stamps, notes)
-
-    @property
-    def daily(self) -> bool:
-        """Whether every time is a date without a time of day."""
-        return not (self.times % DAY).any()
-
-    def ids(self, instruments: list[str]) -> Ints:
-        """Return the id that `find` takes for each instrument, or -1 if the table lacks it."""
-        return np.array([self.instruments.get(name, -1) for name in instruments], np.int64)
+        return cls(len(names), times, keys, values, stamps)
 
     def find(self, times: Ints, ids: Ints) -> Ints:
         """Return the first position in `values` of each pair of time and id, or -1 if absent."""
         time_ids = np.minimum(self.times.searchsorted(times), len(self.times) - 1)
-        keys = time_ids * len(self.instruments) + ids
+        keys = time_ids * self.width + ids
         positions = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
         found = (ids >= 0) & (self.times[time_ids] == times) & (self.keys[positions] == keys)
         return np.where(found, positions, -1)
@@ -108,11 +96,6 @@ class ValueTable:
         twice = np.flatnonzero((given == 2) & (rows >= 0))
         rows[twice[rows[twice].argsort(kind="stable")[1::2]]] += 1
         return rows
-
-    def describe(self) -> str:
-        """Return the range of times and a few instruments, for a message."""
-        span = f"{moment_text(self.times[0])} to {moment_text(self.times[-1])}"
-        return f"{span}, with instruments such as {listed(map(repr, self.instruments), 3)}"
 
 
 def unmatched_names(

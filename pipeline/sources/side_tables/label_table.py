@@ -131,6 +131,5 @@ def _without_repeats(part: NDArray[Any], reader: ValueReader) -> NDArray[Any]:
         clock=None,
         value_name=reader.value_name,
         place=lambda row: reader.place(int(part["row"][row])),
-        notes=(),
     )
-    return part[is_new]
+    return part.compress(is_new)

@@ -1,6 +1,7 @@
 """Read side tables block by block, and sort their rows into scratch files."""
 
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -91,6 +92,7 @@ def read_side_tables(sources: Sequence[SideSource], reading: SideReading) -> Joi
         joined.tables.append(table := reader.sort())
         notes = [*source.notes, *reader.skipped.sentences("line")]
         joined.notes.extend(f"{source.name}: {note}" for note in notes)
+        joined.warnings.extend(_similar_groups(table))
         if table.known == "always":
             joined.warnings.append(
                 f"{source.name} has no date, so today's classification is being applied to the "
@@ -147,7 +149,9 @@ class _SideReader:
                 values[:] = np.nan
             elif name in self._groups:
                 blanks = ("", *numbers.extra_blanks) if table.typed else numbers.blanks
-                text = pc.utf8_trim_whitespace(as_text(columns[position]))
+                # NFKC gives one spelling to texts that look alike, such as full-width letters.
+                text = pc.utf8_normalize(as_text(columns[position]), "NFKC")
+                text = pc.utf8_trim_whitespace(text)
                 values[:] = _codes(text, self._groups[name], blanks)
             else:
                 with table.locating_errors(block, [position]):
@@ -263,6 +267,19 @@ def _codes(text: pa.Array, known: dict[str, int], blanks: Collection[str]) -> Fl
     if encoded.null_count:
         indices = np.where(is_null(encoded.indices), -1, indices)
     return np.array([*codes, np.nan], np.float64).take(indices)
+
+
+def _similar_groups(table: JoinedTable) -> Iterator[str]:
+    """Yield a warning for each text column with groups that differ in case, spaces or a dot."""
+    for column, texts in table.groups.items():
+        first: dict[str, str] = {}
+        for text in texts:
+            if (other := first.setdefault(re.sub(r"\s|\.$", "", text.casefold()), text)) != text:
+                yield (
+                    f"{table.name} has both {other!r} and {text!r} in {column!r}, which count as "
+                    "two groups; if they are one, spell them alike"
+                )
+                break
 
 
 def _ranks(words: list[str]) -> Ints:

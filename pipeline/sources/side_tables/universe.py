@@ -1,6 +1,7 @@
 """Read `--universe`: the trading days on which each instrument is a member."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,11 +13,13 @@ from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import listed
+from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.detect_time_format import role_of, time_formats
 from barstore.pipeline.sources.parsing.numbers import BLANKS
 from barstore.pipeline.sources.parsing.time_columns import check_filled
 from barstore.pipeline.sources.parsing.time_text import parse_date, split_timestamp
+from barstore.pipeline.sources.scan.column_roles import Header
 from barstore.pipeline.sources.side_tables import side_table
 from barstore.pipeline.sources.table import CellError, Request, Table, as_text
 from barstore.store.base.arrow_numpy import to_numpy
@@ -112,6 +115,9 @@ def _choose_columns(table: Table) -> tuple[int, ...]:
     first = side_table.find_columns(table, column_names.FIRST_DAY_NAMES)
     last = side_table.find_columns(table, column_names.LAST_DAY_NAMES)
     day = side_table.find_columns(table, column_names.TIME_NAMES)
+    if not (day or first or last):
+        with suppress(InputError):  # any other name that bars may have
+            day = list(Header(table, FormatSpec()).time)
     if instrument and first and last:
         return instrument[0], first[0], last[0]
     if instrument and day and not (first or last):

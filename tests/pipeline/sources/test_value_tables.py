@@ -7,6 +7,7 @@ import lzma
 import re
 import zipfile
 from decimal import Decimal
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -17,8 +18,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from barstore import BarstoreError
-from barstore.pipeline.sources.side_tables.values import read_value_table
-from barstore.store.value_table import moment_text
+from barstore.pipeline.sources.side_tables.values import ValueReader
+from barstore.store.value_table import ValueTable, moment_text
 from barstore.train.artifacts.score_file import SCHEMA, write_scores
 
 HEADER = "date,instrument,score\n"
@@ -35,17 +36,22 @@ COLUMNS = {
 TIMESTAMPS = pd.to_datetime(COLUMNS["date"])
 
 
-def read(source, **options):
-    return read_value_table(source, ("score", "pred"), **options)
+def read(source, by_day=False, time_format=None):
+    """Read all rows at once. Return their `ValueTable`'s members, the instruments and the notes."""
+    reader = ValueReader(source, ("score", "pred"), time_format)
+    [(_, *rows)] = reader.batches(1 << 30)
+    names = list(reader.instruments)
+    options = {"by_day": by_day, "clock": None, "value_name": reader.value_name}
+    table = ValueTable.from_rows(reader.name, names, rows, place=reader.place, **options)
+    return SimpleNamespace(**vars(table), find=table.find, instruments=names, notes=reader.notes)
 
 
 def as_dict(table):
     """Return every value by time and instrument, with None for NaN."""
+    times, ids = np.divmod(table.keys, table.width)
     return {
-        (moment_text(time), name): None if np.isnan(value := table.values[position]) else value
-        for time in table.times
-        for name in table.instruments
-        if (position := table.find(np.array([time]), table.ids([name]))[0]) >= 0
+        (moment_text(table.times[time]), table.instruments[n]): None if np.isnan(value) else value
+        for time, n, value in zip(times, ids, table.values, strict=True)
     }
 
 
@@ -132,6 +138,11 @@ def test_typed_columns_of_frames_and_parquet_files(tmp_path, change):
         assert as_dict(read(source, by_day=True)) == EXPECTED
 
 
+def test_a_comma_before_a_point_separates_thousands(saved):
+    table = read(saved(HEADER + '2024-03-01,A,"1,234.5"\n2024-03-01,B,"2,000"\n'))
+    assert table.values.tolist() == [1234.5, 2000]
+
+
 def test_integer_instruments_become_text():
     table = read(pd.DataFrame(COLUMNS | {"instrument": [1, 600000], "score": [True, False]}))
     assert as_dict(table) == {("2024-03-01", "1"): 1, ("2024-03-04", "600000"): 0}
@@ -141,7 +152,8 @@ def test_by_day_keeps_the_time_as_written(saved):
     path = saved(HEADER + "2024-03-01 10:30,A,1\n")
     assert as_dict(read(path)) == {("2024-03-01 10:30:00", "A"): 1}
     by_day = read(path, by_day=True)
-    assert (by_day.daily, moment_text(by_day.stamps[0])) == (True, "2024-03-01 10:30:00")
+    assert as_dict(by_day) == {("2024-03-01", "A"): 1}
+    assert moment_text(by_day.stamps[0]) == "2024-03-01 10:30:00"
 
 
 @pytest.mark.filterwarnings("ignore:.*apostrophe")
@@ -180,7 +192,7 @@ def test_an_absent_pair_is_not_mistaken_for_its_neighbour(saved):
     table = read(saved(HEADER + "2024-03-01,A,1\n2024-03-01,B,2\n2024-03-04,B,3"))
     first, second = table.times
     times = np.array([second, second, first + 1, second + 1, second])
-    assert table.find(times, table.ids(["A", "C", "B", "B", "B"])).tolist() == [-1, -1, -1, -1, 2]
+    assert table.find(times, np.array([0, -1, 1, 1, 1])).tolist() == [-1, -1, -1, -1, 2]
 
 
 def test_equal_duplicates_count_once(saved):

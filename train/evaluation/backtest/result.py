@@ -89,7 +89,8 @@ class Backtest:
 
 
 def _returns(values: Floats) -> Floats:
-    return values / np.append(1, values[:-1]) - 1
+    returns: Floats = values / np.append(1, values[:-1]) - 1
+    return returns
 
 
 def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

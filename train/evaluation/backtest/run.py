@@ -114,7 +114,7 @@ def _trade(
         days=days,
         value=run.values[:, 0],
         gross=run.values[:, 1],
-        benchmark=np.cumprod(1 + run.benchmark_returns),
+        benchmark=np.cumprod(1 + run.benchmark_returns, dtype=np.float64),
         benchmark_name=spec.benchmark or "the scored instruments, equally weighted",
         turnover=run.turnover,
         held=run.held,

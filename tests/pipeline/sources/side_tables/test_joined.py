@@ -107,6 +107,12 @@ def test_a_table_without_dates_gives_groups_and_a_warning(saved):
     assert "today's classification" in joined.warnings[0]
 
 
+def test_groups_that_look_alike_are_one_or_get_a_warning(saved):
+    joined = read_joined(saved("code,group\nA,Caf\xe9\nB,Cafe\u0301\nC,Banks\nD,BANKS\n"))
+    assert joined.groups("group") == ["BANKS", "Banks", "Caf\xe9"]
+    assert "both 'BANKS' and 'Banks'" in joined.warnings[0]
+
+
 def test_the_day_of_announcement_counts_and_not_the_period(saved):
     path = saved("ts_code,end_date,ann_date,eps\nA,20231231,20240304,0.5\n")
     assert_array_equal(values(path, "eps", ["2024-03-04 10:00", "2024-03-05 10:00"]), [NAN, 0.5])
