@@ -87,7 +87,7 @@ class DailyPrices:
         """Yield the prices of these instruments on the first `count` trading days."""
         known = {name: n for n, name in enumerate(self.instruments)}
         ids, rows = np.array([known.get(name, -1) for name in names]), self._plan.budget.chunk_rows
-        cuts = [*range(0, count, max(rows // len(names), 1)), count]
+        cuts = [*range(0, count, max(4 * rows // len(names), 1)), count]
         spans = [range(first, stop) for first, stop in pairwise(cuts)]
         work = partial(_prices, self._market, ids, rows)
         for days in self._workspace.run("backtest", work, spans, lambda s: len(s) * len(names)):
@@ -150,11 +150,14 @@ def _prices(market: MarketData, ids: Ints, max_rows: int, span: range) -> list[P
         part = slice(group.start, group.stop)
         rows = bars.take(ranges(first[part], counts[part]))
         cells = ends.searchsorted(rows.times()) * len(ids) + np.repeat(wanted[part], counts[part])
+        one_a_day = (cells[1:] != cells[:-1]).all()
         for name, table, order in (("open", opens, -1), ("close", closes, 1)):
-            values, at = rows.column(market.columns.values.index(name))[::order], cells[::order]
-            if not (usable := values > 0).all():
-                values, at = values[usable], at[usable]
-            is_last = np.diff(at, append=-1) != 0
-            table[at[is_last]] = values[is_last]
+            values = rows.column(market.columns.values.index(name))
+            if (usable := values > 0).all() and one_a_day:
+                table[cells] = values
+            else:
+                values, at = values[usable][::order], cells[usable][::order]
+                is_last = np.diff(at, append=-1) != 0
+                table[at[is_last]] = values[is_last]
     tables = (table.reshape(len(span), -1) for table in (opens, closes))
     return list(map(PriceDay, calendar.tolist(), *tables))

@@ -93,7 +93,7 @@ def _trade(
             continue
         if today is not None:
             today[~eligible(calendar[first + number - 1])] = np.nan
-        trades = run.step(number, today, (opens, closes), limit.on(date, today))
+        trades = run.step(number, today, opens, closes, limit.on(date, today))
         if write and trades:
             write(date, trades)
         if spec.report:
@@ -176,14 +176,14 @@ class _Limit:
 
     def __init__(self, spec: BacktestSpec, prices: "DailyPrices", names: list[str]) -> None:
         self._limit, self._names, self.warnings = spec.limit, names, list[str]()
+        percent = spec.limit if isinstance(spec.limit, float) else np.nan
+        self._constant = np.full(len(names), percent / 100)
         if isinstance(spec.limit, str):
             self._column = prices.known_at_open(spec.limit, names)
 
-    def on(self, day: int, scores: Floats | None) -> Floats | float:
-        if self._limit is None or scores is None:
-            return np.nan
-        if not isinstance(self._limit, str):
-            return self._limit / 100
+    def on(self, day: int, scores: Floats | None) -> Floats:
+        if scores is None or not isinstance(self._limit, str):
+            return self._constant
         percent = self._column(day)
         if len(wrong := np.flatnonzero(percent < 0.5)):
             raise InputError(

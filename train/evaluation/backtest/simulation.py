@@ -27,7 +27,7 @@ class Simulation:
         self.held, self.scored = np.zeros((2, len(days)), np.int64)
         self._fixed_benchmark = spec.benchmark is not None
         self._in_benchmark = np.array([name == spec.benchmark for name in names])
-        self._marks = self.closes.copy()  # the last close, or without one the price paid
+        self._marks = np.zeros(len(names))  # of a holding: its last close, or else the price paid
         self._last_bar = np.zeros(len(names), np.int64)
         self._stale, self._jumps = dict[int, int](), dict[int, int]()  # from id to the first day
 
@@ -36,34 +36,31 @@ class Simulation:
         np.copyto(self.closes, closes, where=~np.isnan(closes))
 
     def step(
-        self,
-        number: int,
-        scores: Floats | None,
-        prices: tuple[Floats, Floats],
-        limit: Floats | float,
+        self, number: int, scores: Floats | None, opens: Floats, closes: Floats, limits: Floats
     ) -> Trades | None:
         """Trade at the open of day `number` if there are scores, and value the book."""
-        (opens, closes), book, trades = prices, self.book, None
-        held, day = np.flatnonzero(book.held), int(self._days[number])
-        gaps = opens[held] / self.closes[held]
-        for jumped in held[(gaps <= _JUMP_DOWN) | (gaps >= _JUMP_UP)].tolist():
+        book, trades, day = self.book, None, int(self._days[number])
+        gaps = opens[book.holdings] / self.closes[book.holdings]
+        for jumped in book.holdings[(gaps <= _JUMP_DOWN) | (gaps >= _JUMP_UP)].tolist():
             self._jumps.setdefault(jumped, day)
         if scores is not None and (is_scored := ~np.isnan(scores)).any():
             self.scored[number] = np.count_nonzero(is_scored)
             self._in_benchmark = self._in_benchmark if self._fixed_benchmark else is_scored
-            before = book.value(_known(opens, self._marks))[0]
-            trades = book.trade(scores, opens, self.closes, limit)
+            before = book.value(opens, self._marks)[0]
+            trades = book.trade(scores, opens, self.closes, limits)
+            self._marks[trades.ids] = trades.prices
             self.turnover[number] = abs(trades.shares * trades.prices).sum() / before / 2
             self.costs += float(trades.costs.sum())
         # Like the book, the benchmark begins at the first open.
-        starts = _known(self.closes, opens) if number else _known(opens, self.closes)
+        starts = self.closes.copy() if number else opens
         self.remember(closes)
-        self._marks = _known(self.closes, _known(opens, self._marks))
-        returns = (self._marks / starts)[self._in_benchmark]
+        returns = (self.closes / starts)[self._in_benchmark]
         if len(returns := returns[~np.isnan(returns)]):
             self.benchmark_returns[number] = returns.mean() - 1
-        held = np.flatnonzero(book.held)
-        self.values[number], self.held[number] = book.value(self._marks), len(held)
+        held = book.holdings
+        self.values[number], self.held[number] = book.value(self.closes, self._marks), len(held)
+        marks = self.closes[held]
+        self._marks[held] = np.where(np.isnan(marks), self._marks[held], marks)
         self._last_bar[held[~(np.isnan(opens[held]) & np.isnan(closes[held]))]] = number
         for stale in held[number - self._last_bar[held] >= _STALE_DAYS].tolist():
             self._stale.setdefault(stale, day)
@@ -72,7 +69,8 @@ class Simulation:
     @property
     def profit(self) -> Floats:
         """What each instrument has earned after costs, in units of the starting cash."""
-        return self.book.income + np.where(self.book.held, self.book.shares[0] * self._marks, 0)
+        profit: Floats = self.book.income + self.book.shares[0] * self._marks
+        return profit
 
     def warnings(self) -> Iterator[str]:
         """Yield what may make the result misleading."""
@@ -104,7 +102,3 @@ class Simulation:
 
     def _examples(self, found: dict[int, int]) -> str:
         return listed((f"{self._names[n]} on {day_text(day)}" for n, day in found.items()), 3)
-
-
-def _known(values: Floats, otherwise: Floats) -> Floats:
-    return np.where(np.isnan(values), otherwise, values)

@@ -144,6 +144,7 @@ def test_ragged_markets_equal_the_slow_book(seed, tmp_path, monkeypatch):
     top, source = int(rng.integers(1, 12)), write(bars, tmp_path / "bars.parquet")
     monkeypatch.setattr("barstore.pipeline.execution.memory_budget._CACHED_ROWS", 50)
     monkeypatch.setattr("barstore.pipeline.execution.memory_budget.STAT_BARS", 10)
+    monkeypatch.setattr("barstore.train.evaluation.backtest.book._SPARE", 0)
     expected = slow_book(scores, bars, top, **rules)
     assert_allclose(values(scores, source, top=top, **rules), expected, rtol=1e-12)
 
