@@ -14,7 +14,7 @@ from barstore.errors import InputError
 from barstore.machine import release_free_memory
 from barstore.store.base.units import DAY, Ints
 from barstore.train.artifacts.saved_run import SavedRun
-from barstore.train.dataset.batch import Batch, Windows
+from barstore.train.dataset.batch import MAIN, Batch, Windows
 from barstore.train.dataset.contexts import Timeline, latest_windows
 from barstore.train.scoring.batch_scorer import Scores
 
@@ -26,6 +26,8 @@ ScoreColumns = tuple[NDArray[np.datetime64], pa.Array, Scores]
 
 _MAIN_ONLY = ("start", "resample", "bar_length", "sql")
 """Options that a context takes from the run alone. Its window may be of a day before --start."""
+_TABLE_OPTIONS = ("join", "join_age", "universe")
+"""Options that apply only to the inputs that were built with them, if any was."""
 
 
 class RawInput:
@@ -47,12 +49,17 @@ class RawInput:
         from barstore.pipeline.predict_input import RawBars
 
         count = {"train_windows": saved.manifest["training"].get("train_windows")}
-        self.bars = RawBars(source, saved.manifest["store"] | count, given, scratch, stack)
-        shared = {name: value for name, value in given.items() if name not in _MAIN_ONLY}
-        self._contexts = {
-            name: RawBars(sources.get(name, source), record, shared, scratch, stack)
-            for name, record in saved.contexts.items()
-        }
+        records = {MAIN: saved.manifest["store"] | count, **saved.contexts}
+
+        def read(name: str) -> RawBars:
+            unused = set(() if name == MAIN else _MAIN_ONLY)
+            for option in _TABLE_OPTIONS:
+                users = [each for each in records if records[each]["settings"].get(option)]
+                unused |= {option} if users and name not in users else set()
+            options = {option: given[option] for option in given.keys() - unused}
+            return RawBars(sources.get(name, source), records[name], options, scratch, stack)
+
+        self.bars, self._contexts = read(MAIN), {name: read(name) for name in saved.contexts}
         self._saved, self.without_context = saved, 0
 
     @property

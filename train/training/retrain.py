@@ -10,9 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-import pandas as pd
-from barstore.train.training.train_run import TrainResult, train_run
 from torch import nn
 
 from barstore.atomic_write import MANIFEST
@@ -23,21 +20,19 @@ from barstore.staging import lock_in_place
 from barstore.store.reader import Store, as_store
 from barstore.train.artifacts.saved_run import (
     WALK_SETTINGS,
-    Period,
     SavedRun,
-    read_run,
     seed_folder,
     write_ensemble,
 )
-from barstore.train.dataset.selection import cross_sections
 from barstore.train.dataset.window_dataset import WindowDataset
-from barstore.train.metrics import correlations, finite_or_none
 from barstore.train.models.adapter import Model, model_name
 from barstore.train.scoring.run_inputs import check_stores
 from barstore.train.settings.retrain_options import RetrainSpec, WalkForwardOptions, WorkerSpec
 from barstore.train.settings.training_options import GROUPS, TrainSettings
-from barstore.train.training.retrain_folder import WalkFolder
-from barstore.train.training.retrain_periods import check_statistics, period_datasets, period_starts
+from barstore.train.training.retraining.folder import WalkFolder
+from barstore.train.training.retraining.periods import check_statistics, period_datasets, period_starts
+from barstore.train.training.retraining.summary import summarise
+from barstore.train.training.train_run import TrainResult, train_run
 
 _MAY_CHANGE = ("device", "gpu_memory_fraction", "cache", "compile", "checkpoint_seconds")
 """With --tensorboard, the options that may differ when a walk-forward is continued."""
@@ -107,7 +102,8 @@ def train_walk_forward(
         is_own = training.model.to_manifest()["kind"] == "custom"
         own_model = (job.new_model() or training.model.model) if is_own else None
         added = folder.add_scores(job.store, own_model, options | {"context": contexts or None})
-        return _summary(job, folder.scores, trained=total, new_scores=added)
+        summary = summarise(job.out, folder.scores, job.store, training.data.horizon)
+    return TrainResult(run=str(job.out), **summary, trained=total, new_scores=added)
 
 
 @dataclass(frozen=True)
@@ -205,46 +201,3 @@ def _train_on_dask(
             for message in messages:
                 warnings.warn(message, BarstoreWarning, stacklevel=3)
             yield record
-
-
-def _summary(job: _Job, scores: Path, **counts: int) -> TrainResult:
-    """Return the table of periods, with the rank IC of the scores that have a label by now."""
-    periods = read_run(job.out).periods
-    starts = [dt.date.fromisoformat(str(period.first_day)) for period in periods]
-    ends = [*(start - dt.timedelta(1) for start in starts[1:]), None]
-    rows, by_date = [], []
-    for period, start, end in zip(periods, starts, ends, strict=True):
-        count, rank_ics = _judge(job, scores, job.store.between(start, end))
-        rows.append(
-            _describe(period) | {"scores": count, "rank_ic": finite_or_none(rank_ics.mean())}
-        )
-        by_date.append(rank_ics)
-    return TrainResult(
-        run=str(job.out),
-        out=str(scores),
-        scores=sum(row["scores"] for row in rows),
-        **counts,
-        rank_ic=finite_or_none(pd.concat(by_date).mean()),
-        periods=rows,
-    )
-
-
-def _describe(period: Period) -> Record:
-    training = period.models[0].manifest["training"]
-    counts = {key: training[key] for key in ("train_windows", "valid_windows")}
-    return {"first_day": period.first_day, **period.last_days, **counts}
-
-
-def _judge(job: _Job, file: Path, span: range) -> tuple[int, "pd.Series[float]"]:
-    """Return how many of these windows have a score in `file`, and the rank IC of each date."""
-    store, numbers = job.store, np.arange(span.start, span.stop)
-    if not len(dates := store.score_dates(numbers)):
-        return 0, pd.Series([], dtype=float)
-    within = [("date", ">=", dates.min().item()), ("date", "<=", dates.max().item())]
-    scores = pd.read_parquet(file, filters=within, read_dictionary=["instrument"])
-    scores["instrument"] = scores["instrument"].cat.set_categories(store.instruments).cat.codes
-    windows = pd.DataFrame({"date": dates, "instrument": store.entries.instrument[numbers]})
-    found = windows.merge(scores.drop_duplicates(["date", "instrument"]), "left")["score"]
-    labels = store.labels(job.settings.data.horizon)[numbers]
-    rank_ics = correlations(cross_sections(store, numbers), found.to_numpy(), labels)["rank_ic"]
-    return len(scores), rank_ics

@@ -23,6 +23,8 @@ def export(
 ) -> None:
     """Write a trained run as one JSON file that predict can use.
 
+    It holds the models of all seeds. Of a walk-forward, it holds those of the latest period.
+
     \b
     Example:
       barstore export run --out model.json

@@ -39,6 +39,9 @@ def predict(
     '*' to --instruments, --universe or --sql to remove the run's setting. On the CPU, the default
     batch size for raw bars is 64.
 
+    With several seeds, a score is their mean. A walk-forward scores each day with the models of
+    its period, and no day before its first period.
+
     The flags that say how bars are read apply only to raw bars. For a store, all of its instruments
     are scored unless --instruments is given.
 
@@ -48,7 +51,8 @@ def predict(
     """
     if facts := score_to_file(run, sources, parsed("--out", out, path), model, settings):
         from_bars = "decisions" in facts
-        lines = [decisions_line(facts, facts["scores"]), *note_lines(facts)] if from_bars else []
+        windows = facts["scores"] + facts.get("without_context", 0)
+        lines = [decisions_line(facts, windows), *note_lines(facts)] if from_bars else []
         show(facts, [*lines, scores_line(facts)], as_json=as_json)
 
 
@@ -79,6 +83,7 @@ def score_to_file(
         "run_checksum": provenance["run"],
         "input_checksum": provenance["input"]["checksum"],
         "last_seen_day": provenance["last_seen_day"],
+        **({"without_context": lacking} if (lacking := scoring.without_context) else {}),
         **{key: report[key] for key in report if key in ("decisions", "left_out", "notes")},
     }
 

@@ -41,7 +41,12 @@ def walk_forward(
     facts = barstore.train_walk_forward(
         store, out, config=config, overwrite=overwrite, on_model=on_model, **settings
     )
-    show(facts, [*[BLANK] * bool(facts["trained"]), *period_lines(facts)], as_json=as_json)
+    written = [
+        ("models", f"{counted(facts['trained'], 'new model')} in {facts['run']}"),
+        ("scores", f"{counted(facts['new_scores'], 'new score')} in {facts['out']}"),
+    ]
+    lines = [*[BLANK] * bool(facts["trained"]), *period_lines(facts), BLANK, *written]
+    show(facts, lines, as_json=as_json)
 
 
 def print_model(record: Facts) -> None:
@@ -53,14 +58,12 @@ def print_model(record: Facts) -> None:
 
 
 def period_lines(facts: Facts) -> Iterator[Line]:
-    """Yield the table of periods, and the lines that say what was written."""
+    """Yield the table of periods."""
     yield "period", _COLUMNS.format("train windows", "saw up to", "scores", "rank IC")
     for period in facts["periods"]:
         cells = f"{period['train_windows']:,}", period["last_seen_day"], f"{period['scores']:,}"
         yield period["first_day"], _COLUMNS.format(*cells, _figure(period["rank_ic"]))
     yield "all", _COLUMNS.format("", "", f"{facts['scores']:,}", _figure(facts["rank_ic"]))
-    yield "models", f"{counted(facts['trained'], 'new model')} in {facts['run']}"
-    yield "scores", f"{counted(facts['new_scores'], 'new score')} in {facts['out']}"
 
 
 def _figure(value: float | None) -> str:

@@ -25,7 +25,7 @@ MLP = RIDGE | {"model": "mlp", "width": 4, "epochs": 2, "batch_size": 64, "dropo
 
 
 def market(seed=0):
-    """Return 6 instruments with two bars a day. The mean of `signal` drifts, and some is missing."""
+    """Return 6 instruments with two bars a day. `signal` drifts upwards, and has gaps."""
     rng = np.random.default_rng(seed)
     times = (DAYS.to_numpy()[:, None] + np.array([10, 15], "m8[h]")).ravel()
     shape = (len(times), 6)
@@ -284,7 +284,9 @@ def test_other_settings_stores_and_folders_are_refused(store, build, tmp_path):
     with pytest.raises(InputError, match=r"differs from the run in its statistics.*--overwrite"):
         barstore.train_walk_forward(build(market(1), lookback=2, horizon=2), out, **RIDGE)
     with pytest.raises(SettingsError, match="--label close, and now it is next-open"):
-        other = build(BARS.assign(open=1.0), lookback=2, horizon=2, stats_from=store.path, label="next-open")
+        other = build(
+            BARS.assign(open=1.0), lookback=2, horizon=2, stats_from=store.path, label="next-open"
+        )
         barstore.train_walk_forward(other, out, **RIDGE)
     with pytest.raises(OutputError, match="is not a walk-forward"):
         barstore.train_walk_forward(store, store.path, overwrite=True, **RIDGE)

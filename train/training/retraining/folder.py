@@ -107,12 +107,13 @@ class WalkFolder:
 
     def _unscored(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Yield the rows of `batches` whose date and instrument are not in the file of scores."""
-        scored = None
-        for batch in batches:
-            if scored is None:
-                since = pc.field("date") >= pc.min(batch["date"])
-                scored = _keys(pq.read_table(self.scores, filters=since))
-            yield batch.filter(pc.invert(pc.is_in(_keys(batch), scored)))
+        remaining = iter(batches)
+        for batch in remaining:
+            since = pc.field("date") >= pc.min(batch["date"])
+            if not len(scored := pq.read_table(self.scores, filters=since)):
+                yield from chain([batch], remaining)
+            else:
+                yield batch.filter(pc.invert(pc.is_in(_keys(batch), _keys(scored))))
 
 
 def _keys(scores: pa.Table | pa.RecordBatch) -> Any:

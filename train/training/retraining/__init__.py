@@ -1,0 +1,1 @@
+"""The parts of a walk-forward: its periods, its folder and its summary. See ../retrain.py."""
