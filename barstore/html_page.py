@@ -38,7 +38,7 @@ dl { display: grid; grid-template-columns: max-content 1fr; gap: .15rem 1.5rem }
 dt { font-weight: 600 } dd { margin: 0 }
 main { display: grid; grid-template-columns: 1fr 1fr; gap: 0 2rem }
 main > h1 { grid-column: 1 / -1; font-size: 1.25rem; margin: 2rem 0 0; break-after: avoid }
-section { min-width: 0; break-inside: avoid } img { width: 100% }
+section { min-width: 0; break-inside: avoid; overflow-x: auto } img { width: 100% }
 section p { color: #555c66; font-size: .87rem; margin: 0 0 .3rem }
 table { width: 100%; border-collapse: collapse; font-size: .9rem; font-variant: tabular-nums }
 th, td { text-align: right; padding: .15rem 0 .15rem .6rem; border-bottom: 1px solid #dde1e6;

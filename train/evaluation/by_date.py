@@ -13,7 +13,7 @@ from barstore.store.base.sorted_arrays import group_order, ranges
 from barstore.store.base.units import Floats
 from barstore.store.reader import Store
 from barstore.train.evaluation.match_windows import ScoredWindows, WindowMatcher
-from barstore.train.metrics import DECILES, Sections, outer_deciles, rank_ics
+from barstore.train.metrics import DECILES, Sections, outer_deciles, rank_ics, ratio
 
 Columns = dict[Any, NDArray[Any]]
 """Arrays by name, with one entry for each date."""
@@ -56,20 +56,25 @@ class DateFigures(NamedTuple):
     """The figures of each date that has a window with a score and a label."""
 
     shared: Columns  # `time`, `day`, `split`, `windows`, `market`, and for each pair of tables
-    tables: list[Columns]  # `ic`, `rank_ic`, `deciles`, `long`, `short`, `turnover`, `explained`
+    tables: list[Columns]  # `ic`, `rank_ic`, `long`, `short`, `turnover`, `explained`
     decay: list[Columns]  # for each table and horizon, the rank IC of the dates that have one
     by_instrument: list[Floats]  # for each table, the parts of the sum of long-short returns
+    deciles: list[Floats]  # for each table, each decile's mean label (in a block, by date)
 
 
 def measure_dates(matcher: WindowMatcher, split: str, horizon: int) -> DateFigures | None:
     """Return the figures of each date, or None if no window has a score and a label."""
     count = len(matcher.store.instruments)
     holdings = [(_Holdings(count), _Holdings(count)) for _ in matcher.tables]
-    blocks = []
+    blocks, sums, known = [], *np.zeros((2, len(matcher.tables), DECILES))
     for block, legs in matcher.map(partial(_measure, matcher.store, horizon), split):
         for columns, sides, followed in zip(block.tables, legs, holdings, strict=True):
             columns["turnover"] = np.mean([*map(_Holdings.add, followed, sides)], axis=0)
-        blocks.append(block)
+        for n, means in enumerate(block.deciles):
+            # `cumsum` adds date by date, so the rounding does not depend on the blocks.
+            sums[n] = np.vstack([sums[n], np.nan_to_num(means)]).cumsum(0)[-1]
+            known[n] += (~np.isnan(means)).sum(0)
+        blocks.append(block._replace(deciles=[]))
     if not any(len(block.shared["day"]) for block in blocks):
         return None
     return DateFigures(
@@ -77,6 +82,7 @@ def measure_dates(matcher: WindowMatcher, split: str, horizon: int) -> DateFigur
         [*map(_joined, zip(*(block.tables for block in blocks), strict=True))],
         [*map(_joined, zip(*(block.decay for block in blocks), strict=True))],
         [long.returns - short.returns for long, short in holdings],
+        list(ratio(sums, known)),
     )
 
 
@@ -111,7 +117,7 @@ def _measure(
     for a, b in combinations(range(len(ranks)), 2):
         shared[a, b] = dates.correlation(ranks[a], ranks[b])
     label_ranks, deviations = dates.ranks(labels), dates.deviations(labels)
-    result, legs = DateFigures(shared, [], [], []), []
+    result, legs = DateFigures(shared, [], [], [], []), []
     for x, all_scores, explained in zip(scores, windows.scores, windows.explained, strict=True):
         order, ordered = dates.sort(x)
         positions = dates.positions(ordered)
@@ -123,15 +129,15 @@ def _measure(
         for name in ("ic", "rank_ic"):
             columns[name][columns["explained"]] = 0
         deciles, varies, in_order = dates.deciles(positions), dates.varies(ordered), labels[order]
-        columns["deciles"] = deciles.mean(in_order).reshape(-1, DECILES)
-        columns["deciles"][~varies] = np.nan
+        result.deciles.append(means := deciles.mean(in_order).reshape(-1, DECILES))
+        means[~varies] = np.nan
         legs.append([])
         for name, ends in zip(("long", "short"), outer_deciles(deciles.counts > 0), strict=True):
             counts = deciles.counts[ends] * varies
             rows = ranges(deciles.bounds[ends], counts)
             leg_dates = Sections(np.append(0, counts.cumsum()))
             legs[-1].append(_Leg(leg_dates, instruments[order[rows]], in_order[rows]))
-            columns[name] = columns["deciles"].ravel()[ends]
+            columns[name] = means.ravel()[ends]
         result.tables.append(columns)
         result.decay.append({horizon: columns["rank_ic"]})
         for other in set(store.horizons) - {horizon}:

@@ -77,8 +77,8 @@ def drawdown(dates: Dates, falls: Mapping[str, ArrayLike]) -> str:
 
 
 def turnover(dates: Dates, values: ArrayLike, caption: str) -> str:
-    """Return the chart of turnover, averaged so that the line has about a hundred points."""
-    values, step = np.array(values, float), max(len(dates) // 100, 1)
+    """Return the chart of turnover, averaged so that the line has about fifty points."""
+    values, step = np.array(values, float), max(len(dates) // 50, 1)
     known, starts = ~np.isnan(values), np.arange(0, len(dates), step)
     counts = np.add.reduceat(known.astype(float), starts)
     means = np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts, counts, np.nan)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import counted
@@ -26,6 +27,7 @@ from barstore.train.metrics import FEWEST_IN_CROSS_SECTION
 from barstore.train.settings.evaluation_options import EvaluateOptions, EvaluateSpec
 
 _MOST_TABLES = 16
+_BYTES_PER_DATE = 500
 
 
 def evaluate(
@@ -67,7 +69,13 @@ def evaluate(
     if left_out := counts["without exposure"]:
         notes.append(f"{counted(left_out, 'score')} had no value in --neutralise, and are left out")
 
-    texts = [moment_text(time) for time in shared["time"].view(np.int64).tolist()]
+    times, count = shared["time"].view(np.int64), len(shared["day"])
+    texts = _date_texts(shared["time"]) if shared["windows"].max() > 1 else []
+    if count * len(tables) * _BYTES_PER_DATE > spec.memory:
+        notes.append(
+            f"the figures of {count:,} dates may have taken more than --memory; for less, judge "
+            "fewer days at once with --start and --end"
+        )
     each = []
     for n, table in enumerate(tables):
         said = (
@@ -82,11 +90,10 @@ def evaluate(
             **last_days,
             "retrained": table.retrained,
             "unmatched": counts["unmatched", n],
-            **compute_figures(dates, n, span, horizon, per_day),
+            **compute_figures(dates, n, span, horizon, per_day, texts),
             "time_series": series[n],
         }
-        figures["by_date"] = {"date": texts, **figures["by_date"]}
-        each.append({"scores": table.name, **verdict(figures, len(texts) / overlap), **figures})
+        each.append({"scores": table.name, **verdict(figures, count / overlap), **figures})
     result: dict[str, Any] = {
         "scores": tables[0].name,
         "store": str(store.path),
@@ -95,9 +102,9 @@ def evaluate(
         "label": store.settings.describe_label(horizon),
         "view": view,
         "overlap": overlap,
-        "dates": len(texts),
-        "first_date": texts[0],
-        "last_date": texts[-1],
+        "dates": count,
+        "first_date": moment_text(times[0]),
+        "last_date": moment_text(times[-1]),
         "windows": counts["windows"],
         "coverage": counts["scored"] / counts["windows"],
         "judged": int(shared["windows"].sum()),
@@ -177,6 +184,10 @@ def _choose_view(spec: EvaluateSpec, dates: Columns) -> str:
             "instruments, use barstore backtest"
         )
     return view
+
+
+def _date_texts(times: NDArray[np.datetime64]) -> list[str]:
+    return [str(time).removesuffix(" 00:00:00") for time in times.astype("M8[s]").tolist()]
 
 
 def _overlap_note(overlap: float) -> Iterator[str]:

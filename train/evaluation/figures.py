@@ -43,9 +43,12 @@ class LabelSpan:
 
 
 def compute_figures(
-    dates: DateFigures, table: int, span: LabelSpan, horizon: int, per_day: float
+    dates: DateFigures, table: int, span: LabelSpan, horizon: int, per_day: float, texts: list[str]
 ) -> dict[str, Any]:
-    """Return the figures of one table of scores. An undefined figure is None."""
+    """Return the figures of one table of scores. An undefined figure is None.
+
+    `per_day` is the number of dates in a trading day, and `texts` are the dates of `by_date`.
+    """
     columns, overlap = dates.tables[table], span.overlap(horizon, per_day)
     figures: dict[str, Any] = {}
     for name in ("ic", "rank_ic"):
@@ -66,28 +69,28 @@ def compute_figures(
         for h in horizons
     ]
     by_month = {"ic": columns["ic"], "rank_ic": columns["rank_ic"], "long_short": returns}
+    by_date = by_month | {
+        "long_excess": columns["long"] - market,
+        "short_excess": market - columns["short"],
+        "turnover": columns["turnover"],
+        "curve": curve[1:],
+    }
     return figures | {
         "nw_lags": newey_west_lags(len(_known(columns["rank_ic"])), overlap),
         **mean_with_error("long_short", returns, overlap),
-        "long_excess": finite_or_none(mean_of_known(columns["long"] - market)),
-        "short_excess": finite_or_none(mean_of_known(market - columns["short"])),
+        **{
+            name: finite_or_none(mean_of_known(by_date[name]))
+            for name in ("long_excess", "short_excess", "turnover")
+        },
         "sharpe": finite_or_none(span.sharpe(_known(returns), horizon, per_day)),
         "max_drawdown": finite_or_none(drawdown),
-        "turnover": finite_or_none(mean_of_known(columns["turnover"])),
-        "deciles": [finite_or_none(mean_of_known(means)) for means in columns["deciles"].T],
+        "deciles": json_list(dates.deciles[table]),
         "worst_instruments": {span.store.instruments[n]: finite_or_none(parts[n]) for n in losers},
         "decay": {"horizon": horizons}
         | {key: [each[key] for each in decay] for key in ("rank_ic", "rank_ic_t_nw")},
         "by_month": monthly_means(dates.shared["day"], by_month),
-        "by_date": {
-            "ic": json_list(columns["ic"]),
-            "rank_ic": json_list(columns["rank_ic"]),
-            "long_short": json_list(returns),
-            "long_excess": json_list(columns["long"] - market),
-            "short_excess": json_list(market - columns["short"]),
-            "turnover": json_list(columns["turnover"]),
-            "curve": json_list(curve[1:]),
-        },
+        "by_date": {"date": texts}
+        | {name: json_list(values[: len(texts)]) for name, values in by_date.items()},
     }
 
 

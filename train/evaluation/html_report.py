@@ -23,6 +23,15 @@ _Rows = Iterable[tuple[str, str]]
 _RANK_IC = "A steady rise means steady skill, and a flat part means none."
 _LEGS = "A rising line is a gain: from holding the highest decile, or from selling the lowest."
 _INSTRUMENTS_LISTED = 40
+_FIGURES = (
+    ("rank IC", "rank_ic", ".4f"),
+    ("its Newey-West t", "rank_ic_t_nw", ".2f"),
+    ("IC", "ic", ".4f"),
+    ("long-short return", "long_short", ".3%"),
+    ("Sharpe ratio", "sharpe", ".2f"),
+    ("maximum drawdown", "max_drawdown", ".1%"),
+    ("turnover", "turnover", ".0%"),
+)
 
 
 def write_report(out: Path, result: _Record, history: Sequence[_Record]) -> None:
@@ -57,6 +66,8 @@ def _short(name: str) -> str:
 def _cross_section(result: _Record) -> Iterator[str]:
     by_date, by_month, overlap = result["by_date"], result["by_month"], result["overlap"]
     dates, decay = np.array(by_date["date"], "M8[s]"), result["decay"]
+    if not len(dates):
+        return
     ics = {"rank IC": summed(by_date["rank_ic"]), "IC": summed(by_date["ic"])}
     curves = {"long-short": np.array(by_date["curve"], float)}
     if compared := result["compared"]:
@@ -68,6 +79,11 @@ def _cross_section(result: _Record) -> Iterator[str]:
     caption = "The highest decile minus the lowest, before costs."
     yield lines("Long-short return", caption, dates, curves, "sum of returns %")
     if compared:
+        rows = [
+            [name, *(text(each[key], form) for each in compared)] for name, key, form in _FIGURES
+        ]
+        head = ["scores", *map(str, range(1, len(compared) + 1))]
+        yield table("Side by side", [head, *rows], "; ".join(names) + ".")
         yield "<h1>The first scores in detail</h1>"
     yield charts.deciles(result["deciles"], f"The label is {result['label']}.", "mean label %")
     legs = {f"{leg} leg": summed(by_date[f"{leg}_excess"]) / overlap for leg in ("long", "short")}

@@ -109,7 +109,8 @@ class WindowMatcher:
     def _unmap(self) -> None:
         entries = self.store.entries
         columns = entries.time, entries.date, entries.instrument, entries.split
-        unmap_pages(*columns, *entries.labels.values())
+        if not self.store.table["date"].buffers()[1].is_mutable:  # else Arrow had to copy the file
+            unmap_pages(*columns, *entries.labels.values())
 
     def likely_split(self) -> str:
         """Return the first of valid, test and train with a window among the scores' dates."""

@@ -1,6 +1,8 @@
 """Describe the result of an evaluation in words, for the terminal and the HTML report."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from barstore.formatting import counted, listed
@@ -46,20 +48,20 @@ def summary_rows(result: _Record) -> Iterator[tuple[str, str]]:
     yield "coverage", f"{scored}; {result['judged']:,} have a score and a label"
     if result["neutralised"]:
         yield "neutralised", f"on {listed(result['neutralised']['on'])}"
-    for each in result["compared"] or [result]:
-        if result["compared"]:
-            yield "scores", each["scores"]
-        if each["time_series"]:
-            yield from _time_series_rows(each["time_series"])
-        else:
-            yield from _cross_section_rows(each)
+    rows = defaultdict(list)
+    for n, each in enumerate(result["compared"] or [result], 1):
+        series, number = each["time_series"], f"{n}: " * bool(result["compared"])
+        own = [*(_time_series_rows(series) if series else _cross_section_rows(each))]
+        for heading, line in [("scores", each["scores"])] * bool(number) + own:
+            rows[heading].append((heading, number + line))
+    yield from chain.from_iterable(rows.values())
     for pair in result["pairs"] if result["view"] == "cross-section" else ():
         (first, second), t = pair["scores"], pair["difference_t_nw"]
         yield (
             "difference",
             f"{first} minus {second}: rank IC {text(pair['difference'], '+.4f')}, Newey-West t "
             f"{text(t, '.2f')}; the scores' rank correlation is "
-            f"{text(pair['rank_correlation'], '.2f')}",
+            f"{text(pair['rank_correlation'], 'z.2f')}",
         )
     yield from (("note", note) for note in result["notes"])
 
@@ -83,9 +85,9 @@ def _cross_section_rows(figures: _Record) -> Iterator[tuple[str, str]]:
         pair for pair in zip(months["rank_ic"], months["month"], strict=True) if None not in pair
     ]
     if len(known) > 1:
-        ends = ("{:.4f} in {}".format(*end(known)) for end in (min, max))
+        lowest, month = min(known)
         positive = f"{sum(value > 0 for value, _ in known)} of {len(known)} months"
-        yield "months", f"rank IC is positive in {positive}, from {' to '.join(ends)}"
+        yield "months", f"rank IC is positive in {positive}; the lowest is {lowest:.4f}, in {month}"
     yield _deciles_row(figures)
     yield (
         "long-short",

@@ -16,6 +16,7 @@ from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.model_commands.evaluate import evaluation_lines
 from barstore.cli.model_commands.predict import score_to_file
 from barstore.train import metrics
+from barstore.train.evaluation import score_table
 from markets import days, keyed, write
 
 
@@ -50,7 +51,7 @@ def scored(store, decimals=12):
 
 @pytest.mark.parametrize("decimals", [0, 1, 12])
 def test_ic_equals_its_definition_with_ties_and_missing_labels(store, decimals, monkeypatch):
-    monkeypatch.setattr(metrics, "_WINDOWS_AT_ONCE", 120)
+    monkeypatch.setattr(score_table, "_MOST_BLOCK_ROWS", 256)
     table = scored(store, decimals)
     table.loc[table["date"] == "2024-03-20", "score"] = 1
     result = barstore.evaluate(table[["score", "date", "instrument"]].sample(frac=1), store)
@@ -237,13 +238,13 @@ def test_the_report_stands_alone_and_names_stay_text(store, run, tmp_path, suffi
     assert scores.name in page.text
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
     images = [attributes["src"].split(",") for tag, attributes in page.tags if tag == "img"]
-    assert [kind for kind, _ in images] == ["data:image/svg+xml;base64"] * 4
-    assert b"validation rank IC" in base64.b64decode(images[3][1])
+    assert [kind for kind, _ in images] == ["data:image/svg+xml;base64"] * 8
+    assert b"validation rank IC" in base64.b64decode(images[-1][1])
 
 
 def test_the_learning_curve_of_other_scores_comes_from_the_run(store, run, tmp_path):
     report = tmp_path / "report.html"
-    for given_run, images in ((None, 3), (run, 4)):
+    for given_run, images in ((None, 7), (run, 8)):
         barstore.evaluate(scored(store), store, report=report, run=given_run)
         assert report.read_text().count("<img") == images
     report.write_text("mine")
