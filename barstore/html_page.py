@@ -46,7 +46,9 @@ th, td { text-align: right; padding: .15rem 0 .15rem .6rem; border-bottom: 1px s
 tr > :first-child { text-align: left; padding-left: 0; overflow-wrap: anywhere; min-width: 6em }
 @media screen and (max-width: 760px) {
   main, dl { display: block } dd { margin-bottom: .4rem } body { margin: 1rem auto } }
-@media print { body { font-size: 9.5pt; margin: 0; padding: 0 } html { font-size: 9.5pt } }
+@media print {
+  html, body { font-size: 9.5pt; margin: 0; padding: 0 } main { display: block }
+  section { display: inline-block; vertical-align: top; width: 47%; margin-right: 2% } }
 @page { margin: 15mm }
 """
 

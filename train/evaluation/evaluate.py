@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,7 +15,7 @@ from barstore.formatting import counted
 from barstore.options import StrPath, merge_options
 from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.reader import Store, as_store
-from barstore.store.value_table import moment_text, unmatched_names
+from barstore.store.value_table import unmatched_names
 from barstore.train.evaluation.by_date import Columns, DateFigures, measure_dates
 from barstore.train.evaluation.figures import LabelSpan, compare_tables, compute_figures
 from barstore.train.evaluation.match_windows import WindowMatcher, first_split
@@ -28,6 +29,7 @@ from barstore.train.settings.evaluation_options import EvaluateOptions, Evaluate
 
 _MOST_TABLES = 16
 _BYTES_PER_DATE = 500
+_IN_BOTH_VIEWS = ("ic", "rank_ic", "deciles")
 
 
 def evaluate(
@@ -56,45 +58,69 @@ def evaluate(
         cautions += neutraliser.warnings
     matcher = WindowMatcher(store, tables, spec, horizon, clock, neutraliser)
     split, dates = _measure(matcher, spec, horizon)
-    counts, shared = matcher.counts.copy(), dates.shared
-    span = LabelSpan(store, spec.days_per_year)
-    per_day = len(shared["day"]) / len(group_starts(shared["day"]))
-    overlap = span.overlap(horizon, per_day)
-    view = _choose_view(spec, shared)
+    if left_out := matcher.counts["without exposure"]:
+        notes.append(f"{counted(left_out, 'score')} had no value in --neutralise, and are left out")
+    result = _result(matcher, spec, split, horizon, dates, notes, cautions)
+    if neutraliser:
+        result["neutralised"] = {"on": neutraliser.columns, "left_out": left_out}
+    if spec.report:
+        from barstore.train.evaluation.html_report import write_report
+
+        write_report(spec.report, result, tables[0].provenance.get("history") or [])
+    for message in cautions:
+        warnings.warn(message, BarstoreWarning, stacklevel=2)
+    return result
+
+
+def _result(
+    matcher: WindowMatcher,
+    spec: EvaluateSpec,
+    split: str,
+    horizon: int,
+    dates: DateFigures,
+    notes: list[str],
+    cautions: list[str],
+) -> dict[str, Any]:
+    """Return the result of `evaluate` for the measured `dates`, and add to its messages."""
+    store, tables, counts, shared = (
+        matcher.store,
+        matcher.tables,
+        matcher.counts.copy(),
+        dates.shared,
+    )
+    span, count = LabelSpan(store, spec.days_per_year), len(shared["day"])
+    per_day = count / len(group_starts(shared["day"]))
+    overlap, view = span.overlap(horizon, per_day), _choose_view(spec, shared)
     series: Sequence[Any] = [None] * len(tables)
     if view == "time-series":
-        series = time_series_figures(matcher, split, span, horizon, shared["day"], spec.cost or 0)
+        cost = spec.cost or 0
+        series, pairs = time_series_figures(matcher, split, span, horizon, shared["day"], cost)
     else:
+        pairs = compare_tables(dates, overlap)
         notes += _overlap_note(overlap)
-    if left_out := counts["without exposure"]:
-        notes.append(f"{counted(left_out, 'score')} had no value in --neutralise, and are left out")
-
-    times, count = shared["time"].view(np.int64), len(shared["day"])
-    texts = _date_texts(shared["time"]) if shared["windows"].max() > 1 else []
     if count * len(tables) * _BYTES_PER_DATE > spec.memory:
         notes.append(
             f"the figures of {count:,} dates may have taken more than --memory; for less, judge "
             "fewer days at once with --start and --end"
         )
+    texts = _date_texts(shared["time"]) if shared["windows"].max() > 1 else []
     each = []
     for n, table in enumerate(tables):
-        said = (
-            [*_table_notes(table, n, counts, dates, view)],
-            [*_table_warnings(table, n, counts, store)],
-        )
+        own_notes = [*_table_notes(table, n, counts, dates, view)]
+        own_cautions = [*_table_warnings(table, n, counts, store)]
         last_days = last_days_seen(store, table.provenance)
-        check_seen_days(store, shared, last_days, *said)
-        for messages, new in zip((notes, cautions), said, strict=True):
-            messages += [f"{table.name}: {text}" if len(tables) > 1 else text for text in new]
-        figures = {
-            **last_days,
-            "retrained": table.retrained,
-            "unmatched": counts["unmatched", n],
-            **compute_figures(dates, n, span, horizon, per_day, texts),
-            "time_series": series[n],
-        }
-        each.append({"scores": table.name, **verdict(figures, count / overlap), **figures})
-    result: dict[str, Any] = {
+        check_seen_days(store, shared, last_days, own_notes, own_cautions)
+        prefix = f"{table.name}: " * (len(tables) > 1)
+        notes += [prefix + text for text in own_notes]
+        cautions += [prefix + text for text in own_cautions]
+        figures = compute_figures(dates, n, span, horizon, per_day, texts)
+        if not texts:  # no date has a figure, so those over time take their place
+            figures |= {key: series[n][key] for key in series[n] if key.startswith(_IN_BOTH_VIEWS)}
+        figures["time_series"] = series[n]
+        facts = {**last_days, "retrained": table.retrained, "unmatched": counts["unmatched", n]}
+        each.append({"scores": table.name, **verdict(figures, count / overlap), **facts, **figures})
+    names = combinations((table.name for table in tables), 2)
+    return {
         "scores": tables[0].name,
         "store": str(store.path),
         "split": split,
@@ -103,26 +129,19 @@ def evaluate(
         "view": view,
         "overlap": overlap,
         "dates": count,
-        "first_date": moment_text(times[0]),
-        "last_date": moment_text(times[-1]),
+        "first_date": _date_texts(shared["time"][:1])[0],
+        "last_date": _date_texts(shared["time"][-1:])[0],
         "windows": counts["windows"],
         "coverage": counts["scored"] / counts["windows"],
         "judged": int(shared["windows"].sum()),
-        "neutralised": neutraliser and {"on": neutraliser.columns, "left_out": left_out},
+        "neutralised": None,
         **each[0],
         "compared": each if len(tables) > 1 else [],
-        "pairs": compare_tables(dates, [table.name for table in tables], overlap),
+        "pairs": [{"scores": [*two], **pair} for two, pair in zip(names, pairs, strict=True)],
         "report": spec.report and str(spec.report.absolute()),
         "notes": notes,
         "warnings": cautions,
     }
-    if spec.report:
-        from barstore.train.evaluation.html_report import write_report
-
-        write_report(spec.report, result, tables[0].provenance.get("history") or [])
-    for message in cautions:
-        warnings.warn(message, BarstoreWarning, stacklevel=2)
-    return result
 
 
 def _read_tables(scores: Any, store: Store, spec: EvaluateSpec) -> list[ScoreTable]:
@@ -174,6 +193,13 @@ def _measure(matcher: WindowMatcher, spec: EvaluateSpec, horizon: int) -> tuple[
 
 
 def _choose_view(spec: EvaluateSpec, dates: Columns) -> str:
+    if dates["windows"].max() == 1 and (
+        spec.view == "cross-section" or spec.neutralise is not None
+    ):
+        flag = "--view cross-section" if spec.neutralise is None else "--neutralise"
+        raise SettingsError(
+            f"{flag} compares instruments, but no date has two with a score and a label; drop it"
+        )
     view = spec.view
     if view == "auto":
         is_thin = np.median(dates["windows"]) < FEWEST_IN_CROSS_SECTION

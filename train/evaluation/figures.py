@@ -94,17 +94,16 @@ def compute_figures(
     }
 
 
-def compare_tables(dates: DateFigures, names: list[str], overlap: float) -> list[dict[str, Any]]:
+def compare_tables(dates: DateFigures, overlap: float) -> list[dict[str, Any]]:
     """Return, for each pair of tables, how alike their scores are and how their rank ICs differ."""
     return [
         {
-            "scores": [names[a], names[b]],
             "rank_correlation": finite_or_none(mean_of_known(dates.shared[a, b])),
             **mean_with_error(
                 "difference", dates.tables[a]["rank_ic"] - dates.tables[b]["rank_ic"], overlap
             ),
         }
-        for a, b in combinations(range(len(names)), 2)
+        for a, b in combinations(range(len(dates.tables)), 2)
     ]
 
 

@@ -66,8 +66,6 @@ def _short(name: str) -> str:
 def _cross_section(result: _Record) -> Iterator[str]:
     by_date, by_month, overlap = result["by_date"], result["by_month"], result["overlap"]
     dates, decay = np.array(by_date["date"], "M8[s]"), result["decay"]
-    if not len(dates):
-        return
     ics = {"rank IC": summed(by_date["rank_ic"]), "IC": summed(by_date["ic"])}
     curves = {"long-short": np.array(by_date["curve"], float)}
     if compared := result["compared"]:
@@ -155,8 +153,8 @@ def _backtest(book: "Backtest") -> Iterator[str]:
     yield lines("The book against its benchmark", caption, days, growth, "total return %")
     both = {"book": book.value, "benchmark": book.benchmark}
     yield charts.drawdown(days, {k: v / np.fmax.accumulate(v).clip(1) - 1 for k, v in both.items()})
-    excess = {name: v / book.benchmark - 1 for name, v in values.items() if name != "benchmark"}
-    caption = "The book's value over the benchmark's."
+    excess = {name: v - book.benchmark for name, v in values.items() if name != "benchmark"}
+    caption = "The book's total return minus the benchmark's."
     yield lines("Excess return", caption, days, excess, "excess return %")
     yield charts.turnover(days, book.turnover, "Half of the day's trades, over the book's value.")
 

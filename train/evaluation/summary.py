@@ -46,6 +46,10 @@ def summary_rows(result: _Record) -> Iterator[tuple[str, str]]:
     scored = f"{result['coverage']:.1%} of the split's {counted(result['windows'], 'window')}"
     scored += " have a score" + " in every table" * bool(result["compared"])
     yield "coverage", f"{scored}; {result['judged']:,} have a score and a label"
+    if series := result["time_series"]:
+        count = len(series["by_instrument"]["instrument"])
+        of = f"; figures are means over {count:,} instruments" * (count > 1)
+        yield "view", f"time-series: each instrument's scores are compared over time{of}"
     if result["neutralised"]:
         yield "neutralised", f"on {listed(result['neutralised']['on'])}"
     rows = defaultdict(list)
@@ -55,7 +59,7 @@ def summary_rows(result: _Record) -> Iterator[tuple[str, str]]:
         for heading, line in [("scores", each["scores"])] * bool(number) + own:
             rows[heading].append((heading, number + line))
     yield from chain.from_iterable(rows.values())
-    for pair in result["pairs"] if result["view"] == "cross-section" else ():
+    for pair in result["pairs"]:
         (first, second), t = pair["scores"], pair["difference_t_nw"]
         yield (
             "difference",
@@ -103,12 +107,9 @@ def _time_series_rows(figures: _Record) -> Iterator[tuple[str, str]]:
         return text(figures[key], format_spec)
 
     each = figures["by_instrument"]
-    count = len(each["instrument"])
-    of = f"; figures are means over {count:,} instruments" * (count > 1)
-    yield "view", f"time-series: each instrument's scores are compared over time{of}"
     for key, heading in (("ic", "IC"), ("rank_ic", "rank IC")):
         yield heading, f"{shown(key, '.4f')}, Newey-West t {shown(f'{key}_t_nw')}"
-    if 1 < count <= _ROWS_SHOWN:
+    if 1 < len(each["instrument"]) <= _ROWS_SHOWN:
         pairs = zip(each["instrument"], each["rank_ic"], strict=True)
         yield "instruments", "rank IC " + ", ".join(f"{name} {text(x, '.4f')}" for name, x in pairs)
     yield (
@@ -129,7 +130,7 @@ def _time_series_rows(figures: _Record) -> Iterator[tuple[str, str]]:
 
 def _deciles_row(figures: _Record) -> tuple[str, str]:
     largest = max((abs(mean or 0) for mean in figures["deciles"]), default=0)
-    means = " ".join(text(mean, ".4%" if largest < 1e-3 else ".2%") for mean in figures["deciles"])
+    means = " ".join(text(mean, "z.4%" if largest < 1e-3 else ".2%") for mean in figures["deciles"])
     return "deciles", f"{means} (mean label, from the lowest scores to the highest)"
 
 

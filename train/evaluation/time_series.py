@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from barstore.train.metrics import (
     finite_or_none,
     mean_of_known,
     newey_west_error,
+    rank_ics,
 )
 
 _WITH_ERRORS = ("ic", "rank_ic", "net_return")
@@ -63,8 +65,7 @@ class _MeanOverInstruments:
             terms[key] = _correlation_terms(centre(scores), centre(labels))
         figures: dict[str, Any] = {"instrument": name, "windows": count}
         for key, (mean, values) in terms.items():
-            error = newey_west_error(values, _lags(count, overlap))
-            figures |= {key: mean, f"{key}_t_nw": mean / error}
+            figures |= {key: mean, f"{key}_t_nw": mean / _error(values, overlap)}
             self._terms[key][dates] += values / count
         for key, values in (("gross_return", gross), ("net_return", net)):
             self._returns[key][dates] += values / overlap
@@ -83,6 +84,19 @@ class _MeanOverInstruments:
             }
         )
 
+    def _mean(self, key: str) -> tuple[float, Floats]:
+        """Return a figure's mean over the instruments, and what each date adds to its error."""
+        values = np.array([each[key] for each in self._instruments])
+        return mean_of_known(values), self._terms[key] / max(np.isfinite(values).sum(), 1)
+
+    def _with_error(self, name: str, mean: float, terms: Floats) -> dict[str, Any]:
+        return with_error(name, mean, _error(terms, float(np.median(self._overlaps))) * len(terms))
+
+    def minus(self, other: "_MeanOverInstruments") -> dict[str, Any]:
+        """Return the `difference` between this table's rank IC and another's."""
+        (own, own_terms), (its, its_terms) = self._mean("rank_ic"), other._mean("rank_ic")
+        return self._with_error("difference", own - its, own_terms - its_terms)
+
     def figures(self) -> dict[str, Any]:
         """Return the means over the instruments, and the figures by instrument, day and month."""
         columns = {key: [each[key] for each in self._instruments] for key in self._instruments[0]}
@@ -92,17 +106,12 @@ class _MeanOverInstruments:
         result: dict[str, Any] = {
             key: finite_or_none(mean_of_known(column)) for key, column in values.items()
         }
-        lags = _lags(len(self._days), float(np.median(self._overlaps)))
-        for key, terms in self._terms.items():
-            error = (
-                newey_west_error(terms, lags) * len(terms) / max(np.isfinite(values[key]).sum(), 1)
-            )
-            result |= with_error(key, mean_of_known(values[key]), float(error))
+        for key in _WITH_ERRORS:
+            result |= self._with_error(key, *self._mean(key))
         days = Sections.of(self._days)
         day_numbers = self._days[days.bounds[:-1]]
         by_day = {k: days.reduce(np.add, v) / len(deciles) for k, v in self._returns.items()}
         return result | {
-            "nw_lags": lags,
             "cost": self._cost * 1e4,
             "deciles": [finite_or_none(mean_of_known(means)) for means in deciles.T],
             "by_instrument": by_instrument | {k: json_list(v) for k, v in values.items()},
@@ -119,17 +128,25 @@ def time_series_figures(
     horizon: int,
     days: NDArray[Any],
     cost: float,
-) -> list[dict[str, Any]]:
-    """Return the time-series figures of each table of scores.
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Return the time-series figures of each table of scores, and those of each pair of tables.
 
     `days` has the trading day of each date that is judged. `cost` is in basis points.
     """
     means = [_MeanOverInstruments(span, horizon, cost / 1e4, days) for _ in matcher.tables]
+    alike: dict[tuple[int, int], list[float]] = {p: [] for p in combinations(range(len(means)), 2)}
     for number, rows in _by_instrument(matcher, split):
-        for mean, scores in zip(means, rows["scores"].T, strict=True):
-            columns = (rows["date"], scores, rows["label"])
-            mean.add(matcher.store.instruments[number], *map(np.ascontiguousarray, columns))
-    return [mean.figures() for mean in means]
+        scores = rows["scores"].T
+        for mean, own in zip(means, scores, strict=True):
+            mean.add(matcher.store.instruments[number], rows["date"], own, rows["label"])
+        for (a, b), values in alike.items():
+            values.extend(rank_ics(np.zeros(len(rows)), scores[a], scores[b]))
+    pairs = [
+        {"rank_correlation": finite_or_none(mean_of_known(np.array(values)))}
+        | means[a].minus(means[b])
+        for (a, b), values in alike.items()
+    ]
+    return [mean.figures() for mean in means], pairs
 
 
 def _by_instrument(matcher: WindowMatcher, split: str) -> Iterator[tuple[int, _Rows]]:
@@ -161,18 +178,19 @@ def _by_instrument(matcher: WindowMatcher, split: str) -> Iterator[tuple[int, _R
 
 
 def _correlation_terms(x: Floats, y: Floats) -> tuple[float, Floats]:
-    """Return the correlation of two arrays whose means are 0, and each pair's influence on it."""
+    """Return the correlation of two arrays whose means are 0, and its terms less their mean."""
     if not (x.any() and y.any()):
         return math.nan, np.zeros(len(x))
-    x, y = x / x.std(), y / y.std()
-    correlation = float(np.clip((x * y).mean(), -1, 1))
-    return correlation, x * y - correlation / 2 * (x * x + y * y)
+    products = x * y / (x.std() * y.std())
+    return float(np.clip(products.mean(), -1, 1)), products - products.mean()
 
 
-def _lags(count: int, overlap: float) -> int:
-    """Return lags that reach well past the overlap.
+def _error(terms: Floats, overlap: float) -> float:
+    """Return the standard error of a mean, with full weight on every lag that a label overlaps.
 
-    Scores that change slowly make the terms as dependent as the labels are. Bartlett weights that
-    ended with the overlap would then miss a third of the variance.
+    Scores that change slowly make the terms as dependent as the labels are, and Bartlett weights
+    alone would then miss up to a third of the variance. Two sets of them add up to a flat top.
     """
-    return min(newey_west_lags(count, 4 * overlap - 3), count)
+    lags = min(newey_west_lags(len(terms), overlap), len(terms))
+    short, long = (newey_west_error(terms, count) ** 2 for count in (lags, 2 * lags + 1))
+    return math.sqrt(max(2 * long - short, short))

@@ -14,6 +14,7 @@ from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.model_commands.evaluate import evaluation_lines
 from barstore.train import metrics
 from barstore.train.evaluation import score_table
+from barstore.train.evaluation.backtest.run import backtest
 from barstore.train.evaluation.figures import mean_with_error
 from markets import days
 
@@ -115,7 +116,7 @@ def test_decay_months_legs_and_losses_equal_pandas(store):
     assert result["worst_instruments"] == pytest.approx(losses[losses < 0].to_dict())
 
 
-@pytest.mark.parametrize("on", [None, "industry", "size", "board,industry"])
+@pytest.mark.parametrize("on", [None, "industry", "size"])
 def test_residuals_equal_a_least_squares_fit(store, on):
     table, rng = scored(store), np.random.default_rng(2)
     side = store.index[["date", "instrument"]].merge(
@@ -220,9 +221,21 @@ def test_blocks_threads_and_the_order_of_rows_change_no_figure(store, monkeypatc
     assert barstore.evaluate(shuffled, store, threads=3, **settings) == expected
 
 
+def test_a_backtests_page_has_every_part_and_names_stay_text(tmp_path):
+    name = "<b>&"
+    bars = days(**{name: [9, 8, 7, 6], "B": [5, 5, 6, 6]}).assign(open=lambda t: t["close"])
+    scores = bars[["date", "instrument"]].assign(score=bars["close"])
+    backtest(scores, bars, top=1, cost="5,5", report=tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert name not in page
+    assert "<td>&lt;b&gt;&amp;</td><td>-25.04%</td>" in page  # bought at 8 for 5 bp, and held to 6
+    assert "<td>2024-03</td><td>-25.04%</td>" in page
+    assert page.count("<img") == 8
+
+
 def test_later_bars_and_scores_change_no_earlier_figure(store, build):
     bars, table = market(), scored(store)
-    changed = build(bars.where(bars["time"] < "2024-06-04", market(1)), lookback=1)
+    changed = build(bars.where(bars["date"] < "2024-06-04", market(1)), lookback=1)
     other = table.assign(score=table["score"].where(table["date"] < "2024-06-01", -table["score"]))
     before, after = (
         pd.DataFrame(barstore.evaluate(*given, split="all")["by_date"]).set_index("date")

@@ -50,6 +50,7 @@ def test_the_figures_equal_scipys(tmp_path, names):
         assert_allclose(figures["by_instrument"][key], values, err_msg=key)
         assert figures[key] == pytest.approx(values.mean())
     assert sum(figures["by_day"]["net_return"]) == pytest.approx(figures["net_return"] * 2995 / 5)
+    assert (result["rank_ic"] == figures["rank_ic"]) == (names == "A")
     assert figures["deciles"][0] < 0 < figures["deciles"][-1]
     assert (result["view"], result["significant"]) == ("time-series", True)
     assert not [line for _, line in evaluation_lines(result) if "n/a" in line]
@@ -79,3 +80,16 @@ def test_instruments_that_move_together_are_no_more_evidence_than_one(tmp_path):
     table = store.index.assign(date=store.index["time"], score=slow_noise(3000, 1).repeat(2))
     figures = barstore.evaluate(table, store)["time_series"]
     assert figures["rank_ic_t_nw"] == pytest.approx(figures["by_instrument"]["rank_ic_t_nw"][0])
+
+
+def test_two_tables_of_one_instrument_are_compared_over_time(tmp_path):
+    store = build(tmp_path / "s", "A")
+    noise = store.index.assign(date=store.index["time"], score=slow_noise(3000, 1)).dropna()
+    good = noise.assign(score=noise["score"] + 300 * noise["label"])
+    [pair] = barstore.evaluate([good, noise], store)["pairs"]
+    own, other = (stats.spearmanr(t["score"], t["label"]).statistic for t in (good, noise))
+    assert pair["difference"] == pytest.approx(own - other)
+    assert pair["difference_t_nw"] > 5
+    assert pair["rank_correlation"] == pytest.approx(stats.spearmanr(good.score, noise.score)[0])
+    with pytest.raises(barstore.BarstoreError, match="no date has two"):
+        barstore.evaluate(good, store, view="cross-section")
