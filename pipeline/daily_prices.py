@@ -62,8 +62,10 @@ class DailyPrices:
         try:
             self._plan = plan = stack.enter_context(plan_build(source, settings, self._scratch))
         except MissingFeatureError as error:
-            advice = "a backtest needs open and close, so name them as with --rename last=close"
-            raise InputError(f"{error.problem}; {advice}") from None
+            raise InputError(
+                f"{error.problem}; a backtest needs open and close, so give the bars (not a store) "
+                "after the scores, or name those columns as with --rename last=close"
+            ) from None
         self.diagnostics, self.rule = plan.diagnostics, plan.rule
         exchange_zone = plan.exchange.zone if plan.exchange else None
         self.zone = settings.market.tz or exchange_zone or plan.columns.clock.zone
