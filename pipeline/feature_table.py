@@ -23,6 +23,7 @@ from barstore.pipeline.settings.keywords import FeatureOptions
 from barstore.pipeline.sources.open_sources import Source
 from barstore.store.base.arrow_numpy import from_numpy, from_texts
 from barstore.store.base.sorted_arrays import ranges
+from barstore.store.base.units import Floats
 from barstore.store.time.clock import day_number
 
 _KEYS = {"date": pa.timestamp("us"), "instrument": pa.string()}
@@ -108,5 +109,10 @@ def _batches(plan: BuildPlan, market: MarketData, schema: pa.Schema) -> Iterator
                 from_numpy(local[kept], _KEYS["date"]),
                 texts.take(from_numpy(owner[kept], pa.int64())),
             )
-            values = [pa.array(v, from_pandas=True) for v in rows.subset(kept).columns(columns)]
+            values = map(_with_nulls, rows.subset(kept).columns(columns))
             yield pa.RecordBatch.from_arrays([*keys, *values], schema=schema)
+
+
+def _with_nulls(values: Floats) -> pa.Array:
+    valid = np.packbits(~np.isnan(values), bitorder="little")
+    return pa.Array.from_buffers(pa.float64(), len(values), [*map(pa.py_buffer, (valid, values))])

@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from barstore.pipeline.append.new_bars import too_late
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.bars.market_time import merge_days
-from barstore.pipeline.bars.resample import merge_bars
+from barstore.pipeline.bars.resample import merge_bars, merge_days
 from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.features.derive_rows import EarlierFeatures

@@ -116,8 +116,6 @@ class FeatureRowWriter:
         """Return all the rows."""
         names = {self._fragments: self._bars.instruments} if self._runs else {}
         same = {entry.name: getattr(self._bars, entry.name) for entry in fields(SortedBars)}
-        return FeatureRows(
-            **same | {"first": offsets_of(self._counts)[:-1], "counts": self._counts},
-            features=self._features,
-            spill=Spill(self._workspace, self._runs, names),
-        )
+        same.update(first=offsets_of(self._counts)[:-1], counts=self._counts)
+        spill = Spill(self._workspace, self._runs, names)
+        return FeatureRows(**same, features=self._features, spill=spill)

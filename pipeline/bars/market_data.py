@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -102,10 +102,12 @@ class MarketData:
         """The time that separates the bars of the last trading day from earlier ones."""
         return self.bars.days.begins(int(self.bars.calendar[-1]))
 
-    @property
+    @cached_property
     def bars_per_day(self) -> int:
         """The mean number of bars on a trading day, of the instrument that has the most."""
-        return -(-int(self.bars.counts.max()) // len(self.bars.calendar))
+        bars, day_ends = self.bars, self.bars.days.deadlines()[:, 0]
+        first, last = (day_ends.searchsorted(bars.times(at)) for at in (bars.first, bars.stops - 1))
+        return int(np.ceil(bars.counts / (last + 1 - first)).max())
 
     def release_before(self, instrument: int | None) -> None:
         """Free the storage of all earlier instruments, or with None of all instruments."""

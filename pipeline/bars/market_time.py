@@ -5,7 +5,6 @@ This covers night dates, --stamp, --calendar, --resample and the exact cut at --
 
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
@@ -14,16 +13,21 @@ from barstore.formatting import duration
 from barstore.pipeline.bars.exchange_calendar import Exchange
 from barstore.pipeline.bars.infer_time import TimeInference, check_bar_length
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.bars.resample import merge_bars, merge_note
-from barstore.pipeline.bars.rewrite import BarBlock, BarRanges, bar_ranges, rewrite_bars
+from barstore.pipeline.bars.resample import (
+    as_open_spans,
+    merge_note,
+    merged_by_time,
+    with_open_spans,
+)
+from barstore.pipeline.bars.rewrite import BarBlock, rewrite_bars
 from barstore.pipeline.bars.trading_hours import ResampleIntervals, TradingHours
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.parsing.night_dates import true_times
-from barstore.store.base.sorted_arrays import group_starts, ranges, search
+from barstore.store.base.sorted_arrays import ranges, search
 from barstore.store.base.units import DAY, SECOND, Ints
 from barstore.store.tail import BarInterval, OpenSpans
-from barstore.store.time.clock import EARLIEST, LATEST, day_number
-from barstore.store.time.trading_days import DayRule, TradingDays
+from barstore.store.time.clock import LATEST, day_number
+from barstore.store.time.trading_days import DayRule
 
 
 def with_schedule(market: MarketData, exchange: Exchange) -> MarketData:
@@ -168,7 +172,7 @@ class MarketTimePlan:
         bars, drop_counts = self._retime(market, check, bars)
         if self._intervals is None or not (count := len(bars.times)):
             return bars, drop_counts
-        merged = _merged(market, bars)
+        merged = merged_by_time(market, bars)
         return merged, drop_counts | {"merged": count - len(merged.times)}
 
     def _open_spans(self, market: MarketData) -> OpenSpans:
@@ -182,10 +186,10 @@ class MarketTimePlan:
         rows = bars.take(ranges(first, counts))
         values = list(rows.columns(range(len(market.columns.values))))
         block = BarBlock(np.repeat(owner, counts), rows.times(), values)
-        block = _with_open_spans(market, self._retime(market, False, block)[0])
+        block = with_open_spans(market, self._retime(market, False, block)[0])
         closed = {bars.instruments[n] for n in owner[counts == 0]}
         spans = {name: span for name, span in market.open_spans.items() if name not in closed}
-        return spans | _as_spans(market, block)
+        return spans | as_open_spans(market, block)
 
     def _retime(
         self, market: MarketData, check: bool, bars: BarBlock
@@ -204,76 +208,3 @@ class MarketTimePlan:
             check_bar_length(market, bars.owner[inside], bars.times[inside], self._shift)
         drop_counts = {"outside_hours": int(np.count_nonzero(selected & ~inside))}
         return replace(bars, times=ends).where(inside), drop_counts
-
-
-def merge_days(
-    workspace: Workspace, market: MarketData, days: TradingDays, last_stored: int = EARLIEST
-) -> MarketData:
-    """Return one bar for each instrument and trading day, at the time of the day's last bar.
-
-    In an append, `days` has the store's days too, and `last_stored` is the time of its last bars.
-    Their `open_spans` are merged with the bars that continue that day.
-    """
-    bars, day_ends = market.bars, days.deadlines()[:, 0]
-    last_times = np.full(len(day_ends), EARLIEST)
-    last_times[day_ends.searchsorted(last_stored)] = last_stored
-
-    def latest(task: BarRanges) -> Ints:
-        times, found = bars.times(ranges(*task[1:])), np.full(len(day_ends), EARLIEST)
-        np.maximum.at(found, day_ends.searchsorted(times), times)
-        return found
-
-    tasks = list(bar_ranges(bars, workspace.budget.chunk_rows))
-    for found in workspace.run("days", latest, tasks, lambda task: int(task[2].sum())):
-        np.maximum(last_times, found, out=last_times)
-
-    def day_times(times: Ints) -> Ints:
-        return last_times[day_ends.searchsorted(times)]
-
-    def change(block: BarBlock) -> tuple[BarBlock, dict[str, int]]:
-        merged = _merged(continued, replace(block, times=day_times(block.times)))
-        return merged, {"merged": len(block.times) - len(merged.times)}
-
-    stored_time = int(last_times[day_ends.searchsorted(last_stored)])
-    spans = {name: (stored_time, values) for name, (_, values) in market.open_spans.items()}
-    continued = replace(market, open_spans=spans)
-    first = bars.first_from(days.begins(int(days.calendar[-1])))
-    rows = bars.take(ranges(first, counts := bars.stops - first))
-    values = list(rows.columns(range(len(market.columns.values))))
-    last_day = BarBlock(np.repeat(np.arange(len(counts)), counts), day_times(rows.times()), values)
-    spans = spans | _as_spans(market, _with_open_spans(continued, last_day))
-    merged = rewrite_bars(workspace, continued, change, days.rule, day_times)
-    # The days stay those of the source bars, which also show the nights and other instruments.
-    daily = replace(merged.bars, days=bars.days, day_codes=bars.day_codes)
-    return replace(merged, bars=daily, open_spans=spans)
-
-
-def _merged(market: MarketData, bars: BarBlock) -> BarBlock:
-    """Merge the bars of each instrument and time, after adding those of the open spans."""
-    bars, skip_missing = _with_open_spans(market, bars), market.window.skips_missing
-    starts = np.union1d(group_starts(bars.times), group_starts(bars.owner))
-    values = merge_bars(market.columns.values, bars.values, starts, skip_missing=skip_missing)
-    return BarBlock(bars.owner[starts], bars.times[starts], values)
-
-
-def _as_spans(market: MarketData, bars: BarBlock) -> OpenSpans:
-    """Return each instrument's bars as its open span. They all have the time of its end."""
-    spans = {}
-    for a, b in pairwise([*group_starts(bars.owner), len(bars.owner)]):
-        part = np.array([column[a:b] for column in bars.values])
-        spans[market.bars.instruments[bars.owner[a]]] = int(bars.times[a]), part
-    return spans
-
-
-def _with_open_spans(market: MarketData, bars: BarBlock) -> BarBlock:
-    """Insert the source bars of each open span before the bars that have the same end time."""
-    names, found = market.bars.instruments, {}
-    for row in group_starts(bars.owner).tolist() if market.open_spans else ():
-        if (span := market.open_spans.get(names[bars.owner[row]])) and span[0] == bars.times[row]:
-            found[row] = span[1]
-    if not found:
-        return bars
-    at = np.repeat(list(found), [values.shape[1] for values in found.values()])
-    owner, times = (np.insert(keys, at, keys[at]) for keys in (bars.owner, bars.times))
-    pairs = zip(bars.values, np.hstack(list(found.values())), strict=True)
-    return BarBlock(owner, times, [np.insert(column, at, earlier) for column, earlier in pairs])

@@ -10,8 +10,8 @@ from barstore.errors import InputError, NoWindowError
 from barstore.formatting import listed
 from barstore.pipeline.bars import market_time
 from barstore.pipeline.bars.market_data import MarketData, no_bars_error, only_columns, read_market
-from barstore.pipeline.bars.market_time import MarketTimePlan, merge_days
-from barstore.pipeline.bars.resample import merge_note
+from barstore.pipeline.bars.market_time import MarketTimePlan
+from barstore.pipeline.bars.resample import merge_days, merge_note
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.features.derive_rows import EarlierFeatures, derive_rows

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +22,13 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.rewrite import BarBlock
 from barstore.pipeline.execution.memory_budget import MB
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.features.feature_maker import FeatureMaker, Members
+from barstore.pipeline.features.feature_maker import FeatureMaker, Members, State
 from barstore.pipeline.features.feature_plan import FeaturePlan
 from barstore.pipeline.sources.side_tables.joined import JoinLookup
 from barstore.pipeline.sources.side_tables.read_joined import SideReading, read_side_tables
 from barstore.store.base.sorted_arrays import ranges, search, time_slices
-from barstore.store.base.units import DAY, Floats, Ints
+from barstore.store.base.units import Floats, Ints
+from barstore.store.format.manifest import STORE
 from barstore.store.time.clock import EARLIEST, LATEST, day_number
 
 _PROCESS_BYTES = 150 * MB  # the interpreter, its libraries, and what the scan has left behind
@@ -60,11 +62,11 @@ def derive_rows(
     bars, features, log = market.bars, market.window.features or (), workspace.diagnostics
     program, lookup = plan.program, _lookup(workspace, market, plan)
     if program and not earlier:
-        remarks = plan.intraday_program() if 0 < bars.bar_length() < DAY else program
+        remarks = plan.intraday_program() if market.bars_per_day > 1 else program
         log.notes += remarks.notes
         log.warnings += remarks.warnings
     release_free_memory()
-    with np.load(earlier.state_file, allow_pickle=False) if earlier else nullcontext() as state:
+    with _saved_state(earlier.state_file) if earlier else nullcontext() as state:
         maker = FeatureMaker(
             features,
             bars.instruments,
@@ -161,6 +163,16 @@ class _Stage:
                     "bar, or use --missing ffill, drop or mean. If the feature is still warming "
                     "up there, give a later --start"
                 )
+
+
+@contextmanager
+def _saved_state(path: Path) -> Iterator[State]:
+    """Open a store's state, and report one that does not suit its features as damage."""
+    try:
+        with np.load(path, allow_pickle=False) as state:
+            yield state
+    except (BadZipFile, EOFError, LookupError, TypeError, ValueError) as error:
+        raise STORE.damaged(path.parent, f"{path.name} is unreadable ({error})") from None
 
 
 def _lookup(workspace: Workspace, market: MarketData, plan: FeaturePlan) -> JoinLookup | None:

@@ -53,6 +53,7 @@ class FeatureMaker:
         self._universe_ids = members.universe.ids(list(instruments)) if members.universe else None
         self._named = None if members.names is None else np.isin(instruments, list(members.names))
         self._last = np.full((len(features), len(instruments)), np.nan)  # values, for filling
+        self._results = np.empty(0)  # reused, because the first write to new memory is slow
         self.coverage: Coverage | None = None
         """How many of the bars so far had a value from each side table."""
         self.engine: Engine | None = None
@@ -77,7 +78,7 @@ class FeatureMaker:
         """Return each feature of a block, with NaN where it is missing.
 
         `owner` has each bar's position in `instruments`. A feature that is one of the bars'
-        `columns` is returned as that same array.
+        `columns` is returned as that same array, and the next call overwrites the derived ones.
         """
         local, columns = self._days.clock.local(times), dict(columns)
         days = self._days.of_local(local)
@@ -91,7 +92,10 @@ class FeatureMaker:
 
             minutes = local % DAY // MINUTE if program.needs_minutes else None
             members = self._members(owner, days) if program.crosses else None
-            values = self.engine.advance(Block(owner, times, days, columns, minutes, members))
+            if len(self._results) < (size := len(program.outputs) * len(owner)):
+                self._results = np.empty(size + size // 8)
+            values = self._results[:size].reshape(len(program.outputs), len(owner))
+            self.engine.advance(Block(owner, times, days, columns, minutes, members), out=values)
             columns |= zip(program.outputs, values, strict=True)
         return [columns[name] for name in self._features]
 

@@ -25,7 +25,7 @@ def write_tail_file(
     """Write tail.arrow for a store of `total_windows`, in batches of at most `max_rows`."""
     bars, columns, window, rule = market.bars, market.columns, market.window, market.bars.days.rule
     needed = {*(window.features or ()), "close", *window.label_columns}
-    needed |= set(columns.values if market.rows else ())
+    needed |= set(columns.values if window.derive else ())
     kept = [n for n, name in enumerate(columns.values) if name in needed or n == columns.factor]
     totals = dict(zip(bars.instruments, bars.counts + windows.history.omitted_bars, strict=True))
     offsets, last_day = offsets_of(windows.counts), market.last_day_begins
