@@ -9,16 +9,17 @@ import xxhash
 from torch.utils.data import Dataset
 
 from barstore.errors import InputError, SettingsError
-from barstore.options import flag
+from barstore.options import day, flag
 from barstore.store.reader import Store
 from barstore.store.stats.refit_stats import fitted_until
+from barstore.store.tail import local_days
+from barstore.store.time.clock import day_number
 from barstore.train.dataset.selection import Indices, WindowFilter, cross_sections, last_day_used
 from barstore.train.dataset.window_dataset import WindowDataset, as_window_dataset
 from barstore.train.scoring.run_inputs import record_inputs
 from barstore.train.settings.training_options import TrainSettings
 
 _WINDOWS_AT_ONCE = 1 << 18
-_NO_WINDOWS = np.empty(0, np.intp)
 
 
 class Splits(NamedTuple):
@@ -32,8 +33,7 @@ class Splits(NamedTuple):
         """Return the store's own train and valid splits."""
         options = settings.dataset_options()
         train = WindowDataset(store, "train", **options)
-        for name, context in train.contexts.items():
-            _check_statistics(name, context.store, store)
+        _check_statistics(train)
         valid = WindowFilter(split="valid", labelled=True, horizon=settings.data.horizon)
         has_valid = len(valid.select(store))
         return cls(train, WindowDataset(store, "valid", **options) if has_valid else None)
@@ -52,6 +52,7 @@ class Splits(NamedTuple):
                 "the training and validation Datasets differ in their store, statistics, horizon, "
                 "window_norm or context; make both with the same"
             )
+        _check_statistics(train)
         return cls(train, valid)
 
     def with_own_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,18 +119,22 @@ def _usable(given: Any) -> WindowDataset:
     return dataset.subset(numbers.argsort()) if (numbers[1:] < numbers[:-1]).any() else dataset
 
 
-def _check_statistics(name: str, context: Store, store: Store) -> None:
-    """Raise if the statistics of `context` may have seen a day that `store` holds out."""
+def _check_statistics(dataset: WindowDataset) -> None:
+    """Raise if a context's stored statistics may have seen a day that the main store holds out."""
+    store = dataset.store
     key = "valid_from" if store.settings.valid_from else "test_from"
-    if not (boundary := getattr(store.settings, key)):
-        return
-    last_day = last_day_used(context, _NO_WINDOWS) if fitted_until(context) else None
-    if last_day is None or last_day >= boundary:
-        raise InputError(
-            f"the statistics of the context {name} ({context.path}) saw bars up to "
-            f"{last_day or 'an unknown day'}, but {store.path} holds out the days from {boundary}; "
-            f"build the context with {flag(key)} {boundary}"
-        )
+    boundary = getattr(store.settings, key)
+    for name, context in dataset.contexts.items():
+        if not boundary or context.stats is not context.store.stats:
+            continue
+        until = fitted_until(context.store)
+        held_out_from = np.datetime64(local_days(store).begins(day_number(day(boundary))), "us")
+        if until is None or np.datetime64(until) >= held_out_from:
+            raise InputError(
+                f"the statistics of the context {name} ({context.store.path}) saw bars up to "
+                f"{until[:16] if until else 'an unknown day'}, but {store.path} holds out the "
+                f"days from {boundary}; build the context with {flag(key)} {boundary}"
+            )
 
 
 def _last_day(dataset: WindowDataset) -> str:
@@ -137,8 +142,10 @@ def _last_day(dataset: WindowDataset) -> str:
 
     Statistics that were fitted again saw only the training days.
     """
-    days = [last_day_used(dataset.store, part, with_stats=False) for part in in_parts(dataset)]
+    exits = dataset.store.entries.exit_time.view(np.int64)
+    latest = np.ravel([(part[-1], part[exits[part].argmax()]) for part in in_parts(dataset)])
+    days = [last_day_used(dataset.store, latest, with_stats=False)]
     for each in (dataset, *dataset.contexts.values()):
         if each.stats is each.store.stats and fitted_until(each.store):
-            days.append(last_day_used(each.store, _NO_WINDOWS))
+            days.append(last_day_used(each.store, latest[:0]))
     return max(days)

@@ -1,4 +1,4 @@
-"""Deferred signals, out-of-memory errors and the prefetch threads, each on its own."""
+"""Deferred signals, memory errors, TF32, torch's threads and the prefetch threads, each on its own."""
 
 import signal
 import threading
@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from barstore import BarstoreError
-from barstore.train.runtime.devices import explain_out_of_memory
+from barstore.train.runtime import devices
+from barstore.train.runtime.devices import explain_out_of_memory, without_tf32
 from barstore.train.runtime.prefetch import prefetched
 from barstore.train.runtime.signals import deferred_signals
 
@@ -47,6 +48,57 @@ def test_running_out_of_memory_gets_advice(error):
 def test_other_errors_get_no_advice_on_memory():
     with pytest.raises(RuntimeError, match="wrong shape"), explain_out_of_memory("use less"):
         raise RuntimeError("wrong shape")
+
+
+def tf32_settings():
+    """Return what both of torch's interfaces say. A setting on which they disagree is None."""
+    backends, found = torch.backends, []
+    for read in (lambda: backends.cudnn.allow_tf32, torch.get_float32_matmul_precision):
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append(None)
+    newer = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+    return [*found, *(backend.fp32_precision for backend in newer)]
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda: None,
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+        lambda: setattr(torch.backends.cudnn, "fp32_precision", "tf32"),
+    ],
+)
+def test_tf32_is_off_for_a_while_whichever_interface_the_user_has_set(choose):
+    defaults = tf32_settings()
+    with without_tf32():  # this one undoes the user's choice after the test
+        torch.backends.cudnn.allow_tf32 = True
+        choose()
+        before = tf32_settings()
+        with without_tf32():
+            assert tf32_settings() == [False, "highest", "ieee", "ieee", "ieee"]
+            with torch.backends.cudnn.flags(enabled=True):
+                pass
+            assert tf32_settings() == [False, "highest", "ieee", "ieee", "ieee"]
+        assert tf32_settings() == before
+    assert tf32_settings() == defaults
+
+
+def test_training_keeps_torchs_threads_within_the_cpu_quota(train, monkeypatch):
+    before, seen = torch.get_num_threads(), []
+    monkeypatch.setattr(devices, "cores", lambda: 2)
+    try:
+        for threads in (3, 1):
+            torch.set_num_threads(threads)
+            train(model="ridge", epochs=None, on_epoch=lambda _: seen.append(torch.get_num_threads()))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [2, 1]
 
 
 def test_results_keep_their_order_when_a_later_task_finishes_first():

@@ -17,7 +17,6 @@ from barstore.synthetic import write_market
 from barstore.train import metrics
 from barstore.train.models.builtin import MODELS
 from barstore.train.models.targets import Target
-from barstore.train.runtime.devices import without_tf32
 from barstore.train.settings.training_options import BUILT_IN, StepSpec
 from barstore.train.training import data, loop
 from barstore.train.training.step import learning_rate_at, negative_ic
@@ -53,6 +52,7 @@ def planted(tmp_path_factory):
         {"model": "transformer", "width": 16, "layers": 1, "schedule": "cosine", "warmup_steps": 5},
         {"model": "gru", "width": 16, "loss": "huber", "clip_grad": 1},
         {"loss": "ic"},
+        {"model": "mlp", "target": "sign", "loss": "bce", "weight_decay": 0.1},
         {"target": "rank", "sampler": "balanced"},
         {"target": "zscore", "sampler": "recency", "precision": "bf16"},
         {"sampler": "blocks", "precision": "fp16", "clip_labels": "none"},
@@ -218,14 +218,6 @@ def test_rare_labels_are_not_clipped_away():
     with pytest.warns(BarstoreWarning, match="would make every label 0"):
         target = Target.fit(labels := np.float64(np.arange(500) == 7), "raw", (1, 99))
     assert target.transform(labels, np.zeros(500)).sum() == 1
-
-
-def test_tf32_is_turned_off_only_for_a_while():
-    rnn = torch.backends.cudnn.rnn
-    before = rnn.fp32_precision
-    with without_tf32():
-        assert rnn.fp32_precision == "ieee" != before
-    assert rnn.fp32_precision == before
 
 
 def test_metrics_go_to_a_file_and_to_tensorboard(train, monkeypatch):
