@@ -302,7 +302,8 @@ class TrainSettings:
         if values["loss"] not in parsers.LOSS_NAMES and "loss" not in given:
             raise SettingsError("the run trains with your own loss function; pass it as loss=")
         settings = cls.of(values | dict(given))
-        for name, (before, now) in settings.changes_since(values).items():
+        if changes := settings.changes_since(values):
+            name, (before, now) = next(iter(changes.items()))
             raise SettingsError(
                 f"the checkpoint has {flag(name)} {before}, and now it is {now}; make them agree "
                 "to resume, or start again with --overwrite"

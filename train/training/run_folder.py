@@ -34,6 +34,8 @@ class RunFolder:
     out: Path
     working: Path
     checkpoint: Checkpoint | None = None
+    is_member: bool = False
+    """Whether this is one seed's subfolder, which the user's flags do not name."""
     _is_new: bool = field(init=False)
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from barstore.store.reader import Store
 from barstore.store.stats.refit_stats import fitted_until
 from barstore.store.tail import local_days
 from barstore.store.time.clock import day_number
+from barstore.train.dataset.batch import MAIN
 from barstore.train.dataset.selection import Indices, WindowFilter, cross_sections, last_day_used
 from barstore.train.dataset.window_dataset import WindowDataset, as_window_dataset
 from barstore.train.scoring.run_inputs import record_inputs
@@ -58,15 +59,19 @@ class Splits(NamedTuple):
     def with_own_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the options `given` to `train_model`, with those that its Datasets decide."""
         options = _options(self.train)
-        for name in options.keys() & given.keys():
-            raise SettingsError(f"a Dataset decides {name}; give it to WindowDataset instead")
+        if both := [name for name in options if name in given]:
+            raise SettingsError(f"a Dataset decides {both[0]}; give it to WindowDataset instead")
         return {**given, **options}
 
     @property
     def digest(self) -> str:
         """A hash of the windows and of how they are made. A checkpoint holds it."""
-        windows = [None if each is None else each.identity for each in self]
-        text = json.dumps([windows, record_inputs(self.train).get("inputs")], sort_keys=True)
+        train, windows = self.train, [None if each is None else each.identity for each in self]
+        inputs = {
+            name: [each.store.fingerprint, each.stats.to_json()]
+            for name, each in ({MAIN: train} | train.contexts).items()
+        }
+        text = json.dumps([windows, inputs, train.window_norm, train.with_age], sort_keys=True)
         return xxhash.xxh3_128_hexdigest(text.encode())
 
     def summary(self) -> dict[str, Any]:
@@ -133,7 +138,7 @@ def _check_statistics(dataset: WindowDataset) -> None:
             raise InputError(
                 f"the statistics of the context {name} ({context.store.path}) saw bars up to "
                 f"{until[:16] if until else 'an unknown day'}, but {store.path} holds out the "
-                f"days from {boundary}; build the context with {flag(key)} {boundary}"
+                f"days from {boundary}; build the context with {flag(key)} {boundary} or earlier"
             )
 
 

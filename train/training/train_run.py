@@ -63,7 +63,7 @@ def train_run(
         fits = (
             saved and saved.digest == splits.digest and not settings.changes_since(saved.settings)
         )
-        return RunFolder(out, out, saved if fits else None)
+        return RunFolder(out, out, saved if fits else None, is_member=True)
 
     return train_in(ranks.on_rank_zero(open_folder), splits, settings, model, on_epoch, ranks)
 
@@ -155,9 +155,12 @@ def _handle_failure(folder: RunFolder, loop: Loop) -> Iterator[None]:
         was_discarded = not loop.saved_step and folder.discard_if_new()
         if was_discarded or not isinstance(error, BarstoreError):
             raise
+        advice = (
+            ": --resume continues with its settings, and --overwrite starts again with new ones"
+        )
         raise type(error)(
-            f"{error} (the checkpoint of step {loop.saved_step:,} in {folder.working} is intact: "
-            "--resume continues with its settings, and --overwrite starts again with new ones)"
+            f"{error} (the checkpoint of step {loop.saved_step:,} in {folder.working} is intact"
+            f"{'' if folder.is_member else advice})"
         ) from error.__cause__
 
 

@@ -95,7 +95,11 @@ def test_two_ranks_equal_one_at_twice_the_batch_size_and_resume(keyed_store, tra
     noisy = base | {"batch_size": 16, "dropout": 0.3, "jitter": 0.1}
     jobs = [base | on_two | {"out": name} for name, (on_two, _) in cases.items()]
     jobs += [noisy | {"out": "straight"}, noisy | {"out": "cut", "max_steps": 5}]
+    joined = base | {"seeds": 2, "context": {"same": keyed_store.path}, "max_steps": 3}
+    jobs.append(joined | {"out": "seeds", "batch_size": 16})
     run_jobs(2, [*jobs, {"store": keyed_store.path, "out": "cut", "resume": True}], tmp_path)
+    two, one = tmp_path / "seeds/seed-1", Path(train(**joined, batch_size=32), "seed-1")
+    torch.testing.assert_close(last_weights(two), last_weights(one), atol=1e-4, rtol=1e-3)
     for name, (_, on_one) in cases.items():
         alone = train(**base | on_one)
         history = json.loads((tmp_path / name / "manifest.json").read_text())["training"]["history"]

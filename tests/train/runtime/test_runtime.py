@@ -94,7 +94,9 @@ def test_training_keeps_torchs_threads_within_the_cpu_quota(train, monkeypatch):
     try:
         for threads in (3, 1):
             torch.set_num_threads(threads)
-            train(model="ridge", epochs=None, on_epoch=lambda _: seen.append(torch.get_num_threads()))
+            train(
+                model="ridge", epochs=None, on_epoch=lambda _: seen.append(torch.get_num_threads())
+            )
             assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)

@@ -44,9 +44,13 @@ def test_seeds_resume_and_can_be_taken_further(train, keyed_store, tmp_path, see
         train(out=out, **SETTINGS)
     with pytest.raises(BarstoreError, match="has --seeds 2, and now it is 3"):
         barstore.train_model(keyed_store, out, resume=True, seeds=3)
-    assert members(barstore.train_model(keyed_store, out, resume=True)) == members(train(**SETTINGS))
+    assert members(barstore.train_model(keyed_store, out, resume=True)) == members(
+        train(**SETTINGS)
+    )
     with pytest.raises(KeyboardInterrupt):
-        barstore.train_model(keyed_store, out, resume=True, epochs=4, on_epoch=interrupt_at(seed, 3))
+        barstore.train_model(
+            keyed_store, out, resume=True, epochs=4, on_epoch=interrupt_at(seed, 3)
+        )
     with pytest.raises(BarstoreError, match="has not finished training"):
         barstore.predict(out, keyed_store)
     longer = barstore.train_model(keyed_store, out, resume=True)
@@ -54,7 +58,9 @@ def test_seeds_resume_and_can_be_taken_further(train, keyed_store, tmp_path, see
 
 
 @pytest.mark.parametrize("old_seeds", [1, 3])
-def test_an_overwritten_run_scores_as_before_until_all_seeds_are_done(train, keyed_store, old_seeds):
+def test_an_overwritten_run_scores_as_before_until_all_seeds_are_done(
+    train, keyed_store, old_seeds
+):
     run = train(**SETTINGS | {"seeds": old_seeds, "width": 2})
     before = barstore.predict(run, keyed_store)
     with pytest.raises(BarstoreError, match="not finite"):
@@ -62,7 +68,9 @@ def test_an_overwritten_run_scores_as_before_until_all_seeds_are_done(train, key
     with pytest.raises(KeyboardInterrupt):
         train(out=run, overwrite=True, on_epoch=interrupt_at(10, 1), **SETTINGS)
     assert barstore.predict(run, keyed_store).equals(before)
-    assert members(barstore.train_model(keyed_store, run, resume=True)) == members(train(**SETTINGS))
+    assert members(barstore.train_model(keyed_store, run, resume=True)) == members(
+        train(**SETTINGS)
+    )
     assert {path.name for path in Path(run).iterdir()} == {"manifest.json", "seed-9", "seed-10"}
     assert not [*Path(train(out=run, overwrite=True, model="linear")).glob("seed-*")]
 

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import barstore
 from barstore import BarstoreError, WindowDataset
+from barstore.train.dataset import window_dataset
 from barstore.train.runtime.distributed import SINGLE_RANK
 from barstore.train.settings.training_options import TrainSettings
 from barstore.train.training import splits
@@ -35,7 +36,9 @@ def manifest(run):
 
 def training_data(store, **values):
     settings = TrainSettings.of(values)
-    return TrainingData(Splits.of_store(store, settings), settings, torch.device("cpu"), SINGLE_RANK)
+    return TrainingData(
+        Splits.of_store(store, settings), settings, torch.device("cpu"), SINGLE_RANK
+    )
 
 
 @pytest.mark.parametrize("model", ["transformer", "gru", "mlp", "linear", "ridge", "lightgbm"])
@@ -62,7 +65,9 @@ class TwoInputs(torch.nn.Module):
         return self.head(x["daily"][:, -1])
 
 
-def test_the_run_records_its_inputs_and_counts_samples_without_a_context(train, keyed_store, context):
+def test_the_run_records_its_inputs_and_counts_samples_without_a_context(
+    train, keyed_store, context
+):
     inputs = {"window_norm": "zscore,a=none", "with_age": 0}
     run = train(model=TwoInputs, context=[f"daily={context.path}"], **inputs)
     assert manifest(run)["inputs"].items() >= inputs.items()
@@ -81,7 +86,9 @@ def test_validation_scales_windows_as_predict_does(train, keyed_store):
 
 
 @pytest.mark.parametrize("valid_from", [None, "2024-05-14"])
-def test_a_context_whose_statistics_saw_held_out_days_is_refused(train, keyed_store, build, valid_from):
+def test_a_context_whose_statistics_saw_held_out_days_is_refused(
+    train, keyed_store, build, valid_from
+):
     late = {"daily": build(keyed(), **CONTEXT | {"valid_from": valid_from})}
     with pytest.raises(BarstoreError, match="build the context with --valid-from 2024-05-13"):
         train(context=late)
@@ -92,7 +99,9 @@ def test_a_context_whose_statistics_saw_held_out_days_is_refused(train, keyed_st
 def test_the_last_day_seen_includes_a_contexts_statistics(train, build, context):
     store = build(keyed(), lookback=3, end="2024-04-30")
     assert train(store=store, model="linear")["last_train_day"] == "2024-04-30"
-    assert train(store=store, model="linear", context={"c": context})["last_train_day"] == "2024-05-10"
+    assert (
+        train(store=store, model="linear", context={"c": context})["last_train_day"] == "2024-05-12"
+    )
 
 
 def test_a_context_may_move_before_resuming_but_not_change(train, build, context, tmp_path):
@@ -113,7 +122,9 @@ def test_a_badly_written_context_is_explained(train, context):
 
 
 def test_the_stores_own_datasets_give_the_stores_run(train, keyed_store):
-    training, valid = (WindowDataset(keyed_store, name, as_dict=True) for name in ("train", "valid"))
+    training, valid = (
+        WindowDataset(keyed_store, name, as_dict=True) for name in ("train", "valid")
+    )
     backwards = torch.utils.data.Subset(training, range(len(training))[::-1])
     settings = {"model": "linear", "target": "rank"}
     assert train(store=(backwards, valid), **settings)["history"] == train(**settings)["history"]
@@ -171,6 +182,7 @@ def test_fitting_targets_takes_under_20_bytes_a_window(build, monkeypatch, targe
     closes = np.random.default_rng(0).lognormal(size=len(bars))
     store = build(bars.to_frame(index=False).assign(close=closes), lookback=1, every=1)
     monkeypatch.setattr(splits, "_WINDOWS_AT_ONCE", 10_000)
+    monkeypatch.setattr(window_dataset, "_ITEMS_AT_ONCE", 10_000)
     tracemalloc.start()
     try:
         windows = len(training_data(store, target=target).train)

@@ -97,14 +97,21 @@ def test_bf16_scales_the_gradients_where_cudnn_computes_in_fp16(model, device, s
 @pytest.mark.usefixtures("_pretend_cuda")
 @pytest.mark.parametrize(
     ("model", "device", "accumulate", "graphs"),
-    [("mlp", CUDA, 1, True), ("mlp", CUDA, 2, False), ("mlp", CPU, 1, False), (Recurrent, CUDA, 1, False)],
+    [
+        ("mlp", CUDA, 1, True),
+        ("mlp", CUDA, 2, False),
+        ("mlp", CPU, 1, False),
+        (Recurrent, CUDA, 1, False),
+    ],
 )
 def test_cuda_graphs_are_asked_for_only_where_they_are_safe(
     monkeypatch, model, device, accumulate, graphs
 ):
     modes = []
     monkeypatch.setattr(torch, "compile", lambda _, mode=None: modes.append(mode))
-    TrainStep(network(model), StepSpec(accumulate=accumulate), device, compile=True, largest_batch=9)
+    TrainStep(
+        network(model), StepSpec(accumulate=accumulate), device, compile=True, largest_batch=9
+    )
     assert modes == ["reduce-overhead" if graphs else None]
 
 
@@ -142,8 +149,10 @@ def test_bce_scores_are_log_odds_of_a_rise(train, keyed_store):
     valid = table.query("split == 'valid'").dropna(subset="label")
     scores, rose = torch.tensor(valid["score"].to_numpy()), torch.tensor(valid["label"].values > 0)
     likelihood = scores.sigmoid().where(rose, 1 - scores.sigmoid())
-    assert run["history"][0]["valid_loss"] == pytest.approx(-likelihood.log().mean(), rel=1e-5)
-    assert run["auc"] == pytest.approx((scores[rose, None] > scores[~rose]).double().mean())
+    assert run["history"][0]["valid_loss"] == pytest.approx(
+        -likelihood.log().mean().item(), rel=1e-5
+    )
+    assert run["auc"] == pytest.approx((scores[rose, None] > scores[~rose]).numpy().mean())
     with pytest.raises(BarstoreError, match="add --target sign"):
         train(loss="bce")
 
