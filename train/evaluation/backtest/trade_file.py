@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from barstore.atomic_write import staged_file
 from barstore.errors import OutputError
-from barstore.store.base.arrow_numpy import from_numpy
+from barstore.store.base.arrow_numpy import from_numpy, from_texts
 from barstore.store.value_table import FORMULA
 from barstore.train.evaluation.backtest.book import Trades
 
@@ -48,7 +48,7 @@ def trade_writer(
             f"in {out.name}, names that a spreadsheet would take for a number or a formula begin "
             "with an apostrophe; a .parquet file keeps them as they are"
         )
-    texts, sides = pa.array(cells, pa.string()), pa.array(["buy", "sell"])
+    texts, sides = from_texts(cells), from_texts(["buy", "sell"])
 
     def write(day: int, trades: Trades) -> None:
         nonlocal rows

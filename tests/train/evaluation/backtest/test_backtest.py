@@ -145,6 +145,7 @@ def test_ragged_markets_equal_the_slow_book(seed, tmp_path, monkeypatch):
     monkeypatch.setattr("barstore.pipeline.execution.memory_budget._CACHED_ROWS", 50)
     monkeypatch.setattr("barstore.pipeline.execution.memory_budget.STAT_BARS", 10)
     monkeypatch.setattr("barstore.train.evaluation.backtest.book._SPARE", 0)
+    monkeypatch.setattr("barstore.train.evaluation.score_table._MOST_BLOCK_ROWS", 256)
     expected = slow_book(scores, bars, top, **rules)
     assert_allclose(values(scores, source, top=top, **rules), expected, rtol=1e-12)
 
@@ -305,3 +306,13 @@ def test_days_that_the_model_was_trained_on_get_a_warning():
     [warning] = backtest(scores, BARS, top=1)["warnings"]
     assert "covers 2 of the book's 5 days" in warning
     assert not backtest(scores, BARS, top=1, start="2024-03-06")["warnings"]
+
+
+def test_a_trading_day_opens_with_its_night_session():
+    times = ["03-07 14:00", "03-08 14:00", "03-08 21:01", "03-11 09:01", "03-11 14:00"]
+    times = pd.to_datetime([f"2024-{time}" for time in times]).tz_localize("Asia/Shanghai")
+    bars = pd.DataFrame({"date": times, "instrument": "A", "open": [1, 2, 4, 5, 6], "close": 8})
+    friday = ranked("A").assign(date=pd.Timestamp("2024-03-08"))
+    assert values(friday, bars, top=1, day_start="21:00") == [8 / 4]
+    with pytest.raises(BarstoreError, match="night session"):
+        values(friday.assign(date=times[2]), bars, day_start="21:00")
