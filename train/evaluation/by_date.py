@@ -117,11 +117,11 @@ def _measure(
     for a, b in combinations(range(len(ranks)), 2):
         shared[a, b] = dates.correlation(ranks[a], ranks[b])
     label_ranks, deviations = dates.ranks(labels), dates.deviations(labels)
-    result, legs = DateFigures(shared, [], [], [], []), []
+    result, legs = DateFigures(shared, [], [], [], []), list[list[_Leg]]()
     for x, all_scores, explained in zip(scores, windows.scores, windows.explained, strict=True):
         order, ordered = dates.sort(x)
         positions = dates.positions(ordered)
-        columns = {
+        columns: Columns = {
             "ic": dates.correlation(dates.deviations(x), deviations),
             "rank_ic": dates.correlation(dates.centred(positions), label_ranks.take(order)),
             "explained": explained[is_judged],

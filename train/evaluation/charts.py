@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
@@ -45,8 +44,8 @@ def lines(
         marks = marks[(marks >= dates[0].astype("M8[D]")) & (marks <= dates[-1])]
         for n, mark in enumerate(marks):
             axes.axvline(mark, color=GREY, lw=0.5, zorder=0, label=None if n else "retrained")
-        axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
-        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+        locator: Any = axes.xaxis.get_major_locator()
+        locator.minticks, locator.maxticks = 3, dict.fromkeys(locator.maxticks, 7)
         _label_axes(axes, "date", unit)
         if len(series) > 1 or len(marks):
             _legend(axes, *axes.get_legend_handles_labels())

@@ -57,7 +57,7 @@ def compute_figures(
         figures[f"{name}_std"] = finite_or_none(values.std(ddof=1)) if len(values) > 1 else None
         figures[f"{name}_ir"] = finite_or_none(_mean_over_std(values))
         figures[f"{name}_t"] = finite_or_none(_mean_over_std(values) * math.sqrt(len(values)))
-        figures[f"{name}_hit_rate"] = finite_or_none(mean_of_known(1.0 * (values > 0)))
+        figures[f"{name}_hit_rate"] = finite_or_none(mean_of_known((values > 0).astype(float)))
     returns, market = columns["long"] - columns["short"], dates.shared["market"]
     curve = np.append(0, np.nancumsum(returns) / overlap)
     drawdown = (np.maximum.accumulate(curve) - curve).max() if len(_known(returns)) else math.nan

@@ -184,4 +184,4 @@ def _backtest(book: "Backtest") -> Iterator[str]:
 
 def _returns(values: Floats) -> Floats:
     """Return the change of each value from the one before, and of the first from 1."""
-    return values / np.append(1, values[:-1]) - 1
+    return np.asarray(values / np.append(1, values[:-1]) - 1)

@@ -96,7 +96,7 @@ class WindowMatcher:
         """Return the `date` that the scores of these windows have."""
         entries = self.store.entries
         if self.store.daily:
-            return np.multiply(entries.date[numbers], DAY, dtype=np.int64)
+            return np.asarray(entries.date[numbers] * np.int64(DAY))
         return np.asarray(entries.time[numbers].view(np.int64))
 
     def _number(self, time: int) -> int:

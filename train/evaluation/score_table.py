@@ -47,8 +47,6 @@ class _SortedBatch(NamedTuple):
     first_row: int
     stamps: slice
     first_order: int | None  # where `order` has its rows' numbers, if sorting moved them
-    first_time: int
-    last_time: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +107,8 @@ class ScoreTable:
             )
         self.name, self.notes = reader.name, list(reader.notes)
         self.instruments, self.all_equal = list(reader.instruments), self._lowest == self._highest
-        self.first_time = min(batch.first_time for batch in self._batches)
-        self.last_time = max(batch.last_time for batch in self._batches)
+        self._sample = np.sort(np.concatenate(self._samples))  # with each batch's first and last
+        self.first_time, self.last_time = self._sample[[0, -1]].tolist()
 
     @classmethod
     def read(
@@ -154,11 +152,8 @@ class ScoreTable:
             arrays["starts"].append(first + np.append(starts, len(stamps)))
             arrays["ids"].append(ids)
             arrays["values"].append(values)
-            span = int(stamps[0]), int(stamps[-1])
-            self._batches.append(
-                _SortedBatch(first, slice(at, at + len(starts)), first_order, *span)
-            )
-            self._samples.append(stamps[::256].copy())
+            self._batches.append(_SortedBatch(first, slice(at, at + len(starts)), first_order))
+            self._samples.append(np.append(stamps[::256], stamps[-1]))
             self._lowest = np.fmin.reduce(values, initial=self._lowest)
             self._highest = np.fmax.reduce(values, initial=self._highest)
             self.has_times |= bool((stamps[starts] % DAY).any())
@@ -181,8 +176,7 @@ class ScoreTable:
 
     def cuts(self, *, by_day: bool) -> Ints:
         """Return times, or with `by_day` midnights, that have about `block_rows` scores between."""
-        cuts = np.sort(np.concatenate(self._samples))[:: self.block_rows // 256]
-        cuts = np.append(cuts, self.first_time)
+        cuts = self._sample[:: self.block_rows // 256]
         return np.unique(cuts // DAY * DAY if by_day else cuts)
 
     def blocks(self, *, by_day: bool) -> Iterator[ScoreBlock]:
@@ -200,9 +194,10 @@ class ScoreTable:
         """
         arrays, parts = self._arrays, []
         for batch in self._batches:
-            if batch.first_time < stop and batch.last_time >= first:
-                low, high = arrays["stamps"][batch.stamps].searchsorted([first, stop])
-                low, high = low + batch.stamps.start, high + batch.stamps.start
+            low, high = batch.stamps.start + arrays["stamps"][batch.stamps].searchsorted(
+                [first, stop]
+            )
+            if low < high:
                 starts = arrays["starts"][low : high + 1]
                 rows = slice(starts[0], starts[-1])
                 parts.append((batch, rows, arrays["stamps"][low:high], np.diff(starts)))
@@ -225,17 +220,19 @@ class ScoreTable:
             index[positions * (width + 1) + (ids + 1)] = np.arange(len(ids), dtype=np.int32)
             if np.count_nonzero(index >= 0) == len(ids):
                 return ScoreBlock(times, positions, ids, values, stamps, width, rows=index)
-        numbers = np.concatenate([self._row_numbers(*part[:2]) for part in parts])
-        order = numbers.argsort(kind="stable")
+
+        def place(row: int) -> str:
+            numbers = np.concatenate([self._row_numbers(*part[:2]) for part in parts])
+            return self._reader.place(int(numbers[row]))
+
         table = ValueTable.from_rows(
             self.name,
             self.instruments,
-            (stamps[order], ids[order], values[order]),
+            (stamps, ids, values),
             by_day=by_day,
             clock=clock,
             value_name=self._reader.value_name,
-            place=lambda row: self._reader.place(int(numbers[order[row]])),
-            notes=(),
+            place=place,
         )
         positions, ids = np.divmod(table.keys, width)
         return ScoreBlock(times, positions, ids, table.values, table.stamps, width, table=table)
@@ -246,7 +243,6 @@ class ScoreTable:
         if batch.first_order is not None:
             moved = self._arrays["order"][numbers - batch.first_row + batch.first_order]
             numbers = moved.astype(np.int64) + batch.first_row
-            unmap_pages(self._arrays["order"])
         return numbers
 
 
@@ -259,7 +255,7 @@ def temporary_files() -> Iterator[ExitStack]:
     except OSError as error:
         raise OutputError(
             f"cannot sort the scores in {tempfile.gettempdir()}: {error.strerror or error}; "
-            "free 40 bytes for each score there, or set TMPDIR to another folder"
+            "free 60 bytes for each score there, or set TMPDIR to another folder"
         ) from None
 
 

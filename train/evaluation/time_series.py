@@ -161,7 +161,7 @@ def _by_instrument(matcher: WindowMatcher, split: str) -> Iterator[tuple[int, _R
         rows["date"] = np.repeat(np.cumsum(counts > 0) - 1, counts)
         rows["label"], rows["scores"] = labels[kept], np.transpose(windows.scores)[kept]
         order = group_order(ids) if len(ids) else ids
-        return rows[order], offsets_of(np.bincount(ids, minlength=count)), np.count_nonzero(counts)
+        return rows[order], offsets_of(np.bincount(ids, minlength=count)), int(np.sum(counts > 0))
 
     blocks, dates = [], 0  # for each block, where each instrument's rows begin in the file
     with temporary_files() as files:

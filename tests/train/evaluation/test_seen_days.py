@@ -12,7 +12,7 @@ from barstore import BarstoreWarning
 from barstore.cli.model_commands.predict import score_to_file
 from barstore.train.artifacts.saved_run import RUN, SavedRun
 from barstore.train.artifacts.score_file import SCHEMA, write_scores
-from barstore.train.training import loop
+from barstore.train.training import checkpoint
 from markets import days
 
 pytestmark = pytest.mark.filterwarnings("error::barstore.BarstoreWarning")
@@ -59,7 +59,7 @@ def test_validation_counts_only_if_it_chose_the_weights(make, trained, tmp_path,
     barstore.export(trained[1], tmp_path / "last.json", weights="last")
     assert last_days(trained[1], "last") == last_days(tmp_path / "last.json") == (train, train)
     assert last_days(make(epochs=1, **SPLITS)[1]) == (train, train)
-    monkeypatch.setattr(loop, "_quality", lambda _: 0)  # no epoch is better than the first
+    monkeypatch.setattr(checkpoint, "_quality", lambda _: 0)  # no epoch is better than the first
     assert last_days(make(epochs=9, patience=1, **SPLITS)[1], "last") == (train, valid)
 
 
