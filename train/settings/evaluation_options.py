@@ -10,6 +10,11 @@ from barstore.errors import SettingsError
 from barstore.options import Settings, byte_count, day, integer, names, number, one_of, option, path
 
 
+def _tables(value: Any) -> Any:
+    """Return side tables as they are, or None for an empty list. Their reader checks them."""
+    return None if isinstance(value, list | tuple) and not value else value
+
+
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSpec(Settings):
     """The options of `evaluate`."""
@@ -25,7 +30,7 @@ class EvaluateSpec(Settings):
     horizon: int | None = option(None, integer(1), "N")
     """Horizon of the label to compare the scores with. It must be one that the store was built
     with. Default: the horizon that the run was trained on, or else the store's first."""
-    neutralise: Any = option(None, lambda tables: tables, "FILE[@TIME]", repeated=True)
+    neutralise: Any = option(None, _tables, "FILE[@TIME]", repeated=True)
     """Side table of groups, such as industries, and of numbers, such as sizes. Only the part of
     each date's scores that it does not explain is evaluated. May be repeated. Default: evaluate the
     scores as they are."""

@@ -16,7 +16,7 @@ or the folder of a walk-forward. Several are compared side by side."""
 
 @with_settings(EvaluateSpec)
 def evaluate(
-    scores: Annotated[list[str], Argument(metavar="SCORES...", help=_SCORES_HELP)],
+    scores: Annotated[list[str], Argument(metavar="SCORES", help=_SCORES_HELP)],
     store: StorePath,
     *,
     as_json: AsJson = False,
