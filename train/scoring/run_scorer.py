@@ -69,7 +69,7 @@ class RunScorer:
     def _score(self, period: int, batch: Batch) -> Scores:
         batch, (*others, last) = self._rescaled(period, batch), self._models[period]
         copies = (model.score([batch.map(torch.clone)]) for model in others)  # one may write to it
-        return np.mean([*copies, last.score([batch])], 0, np.float64).astype(np.float32)
+        return np.asarray(np.mean([*copies, last.score([batch])], 0, np.float64), np.float32)
 
     def _rescaled(self, period: int, batch: Batch) -> Batch:
         for name, (x, mask) in batch.inputs().items():
