@@ -5,7 +5,7 @@ shape (batch, lookback), and is false on padding. With several stores in a sampl
 reads them as one row of numbers, and any other is part of a `Joined` model.
 
 To add a model, write its class here and list it in `MODELS`. Then list the options that its
-constructor takes in `BUILT_IN`, in train/settings/training_options.py. Saved runs hold the names
+constructor takes in `BUILT_IN`, in train/settings/model_options.py. Saved runs hold the names
 of a model's parameters, so do not rename the attributes of an existing model.
 """
 

@@ -18,7 +18,6 @@ _VALUES_AT_ONCE = 1 << 21
 _VALUES_THAT_CHOOSE_BINS = 1 << 23
 _OBJECTIVES = {"mse": "regression", "huber": "huber", "bce": "cross_entropy"}
 _LIGHTGBM_DEFAULTS = {
-    "min_data_in_leaf": 100,  # returns are noisy, so LightGBM's 20 overfit
     "feature_fraction": 0.7,  # this also makes the seeds differ
     "alpha": 1.0,  # the delta of the Huber loss
     "deterministic": True,
@@ -152,9 +151,12 @@ class LightGBM(Flat):
         defaults = _LIGHTGBM_DEFAULTS | {
             "objective": _OBJECTIVES[loss],
             "learning_rate": learning_rate,
+            "min_data_in_leaf": min(len(targets) // 20 + 1, 100),  # LightGBM's 20 would fit noise
             "seed": seed % 2**31,
             "num_threads": torch.get_num_threads(),
-            "bin_construct_sample_cnt": max(_VALUES_THAT_CHOOSE_BINS // max(self.columns, 42), 999),
+            "bin_construct_sample_cnt": min(
+                _VALUES_THAT_CHOOSE_BINS // self.columns + 999, 200_000
+            ),
         }
         parameters = defaults | _by_main_name(self._parameters_given)
         lightgbm.Sequence.register(_Rows)
@@ -201,6 +203,7 @@ def _by_main_name(parameters: Mapping[str, Any]) -> dict[str, Any]:
     aliases = _import_lightgbm().basic._ConfigAliases._get_all_param_aliases()
     main_names = {alias: name for name, others in aliases.items() for alias in others}
     flags = {"num_iterations": "--trees", "early_stopping_round": "--patience", "seed": "--seed"}
+    flags |= {"metric": "--loss"}
     for name in parameters:
         if name not in main_names:
             raise SettingsError(f"LightGBM has no parameter {name!r}; correct --model-args")

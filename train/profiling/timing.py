@@ -14,7 +14,8 @@ from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.loader import loader
 from barstore.train.models.adapter import Network
 from barstore.train.sampling.samplers import ShuffledSampler
-from barstore.train.settings.training_options import ModelSpec, StepSpec
+from barstore.train.settings.model_options import ModelSpec
+from barstore.train.settings.training_options import StepSpec
 from barstore.train.training.step import TrainStep
 
 Step = Callable[[Batch], object]

@@ -20,7 +20,8 @@ from barstore.train.models.adapter import Model, Network
 from barstore.train.runtime.devices import explain_out_of_memory, within_cpu_quota
 from barstore.train.runtime.distributed import SINGLE_RANK, Ranks
 from barstore.train.scoring.run_inputs import record_inputs
-from barstore.train.settings.training_options import FITTED, TrainSettings
+from barstore.train.settings.model_options import FITTED
+from barstore.train.settings.training_options import TrainSettings
 from barstore.train.training.checkpoint import Checkpoint
 from barstore.train.training.data import TrainingData
 from barstore.train.training.fitting import FittingLoop

@@ -1,4 +1,4 @@
-"""Deferred signals, memory errors, TF32, torch's threads and the prefetch threads, each on its own."""
+"""Deferred signals, memory errors, TF32, torch's threads and the prefetch threads."""
 
 import signal
 import threading

@@ -12,7 +12,8 @@ import barstore
 from barstore import BarstoreError
 from barstore.train.dataset.batch import Batch, Windows
 from barstore.train.models.adapter import Network
-from barstore.train.settings.training_options import ModelSpec, StepSpec
+from barstore.train.settings.model_options import ModelSpec
+from barstore.train.settings.training_options import StepSpec
 from barstore.train.training import loop, step
 from barstore.train.training.step import TrainStep
 

@@ -17,7 +17,8 @@ from barstore.synthetic import write_market
 from barstore.train import metrics
 from barstore.train.models.builtin import MODELS
 from barstore.train.models.targets import Target
-from barstore.train.settings.training_options import BUILT_IN, StepSpec
+from barstore.train.settings.model_options import BUILT_IN
+from barstore.train.settings.training_options import StepSpec
 from barstore.train.training import data, loop
 from barstore.train.training.step import learning_rate_at, negative_ic
 from markets import days, keyed
