@@ -21,7 +21,8 @@ from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import counted, listed
 from barstore.options import StrPath, day, flag, merge_options
 from barstore.store.reader import Store, as_store, is_store
-from barstore.store.time.clock import day_text
+from barstore.store.tail import local_days
+from barstore.store.time.clock import day_number, day_text
 from barstore.train.artifacts.saved_run import RunModels, read_run
 from barstore.train.artifacts.score_file import RECORD_KEY, SCHEMA
 from barstore.train.dataset.batch import Batch
@@ -153,10 +154,7 @@ class PredictJob:
     @property
     def last_day(self) -> str | None:
         """The last trading day of a store that gets a score. None for raw bars."""
-        if not isinstance(dataset := self._input, WindowDataset):
-            return None
-        last = dataset.selection[np.array([len(dataset) - 1])]
-        return day_text(dataset.store.entries.date[last[0]])
+        return _last_day(self._input) if isinstance(self._input, WindowDataset) else None
 
     def record_batches(self) -> Iterator[pa.RecordBatch]:
         """Yield the scores in order, as record batches of date, instrument and score.
@@ -178,10 +176,7 @@ class PredictJob:
                 yield pa.record_batch([dates, instruments, scores], SCHEMA)
         messages = list(getattr(source, "warnings", ()))
         if isinstance(source, WindowDataset):
-            partial = source.store.manifest.report.get("partial_last_day")
-            if partial and partial.startswith(self.last_day):
-                advice = "append the rest, or leave it out with --end"
-                messages.append(f"a day looks incomplete: {partial}; {advice}")
+            messages += _last_day_warnings(source)
         if lacking := self.without_context:
             messages.append(
                 f"{counted(lacking, 'window')} got no score, because a --with store has no recent "
@@ -220,6 +215,26 @@ class PredictJob:
             if not (scores := list(chain.from_iterable(ranks.gather(local)))):
                 return
             yield from scores
+
+
+def _last_day(dataset: WindowDataset) -> str:
+    last = dataset.selection[np.array([len(dataset) - 1])]
+    return day_text(dataset.store.entries.date[last[0]])
+
+
+def _last_day_warnings(dataset: WindowDataset) -> Iterator[str]:
+    """Yield a warning if the last day to score has arrived only in part, or not in a context."""
+    store, last_day = dataset.store, _last_day(dataset)
+    if (problem := store.manifest.report.get("partial_last_day") or "").startswith(last_day):
+        yield f"a day looks incomplete: {problem}; append the rest, or leave it out with --end"
+    for context in (each.store for each in dataset.contexts.values()):
+        ends, days = context.entries.date[-1], local_days(store).calendar
+        behind = np.count_nonzero((days > ends) & (days <= day_number(day(last_day))))
+        if behind > bool(store.settings.at or store.settings.every):  # today's is not due yet
+            yield (
+                f"the context {context.path} ends on {day_text(ends)}, so the days up to "
+                f"{last_day} were scored with older windows of it; append to it too"
+            )
 
 
 def _first_day(models: RunModels, start: dt.date | None, end: dt.date | None) -> dt.date | None:

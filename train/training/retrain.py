@@ -22,7 +22,6 @@ from barstore.train.artifacts.saved_run import (
     WALK_SETTINGS,
     SavedRun,
     seed_folder,
-    write_ensemble,
 )
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.models.adapter import Model, model_name
@@ -30,16 +29,23 @@ from barstore.train.scoring.run_inputs import check_stores
 from barstore.train.settings.retrain_options import RetrainSpec, WalkForwardOptions, WorkerSpec
 from barstore.train.settings.training_options import GROUPS, TrainSettings
 from barstore.train.training.retraining.folder import WalkFolder
-from barstore.train.training.retraining.periods import check_statistics, period_datasets, period_starts
+from barstore.train.training.retraining.periods import (
+    Datasets,
+    check_statistics,
+    period_datasets,
+    period_starts,
+)
 from barstore.train.training.retraining.summary import summarise
 from barstore.train.training.train_run import TrainResult, train_run
 
 _MAY_CHANGE = ("device", "gpu_memory_fraction", "cache", "compile", "checkpoint_seconds")
 """With --tensorboard, the options that may differ when a walk-forward is continued."""
-_ONE_MODEL_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = threading.Lock()
 """The threads of a Dask worker share torch's random generator, so they must not train together."""
 
 Record = dict[str, Any]
+_Outcome = tuple[Record, list[Warning]]
+"""What `on_model` is told about a trained model, and the warnings of its training."""
 _Pending = dict[dt.date, list[TrainSettings]]
 """For each period's first day, the settings of the seeds that have yet to be trained."""
 
@@ -90,14 +96,17 @@ def train_walk_forward(
         }
         total = sum(map(len, pending.values()))
         if scheduler and total:
-            records = _train_on_dask(job, pending, scheduler, contexts)
+            outcomes = _train_on_dask(job, pending, scheduler, contexts)
         else:
-            records = (job.train(*task) for task in _tasks(job, windows, pending))
-        for done, record in enumerate(records, 1):
+            outcomes = _train_here(job, pending, windows)
+        issued = set[str]()
+        for done, (record, messages) in enumerate(outcomes, 1):
+            for message in (message for message in messages if str(message) not in issued):
+                issued.add(str(message))
+                warnings.warn(message, stacklevel=2)
             if on_model:
                 on_model(record | {"done": done, "total": total})
-        members = [f"{start}/{seed_folder(each.data.seed)}" for start in starts for each in seeds]
-        write_ensemble(job.out, members)
+        folder.publish(starts, [seed_folder(each.data.seed) for each in seeds])
         options = {"batch_size": training.data.batch_size, "device": training.loop.device}
         is_own = training.model.to_manifest()["kind"] == "custom"
         own_model = (job.new_model() or training.model.model) if is_own else None
@@ -127,26 +136,19 @@ class _Job:
         return copy.deepcopy(self.model) if isinstance(self.model, nn.Module) else self.model
 
     def train(
-        self,
-        start: dt.date,
-        settings: TrainSettings,
-        train: WindowDataset,
-        valid: WindowDataset | None,
-    ) -> Record:
-        """Train one seed of one period, and return what `on_model` is told."""
-        with ExitStack() as stack:
-            lock_in_place(folder := self.folder(start, settings), stack)  # against a lost worker
+        self, start: dt.date, settings: TrainSettings, datasets: Datasets | None = None
+    ) -> _Outcome:
+        """Train one seed of one period. Without `datasets`, they are made from the store."""
+        folder = self.folder(start, settings)
+        with _ONE_AT_A_TIME, warnings.catch_warnings(record=True) as caught, ExitStack() as stack:
+            warnings.simplefilter("always", BarstoreWarning)
+            lock_in_place(folder, stack)  # a worker of a killed command may still be training
+            train, valid = datasets or period_datasets(self.windows(), self.spec, start)
             result = train_run(train, valid, folder, settings, model=self.new_model())
         counts = {key: result[key] for key in ("train_windows", "valid_windows")}
         best = result["history"][result["best_epoch"] - 1]
-        return {"first_day": str(start), "seed": settings.data.seed, **counts, **best}
-
-    def train_on_worker(self, start: dt.date, settings: TrainSettings) -> tuple[Record, list[str]]:
-        """Train one model from the store alone, and also return the warnings."""
-        with _ONE_MODEL_AT_A_TIME, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", BarstoreWarning)
-            record = self.train(start, settings, *period_datasets(self.windows(), self.spec, start))
-        return record, [str(each.message) for each in caught if each.category is BarstoreWarning]
+        record = {"first_day": str(start), "seed": settings.data.seed, **counts, **best}
+        return record, [each.category(str(each.message)) for each in caught]
 
 
 def _open(folder: WalkFolder, job: _Job, windows: WindowDataset, overwrite: bool) -> list[dt.date]:
@@ -175,19 +177,16 @@ def _open(folder: WalkFolder, job: _Job, windows: WindowDataset, overwrite: bool
     return starts
 
 
-def _tasks(
-    job: _Job, windows: WindowDataset, pending: _Pending
-) -> Iterator[tuple[dt.date, TrainSettings, WindowDataset, WindowDataset | None]]:
-    """Yield the arguments of `_Job.train`. The seeds of a period share its Datasets."""
+def _train_here(job: _Job, pending: _Pending, windows: WindowDataset) -> Iterator[_Outcome]:
     for start in filter(pending.get, pending):
-        datasets = period_datasets(windows, job.spec, start)
+        datasets = period_datasets(windows, job.spec, start)  # the seeds share them
         for settings in pending[start]:
-            yield start, settings, *datasets
+            yield job.train(start, settings, datasets)
 
 
 def _train_on_dask(
     job: _Job, pending: _Pending, scheduler: Any, contexts: dict[str, Store]
-) -> Iterator[Record]:
+) -> Iterator[_Outcome]:
     from barstore.pipeline.execution.dask_client import connect_to_dask
 
     shared = [store.path / MANIFEST for store in (job.store, *contexts.values())]
@@ -196,8 +195,5 @@ def _train_on_dask(
         executor.long_tasks([*shared, job.out / WALK_SETTINGS]) as submit,
     ):
         tasks = [(start, settings) for start in pending for settings in pending[start]]
-        for wait in [submit(job.train_on_worker, *task) for task in tasks]:
-            record, messages = wait()
-            for message in messages:
-                warnings.warn(message, BarstoreWarning, stacklevel=3)
-            yield record
+        for wait in [submit(job.train, *task) for task in tasks]:
+            yield wait()

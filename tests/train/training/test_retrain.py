@@ -157,12 +157,14 @@ def test_a_kill_at_any_write_or_step_changes_no_score(store, tmp_path, monkeypat
     assert result["periods"] == expected["periods"]
 
 
-@pytest.mark.parametrize("every", [None, 1])
-def test_an_append_trains_only_new_periods_and_keeps_old_scores(build, tmp_path, every):
-    cut = "2024-03-12 10:00" if every else "2024-03-12 15:00"
-    store, out = build(BARS[BARS["date"] <= cut], lookback=2, every=every), tmp_path / "runs"
+@pytest.mark.parametrize(
+    ("cut", "options"),
+    [("2024-03-01 15:00", {"horizon": "1,4"}), ("2024-03-12 10:00", {"every": 1})],
+)
+def test_an_append_trains_only_new_periods_and_keeps_old_scores(build, tmp_path, cut, options):
+    store, out = build(BARS[BARS["date"] <= cut], lookback=2, **options), tmp_path / "runs"
     old = scores_of(barstore.train_walk_forward(store, out, **RIDGE))
-    files = {file: file.stat().st_mtime_ns for file in out.glob("*/*/*")}
+    files = {file: file.stat().st_mtime_ns for file in out.glob("*/**/*.*")}
     barstore.append(store.path, BARS[BARS["date"] > cut])
     result = barstore.train_walk_forward(store.path, out, **RIDGE)
     new = scores_of(result)
@@ -200,6 +202,9 @@ def test_predict_and_export_repeat_the_scores_of_each_period(store, build, tmp_p
     march = {"start": "2024-03-01", "end": "2024-03-31"}
     seeds = [barstore.predict(seed, store, **march)["score"] for seed in out.glob("2024-03-01/s*")]
     assert (seeds[0] != seeds[1]).all()
+    assert_allclose(
+        barstore.predict(out / STARTS[1], store, **march)["score"], np.mean(seeds, 0), atol=1e-7
+    )
     assert_allclose(scores[scores["date"].dt.month == 3]["score"], np.mean(seeds, 0), atol=1e-7)
     barstore.export(out, tmp_path / "latest.json")
     latest = barstore.predict(tmp_path / "latest.json", BARS, start=STARTS[-1])

@@ -19,7 +19,7 @@ from barstore.errors import OutputError, SettingsError
 from barstore.options import flag
 from barstore.store.reader import Store
 from barstore.store.time.clock import day_text
-from barstore.train.artifacts.saved_run import RUN, WALK_SETTINGS, member_folders
+from barstore.train.artifacts.saved_run import RUN, WALK_SETTINGS, member_folders, write_ensemble
 from barstore.train.artifacts.score_file import SCHEMA, read_provenance, write_scores
 from barstore.train.models.adapter import Model
 from barstore.train.scoring.predict import PredictJob
@@ -75,6 +75,13 @@ class WalkFolder:
                 shutil.rmtree(period)
         with staged_file(self.out / WALK_SETTINGS) as staged:
             staged.write_text(json.dumps(settings, indent=1) + "\n", "utf-8")
+
+    def publish(self, starts: list[dt.date], seeds: list[str]) -> None:
+        """Write the manifest that makes each new period a run, and then that of all periods."""
+        for start in starts:
+            if not (self.out / str(start) / MANIFEST).exists():
+                write_ensemble(self.out / str(start), seeds)
+        write_ensemble(self.out, [f"{start}/{seed}" for start in starts for seed in seeds])
 
     def add_scores(self, store: Store, model: Model | None, options: Mapping[str, Any]) -> int:
         """Add the windows that have no score yet to the file of scores, and return their number.

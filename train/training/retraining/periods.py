@@ -19,6 +19,9 @@ from barstore.train.dataset.selection import Indices
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.settings.retrain_options import MONTHS, RetrainSpec
 
+Datasets = tuple[WindowDataset, WindowDataset | None]
+"""A period's training windows, and its validation windows if it has any."""
+
 
 def period_starts(store: Store, spec: RetrainSpec, trained: Sequence[dt.date]) -> list[dt.date]:
     """Return the first day of each period that has a window.
@@ -58,9 +61,7 @@ def check_statistics(store: Store, first: dt.date) -> None:
         )
 
 
-def period_datasets(
-    windows: WindowDataset, spec: RetrainSpec, start: dt.date
-) -> tuple[WindowDataset, WindowDataset | None]:
+def period_datasets(windows: WindowDataset, spec: RetrainSpec, start: dt.date) -> Datasets:
     """Return the training and validation windows of the period that begins on `start`.
 
     `windows` are all labelled windows of the store. Both results are normalised by statistics
