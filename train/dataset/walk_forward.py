@@ -2,7 +2,7 @@
 
 import datetime as dt
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypedDict, Unpack
 
 import numpy as np
@@ -15,6 +15,8 @@ from barstore.store.splits import Splitter
 from barstore.store.stats import refit_stats
 from barstore.store.tail import local_days
 from barstore.store.time.clock import day_number
+from barstore.train.dataset.batch import MAIN
+from barstore.train.dataset.selection import Indices
 from barstore.train.dataset.window_dataset import WindowDataset, optional
 
 
@@ -35,6 +37,9 @@ class DatasetOptions(TypedDict, total=False):
     labelled: bool
     as_dict: bool
     relative: bool | Iterable[str]
+    window_norm: str | Iterable[str] | None
+    context: Mapping[str, Store | StrPath] | None
+    with_age: int
 
 
 def walk_forward(
@@ -55,6 +60,7 @@ def walk_forward(
     It trains on the `train_days` before them, or by default on all earlier days. Windows whose
     labels reach into the validation days, or the `embargo` trading days before them, are purged.
     Both Datasets are normalised by the statistics of the training days, which are their `stats`.
+    Their contexts get new statistics too.
     """
     folds = optional("folds", folds, integer(1)) or 5
     valid_days = optional("valid_days", valid_days, integer(1))
@@ -66,6 +72,8 @@ def walk_forward(
         test_from = day(store.settings.test_from)
         end, test_begins = test_from - dt.timedelta(1), trading_days.begins(day_number(test_from))
     windows = WindowDataset(store, "all", start=start, end=end, **options)
+    for context in windows.contexts.values():
+        refit_stats.check_recoverable(context.store)
     first_day, last_day = store.entries.date[windows.selection[np.array([0, len(windows) - 1])]]
     calendar = trading_days.calendar
     days = calendar[(calendar >= first_day) & (calendar <= last_day)].astype("M8[D]").tolist()
@@ -90,14 +98,30 @@ def walk_forward(
                     f"the fold from {valid[0]} has no {name} window once it is purged; give it "
                     "more days, or a smaller embargo"
                 )
-        messages: list[str] = []
-        with refit_stats.coverage(store, store.between(train[0], train[-1]), None) as coverage:
-            stats = refit_stats.fit_from_rows(store, coverage, messages)
-        for message in messages:
-            warnings.warn(f"in the fold from {valid[0]}, {message}", BarstoreWarning, stacklevel=3)
-        for dataset in fold:
-            dataset.normalise_by(stats)
+        refit(fold, store.between(train[0], train[-1]), f"in the fold from {valid[0]}")
         return fold
 
     firsts = range(len(days) - folds * valid_days, len(days), valid_days)
     return (make_fold(first) for first in firsts)
+
+
+def refit(datasets: Sequence[WindowDataset], numbers: range | Indices, when: str) -> None:
+    """Normalise Datasets of the same stores by statistics fitted on these window `numbers`.
+
+    A context is fitted on the windows that it gives to those. A clipped store keeps its own
+    statistics. `when` begins each warning.
+    """
+    first = datasets[0]
+    inputs = {MAIN: (first.store, numbers)}
+    for name, context in first.contexts.items():
+        matched = first.context_windows[name][numbers]
+        inputs[name] = context.store, matched[matched >= 0].astype(np.intp)
+    for name, (store, seen) in inputs.items():
+        if refit_stats.is_clipped(store):
+            continue
+        with refit_stats.coverage(store, seen, None) as coverage:
+            stats = refit_stats.fit_from_rows(store, coverage, messages := list[str]())
+        for message in messages:
+            warnings.warn(f"{when}, {message}", BarstoreWarning, stacklevel=4)
+        for dataset in datasets:
+            dataset.normalise_by(stats, name)

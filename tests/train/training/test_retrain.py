@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 import barstore
 from barstore import atomic_write
 from barstore.errors import BarstoreError, InputError, OutputError, SettingsError
+from barstore.train.artifacts.saved_run import SavedRun
 from barstore.train.artifacts.score_file import read_provenance
 from barstore.train.training import step
 
@@ -121,6 +122,21 @@ def test_changing_later_bars_changes_no_earlier_score(build, tmp_path, until):
     assert_same_scores(after[after["date"] <= until], before[before["date"] <= until], 1e-7)
     both = before.merge(after, on=["date", "instrument"]).query("date > @until")
     assert (both["score_x"] - both["score_y"]).abs().median() > 1e-4
+
+
+def test_a_context_is_normalised_by_the_windows_that_training_sees(store, build, tmp_path):
+    bars = BARS.fillna(0)
+    context = {"last": build(bars, lookback=1)}
+    closing = bars[bars["date"].dt.hour == 15].set_index("date")["signal"]
+    barstore.train_walk_forward(store, tmp_path / "runs", context=context, **RIDGE)
+    inputs = SavedRun.read(tmp_path / "runs" / FIRST / "seed-0").inputs
+    mean = inputs["contexts"]["last"]["refitted_stats"]["mean"][1]
+    assert mean == pytest.approx(closing[:"2024-02-12"].mean())
+    [fold] = barstore.walk_forward(store, 1, valid_days=10, context=context)
+    for dataset in fold:
+        assert dataset.contexts["last"].stats.mean[1] == pytest.approx(
+            closing[:"2024-03-27"].mean()
+        )
 
 
 class Killed(BaseException):

@@ -1,21 +1,18 @@
 """Cut a store's days into the periods of a walk-forward, and choose what each period may see."""
 
 import datetime as dt
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from barstore.errors import BarstoreWarning, InputError, SettingsError
+from barstore.errors import InputError, SettingsError
 from barstore.formatting import counted
-from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store
 from barstore.store.splits import Splitter
 from barstore.store.stats import refit_stats
 from barstore.store.tail import local_days
 from barstore.store.time.clock import day_number
-from barstore.train.dataset.batch import MAIN
-from barstore.train.dataset.selection import Indices
+from barstore.train.dataset.walk_forward import refit
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.settings.retrain_options import MONTHS, RetrainSpec
 
@@ -94,24 +91,5 @@ def period_datasets(windows: WindowDataset, spec: RetrainSpec, start: dt.date) -
     valid_from = days[-spec.valid_days] if spec.valid_days else start
     train = known_before(valid_from, days[0])
     valid = known_before(start, valid_from) if spec.valid_days else None
-    numbers = train.selection.numbers()
-    inputs = {MAIN: (store, numbers)} | {
-        name: (context.store, train.context_windows[name][numbers].astype(np.intp))
-        for name, context in train.contexts.items()
-    }
-    for name, (each, seen) in inputs.items():
-        if not refit_stats.is_clipped(each):
-            stats = _refitted(each, seen, start)
-            for dataset in filter(None, (train, valid)):
-                dataset.normalise_by(stats, name)
+    refit([*filter(None, (train, valid))], train.selection.numbers(), f"before {start}")
     return train, valid
-
-
-def _refitted(store: Store, numbers: Indices, start: dt.date) -> Stats:
-    """Return statistics fitted on these windows."""
-    messages: list[str] = []
-    with refit_stats.coverage(store, numbers, None) as coverage:
-        stats = refit_stats.fit_from_rows(store, coverage, messages)
-    for message in messages:
-        warnings.warn(f"before {start}, {message}", BarstoreWarning, stacklevel=2)
-    return stats
