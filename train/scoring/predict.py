@@ -17,12 +17,10 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from barstore.atomic_write import nearest_folder
-from barstore.errors import BarstoreWarning, InputError, SettingsError
+from barstore.errors import BarstoreWarning, SettingsError
 from barstore.formatting import counted, listed
 from barstore.options import StrPath, day, flag, merge_options
 from barstore.store.reader import Store, as_store, is_store
-from barstore.store.tail import local_days
-from barstore.store.time.clock import day_number, day_text
 from barstore.train.artifacts.saved_run import RunModels, read_run
 from barstore.train.artifacts.score_file import RECORD_KEY, SCHEMA
 from barstore.train.dataset.batch import Batch
@@ -33,8 +31,8 @@ from barstore.train.runtime.distributed import SINGLE_RANK, Ranks
 from barstore.train.scoring import batch_scorer
 from barstore.train.scoring.batch_scorer import BATCHES_PER_GROUP, Scores
 from barstore.train.scoring.raw_input import RawInput, ScoreColumns
-from barstore.train.scoring.run_inputs import check_stores
 from barstore.train.scoring.run_scorer import RunScorer
+from barstore.train.scoring.store_input import last_day_warnings, last_scored_day, store_windows
 from barstore.train.settings.keywords import PredictOptions
 from barstore.train.settings.run_options import PredictSpec
 
@@ -110,7 +108,7 @@ class PredictJob:
                     problem = f"{flag(name)} is for reading bars, and {store.path} is a store"
                     raise SettingsError(f"{problem}; leave it out")
             chosen = None if read.instruments == ("*",) else read.instruments
-            self._input = _store_windows(store, contexts, models, start, read.end, chosen)
+            self._input = store_windows(store, contexts, models, start, read.end, chosen)
         elif stores := [path for path in contexts.values() if is_store(path)]:
             raise SettingsError(
                 f"{stores[0]} is a store, and the source is raw bars; leave out --with, and the "
@@ -154,7 +152,7 @@ class PredictJob:
     @property
     def last_day(self) -> str | None:
         """The last trading day of a store that gets a score. None for raw bars."""
-        return _last_day(self._input) if isinstance(self._input, WindowDataset) else None
+        return last_scored_day(self._input) if isinstance(self._input, WindowDataset) else None
 
     def record_batches(self) -> Iterator[pa.RecordBatch]:
         """Yield the scores in order, as record batches of date, instrument and score.
@@ -176,7 +174,7 @@ class PredictJob:
                 yield pa.record_batch([dates, instruments, scores], SCHEMA)
         messages = list(getattr(source, "warnings", ()))
         if isinstance(source, WindowDataset):
-            messages += _last_day_warnings(source)
+            messages += last_day_warnings(source)
         if lacking := self.without_context:
             messages.append(
                 f"{counted(lacking, 'window')} got no score, because a --with store has no recent "
@@ -217,26 +215,6 @@ class PredictJob:
             yield from scores
 
 
-def _last_day(dataset: WindowDataset) -> str:
-    last = dataset.selection[np.array([len(dataset) - 1])]
-    return day_text(dataset.store.entries.date[last[0]])
-
-
-def _last_day_warnings(dataset: WindowDataset) -> Iterator[str]:
-    """Yield a warning if the last day to score has arrived only in part, or not in a context."""
-    store, last_day = dataset.store, _last_day(dataset)
-    if (problem := store.manifest.report.get("partial_last_day") or "").startswith(last_day):
-        yield f"a day looks incomplete: {problem}; append the rest, or leave it out with --end"
-    for context in (each.store for each in dataset.contexts.values()):
-        ends, days = context.entries.date[-1], local_days(store).calendar
-        behind = np.count_nonzero((days > ends) & (days <= day_number(day(last_day))))
-        if behind > bool(store.settings.at or store.settings.every):  # today's is not due yet
-            yield (
-                f"the context {context.path} ends on {day_text(ends)}, so the days up to "
-                f"{last_day} were scored with older windows of it; append to it too"
-            )
-
-
 def _first_day(models: RunModels, start: dt.date | None, end: dt.date | None) -> dt.date | None:
     """Return the first day to score: --start, but no day before a walk-forward's first period."""
     if not models.first_day:
@@ -247,39 +225,6 @@ def _first_day(models: RunModels, start: dt.date | None, end: dt.date | None) ->
             "days; score later days"
         )
     return max(start or dt.date.min, day(models.first_day))
-
-
-def _store_windows(
-    store: Store,
-    given: Mapping[str, str],
-    models: RunModels,
-    start: dt.date | None,
-    end: dt.date | None,
-    instruments: Iterable[str] | None,
-) -> WindowDataset:
-    """Return the windows to score, as stored. A context that is not `given` is the run's own."""
-    saved = models.newest
-    paths = {**(saved.manifest["training"]["settings"].get("context") or {}), **given}
-    for name in saved.contexts:
-        if name not in given and not is_store(paths.get(name)):
-            raise SettingsError(f"the run also needs its context; add --with {name}=STORE")
-    contexts = {name: Store(paths[name]) for name in saved.contexts}
-    check_stores(store, contexts, saved)
-    if not store.between(start, end):
-        first = f" from {models.first_day} on, and" if models.first_day else ""
-        problem = f"{store.path} has no window{first} within --start and --end"
-        raise InputError(f"{problem}; {store.day_span}")
-    return WindowDataset(
-        store,
-        "all",
-        start=start,
-        end=end,
-        instruments=instruments,
-        labelled=False,
-        as_dict=bool(models.first_day),
-        context=contexts or None,
-        with_age=saved.inputs.get("with_age", 0),
-    )
 
 
 def _store_or_none(source: Any) -> Store | None:

@@ -124,9 +124,9 @@ def test_changing_later_bars_changes_no_earlier_score(build, tmp_path, until):
     assert (both["score_x"] - both["score_y"]).abs().median() > 1e-4
 
 
-def test_a_context_is_normalised_by_the_windows_that_training_sees(store, build, tmp_path):
+def test_a_context_is_normalised_by_the_windows_that_training_sees(build, tmp_path):
     bars = BARS.fillna(0)
-    context = {"last": build(bars, lookback=1)}
+    store, context = build(bars, lookback=2, horizon=2), {"last": build(bars, lookback=1)}
     closing = bars[bars["date"].dt.hour == 15].set_index("date")["signal"]
     barstore.train_walk_forward(store, tmp_path / "runs", context=context, **RIDGE)
     inputs = SavedRun.read(tmp_path / "runs" / FIRST / "seed-0").inputs
