@@ -16,8 +16,8 @@ from barstore.pipeline.settings.build_options import BuildSettings, options_with
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.store.format.index_layout import VERSION_4_OPTIONS
 from barstore.store.format.schema import StoredSettings
+from barstore.train.settings import evaluation_options, run_options, training_options
 from barstore.train.settings import keywords as model_keywords
-from barstore.train.settings import run_options, training_options
 from barstore.train.settings.training_options import TrainSettings
 from markets import ROOT
 
@@ -43,7 +43,7 @@ def option_names(*groups):
         (store_keywords.AuditOptions, build_options.AUDIT_GROUPS),
         (model_keywords.TrainOptions, training_options.GROUPS),
         (model_keywords.PredictOptions, [run_options.PredictSpec, *READING_GROUPS]),
-        (model_keywords.EvaluateOptions, [run_options.EvaluateSpec]),
+        (evaluation_options.EvaluateOptions, [evaluation_options.EvaluateSpec]),
         (model_keywords.TuneOptions, [run_options.TuneSpec]),
         (model_keywords.LoaderOptions, [run_options.LoaderSpec]),
         (model_keywords.SamplerOptions, [run_options.SamplerSpec]),

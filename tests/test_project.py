@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tomllib
 from collections import Counter
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 
 import numpy as np
 import pandas as pd
@@ -19,17 +19,8 @@ from typer.testing import CliRunner
 
 import barstore
 from barstore.cli.app import COMMANDS, _app
-from barstore.options import flag
-from barstore.pipeline.settings.build_options import GROUPS, AuditSpec
+from barstore.options import KeywordSettings, Settings, flag
 from barstore.synthetic import write_market
-from barstore.train.settings import training_options
-from barstore.train.settings.run_options import (
-    EvaluateSpec,
-    LoaderSpec,
-    PredictSpec,
-    SamplerSpec,
-    TuneSpec,
-)
 from markets import ROOT, days, trading, write
 
 SOURCE_FOLDERS = ("barstore", "store", "pipeline", "train")
@@ -123,10 +114,18 @@ def test_each_package_below_the_top_holds_only_a_docstring():
 
 def test_the_reference_lists_the_whole_public_surface():
     page = (ROOT / "docs/reference.md").read_text()
-    groups = (*GROUPS, *training_options.GROUPS, PredictSpec, EvaluateSpec, TuneSpec, AuditSpec)
-    wanted = [f"`{flag(entry.name)}" for group in groups for entry in fields(group)]
-    groups = (LoaderSpec, SamplerSpec, barstore.Augment)
-    wanted += [f"`{entry.name}" for group in groups for entry in fields(group)]
+    exec(import_all("pipeline") + "\n" + import_all("train"))
+    groups = [Settings]
+    for group in groups:
+        groups += [
+            each for each in group.__subclasses__() if each.__module__.startswith("barstore")
+        ]
+    wanted = [
+        f"`{entry.name if issubclass(group, KeywordSettings) else flag(entry.name)}"
+        for group in filter(is_dataclass, groups)
+        for entry in fields(group)
+    ]
+    assert len(wanted) > 100
     wanted += [f"barstore.{name}" for name in barstore.__all__ if getattr(barstore, name)]
     assert [name for name in wanted if name not in page] == []
 
