@@ -21,11 +21,13 @@ from barstore.store.time.clock import clock_text, day_text
 KINDS = (
     *("missing_days", "absent_days", "short_days", "high_below_low"),
     *("frozen_days", "mixed_bar_lengths", "price_jumps"),
+    *("zero_prices", "negative_volumes", "amount_out_of_range"),
 )
 _MIN_BARS = 4  # that a day needs before it can be called frozen, or its bar length measured
 _SAMPLED_STEPS = 16  # intervals between bars that are measured to find a day's bar length
 _JUMP_DOWN, _JUMP_UP = 0.78, 1.8  # beyond any daily limit, but within a 4-for-3 or 1-for-2 split
 _CALM_RETURN = 0.1  # the bars on each side of a jump must move by less than this
+_FAR_FACTOR = 2  # beyond the prices of a bar; rounding a small volume to lots explains less
 _SAMPLED_BARS = 1 << 12  # that are read to find the times of day with trading
 
 
@@ -49,6 +51,7 @@ def assess_quality(
     bars, total, chunk_rows = market.bars, _QualityCounts(), workspace.budget.chunk_rows
     first_day, missing = first_day or bars.calendar[0], _missing_days(market)
     total.add("missing_days", missing[missing >= first_day], day_text)
+    _count_zero_prices(market, first_day, total)
     day_ends, step = bars.days.deadlines()[:, 0], bars.bar_length()
     skipped_days = len(day_ends) - np.count_nonzero(bars.calendar >= first_day)
     first_days = np.maximum(day_ends.searchsorted(bars.times(bars.first)), skipped_days)
@@ -67,6 +70,16 @@ def assess_quality(
     return {k: {"count": total.counts[k], "example": total.examples.get(k)} for k in KINDS}
 
 
+def _count_zero_prices(market: MarketData, first_day: int, total: _QualityCounts) -> None:
+    """Count the prices that the scan made missing. Later they look like any missing value."""
+    found, last_day = market.bad_values, market.bars.calendar[-1]
+    if days := [day for day in found.zero_prices if first_day <= day <= last_day]:
+        instrument, time, column = min(map(found.first_zero_prices.__getitem__, days))
+        total.counts["zero_prices"] = sum(map(found.zero_prices.__getitem__, days))
+        when = market.columns.clock.text(time)
+        total.examples["zero_prices"] = f"the {column} of {instrument} at {when}"
+
+
 def _missing_days(market: MarketData) -> Ints:
     """Return the days on which trading is expected, but no instrument has a bar.
 
@@ -74,8 +87,8 @@ def _missing_days(market: MarketData) -> Ints:
     """
     calendar = market.bars.calendar
     expected = np.arange(calendar[0], calendar[-1] + 1)
-    if market.schedule:
-        expected = np.intersect1d(expected, market.schedule.days)
+    if schedule := market.schedule:
+        expected = np.intersect1d(expected[expected <= schedule.last_known_day], schedule.days)
     elif 10 * np.count_nonzero((calendar + 3) % 7 == 5) < len(calendar):
         expected = expected[np.is_busday(expected.astype("M8[D]"))]
     return np.compress(calendar[calendar.searchsorted(expected)] != expected, expected)
@@ -110,8 +123,12 @@ class _InstrumentDays:
         if len(self._days):
             self._find_short_days()
             self._find_mixed_bar_lengths(step)
-            if self._market.inverted:
-                self._find_high_below_low()
+            if self._market.bad_values.high_below_low:
+                self._find_bars("high_below_low", ("high", "low"), np.less)
+            if self._market.bad_values.negative_volume:
+                self._find_bars("negative_volumes", ("volume",), lambda volume: volume < 0)
+            if {"close", "volume", "amount"} <= set(self._market.columns.values):
+                self._find_amounts_out_of_range()
             if (close := self._market.columns.close) is not None:
                 self._find_frozen_days(lambda rows: self._bars.take(rows).column(close))
                 self._find_price_jumps(lambda rows: self._bars.take(rows).column(close))
@@ -164,16 +181,50 @@ class _InstrumentDays:
             is_regular = 3 * (steps == shortest[:, None]).sum(axis=1) >= 2 * _SAMPLED_STEPS
             self._found.add("mixed_bar_lengths", part[is_regular & (shortest != step)], describe)
 
-    def _find_high_below_low(self) -> None:
-        """Count the bars whose high is below their low. This reads every bar."""
-        high, low = map(self._market.columns.values.index, ("high", "low"))
+    def _find_bars(self, kind: str, names: tuple[str, ...], is_bad: Callable[..., Any]) -> None:
+        """Count the bars whose values of `names` are bad. This reads every bar."""
+        if not set(names) <= set(values := self._market.columns.values):
+            return
 
         def describe(row: int) -> str:
             return " at ".join(self._market.describe_bar(row))
 
         for _, rows, _ in self._all_rows(np.arange(len(self._days))):
-            bars = self._bars.take(rows)
-            self._found.add("high_below_low", rows[bars.column(high) < bars.column(low)], describe)
+            columns = self._bars.take(rows).columns([*map(values.index, names)])
+            self._found.add(kind, rows[is_bad(*columns)], describe)
+
+    def _find_amounts_out_of_range(self) -> None:
+        """Count days on which amount / volume is far outside the range of a sampled bar.
+
+        Units and adjustments change between days, so each day's first, middle and last bar are
+        enough. The range is read only for the bars whose close is far from amount / volume.
+        """
+        columns, days = self._market.columns, np.arange(len(self._days))
+        ratios = np.full(len(days), np.nan)  # to the close, on the days that are found
+        wanted = [*map(columns.values.index, ("amount", "volume", "close"))]
+        for halves in (1, 0, 2):
+            bars = self._bars.take(self._starts[days] + (self._counts[days] - 1) * halves // 2)
+            amount, volume, close = bars.columns(wanted)
+            with np.errstate(all="ignore"):
+                price = (
+                    amount / volume * (1 if columns.factor is None else bars.column(columns.factor))
+                )
+                is_far = (price > close * _FAR_FACTOR) | (price < close / _FAR_FACTOR)
+                far = np.flatnonzero(is_far & (np.minimum(amount, volume) > 0) & (close > 0))
+                places = (columns.place(name) for name in ("low", "high"))
+                low, high = (
+                    close[far] if n is None else bars.subset(far).column(n) for n in places
+                )
+                far = far[~(price[far] >= low / _FAR_FACTOR) | ~(price[far] <= high * _FAR_FACTOR)]
+                ratios[days[far]] = price[far] / close[far]
+            days = days[np.isnan(ratios[days]) & (self._counts[days] > 1)]
+            if not len(days):
+                break
+
+        def describe(day: int) -> str:
+            return f"{self._describe(day)}, where it is {ratios[day]:.3g} times the close"
+
+        self._found.add("amount_out_of_range", np.flatnonzero(~np.isnan(ratios)), describe)
 
     def _find_frozen_days(self, close_at: Callable[[Ints], Floats]) -> None:
         """Count days whose close never changes. Three comparisons rule out most days first."""

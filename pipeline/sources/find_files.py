@@ -21,7 +21,10 @@ PARQUET = (".parquet", ".parq", ".pq")
 TDX = (".lc1", ".lc5")
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xls")
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-SUFFIXES = (*PARQUET, *TDX, *TEXT, ".feather", ".arrow", ".arrows", ".ipc", ".zip", ".duckdb")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".ods")
+JSON = (".json", ".jsonl", ".ndjson")
+BINARY = (*PARQUET, *TDX, ".feather", ".arrow", ".arrows", ".ipc", ".zip", ".duckdb")
+SUFFIXES = (*BINARY, *TEXT, *WORKBOOKS, *JSON)
 """The suffixes that are searched for in folders and globs. A new file format adds its own."""
 
 
@@ -108,8 +111,8 @@ def _s3_objects(entry: str, others: list[Path]) -> Iterator[File]:
 
 
 def _is_hidden(name: str) -> bool:
-    """Return whether a name is hidden, or is one of the work folders of Spark and Delta Lake."""
-    return name.startswith(".") or name in ("_temporary", "_delta_log")
+    """Return whether a name is hidden, or is Excel's lock or a work folder of Spark or Delta."""
+    return name.startswith((".", "~$")) or name in ("_temporary", "_delta_log")
 
 
 def _local_files(entry: str, others: list[Path]) -> Iterator[File]:

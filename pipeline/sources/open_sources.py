@@ -10,10 +10,12 @@ A new kind of in-memory source goes in `formats/dataframes.py` instead.
 """
 
 import os
+import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,28 +23,41 @@ from typing import Any
 import pyarrow as pa
 
 from barstore.errors import InputError
-from barstore.formatting import counted
+from barstore.formatting import counted, listed
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources import find_files
-from barstore.pipeline.sources.find_files import COMPRESSED, PARQUET, SUFFIXES, TDX, TEXT, suffix_of
+from barstore.pipeline.sources.find_files import (
+    BINARY,
+    COMPRESSED,
+    JSON,
+    PARQUET,
+    TDX,
+    TEXT,
+    WORKBOOKS,
+    suffix_of,
+)
 from barstore.pipeline.sources.formats.arrow_ipc import ArrowTable
 from barstore.pipeline.sources.formats.csv_dialect import Sniffer
 from barstore.pipeline.sources.formats.csv_file import TextTable
 from barstore.pipeline.sources.formats.dataframes import StreamTable, is_frame, table_of
+from barstore.pipeline.sources.formats.documents import Document, is_workbook, sheet_names
 from barstore.pipeline.sources.formats.duckdb_file import DatabaseTable
+from barstore.pipeline.sources.formats.json_rows import JSON_START
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.formats.table_logs import check_table_logs
 from barstore.pipeline.sources.formats.tdx import TdxTable
 from barstore.pipeline.sources.formats.text_decoding import COMPRESSIONS, Archives, Content
 from barstore.pipeline.sources.parsing import column_names
+from barstore.pipeline.sources.parsing.column_names import folded_without_unit
 from barstore.pipeline.sources.table import File, NotBarsError, Remarks, Table, without_advice
 from barstore.store.base import s3
 
 Source = Any
 """A path, a frame or a stream; a list of those; or a dict of frames by instrument."""
 
+_DOCUMENTS = WORKBOOKS + JSON
+_DOCUMENT_NAME = re.compile(rf"(?i)({'|'.join(map(re.escape, _DOCUMENTS))})(\.(gz|zstd?|bz2|xz))?$")
 _MAYBE_NOTES = (".txt", ".dat")  # such files are as likely to hold notes as bars
-_NOT_TEXT = tuple(suffix for suffix in SUFFIXES + COMPRESSED if suffix not in TEXT)
 
 
 @dataclass(frozen=True)
@@ -72,6 +87,7 @@ class Opener:
     ) -> None:
         self._spec, self._archives = spec, Archives()
         self._sniffer = Sniffer(spec, text_rows=text_rows)
+        self._document_sniffer = Sniffer(replace(spec, separator=None), text_rows=text_rows)
         self._trust_suffix, self._content_class = trust_suffix, content_class
         self._schemas: dict[bytes, pa.Schema] = {}
         self._fetched: dict[File, Table] = {}
@@ -88,7 +104,7 @@ class Opener:
             pool.shutdown(cancel_futures=True)
 
     def tables(self, file: File) -> list[Table]:
-        """Return the tables of a file: one, or one for each member of a zip file.
+        """Return the tables of a file: one, or one for each sheet or each member of a zip file.
 
         Equal schemas become one object, so that later steps examine each schema only once.
         """
@@ -117,31 +133,79 @@ class Opener:
                 raise InputError(f"{path} is a DuckDB file, which is read from a disk; download it")
             self.databases.append(file.path)
             yield DatabaseTable(file, self._spec.table)
-        elif head.startswith(b"PK\x03\x04") and suffix != ".xlsx":
+        elif head.startswith(b"PK\x03\x04"):
             yield from self._open_zip(file)
-        elif head.startswith((b"\xd0\xcf\x11\xe0", b"PK\x03\x04")):
-            raise NotBarsError(f"{path} is a spreadsheet's workbook; save its sheet as CSV")
+        elif head.startswith(b"\xd0\xcf\x11\xe0"):
+            yield from self._open_workbook(Content(file))
         else:
             compressions = (name for start, name in COMPRESSIONS.items() if head.startswith(start))
-            yield self._open_text(file, self._content_class(file, next(compressions, None)))
+            content = self._content_class(file, next(compressions, None))
+            if suffix in JSON and self._trust_suffix:
+                yield self._open_document(content)
+                return
+            if JSON_START.match(head) or suffix in JSON:
+                with suppress(InputError):  # it may be the title of a text file
+                    yield self._open_document(content)
+                    return
+            yield self._open_text(content)
 
-    def _open_text(self, file: File, content: Content) -> Table:
-        return TextTable(file, content, self._sniffer, self._spec.encoding)
+    def _open_text(self, content: Content) -> Table:
+        return TextTable(content.file, content, self._sniffer, self._spec.encoding)
+
+    def _open_document(
+        self, source: Content, sheet: str | None = None, *, one_of_many: bool = False
+    ) -> Table:
+        file, decimal = source.file, self._spec.decimal or "."
+        content = Document(file, source.compression, source.member, sheet, one_of_many, decimal)
+        if not content.size:
+            raise NotBarsError(f"{content.name} has no cells; leave it out")
+        table = TextTable(file, content, self._document_sniffer, "utf-8")
+        kind = f"the sheet {sheet!r} is read" if sheet and not one_of_many else None
+        notes = (note for note in table.assumptions if "separated by tabs" not in note)
+        table.assumptions = tuple(filter(None, [kind, *notes]))
+        return table
+
+    def _open_workbook(self, source: Content) -> list[Table]:
+        """Open the sheet that --table names, or else those with prices, or else all with rows."""
+        sheets, wanted = sheet_names(source), self._spec.table
+        if wanted and wanted not in sheets:
+            problem = f"has no sheet {wanted!r}; it has {listed(sheets)}"
+            raise NotBarsError(f"{source.name} {problem}; choose one with --table")
+        tables = {}
+        for sheet in [wanted] if wanted else sheets:
+            with suppress(NotBarsError):
+                tables[sheet] = self._open_document(source, sheet, one_of_many=True)
+        tables = {s: t for s, t in tables.items() if _has_prices(t, self._spec)} or tables
+        if not tables:
+            raise NotBarsError(f"{source.name} has no sheet with a table; leave it out")
+        return [*tables.values()] if len(tables) > 1 else [self._open_document(source, *tables)]
 
     def _open_zip(self, file: File) -> list[Table]:
         try:
             members = sorted(self._archives[file].namelist())
         except (OSError, zipfile.BadZipFile, ValueError, NotImplementedError) as error:
             raise file.read_error(error) from None
+        if is_workbook(members):
+            return self._open_workbook(Content(file))
         members = [member for member in members if not Path(member).name.startswith(".")]
-        if binary := [member for member in members if member.lower().endswith(_NOT_TEXT)]:
+        if binary := [member for member in members if member.lower().endswith(BINARY + COMPRESSED)]:
             raise NotBarsError(f"{file.name} holds {binary[0]}, which is not text; unpack it first")
         tables, last_error = [], NotBarsError(f"{file.name} holds no CSV file; leave it out")
-        for member in (member for member in members if suffix_of(member) in TEXT):
+        has_csv = any(
+            suffix_of(member) in TEXT and suffix_of(member) != ".txt" for member in members
+        )
+        for member in members:
+            content, suffix = Content(file, None, (self._archives, member)), suffix_of(member)
             try:
-                tables.append(self._open_text(file, Content(file, None, (self._archives, member))))
+                if suffix in TEXT:
+                    tables.append(self._open_text(content))
+                elif suffix in _DOCUMENTS and not has_csv:
+                    is_json = suffix in JSON
+                    tables += (
+                        [self._open_document(content)] if is_json else self._open_workbook(content)
+                    )
             except NotBarsError as error:
-                if suffix_of(member) != ".txt":  # a .txt member may be a README
+                if suffix not in (".txt", *_DOCUMENTS):  # it may be a README
                     raise
                 last_error = error
         if not tables:
@@ -167,28 +231,37 @@ def open_sources(
     files = find_files.find_files(paths, other_files)
     warnings += check_table_logs(files)
     opener, file_tables = Opener(spec, text_rows=text_rows), []
-    skipped: list[tuple[Path, NotBarsError]] = []
+    skipped: list[tuple[Path, InputError]] = []
     opener.fetch_footers(files)
+    other_files += [file.path for file in (copies := _copies(files))]
     for file in files:
-        if file.found and but and file.path.resolve() in but:
+        if file in copies or (file.found and but and file.path.resolve() in but):
             continue
         try:
             file_tables += opener.tables(file)
-        except NotBarsError as error:
-            if spec.sql and not spec.table and file.path in opener.databases:
+        except InputError as error:
+            may_skip = isinstance(error, NotBarsError)
+            if may_skip and spec.sql and not spec.table and file.path in opener.databases:
                 continue  # the query names the tables that it wants
-            if not file.found:
+            if not (file.found and (may_skip or _is_document(file))):
                 raise
             skipped.append((file.path, error))
     tables = [*_with_prices(file_tables, spec, skipped), *memory_tables]
+    damaged = [error for _, error in skipped if not isinstance(error, NotBarsError)]
+    if damaged and (not tables or any(_is_document(table.file) for table in tables)):
+        raise damaged[0]  # beside bars of other kinds, it is unlikely to hold bars
     if not tables and not (spec.sql and opener.databases):
         raise skipped[0][1] if skipped else InputError("the sources hold no bars; check the path")
-    other_files += [path for path, _ in skipped if suffix_of(path.name) in _MAYBE_NOTES]
+    errors = []
+    for path, reason in skipped:
+        if suffix_of(path.name) in _MAYBE_NOTES + _DOCUMENTS and isinstance(reason, NotBarsError):
+            other_files.append(path)
+        else:
+            errors.append(without_advice(reason))
     if other_files:
         notes.append(f"files of other kinds were skipped, such as {min(other_files)}")
-    if errors := [error for path, error in skipped if suffix_of(path.name) not in _MAYBE_NOTES]:
-        example = without_advice(errors[0])
-        warnings.append(f"skipped {counted(len(errors), 'file')} without bars: {example}")
+    if errors:
+        warnings.append(f"skipped {counted(len(errors), 'file')} without bars: {errors[0]}")
     assumptions = Remarks()
     for table in tables:
         for assumption in table.assumptions:
@@ -197,29 +270,55 @@ def open_sources(
     return Sources(tables, opener.databases, [find_files.absolute(path) for path in paths])
 
 
+def _is_document(file: File | None) -> bool:
+    """Return whether a file is named as a workbook or JSON, which often lie beside the bars."""
+    return file is not None and _DOCUMENT_NAME.search(file.path.name) is not None
+
+
+def _copies(files: list[File]) -> set[File]:
+    """Return the workbooks and JSON files that were found beside another file of the same name."""
+    if not (documents := {file for file in files if file.found and _is_document(file)}):
+        return set()
+
+    def stem(file: File) -> str:
+        return file.name.lower().rpartition(suffix_of(file.path.name))[0]
+
+    others = (f for f in files if f not in documents and suffix_of(f.path.name) not in _MAYBE_NOTES)
+    stems = set(map(stem, others))
+    return {file for file in documents if stem(file) in stems}
+
+
+def _has_prices(table: Table, spec: FormatSpec) -> bool:
+    """Return whether a table has a known name for a price or a volume, or one for --rename."""
+    names = set(chain(*column_names.SPELLINGS.values()))
+    names |= {folded_without_unit(pair.rpartition("=")[0]) for pair in spec.rename or ()}
+    found = set(map(folded_without_unit, table.schema.names))
+    return bool(names & found or column_names.affixes(table.schema.names)) or {*"ohlc"} <= found
+
+
 def _with_prices(
-    tables: list[Table], spec: FormatSpec, skipped: list[tuple[Path, NotBarsError]]
+    tables: list[Table], spec: FormatSpec, skipped: list[tuple[Path, InputError]]
 ) -> list[Table]:
     """Drop the tables without prices or volumes, such as a list of instruments among the bars.
 
-    Parquet files and files that the user named are always kept. So is everything, if no table
-    has a known name for a price or volume.
+    Parquet files and files that the user named are always kept. If no table has a known name for
+    a price or volume, so is everything but workbooks and JSON beside files of other kinds.
     """
-    names = set(chain(*column_names.SPELLINGS.values()))
-    names |= {
-        column_names.folded_without_unit(pair.rpartition("=")[0]) for pair in spec.rename or ()
-    }
-    has_prices = {
-        key: not names.isdisjoint(map(column_names.folded_without_unit, schema.names))
-        for key, schema in {id(table.schema): table.schema for table in tables}.items()
-    }
-    if not any(has_prices.values()):
+    examples = {id(table.schema): table for table in tables}
+    has_prices = {key: _has_prices(table, spec) for key, table in examples.items()}
+    is_unknown = not any(has_prices.values())
+    if is_unknown and all(_is_document(table.file) for table in tables):
         return tables
     kept = []
     for table in tables:
         always_kept = isinstance(table, ParquetTable) or (table.file and not table.file.found)
         may_have_prices = table.headerless and table.schema.types.count(pa.float64()) > 1
-        if always_kept or may_have_prices or has_prices[id(table.schema)]:
+        may_have_prices |= is_unknown
+        if (
+            always_kept
+            or has_prices[id(table.schema)]
+            or (may_have_prices and not _is_document(table.file))
+        ):
             kept.append(table)
         else:
             error = NotBarsError(f"{table.name} has no prices or volumes; leave it out")

@@ -6,6 +6,8 @@ written. Trading days and all times shown to users are local. Days are counted f
 """
 
 import datetime as dt
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from barstore.errors import BarstoreError
 from barstore.store.base.arrow_numpy import from_numpy, to_numpy
 from barstore.store.base.units import DAY, HOUR, MINUTE, SECOND, Ints
 
@@ -48,12 +51,39 @@ def day_text(number: int) -> str:
 
 
 def is_zone(name: str) -> bool:
-    """Return whether Arrow knows a time zone of this name."""
+    """Return whether this is the name of a time zone. Raise if the machine lacks its rules."""
     try:
         Clock(name).local(np.zeros(1, np.int64))
     except (pa.ArrowException, ValueError):
         return False
     return True
+
+
+@contextmanager
+def _needing_rules(zone: str) -> Iterator[None]:
+    """Where Arrow cannot find a zone, raise if the machine's database is at fault, not the name."""
+    try:
+        yield
+    except pa.ArrowInvalid as error:
+        if "Cannot locate" not in str(error):
+            raise
+        import zoneinfo
+
+        try:
+            pc.local_timestamp(
+                from_numpy(np.zeros(1, np.int64), pa.timestamp("us", "Europe/Paris"))
+            )
+        except pa.ArrowInvalid:
+            raise BarstoreError(
+                f"this machine has no time zone database, which {zone} needs; install the system's "
+                "tzdata package, or on Windows run pyarrow.util.download_tzdata_on_windows()"
+            ) from None
+        if zone in zoneinfo.available_timezones():  # Python has a database of its own, from pip
+            raise BarstoreError(
+                f"this machine's time zone database lacks {zone}; update the system's tzdata "
+                "package, and install tzdata-legacy for older names such as US/Eastern"
+            ) from None
+        raise
 
 
 @dataclass(frozen=True)
@@ -69,21 +99,22 @@ class Clock:
 
     def local(self, times: Ints) -> Ints:
         """Return the local time of each bar time."""
-        if self.zone is None or not len(times):
+        if self.zone is None or self.zone == "UTC" or not len(times):
             return times
         if self.changes:
             since, offsets = np.array(self.changes, np.int64).T
             local: Ints = times + offsets[since[1:].searchsorted(times, "right")]
             return local
         zoned = from_numpy(times, pa.timestamp("us", self.zone))
-        return to_numpy(pc.local_timestamp(zoned), np.int64)
+        with _needing_rules(self.zone):
+            return to_numpy(pc.local_timestamp(zoned), np.int64)
 
     def times(self, local: Ints, *, strict: bool = False) -> Ints:
         """Return the latest bar time whose local time is at most `local`, for each value.
 
         With `strict`, raise ArrowInvalid for a local time that summer time skips or repeats.
         """
-        if self.zone is None or not len(local):
+        if self.zone is None or self.zone == "UTC" or not len(local):
             return local
         if self.changes:
             since, offsets = np.array(self.changes, np.int64).T
@@ -92,7 +123,8 @@ class Clock:
             times: Ints = np.minimum(local - offsets[span], span_ends[span] - 1)
             return times
         rules = {} if strict else {"ambiguous": "latest", "nonexistent": "earliest"}
-        zoned = pc.assume_timezone(from_numpy(local, pa.timestamp("us")), self.zone, **rules)
+        with _needing_rules(self.zone):
+            zoned = pc.assume_timezone(from_numpy(local, pa.timestamp("us")), self.zone, **rules)
         return to_numpy(zoned, np.int64)
 
     def is_repeated(self, local: Ints) -> NDArray[np.bool_]:

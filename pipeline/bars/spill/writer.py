@@ -49,11 +49,6 @@ class Spilled:
         """Return an empty result for these columns."""
         return cls(np.zeros(len(columns.values), np.int64))
 
-    @property
-    def inverted(self) -> bool:
-        """Whether some high is below its low."""
-        return self.bad_values.high_below_low
-
     def update(self, other: "Spilled") -> None:
         """Add the result of the next task."""
         self.missing = self.missing + other.missing

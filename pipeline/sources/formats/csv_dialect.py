@@ -6,9 +6,11 @@ header, and it fails on exports from TDX.
 
 import csv
 import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 
 import pyarrow as pa
 
@@ -17,7 +19,7 @@ from barstore.formatting import counted
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.numbers import NUMBER, NumberFormat, decimal_mark
-from barstore.pipeline.sources.parsing.time_text import LOOKS_LIKE_TIME
+from barstore.pipeline.sources.parsing.time_text import DATE, LOOKS_LIKE_TIME
 from barstore.pipeline.sources.table import NotBarsError
 from barstore.store.format.index_layout import MAX_FEATURES
 
@@ -27,6 +29,7 @@ _KLINE_COLUMNS = """open_time open high low close volume close_time quote_volume
 _TOTAL = re.compile(r"(?i)\b(totals?|sum|average|mean)\b|合计|总计")
 _CODE = re.compile(r"0\d+|\d{16,}")
 """Digits that a float would not preserve: they have a leading zero, or are too many."""
+_CLOCK = re.compile(r"\d\d?:\d.*|[0-2]\d([0-5]\d){1,2}")
 _MAX_TITLE_LINES = 100
 _SAMPLE_ROWS = 200
 
@@ -123,6 +126,8 @@ class Sniffer:
     def _separator_and_width(self, name: str, lines: list[str]) -> tuple[str, int]:
         """Return the separator and the usual number of cells in a row."""
         with_times = [line for line in lines if LOOKS_LIKE_TIME.search(line)]
+        if self._text_rows and 2 * len(with_times) <= len(lines):  # they may be titles
+            with_times = []
         lines = with_times or [line for line in lines if line.strip()]
         separator = self._spec.separator or _detect_separator(lines)
         widths = Counter(len(split_cells(line, separator)) for line in lines)
@@ -141,7 +146,9 @@ class Sniffer:
         self, name: str, names: list[str], width: int, rows: list[list[str]], notes: list[str]
     ) -> tuple[list[str], bool]:
         """Return `width` column names, and whether they had to be made up. Add to `notes`."""
-        if (requested := self._spec.columns) and _count_known(names) < 2:
+        used = max((n + 1 for row in rows for n, cell in enumerate(row) if cell), default=0)
+        is_short = used > len(names)
+        if (requested := self._spec.columns) and (_count_known(names) < 2 or is_short):
             names = list(requested)
             notes.append("columns are named by --columns")
         elif requested:
@@ -149,15 +156,23 @@ class Sniffer:
         elif not names and rows and _is_kline(rows[0]):
             names = _KLINE_COLUMNS.split()
             notes.append("columns are named as in Binance's klines")
+        elif names and (completed := _with_missing_name(names, used, rows)):
+            names = completed
+            notes.append("the header has no name for the time, which is a column of its own")
         if not names:
             return [f"column{number + 1}" for number in range(width)], True
         while len(names) > width and not names[-1]:
             names.pop()
-        if rows and (len(names) > width or any(any(row[len(names) :]) for row in rows)):
+        if rows and (len(names) > width or used > len(names)):
             origin = "--columns" if requested and names == list(requested) else "its header"
+            advice = "make them agree, or check --separator"
+            if used > len(names):
+                padded = [*names, *[""] * (used - len(names))]
+                flag = ",".join(cell or f"column{n + 1}" for n, cell in enumerate(padded))
+                advice = f"if the last columns lack their names, give --columns {shlex.quote(flag)}"
             raise InputError(
                 f"{name} has {counted(width, 'cell')} in a row, and {origin} has "
-                f"{counted(len(names), 'name')}; make them agree, or check --separator"
+                f"{counted(len(names), 'name')}; {advice}"
             )
         return names + [""] * (width - len(names)), False
 
@@ -233,6 +248,27 @@ def _find_header(
         return min(first_bar or len(lines), next(full)), None
     _, _, negated_index, cells = max(candidates)
     return -negated_index, (cells[0].lstrip("# "), *cells[1:])
+
+
+def _with_missing_name(header: list[str], used: int, rows: list[list[str]]) -> list[str] | None:
+    """Return the names of `used` columns, if the header lacks just the one of the time.
+
+    It may have one name for a date and a time of day, or none for a first column of times, as R
+    writes it.
+    """
+    names = list(dropwhile(lambda name: not name, header[::-1]))[::-1]
+    if used != len(names) + 1:
+        return None
+    times = [n for n, name in enumerate(names) if name and column_names.suggests_time(name)]
+    if not times:
+        return ["", *names] if all(LOOKS_LIKE_TIME.fullmatch(row[0]) for row in rows) else None
+    n, *others = times
+    clocks = [row[n + 1] for row in rows if DATE.fullmatch(row[n])]
+    is_clock = 2 * len(clocks) > len(rows) and all(map(_CLOCK.fullmatch, clocks))
+    is_clear = any(":" in clock or clock.startswith("0") for clock in clocks if clock)
+    if is_clock and is_clear and not others:
+        return [*names[:n], "date", "time", *names[n + 1 :]]
+    return None
 
 
 def _only_ticker(name: str, tickers: Sequence[str]) -> str:

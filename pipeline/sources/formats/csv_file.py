@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from pathlib import PurePosixPath
 
 import numpy as np
 import pyarrow as pa
@@ -29,13 +28,11 @@ from barstore.store.base.arrow_numpy import from_texts, text_bytes, text_offsets
 _HEAD_BYTES = 1 << 15
 _HEAD_LINES = 120
 _MAX_FOOTER_LINES = 20
-_TYPICAL_EXPANSION = 5
-"""About how many times larger a compressed file of bars is as text."""
 _QUOTED = r'^=?"(.*)"$'
 """A quoted cell, or a formula such as ="000001", which keeps its zeros in a spreadsheet."""
 
-LineNumber = Callable[[int], int]
-"""Converts the index of a line within a block to its line number in the file."""
+LinePlace = Callable[[int], str]
+"""Converts the index of a line within a block to its place in the file, such as "line 12"."""
 
 
 class TextTable(Table):
@@ -65,17 +62,13 @@ class TextTable(Table):
         dialect, skip, self.instrument = sniffer.sniff(self.name, lines, self._decoder.encoding)
         self._dialect, self._skip, self._first_bar = dialect, skip, "".join(lines[skip : skip + 1])
         self.schema, self.headerless = dialect.schema, dialect.headerless
-        self.assumptions, self.first_place = dialect.assumptions, f"line {skip + 1}"
-        size = file.size * (_TYPICAL_EXPANSION if content.compression else 1)
-        if content.member:
-            size = content.member[0][file].getinfo(content.member[1]).file_size
-        self.rows = len(lines) - skip if at_end else size * len(lines) // len(head)
+        self.assumptions, self.first_place = dialect.assumptions, content.place(skip + 1)
+        self.rows = len(lines) - skip if at_end else content.size * len(lines) // len(head)
 
     @property
-    def naming(self) -> tuple[str, ...]:
-        """The parts of the path that may name the instrument, with those inside a zip file."""
-        member = self._content.member
-        return (*super().instrument_path_parts, *(PurePosixPath(member[1]).parts if member else ()))
+    def instrument_path_parts(self) -> tuple[str, ...]:
+        """The parts of the path that may name the instrument, with those inside the file."""
+        return (*super().instrument_path_parts, *self._content.inner_parts)
 
     def first(self, position: int) -> str:
         """Return a cell of the first bar as text, without opening the file again."""
@@ -86,7 +79,7 @@ class TextTable(Table):
         """Split a large uncompressed file into ranges of bytes that start and end with a line."""
         content, size = self._content, self.file.size
         count = min(self.rows // rows, size // (2 * BLOCK_BYTES))
-        if count < 2 or content.compression or content.member or not self._decoder.splittable:
+        if count < 2 or not content.is_plain or not self._decoder.splittable:
             return [(None, self.rows)]
         cuts = [0]
         with content.opened() as stream:
@@ -108,19 +101,19 @@ class TextTable(Table):
                 if not number and not offset:
                     data, lines_read = data.removeprefix(b"\xef\xbb\xbf"), self._skip
                     data = b"".join(data.split(b"\n", self._skip)[self._skip :])
-                line_of = partial(self._line_number, offset, lines_read)
+                place_of = partial(self._place, offset, lines_read)
                 if is_last and (span is None or span.stop == self.file.size):
                     data = self._without_footer(data, request)
                 lines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-                if data and len((block := self._parse(data, lines, request, line_of)).columns[0]):
+                if data and len((block := self._parse(data, lines, request, place_of)).columns[0]):
                     yield block
                 lines_read += lines
 
-    def _line_number(self, offset: int, lines_read: int, index: int) -> int:
-        """Return a line's number for an error message. This counts the lines before `offset`."""
+    def _place(self, offset: int, lines_read: int, index: int) -> str:
+        """Return a line's place for an error message. This counts the lines before `offset`."""
         with self._content.opened() as stream:
             earlier = sum(data.count(b"\n") for data, _ in self._decoder.blocks(stream, offset))
-        return earlier + lines_read + index + 1
+        return self._content.place(earlier + lines_read + index + 1)
 
     def _without_footer(self, data: bytes, request: Request) -> bytes:
         """Drop totals, notes and blank lines from the end. What is left ends in one newline."""
@@ -138,7 +131,7 @@ class TextTable(Table):
             request.skipped.add("lines below the table were skipped", example, len(footer))
         return data[:stop] + b"\n" if stop > 0 else b""
 
-    def _parse(self, data: bytes, lines: int, request: Request, line_of: LineNumber) -> Block:
+    def _parse(self, data: bytes, lines: int, request: Request, place_of: LinePlace) -> Block:
         """Parse a block in the fastest way that works.
 
         Arrow first tries to parse the numbers itself, and then to leave them as text. Its result
@@ -152,9 +145,9 @@ class TextTable(Table):
                 columns = self._parse_with_arrow(data, positions, numbers)
                 if len(columns[0]) == lines and _is_filled(columns[0]):
                     columns = list(map(partial(self._clean, request), positions, columns))
-                    return Block(columns, lambda row: f"line {line_of(row):,}")
-        rows, indices = self._parse_lines(data, request, line_of)
-        block = Block([], lambda row: f"line {line_of(indices[row]):,}")
+                    return Block(columns, place_of)
+        rows, indices = self._parse_lines(data, request, place_of)
+        block = Block([], lambda row: place_of(indices[row]))
         for position in positions:
             cells = from_texts([row[position] for row in rows])
             try:
@@ -183,7 +176,7 @@ class TextTable(Table):
         return [as_one_array(table[names[n]]) for n in positions]
 
     def _parse_lines(
-        self, data: bytes, request: Request, line_of: LineNumber
+        self, data: bytes, request: Request, place_of: LinePlace
     ) -> tuple[list[list[str]], list[int]]:
         """Return the cells of each row that is not blank, and the index of each row's line."""
         separator, width = self._dialect.separator, len(self.schema)
@@ -205,7 +198,7 @@ class TextTable(Table):
                     indices.append(index)
                     continue
                 raise InputError(
-                    f"{self.name}, line {line_of(index):,}: {problem} ({line.strip()[:80]!r}); "
+                    f"{self.name}, {place_of(index)}: {problem} ({line.strip()[:80]!r}); "
                     "correct or remove that line"
                 )
         return rows, indices

@@ -24,6 +24,9 @@ BLOCK_BYTES = 1 << 20
 MAX_EXPANSION = 200
 """How many times larger a file may become when unpacked. Real bars grow 3 to 30 times."""
 
+_TYPICAL_EXPANSION = 5
+"""About how many times larger a compressed file of bars is as text."""
+
 COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -75,7 +78,28 @@ class Content:
     @property
     def name(self) -> str:
         """The name to show in messages."""
-        return f"{self.file.name}/{self.member[1]}" if self.member else self.file.name
+        return "/".join([self.file.name, *self.inner_parts])
+
+    @property
+    def inner_parts(self) -> tuple[str, ...]:
+        """The parts of the path inside a zip file."""
+        return tuple(self.member[1].split("/")) if self.member else ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether these are the file's own bytes, so that they can be read from any offset."""
+        return not (self.compression or self.member)
+
+    @property
+    def size(self) -> int:
+        """The number of bytes, which for a compressed file is a guess."""
+        if self.member:
+            return self.member[0][self.file].getinfo(self.member[1]).file_size
+        return self.file.size * (_TYPICAL_EXPANSION if self.compression else 1)
+
+    def place(self, line: int) -> str:
+        """Return what messages call the line with this number."""
+        return f"line {line:,}"
 
     @contextmanager
     def opened(self) -> Iterator[Any]:

@@ -1,6 +1,8 @@
 """The names that vendors give their columns. Every name here is in the form of `folded`."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 
 
@@ -57,15 +59,28 @@ KNOWN = frozenset(TIME_NAMES + INSTRUMENT_NAMES + FIRST_DAY_NAMES + LAST_DAY_NAM
 )
 """The names by which a line of a text file is recognised as its header."""
 
-_METADATA_NAMES = _names("close_time end_time ts_init ignore adjustflag rtype publisher_id")
+_METADATA_NAMES = _names(
+    "close_time end_time ts_init ignore adjustflag rtype publisher_id datetime_nano"
+)
 _NOT_VALUES = frozenset(TIME_NAMES + INSTRUMENT_NAMES + _METADATA_NAMES)
+_STANDARD = {name: standard for standard, names in SPELLINGS.items() for name in names}
+_AFFIXED = re.compile(rf"(?i)(.*[\W_]|)({'|'.join(_STANDARD)})([\W_].*|)")
+_QUALIFIER = re.compile(r"[A-Z]?[a-z_ ]+|(?i:bid|ask|mid|adj|px|price|bar|stock|last|[hq]fq|s_dq)")
+_TRANSFORM = re.compile(
+    r"(?i)(?<![a-z])(ret(urn)?s?|ratio|rel|norm\w*|scaled|z|zscore|rank|pct|log|chg|change|diff|lag"
+    r"|pre|prev|next|[se]?ma\d\d?|mean|std)(?![a-z])"
+)
+"""Words which say that a column such as `close_ret` is computed from a price, and is not one."""
+_TIME_WORD = re.compile(
+    r"(?i)time|date|stamp|epoch|unix|(?<![a-z])(ts|dt|at|start|begin|end|hhmm|hhmmss)$|时间|日期"
+)
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|index|")
 
 
 @lru_cache(maxsize=4096)
 def folded_without_unit(name: str) -> str:
-    """Return the folded name without a unit in brackets: "Volume (lots)" becomes "volume"."""
-    return re.sub(r"[(\uff08\[].*[)\uff09\]]$", "", folded(name))
+    """Return the folded name without a unit or a number: "5. Volume (lots)" becomes "volume"."""
+    return re.sub(r"^\d\.(?=[a-z])|[(\uff08\[].*[)\uff09\]]$", "", folded(name))
 
 
 def is_index(name: str) -> bool:
@@ -76,3 +91,31 @@ def is_index(name: str) -> bool:
 def is_value(name: str) -> bool:
     """Return whether a column may be a feature: it is not a key, an index or vendor metadata."""
     return folded(name) not in _NOT_VALUES and not is_index(name)
+
+
+def suggests_time(name: str) -> bool:
+    """Return whether a name is like that of a time column, as `bar_timestamp` is."""
+    return bool(_TIME_WORD.search(name)) or is_index(name)
+
+
+def affixes(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Return the prefix and the suffix of each set of prices, such as `("AAPL.", "")`.
+
+    A set has a close and three more standard columns, or one more if an instrument is its affix.
+    """
+    found = defaultdict(set)
+    for match in filter(None, map(_AFFIXED.fullmatch, names)):
+        found[match[1], match[3]].add(_STANDARD.get(match[2].lower()))
+    return [
+        affix
+        for affix, standards in found.items()
+        if "close" in standards
+        and len(standards) >= (2 if instrument_in(*affix) else 4)
+        and not _TRANSFORM.search(" ".join(affix))
+    ]
+
+
+def instrument_in(prefix: str, suffix: str) -> str | None:
+    """Return the instrument that an affix names, or None if it is a word such as `adj` or `bid`."""
+    name = (prefix + suffix).strip("._-:/|,'\"()[] ")
+    return name if name and not _QUALIFIER.fullmatch(name) else None

@@ -1,5 +1,6 @@
 """Detect how each table writes its times, and choose the clock that all tables share."""
 
+import datetime as dt
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,13 +14,21 @@ import pyarrow.compute as pc
 
 from barstore.errors import InputError
 from barstore.pipeline.settings.format_options import TIME_UNITS
-from barstore.pipeline.sources.parsing import time_columns, time_text
+from barstore.pipeline.sources.parsing import path_dates, time_columns, time_text
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat, parse_with_pattern
 from barstore.pipeline.sources.table import CellError, Request, Table, as_text, is_number, is_text
-from barstore.store.time.clock import AS_WRITTEN, Clock, is_zone, offset_name
+from barstore.store.base.units import MINUTE, SECOND
+from barstore.store.time.clock import AS_WRITTEN, Clock, day_number, is_zone, offset_name
 
 _DIGITS_TO_ZEROS = str.maketrans("123456789", "000000000")
 _EXCEL_DAYS = range(20_000, 80_000)
+_COLON_CLOCK = re.compile(r"\d\d?:\d[^/]*$")
+_DIGIT_CLOCKS = (
+    *(TimeFormat("clock", clock_digits=digits) for digits in (4, 6, 9)),
+    *(TimeFormat("clock", detail=unit) for unit in ("s", "ms")),
+)
+_SAMPLED_TABLES = 8
+_DATE_ADVICE = "put a date such as 20240301 in the file's name or in a column"
 _UTC_ALIASES = dict.fromkeys(("+00:00", "-00:00", "Etc/UTC", "utc"), "UTC")
 
 TimeColumns = tuple[Table, tuple[int, ...]]
@@ -39,13 +48,32 @@ def role_of(table: Table, position: int) -> str:
     if pa.types.is_timestamp(column_type):
         return "time"
     text = _to_text(table.first(position))
+    text = text.removesuffix(time_text.zone_suffix(text))
     if time_text.DATE.fullmatch(text):
         return "date"
     with suppress(ValueError):
-        if text and not _epoch_unit(text):
+        if text and not _epoch_unit(text) and not (len(text) >= 12 and _from_text(text, None)):
             time_text.parse_time_of_day(text, _clock_digits(len(text)))
             return "clock"
     return "time"
+
+
+def holds_times(table: Table, position: int, *, numbers: bool) -> bool:
+    """Return whether a column's first value is a timestamp, a date or a time of day.
+
+    Digits alone count only with `numbers`, because a volume may look like an epoch time.
+    """
+    kind = table.schema.types[position]
+    if not (is_text(kind) or is_number(kind)):
+        return bool(pa.types.is_temporal(kind))
+    if table.typed and is_number(kind) and not numbers:
+        return False
+    text = _to_text(table.first(position))
+    text = text.removesuffix(time_text.zone_suffix(text))
+    if re.fullmatch(r"\d*[.,]?\d*", text) and not numbers:
+        return False
+    is_clock = (":" in text or text.isdigit()) and role_of(table, position) == "clock"
+    return bool(is_clock or _epoch_unit(text) or _from_text(text, None))
 
 
 def time_formats(sources: Sequence[TimeColumns], requested: str | None) -> list[TimeFormat]:
@@ -59,6 +87,13 @@ def time_formats(sources: Sequence[TimeColumns], requested: str | None) -> list[
     for table, positions in sources:
         firsts = [_first_text(table, position) for position in positions]
         key = (id(table.schema), positions, *map(_shape, firsts))
+        if day := _day_of_clock(table, positions, firsts[0], requested):
+            key = (id(table.schema), positions, firsts[0].isdigit())
+            if key not in detected:
+                alike = [other for other, _ in sources if other.schema is table.schema]
+                detected[key] = _clock_format(alike, positions[0], firsts[0], requested)
+            formats.append(replace(detected[key], day=day_number(day)))
+            continue
         if key not in detected:
             detected[key] = _detect(table, positions, firsts, requested)
         formats.append(detected[key])
@@ -73,11 +108,13 @@ def time_formats(sources: Sequence[TimeColumns], requested: str | None) -> list[
 
 
 def day_pattern(sources: Sequence[TimeColumns], forms: Sequence[TimeFormat]) -> str | None:
-    """Return a --time-format that records the detected order of day and month, if there is one.
+    """Return a --time-format that records the order of day and month, or a clock's unit, if any.
 
-    A store keeps it, because the few dates of a later append may not show the order.
+    A store keeps it, because the few dates of a later append may not show it.
     """
     for (table, positions), form in zip(sources, forms, strict=True):
+        if form.kind == "clock" and form.detail:
+            return form.detail
         if form.detail in ("dmy", "mdy"):
             date = re.match(r"\d\d?([-/.])\d\d?\1\d{4}", _to_text(table.first(positions[0])))
             fields = ("%d", "%m", "%Y") if form.detail == "dmy" else ("%m", "%d", "%Y")
@@ -89,6 +126,9 @@ def describe(form: TimeFormat) -> str | None:
     """Return a note on what was assumed about the times, or None if nothing was."""
     if form.kind == "epoch":
         return f"times are read as epoch {form.detail}"
+    if form.kind == "clock":
+        unit = f", and times are read as {form.detail} since midnight" * bool(form.detail)
+        return f"the date is taken from each file's path{unit}"
     notes = {"dmy": "dates are read day first", "mdy": "dates are read month first"}
     return notes.get(form.detail)
 
@@ -123,6 +163,14 @@ def _detect(
     table: Table, positions: tuple[int, ...], firsts: list[str], requested: str | None
 ) -> TimeFormat:
     """Return the format of one table, given the first value of each of its time columns."""
+    if suffix := time_text.zone_suffix(firsts[-1]):
+        if not is_zone(zone := suffix.strip()):
+            problem = f"holds {firsts[-1][:60]!r}, but {zone!r} is not a known time zone; remove it"
+            raise table.column_error(table.first_place, positions[-1:], problem)
+        local = _detect(
+            table, positions, [*firsts[:-1], firsts[-1].removesuffix(suffix)], requested
+        )
+        return replace(local, zone=zone, zone_suffix=suffix)
     first, column_type, flag = firsts[0], table.schema.types[positions[0]], requested or ""
     has_bare_digits = len(firsts) > 1 and firsts[1].isdigit()
     digits = _clock_digits(_longest_text(table, positions[1])) if has_bare_digits else 0
@@ -146,6 +194,53 @@ def _detect(
     if form.kind == "epoch":
         raise _not_a_time(table, positions[0], first, flag)
     return replace(form, zone=_zone_name(offset), clock_digits=digits)
+
+
+def _day_of_clock(
+    table: Table, positions: tuple[int, ...], first: str, requested: str | None
+) -> dt.date | None:
+    """Return the date in a table's path, if its one time column may hold only the time of day."""
+    if len(positions) > 1 or requested == "excel":
+        return None
+    if first.isdigit() and requested in TIME_UNITS:
+        is_clock = int(first) <= 86_400 * time_columns.PER_SECOND[requested]
+    elif first.isdigit():
+        is_clock = int(first) <= 240_000_000 and not _from_text(first, None)
+        is_clock &= "%" not in (requested or "")
+    else:
+        is_clock = (
+            bool(_COLON_CLOCK.match(first))
+            if first
+            else pa.types.is_time(table.schema.types[positions[0]])
+        )
+    return path_dates.date_in("/".join(table.instrument_path_parts)) if is_clock else None
+
+
+def _clock_format(
+    tables: Sequence[Table], position: int, first: str, requested: str | None
+) -> TimeFormat:
+    """Return the format of times of day. Digits get the only one that gives whole minutes.
+
+    Milliseconds since midnight may also be whole seconds, as in the second bars of Lean.
+    """
+    if not first.isdigit():
+        with suppress(ValueError):
+            return TimeFormat("clock", _zone_name(time_text.parse_time_of_day(first)[1]))
+    elif requested in TIME_UNITS:
+        return TimeFormat("clock", None, requested)
+    heads = [table.head(position) for table in tables[:_SAMPLED_TABLES]]
+    steps = {}
+    for form in _DIGIT_CLOCKS:
+        with suppress(CellError):
+            times = np.concatenate([form.read([head], Clock(None))[0] for head in heads])
+            steps[form] = np.gcd.reduce(times)
+    longest = max(len(str(value)) for head in heads for value in head.to_pylist())
+    steps = {f: step for f, step in steps.items() if f.clock_digits in (0, _clock_digits(longest))}
+    fitting = [form for form, step in steps.items() if not step % MINUTE]
+    fitting = fitting or [f for f, step in steps.items() if f.detail == "ms" and not step % SECOND]
+    if len(fitting) != 1:
+        raise _not_a_time(tables[0], position, first, "")
+    return fitting[0]
 
 
 def _from_text(text: str, order: str | None) -> TimeFormat | None:
@@ -235,7 +330,11 @@ def _not_a_time(table: Table, position: int, first: str, requested: str) -> Inpu
     elif re.fullmatch(r"[0-9]{5}([.,]\d+)?", first) and int(first[:5]) in _EXCEL_DAYS:
         advice = "if it is a spreadsheet's serial number of days, give --time-format excel"
     elif role_of(table, position) == "clock" and (":" in first or not first):
-        advice = "the date is missing, so add a date column, or give --time-column DATE,TIME"
+        advice = f"the date is missing, so {_DATE_ADVICE}, or give --time-column DATE,TIME"
+    elif re.fullmatch(r"[0-9]{5,8}", first) and int(first) <= 86_400_000 and not int(first) % 1000:
+        has_date = path_dates.date_in("/".join(table.instrument_path_parts))
+        advice = "give --time-format ms" if has_date else _DATE_ADVICE
+        advice = f"if it counts milliseconds since midnight, {advice}"
     column_type = table.schema.types[position]
     problem = f"holds {first[:60]!r}" if first else f"has type {column_type}"
     if first and table.typed and not is_text(column_type):
@@ -294,7 +393,8 @@ def choose_clock(formats: dict[TimeFormat, Table], tz: str | None) -> Clock:
         return Clock(None)
     if tz:
         return Clock(tz)
-    if not local and all(form.kind in ("text", "pattern") or form.clock_digits for form in formats):
+    in_text = (f.kind in ("text", "pattern", "clock") or f.clock_digits for f in formats)
+    if not local and all(in_text) and not any(form.zone_suffix for form in formats):
         return Clock(AS_WRITTEN)
     (zone, table), *others = zones.items()
     advice = "name the exchange's zone with --tz"

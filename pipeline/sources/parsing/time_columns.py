@@ -3,7 +3,7 @@
 import datetime as dt
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -35,16 +35,21 @@ TimesAndOffsets = tuple[Ints, Ints | None]
 class TimeFormat:
     """How one table writes its times."""
 
-    kind: Literal["native", "epoch", "excel", "text", "pattern"]
-    """An Arrow time type, epoch numbers, Excel's day numbers, detected text, or --time-format."""
+    kind: Literal["native", "epoch", "excel", "text", "pattern", "clock"]
+    """An Arrow time type, epoch numbers, Excel's day numbers, detected text, --time-format, or
+    times of day whose date is in the file's path."""
     zone: str | None = None
-    """The time zone, or None for local time. For text it is the UTC offset of the first row."""
+    """The time zone, or None for local time. For text it is the first row's zone or offset."""
     detail: str = ""
     """The unit of an epoch, the order of a date's fields such as "dmy", or a strptime pattern."""
     date_width: int = 1 << 16
     """The length of the date in bytes, for text that has no colon to show where it ends."""
     clock_digits: int = 0
     """The number of digits to pad a time-of-day column to, if it holds 09:31 as 931."""
+    zone_suffix: str = ""
+    """The end of each value, if that is the name of its zone."""
+    day: int = 0
+    """The date of times of day, in days since 1970. `detail` is their unit if they are counts."""
 
     def read(self, columns: Sequence[pa.Array], clock: Clock) -> TimesAndOffsets:
         """Read one column of times, or a column of dates and a column of times of day.
@@ -54,8 +59,19 @@ class TimeFormat:
         """
         for column in columns:
             check_filled(column)
+        if self.zone_suffix:
+            texts, suffix = as_text(columns[-1]), self.zone_suffix
+            problem = f"which is not in {self.zone} like the first row; give each zone its own file"
+            _reject(
+                ~to_numpy(pc.ends_with(texts, suffix).cast(pa.int8()), np.bool_), texts, problem
+            )
+            local = [*columns[:-1], pc.utf8_slice_codeunits(texts, 0, -len(suffix))]
+            return replace(self, zone=None, zone_suffix="").read(local, Clock(self.zone))
         if self.kind == "pattern":
             times, offsets = self._read_pattern(columns)
+        elif self.kind == "clock":
+            times, offsets = self._read_clock(columns[0])
+            times = times + self.day * DAY
         elif self.kind == "text":
             times, offsets = self._read_text(as_text(columns[0]))
         else:
@@ -72,7 +88,7 @@ class TimeFormat:
             return clock.times(times, strict=True), None
         except pa.ArrowInvalid:
             near_change = clock.times(times - HOUR) + HOUR != clock.times(times)
-            problem = f"which {clock.zone} skips or repeats; give this file's timestamps a zone"
+            problem = f"which {clock.zone} skips or repeats; give these timestamps a UTC offset"
             raise _cell_error(int(near_change.argmax()), columns[0], problem) from None
 
     def _read_numbers(self, column: pa.Array) -> Ints:
@@ -141,12 +157,20 @@ class TimeFormat:
         date_column, column = columns
         dates = Clock(getattr(date_column.type, "tz", None)).local(dates)
         _reject(dates % DAY != 0, date_column, "which is more than a date; name one --time-column")
+        times, offsets = self._read_clock(column)
+        return dates + times, offsets
+
+    def _read_clock(self, column: pa.Array) -> TimesAndOffsets:
+        """Return times of day as microseconds since midnight."""
         if pa.types.is_time(column.type) or pa.types.is_duration(column.type):
             ticks = to_numpy(column, np.int32 if column.type.bit_width == 32 else np.int64)
-            return dates + ticks * np.int64(10**9 // PER_SECOND[column.type.unit]) // 1000, None
+            return ticks * np.int64(10**9 // PER_SECOND[column.type.unit]) // 1000, None
+        if self.kind == "clock" and self.detail:
+            counts, per_second = _read_epoch(column, PER_SECOND[self.detail])
+            _reject((counts < 0) | (counts > 86_400 * per_second), column)
+            return counts * (10**9 // per_second) // 1000, None
         texts, digits = as_text(column), self.clock_digits
-        times, offsets = _parse_distinct(texts, texts, lambda text: parse_time_of_day(text, digits))
-        return dates + times, offsets
+        return _parse_distinct(texts, texts, lambda text: parse_time_of_day(text, digits))
 
     def _read_pattern(self, columns: Sequence[pa.Array]) -> TimesAndOffsets:
         texts = [as_text(column) for column in columns]

@@ -1,11 +1,13 @@
 """Map the columns of all tables to one set of features, on one clock."""
 
+import datetime as dt
+import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 
-import numpy as np
 import pyarrow as pa
 
 from barstore.errors import InputError, SettingsError
@@ -20,6 +22,7 @@ from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.scan.column_roles import Header
 from barstore.pipeline.sources.scan.instrument_from_path import InstrumentNamer
 from barstore.pipeline.sources.table import CellError, Table, is_number
+from barstore.store.base.arrow_numpy import from_texts
 from barstore.store.format.feature_kinds import is_price, is_size
 from barstore.store.time.clock import Clock
 
@@ -110,19 +113,25 @@ def instruments_of(
     by_folder = all(header.instrument is None for header in headers)
     namer = InstrumentNamer(spec, tables, by_folder=by_folder)
     return [
-        namer.name(table, partial(_first_year, table, header, time_format))
+        namer.name(
+            table, cache(partial(_first_date, table, header, time_format)), header.affix_instrument
+        )
         if header.instrument is None
         else (None, header.names[header.instrument])
         for table, header, time_format in zip(tables, headers, formats, strict=True)
     ]
 
 
-def _first_year(table: Table, header: Header, time_format: TimeFormat) -> int:
+def _first_date(table: Table, header: Header, time_format: TimeFormat) -> dt.date:
+    cells = [
+        table.head(n)[:1] if table.typed else from_texts([table.first(n)]) for n in header.time
+    ]
     try:
-        times, _ = time_format.read([table.head(n)[:1] for n in header.time], Clock(None))
+        times, offsets = time_format.read(cells, Clock(None))
     except CellError:
-        return 0  # the scan will report the bad value with its row
-    return int(times.astype("M8[us]").astype("M8[Y]").astype(np.int64)[0]) + 1970
+        return dt.date(1, 1, 1)  # the scan will report the bad value with its row
+    day: dt.date = (times if offsets is None else times + offsets).astype("M8[us]")[0].item().date()
+    return day
 
 
 def format_notes(formats: Sequence[TimeFormat]) -> list[str]:
@@ -204,6 +213,12 @@ def _column_notes(
         if name in values and folded(name) != folded(header.table.schema.names[position])
     }
     notes = [f"columns are read under other names: {listed(renamed)}"] if renamed else []
+    if len(affixes := column_names.affixes(headers[0].names)) > 1 and "close" not in values:
+        close = next(n for n in headers[0].names if re.search("(?i)close|收盘", n))
+        notes.append(
+            f"the columns hold {len(affixes)} sets of prices; give each instrument its own rows, or "
+            f"choose the close for the labels, as with --rename {shlex.quote(f'{close}=close')}"
+        )
     wanted = {pair.rpartition("=")[0] for pair in spec.rename or ()}
     if unused := sorted(wanted.difference(*(header.renamed for header in headers))):
         notes.append(f"--rename names columns that no source has: {listed(unused)}")

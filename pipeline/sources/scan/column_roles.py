@@ -1,5 +1,6 @@
 """Decide which columns of one schema hold the time, the instrument and each value."""
 
+import shlex
 from functools import cached_property
 
 import pyarrow as pa
@@ -14,8 +15,9 @@ from barstore.pipeline.sources.parsing.column_names import (
     folded,
     folded_without_unit,
 )
-from barstore.pipeline.sources.parsing.detect_time_format import role_of
+from barstore.pipeline.sources.parsing.detect_time_format import holds_times, role_of
 from barstore.pipeline.sources.parsing.time_text import LOOKS_LIKE_TIME
+from barstore.pipeline.sources.scan.suggest_columns import suggest_columns
 from barstore.pipeline.sources.table import Table, is_number, is_text, without_advice
 
 _TIME_ADVICE = "name the timestamps with --time-column"
@@ -45,7 +47,8 @@ class Header:
             first = ", ".join(str(table.first(n)) for n in range(len(self.names)))
             raise InputError(
                 f"{table.name} has no header (it starts with {first[:100]}); name its "
-                f"{len(self.names)} columns with --columns, such as time,open,high,low,close,volume"
+                f"{len(self.names)} columns, after checking this guess: "
+                f"--columns {suggest_columns(table)}"
             )
         pairs = [pair.rpartition("=") for pair in spec.rename or ()]
         new_names = {n: new.strip() for old, _, new in pairs for n in self.named(old.strip())}
@@ -77,6 +80,8 @@ class Header:
         clocks = [n for n, name in names if folded(name) in CLOCK_NAMES]
         found += [n for n in clocks if found and n not in found and self._role(n) == "clock"]
         found = found or [n for n, name in names if self._is_time_index(n, name)]
+        if len(found) < 2:
+            found += self._other_times(found)
         if not found:
             raise self.lacks("time column", _TIME_ADVICE)
         if len(found) == 1:
@@ -90,6 +95,31 @@ class Header:
             if dates and clocks:
                 return self._best(dates), self._best(clocks)
         return (self._best(plain or found),)
+
+    def _other_times(self, found: list[int]) -> list[int]:
+        """Return the columns of unusual names that hold times, if the one `found` is not enough.
+
+        A date is not enough if it is repeated for one instrument in the first rows.
+        """
+        table, names = self.table, dict(enumerate(self.names))
+        codes = {n for n, name in names.items() if folded(name) in column_names.INSTRUMENT_NAMES}
+
+        def may_be_time(n: int) -> bool:
+            is_likely = column_names.suggests_time(names[n])
+            if found and table.typed and not (is_likely or pa.types.is_temporal(self.types[n])):
+                return False  # without reading the file
+            if not holds_times(table, n, numbers=is_likely):
+                return False
+            is_count = self._role(n) == "clock" and str(table.first(n)).isdigit()
+            return not is_count or folded(names[n]).endswith(("time", "hhmm", "hhmmss", "时间"))
+
+        others = [n for n in names if table.rows and n not in {*found, *codes} and may_be_time(n)]
+        if not (others and found) or (role := self._role(found[0])) in ("clock", "other"):
+            return others
+        texts = {n for n in names if is_text(self.types[n]) and n not in others}
+        keys = {*found, *codes, *texts} if role == "date" else ()
+        rows = [*zip(*(table.head(n).to_pylist() for n in keys), strict=True)]
+        return others if len(set(rows)) < len(rows) else []
 
     def _is_time_index(self, position: int, name: str) -> bool:
         """Return whether a column is an unnamed pandas index that holds times."""
@@ -127,7 +157,8 @@ class Header:
         if len(best) > 1:
             both = " and ".join(repr(self.names[n]) for n in best)
             problem = f"{both} could each be the bar's time"
-            raise InputError(f"{self.table.name}: {problem}; {_TIME_ADVICE}")
+            flags = " or ".join(f"--time-column {shlex.quote(self.names[n])}" for n in best)
+            raise InputError(f"{self.table.name}: {problem}; choose with {flags}")
         return best[0]
 
     @cached_property
@@ -157,6 +188,18 @@ class Header:
         return self.names[n].startswith("__index_level_") and suits and n not in self.time
 
     @cached_property
+    def _affix(self) -> tuple[str, str]:
+        """The prefix and the suffix that the names of the prices share. Both may be empty."""
+        plain = {*SPELLINGS["open"], *SPELLINGS["close"]} & {*map(folded_without_unit, self.names)}
+        found = [] if plain else column_names.affixes(self.names)
+        return found[0] if len(found) == 1 else ("", "")
+
+    @property
+    def affix_instrument(self) -> str | None:
+        """The instrument in the names of the columns, such as AAPL in `AAPL.close`."""
+        return column_names.instrument_in(*self._affix)
+
+    @cached_property
     def positions(self) -> dict[str, int]:
         """The position of every column but the time and the instrument, by its feature name."""
         return self.values_but({*self.time, self.instrument})
@@ -167,6 +210,10 @@ class Header:
         Prices and volumes get their standard names, such as `close` for `close_price`.
         """
         names = {n: name for n, name in enumerate(self.names) if name and n not in keys}
+        prefix, suffix = self._affix
+        for n, name in names.items():
+            bare = name.removeprefix(prefix).removesuffix(suffix)
+            names[n] = bare if bare and bare not in self.names else name
         spelled = {folded_without_unit(name): n for n, name in reversed(names.items())}
         spelled |= {folded(name): n for n, name in reversed(names.items())}
         spelled |= {name: n for n, name in names.items() if name in SPELLINGS}

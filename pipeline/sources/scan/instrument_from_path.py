@@ -1,7 +1,8 @@
 """Find the instrument of a table that has no instrument column, mostly from its path."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from urllib.parse import unquote
 
 from barstore.errors import InputError
@@ -10,25 +11,21 @@ from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.find_files import COMPRESSED, SUFFIXES, TDX, suffix_of
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing import column_names
+from barstore.pipeline.sources.parsing.path_dates import END, START, DateRemover, FirstDate
 from barstore.pipeline.sources.table import Table
 
-_START, _END = r"(?:^|(?<=[-_#./ ]))", r"(?=$|[-_#./ ])"
-_YEAR, _MONTH, _DAY = r"(?:19|20)\d\d", r"(?:0[1-9]|1[0-2])", r"(?:0[1-9]|[12]\d|3[01])"
-_DATE = re.compile(
-    rf"(?<!\d){_YEAR}(?:{_MONTH}{_DAY}(?:[T_]?\d{{4}}(?:\d\d)?(?!\d))?|[-_./]{_MONTH}(?:[-_./]{_DAY})?"
-    rf"|-?Q[1-4])(?!\d)|(?<!\d)\d\d([-.])\d\d\1{_YEAR}(?!\d)"
-)
-_YEAR_OR_MONTH = re.compile(rf"{_START}({_YEAR}){_MONTH}?{_END}")  # 200012 may also be a code
 _BAR_LENGTH = re.compile(
-    rf"{_START}(?:(\d{{1,3}})[-_ ]?((?i:min(?:ute)?s?|hours?|h)|m|分钟线?)"
-    rf"|(?<=[-_#. ])([MH])(1|2|3|4|5|10|15|30)){_END}"
+    rf"{START}(?:(\d{{1,3}})[-_ ]?((?i:min(?:ute)?s?|hours?|h)|m|分钟线?)"
+    rf"|(?<=[-_#. ])([MH])(1|2|3|4|5|10|15|30)){END}"
 )
 _GENERIC_NAME = re.compile(
     r"(?i)(part|data|chunk|bars?|file|batch|shard|export|output|ohlcv?|klines?|candles|minutes?"
-    r"|quotes|prices|history|csv|parquet|raw|spot|daily|monthly)([-_. ]?\d.*)?|\w+=.*|\d+_\d+|\.*"
+    r"|quotes|prices|history|csv|parquet|raw|spot|daily|monthly|sheet|工作表)([-_. ]?\d.*)?|\w+=.*|\d+_\d+|\.*"
 )
 _VENDOR_PREFIX = re.compile(r"^(?:HISTDATA_COM|DAT)_(?:ASCII|MT|NT|XLSX)_")
-_GENERIC_ENDING = re.compile(r"(?i)[-_#. ](minutes?|bars|data|klines?|ohlcv|candles|part[-_]?\d+)$")
+_GENERIC_ENDING = re.compile(
+    r"(?i)[-_#. ](minutes?|bars|data|klines?|ohlcv|candles|part[-_]?\d+|(minute|second)_(trade|quote))$"
+)
 
 
 class InstrumentNamer:
@@ -40,21 +37,20 @@ class InstrumentNamer:
 
     def __init__(self, spec: FormatSpec, tables: Sequence[Table], *, by_folder: bool) -> None:
         self._spec, self._single_table, self._by_folder = spec, len(tables) == 1, by_folder
-        stems = (
-            _stem(table.instrument_path_parts[-1])
-            for table in tables
-            if table.instrument_path_parts
-        )
-        numbers = (stem for stem in stems if stem.isdigit() and len(stem) in (4, 6))
-        self._has_numeric_codes = not all(map(_YEAR_OR_MONTH.match, numbers))
+        self._tables = tables
         self._bar_seconds: dict[str, tuple[int, Table]] = {}
 
-    def name(self, table: Table, first_year: Callable[[], int]) -> tuple[str, str]:
+    @cached_property
+    def _dates(self) -> DateRemover:
+        paths = filter(None, (table.instrument_path_parts for table in self._tables))
+        return DateRemover(_stem(parts[-1]) for parts in paths)
+
+    def name(self, table: Table, first_date: FirstDate, affix: str | None) -> tuple[str, str]:
         """Return the instrument, and a phrase that says where it was found.
 
-        `first_year` gives the year of the first bar. It tells a year in the path from a code.
+        `affix` is the instrument that the names of the columns give, if any.
         """
-        instrument, origin = self._find(table, first_year)
+        instrument, origin = self._find(table, first_date, affix)
         if seconds := _bar_seconds_in_path(table):
             known, other = self._bar_seconds.setdefault(instrument, (seconds, table))
             if known != seconds:
@@ -65,7 +61,7 @@ class InstrumentNamer:
                 )
         return instrument, origin
 
-    def _find(self, table: Table, first_year: Callable[[], int]) -> tuple[str, str]:
+    def _find(self, table: Table, first_date: FirstDate, affix: str | None) -> tuple[str, str]:
         wanted, pattern = self._spec.instrument_column, self._spec.instrument_pattern
         if pattern and table.file:
             return _by_pattern(table, pattern), "--instrument-pattern"
@@ -80,10 +76,12 @@ class InstrumentNamer:
                 if value == "__HIVE_DEFAULT_PARTITION__":
                     raise InputError(f"{table.name} holds rows with no instrument; leave it out")
                 return unquote(value), f"{key}= folders"
+        if affix and not wanted:
+            return affix, "the names of the columns"
         if (
             not wanted
             and table.instrument_path_parts
-            and (found := self._in_path(table, first_year))
+            and (found := self._in_path(table, first_date))
         ):
             return found
         if not wanted and self._single_table:
@@ -98,16 +96,12 @@ class InstrumentNamer:
             f"--instrument-column, {advice if table.file else 'or give a dict by instrument'}"
         )
 
-    def _in_path(self, table: Table, first_year: Callable[[], int]) -> tuple[str, str] | None:
+    def _in_path(self, table: Table, first_date: FirstDate) -> tuple[str, str] | None:
         """Use the path's last part that is more than a date, a bar length or a generic word."""
-
-        def remove_if_date(found: re.Match[str]) -> str:
-            is_code = self._has_numeric_codes and found[0] == stem
-            return "" if not is_code and abs(int(found[1]) - first_year()) <= 1 else found[0]
-
         *folders, stem = map(_stem, table.instrument_path_parts)
-        undated = _DATE.sub(lambda date: "/" * date[0].count("/"), "/".join([*folders, stem]))
-        *folders, last = _YEAR_OR_MONTH.sub(remove_if_date, undated).split("/")
+        *folders, last = self._dates.without_dates("/".join([*folders, stem]), first_date).split(
+            "/"
+        )
         if isinstance(table, ParquetTable) and last == stem and not _GENERIC_NAME.fullmatch(stem):
             return stem, "file names"  # unshortened, as in the stores of earlier releases
         if name := _instrument_in(last):

@@ -1,12 +1,14 @@
 import json
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
+import barstore
 from barstore.cli.app import _app
-from markets import trading
+from markets import contents, trading
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 DATES = pd.bdate_range("2024-03-04", periods=8).date
@@ -105,3 +107,75 @@ def test_inspect_prints_the_findings_and_draws_a_page(build, tmp_path):
     assert "<script" not in html
     assert not re.search(r'(src|href)="(?!data:)', html)
     assert (facts["report"], facts["quality"]["frozen_days"]["count"]) == (str(page), 1)
+
+
+NAN = float("nan")
+OHLC = ["open", "high", "low", "close"]
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ([0, 41, 39, 40], [NAN, 41, 39, 40]),
+        ([-1, 41, 39, 40], [NAN, 41, 39, 40]),
+        ([40, 0, 39, 40], [40, NAN, 39, 40]),
+        ([40, 41, 0, 40], [40, 41, NAN, 40]),
+        ([40, 41, -999, 40], [40, 41, NAN, 40]),
+        ([0, 41, 0, 40], [NAN, 41, NAN, 40]),
+        ([0, 0, 0, 40], [NAN, NAN, NAN, 40]),
+        ([-1, -1, -1, 2], [NAN, NAN, NAN, 2]),
+        ([0, 4, 1, 2], [NAN, 4, 1, 2]),
+        ([0, 1, -2, -1], None),  # the rest are bars of a spread
+        ([-3, -1, -4, -2], None),
+        ([0, 2, 0, 1], None),
+        ([1, 1, -1, 1], None),
+        ([-0.01, 0.5, -0.01, 0.5], None),
+    ],
+)
+def test_a_price_of_zero_or_less_is_missing_unless_its_bar_trades_there(build, written, read):
+    before = [5, 7, 4, 6]
+    bars = trading(DATES[:1], "09:31-09:32").drop(columns="close")
+    bars[OHLC] = np.array([before, written], float)
+    store, is_missing = build(bars, lookback=1, every=1), np.isnan(read or written)
+    values = store.windows([1]).ravel() * store.stats.std + store.stats.mean
+    assert values == pytest.approx(np.where(is_missing, before, written), abs=1e-3)
+    assert store.manifest.report["quality"]["zero_prices"]["count"] == is_missing.sum()
+
+
+def with_bad_values():
+    bars = market().assign(open=lambda bars: bars["close"], volume=100.0)
+    bars["amount"] = bars["close"] * bars["volume"]
+    name, day, minute = bars["instrument"], bars["date"].dt.day, bars["date"].dt.minute
+    bars.loc[(name != "A") & day.isin([5, 12]) & (minute == 31), "open"] = 0
+    bars.loc[(name == "C") & day.isin([6, 13]) & (minute == 45), "volume"] = -5
+    bars.loc[(name == "A") & day.isin([7, 11]), "volume"] = 1
+    bars.loc[(name == "B") & (minute == 31), ["volume", "amount"]] = 0
+    return bars
+
+
+BAD_VALUES = {
+    "zero_prices": (4, "the open of B at 2024-03-05 09:31:00"),
+    "negative_volumes": (2, "C at 2024-03-06 09:45:00"),
+    "amount_out_of_range": (2, "A on 2024-03-07, where it is 100 times the close"),
+}
+
+
+def test_bad_values_are_counted_alike_in_any_layout_and_after_an_append(build, shrink):
+    bars, settings = with_bad_values(), {"lookback": 3, "every": 7, "valid_from": "2024-03-07"}
+    whole, first = build(bars, **settings), build(bars[bars["date"] < "2024-03-09"], **settings)
+    barstore.append(first.path, bars)
+    shrink(chunk_rows=64, run_rows=64, batch_rows=16)
+    mixed = bars.sample(frac=1, random_state=0)
+    for store in (whole, barstore.Store(first.path), build([mixed[:99], mixed[99:]], **settings)):
+        assert findings(store) == BAD_VALUES
+    assert contents(barstore.Store(first.path)) == contents(whole)
+
+
+def test_adjusted_prices_are_compared_with_an_adjusted_amount(build):
+    bars = market().assign(volume=2, amount=lambda bars: 2 * bars["close"], factor=9)
+    assert findings(build(bars, lookback=1, adjust="factor")) == {}
+
+
+def test_a_column_that_a_query_computes_is_not_taken_for_a_price(build):
+    query = "SELECT * REPLACE (low - close + 1 AS low) FROM bars"
+    assert "zero_prices" not in findings(build(market(), lookback=1, sql=query))

@@ -96,6 +96,25 @@ FORMS = {
     "two columns": in_two_columns("%Y.%m.%d", "%H:%M:%S"),
     "two columns of digits": in_two_columns("%Y%m%d", "%H%M").replace(",09", ",9"),
     "two columns with seconds": in_two_columns("%d/%m/%Y", "%H%M%S").replace(",09", ",9"),
+    "unpadded": re.sub(r"(?<=[- :])0(\d)", r"\1", CSV),
+    "unpadded in two columns": re.sub(
+        r"(?<=[/:])0(\d)", r"\1", in_two_columns("%Y/%m/%d", "%H:%M")
+    ),
+    "ambiguous zone": dated("%Y-%m-%d %H:%M:%S CST"),
+    "other time name": CSV.replace("date", "Uhrzeit"),
+    "other names of two": in_two_columns("%d.%m.%Y", "%H:%M")
+    .replace("date", "Tag")
+    .replace("time", "Uhr"),
+    "date and other name": in_two_columns("%Y%m%d", "%H:%M").replace("time", "Uhr"),
+    "date and other timestamp": in_two_columns("%Y-%m-%d", "%Y-%m-%d %H:%M").replace(
+        "time", "when"
+    ),
+    "other name of digits": dated("%Y%m%d%H%M%S").replace("date", "BarTimestamp"),
+    "short header": dated("%Y-%m-%d,%H:%M"),
+    "short header over digits": dated("%Y%m%d,%H%M%S").replace("date", "DateTime"),
+    "short header and spaces": CSV.replace(",", " "),
+    "header without row names": CSV.removeprefix("date,"),
+    "numbered header": CSV.replace("close,volume", "4. close,5. volume"),
     "epoch": BARS.assign(date=BARS["date"].astype("int64") // 1000).to_csv(index=False),
     "epoch floats": BARS.assign(date=BARS["date"].astype("int64") / 1e6).to_csv(index=False),
     "byte order mark": CSV.encode("utf-8-sig"),
@@ -155,7 +174,6 @@ SERIALS = BARS.assign(date=(BARS["date"] - pd.Timestamp("1899-12-30")) / pd.Time
         (dated("%d/%m/%y %H:%M"), "--time-format", {"time_format": "%d/%m/%y %H:%M"}),
         (dated("%Hh%M on %j of %Y"), "--time-format", {"time_format": "%Hh%M on %j of %Y"}),
         (SERIALS.to_csv(index=False), "--time-format excel", {"time_format": "excel"}),
-        (CSV.replace("date", "Uhrzeit"), "--time-column", {"rename": {"uhrzeit": "time"}}),
         (("Börse\n" + CSV).encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
         (CSV.replace(",", "~"), "--separator", {"separator": "~"}),
     ],
