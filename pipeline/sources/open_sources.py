@@ -233,7 +233,8 @@ def open_sources(
     opener, file_tables = Opener(spec, text_rows=text_rows), []
     skipped: list[tuple[Path, InputError]] = []
     opener.fetch_footers(files)
-    other_files += [file.path for file in (copies := _copies(files))]
+    copies = _copies(files)
+    other_files += [file.path for file in copies]
     for file in files:
         if file in copies or (file.found and but and file.path.resolve() in but):
             continue
@@ -248,13 +249,14 @@ def open_sources(
             skipped.append((file.path, error))
     tables = [*_with_prices(file_tables, spec, skipped), *memory_tables]
     damaged = [error for _, error in skipped if not isinstance(error, NotBarsError)]
-    if damaged and (not tables or any(_is_document(table.file) for table in tables)):
+    has_documents = bool(skipped) and any(_is_document(table.file) for table in tables)
+    if damaged and (has_documents or not tables):
         raise damaged[0]  # beside bars of other kinds, it is unlikely to hold bars
     if not tables and not (spec.sql and opener.databases):
         raise skipped[0][1] if skipped else InputError("the sources hold no bars; check the path")
-    errors = []
+    errors, unremarkable = [], _MAYBE_NOTES + _DOCUMENTS * (not has_documents)
     for path, reason in skipped:
-        if suffix_of(path.name) in _MAYBE_NOTES + _DOCUMENTS and isinstance(reason, NotBarsError):
+        if suffix_of(path.name) in unremarkable and isinstance(reason, NotBarsError):
             other_files.append(path)
         else:
             errors.append(without_advice(reason))

@@ -13,6 +13,8 @@ from barstore.pipeline.sources.table import NotBarsError
 JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[\[{\]]|\{\s*["}])')
 """The first bytes of a JSON file that may hold a table."""
 
+_CODE_OR_DATE = re.compile(r"[^a-z]+|\S*\d{3}\S*")  # and not a word such as "results"
+
 Record = dict[Any, Any]
 """One row. The keys are the names of its columns, or their positions if they have no names."""
 
@@ -32,11 +34,10 @@ def json_rows(data: bytes, name: str) -> Iterator[list[Any]]:
 
 def _parse(data: bytes) -> Any:
     """Return the one value in a file, or a list of its values if it has several, as on lines."""
-    text, decoder = data.decode(json.detect_encoding(data)).strip(), json.JSONDecoder()
-    values, position, space = [], 0, re.compile(r"\s*")
-    while position < len(text):
-        value, position = decoder.raw_decode(text, position)
-        position = (gap := space.match(text, position)) and gap.end() or position
+    text, decoder = data.decode(json.detect_encoding(data)), json.JSONDecoder()
+    values, position, filled = [], 0, re.compile(r"\S")
+    while start := filled.search(text, position):
+        value, position = decoder.raw_decode(text, start.start())
         values.append(value)
     return values[0] if len(values) == 1 else values
 
@@ -80,7 +81,7 @@ def _records_of_object(value: Record) -> list[Record]:
         return _transposed(parts)
     tables = {key: _records(item) for key, item in parts.items() if _is_table(item)}
     tables = {key: rows for key, rows in tables.items() if rows and key not in ("schema", "meta")}
-    if all(key == key.upper() or re.search(r"\d", key) and " " not in key for key in tables):
+    if all(map(_CODE_OR_DATE.fullmatch, tables)):
         key_name = "date" if all(map(LOOKS_LIKE_TIME.fullmatch, tables)) else "instrument"
         return [_with_key(row, key_name, key) for key, rows in tables.items() for row in rows]
     return next(iter(tables.values())) if len(tables) == 1 else []

@@ -105,7 +105,7 @@ class DateRemover:
         forms = list(_WITH_YEAR if re.search(_YEAR, path) else ())
         forms += _WITH_NAME if re.search(_MONTH_NAME, path) else ()
         forms += _IN_PAIRS if re.search(r"\d\d[-_./ ]\d\d", path) else ()
-        return forms + [*filter(self._fits_all, _LIKE_CODES if re.search(r"\d{4}", path) else ())]
+        return [*forms, *filter(self._fits_all, _LIKE_CODES if re.search(r"\d{4}", path) else ())]
 
 
 def date_in(path: str) -> dt.date | None:

@@ -216,8 +216,8 @@ def _column_notes(
     if len(affixes := column_names.affixes(headers[0].names)) > 1 and "close" not in values:
         close = next(n for n in headers[0].names if re.search("(?i)close|收盘", n))
         notes.append(
-            f"the columns hold {len(affixes)} sets of prices; give each instrument its own rows, or "
-            f"choose the close for the labels, as with --rename {shlex.quote(f'{close}=close')}"
+            f"the columns hold {len(affixes)} sets of prices; give each instrument its own rows, "
+            f"or choose the close for the labels, as with --rename {shlex.quote(f'{close}=close')}"
         )
     wanted = {pair.rpartition("=")[0] for pair in spec.rename or ()}
     if unused := sorted(wanted.difference(*(header.renamed for header in headers))):

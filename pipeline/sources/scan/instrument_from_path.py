@@ -20,11 +20,13 @@ _BAR_LENGTH = re.compile(
 )
 _GENERIC_NAME = re.compile(
     r"(?i)(part|data|chunk|bars?|file|batch|shard|export|output|ohlcv?|klines?|candles|minutes?"
-    r"|quotes|prices|history|csv|parquet|raw|spot|daily|monthly|sheet|工作表)([-_. ]?\d.*)?|\w+=.*|\d+_\d+|\.*"
+    r"|quotes|prices|history|csv|parquet|raw|spot|daily|monthly|sheet|工作表)"
+    r"([-_. ]?\d.*)?|\w+=.*|\d+_\d+|\.*"
 )
 _VENDOR_PREFIX = re.compile(r"^(?:HISTDATA_COM|DAT)_(?:ASCII|MT|NT|XLSX)_")
 _GENERIC_ENDING = re.compile(
-    r"(?i)[-_#. ](minutes?|bars|data|klines?|ohlcv|candles|part[-_]?\d+|(minute|second)_(trade|quote))$"
+    r"(?i)[-_#. ](minutes?|bars|data|klines?|ohlcv|candles|part[-_]?\d+"
+    r"|(minute|second)_(trade|quote))$"
 )
 
 

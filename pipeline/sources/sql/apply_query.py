@@ -17,7 +17,7 @@ from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.open_sources import Sources
 from barstore.pipeline.sources.parsing.night_dates import NightDates, true_times
 from barstore.pipeline.sources.sql.bars_view import BarsView
-from barstore.pipeline.sources.sql.parse_tree import names_defined
+from barstore.pipeline.sources.sql.parse_tree import names_computed
 from barstore.pipeline.sources.sql.query import Query
 from barstore.store.base.arrow_numpy import from_numpy, to_numpy
 from barstore.store.base.units import DAY, SECOND, Ints
@@ -94,7 +94,7 @@ def query_sources(
         if moved or seen.last >= stop:
             view_file = _rewrite_view(view_file, stop, rule, dates if moved else None)
     table = query.run(view_file, tz)
-    table.computed = frozenset(names_defined(query.sql))
+    table.computed = names_computed(query.sql)
     if view_file:
         view_file.unlink()
     given = (spec.time_column, spec.instrument_column, market.adjust)

@@ -54,6 +54,12 @@ def names_defined(sql: str) -> set[str]:
     return {name.lower() for name in aliases + renamed}
 
 
+def names_computed(sql: str) -> frozenset[str]:
+    """Return `names_defined`, and the columns that the query changes with REPLACE."""
+    replaced = _texts([pair for node in parse(sql) for pair in node.get("replace_list", ())], "key")
+    return frozenset(names_defined(sql)).union(map(str.lower, replaced))
+
+
 def tables_named(sql: str) -> list[str]:
     """Return each table that the query reads, and each string that it gives to a table function.
 

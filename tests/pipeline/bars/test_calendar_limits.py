@@ -8,23 +8,23 @@ import pytest
 
 import barstore
 from barstore import BarstoreError, BarstoreWarning
-from markets import contents, trading
+from markets import assert_same_windows, trading
 
 LAST_DAY = exchange_calendars.get_calendar("XSHG").bound_max()
 DAYS = pd.bdate_range(LAST_DAY - pd.Timedelta(days=3), periods=8)
-DAYS = DAYS[DAYS.dayofyear > 1]  # New Year's Day is a holiday that the calendar does not know
+DAYS = DAYS[DAYS.day_of_year > 1]  # New Year's Day is a holiday that the calendar does not know
 BARS = trading(DAYS.date, "11:26-11:35", "14:51-15:00")
 SETTINGS = {"calendar": "XSHG", "lookback": 2, "valid_from": DAYS[1].date(), "stamp": "end"}
 
 
 def test_bars_past_the_end_of_a_calendar_build_and_append_with_a_warning(build):
     appended = build(BARS[BARS["date"].dt.date <= LAST_DAY.date()], **SETTINGS).path
-    with pytest.warns(BarstoreWarning, match=f"XSHG ends on {LAST_DAY.date()}") as warnings:
+    with pytest.warns(BarstoreWarning, match=f"XSHG ends on {LAST_DAY.date()}"):
         whole = build(BARS, **SETTINGS)
-    assert len(warnings) == 1
+    assert len(whole.manifest.report["warnings"]) == 1  # and none about the holiday
     with pytest.warns(BarstoreWarning, match="XSHG ends on"):
         barstore.append(appended, BARS)
-    assert contents(barstore.Store(appended)) == contents(whole)
+    assert_same_windows(barstore.Store(appended), whole)
     assert whole.manifest.report["source_rows"]["outside_hours"] == 5 * len(DAYS)
 
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import barstore
 from barstore.cli.app import _app
-from markets import contents, trading
+from markets import assert_same_windows, trading
 
 pytestmark = pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
 DATES = pd.bdate_range("2024-03-04", periods=8).date
@@ -103,7 +103,7 @@ def test_inspect_prints_the_findings_and_draws_a_page(build, tmp_path):
     assert "2 short days, such as B on 2024-03-11" in inspect()
     facts = json.loads(inspect("--report", page := tmp_path / "store.html", "--json"))
     html = page.read_text()
-    assert html.count("<img") == 2 + 3 + 4
+    assert html.count("<img") == 3 + 3 + 4
     assert "<script" not in html
     assert not re.search(r'(src|href)="(?!data:)', html)
     assert (facts["report"], facts["quality"]["frozen_days"]["count"]) == (str(page), 1)
@@ -168,7 +168,7 @@ def test_bad_values_are_counted_alike_in_any_layout_and_after_an_append(build, s
     mixed = bars.sample(frac=1, random_state=0)
     for store in (whole, barstore.Store(first.path), build([mixed[:99], mixed[99:]], **settings)):
         assert findings(store) == BAD_VALUES
-    assert contents(barstore.Store(first.path)) == contents(whole)
+    assert_same_windows(barstore.Store(first.path), whole)
 
 
 def test_adjusted_prices_are_compared_with_an_adjusted_amount(build):

@@ -261,10 +261,13 @@ def test_a_time_of_day_without_one_clear_date_is_refused(build, saved):
     assert date_in("dump_20240601/A_14-03-2024.csv") == dt.date(2024, 3, 14)
 
 
-DATES = """%Y%m%d %m%d%Y %d%m%Y %Y-%-m-%-d %Y.%-m.%-d %-m-%-d-%Y %d_%m_%Y %m.%d.%Y %y%m%d %m%d%y %d%m%y
-%y-%m-%d %d-%m-%y %m%d %m-%d %Y-%-m %Y_%-m %m-%Y %-m_%Y %m%Y %Y%m %b%Y %B_%Y %Y-%b %Y%b %b%y %b-%y %B
-%d%b%Y %d-%b-%y %b-%d-%Y %Y-%b-%d %d%b %Y年%-m月 %Y年%m月%d日 %YQ1 %Y_q1 Q1-%Y %YH1 %Y-W%V %s %s000
-%Y-%m-%dT09-30-00 %Y-%m-%d_09_30 %Y%m%d_0930 %Y/%-m/%-d %Y/%B/%d %Y/%-m %Y/%m%d""".split()
+DATES = """
+    %Y%m%d %m%d%Y %d%m%Y %Y-%-m-%-d %Y.%-m.%-d %-m-%-d-%Y %d_%m_%Y %m.%d.%Y %y%m%d %m%d%y %d%m%y
+    %y-%m-%d %d-%m-%y %m%d %m-%d %Y-%-m %Y_%-m %m-%Y %-m_%Y %m%Y %Y%m %b%Y %B_%Y %Y-%b %Y%b %b%y
+    %b-%y %B %d%b%Y %d-%b-%y %b-%d-%Y %Y-%b-%d %d%b %Y年%-m月 %Y年%m月%d日 %YQ1 %Y_q1 Q1-%Y %YH1
+    %Y-W%V %s %s000 %Y-%m-%dT09-30-00 %Y-%m-%d_09_30 %Y%m%d_0930 %Y/%-m/%-d %Y/%B/%d %Y/%-m
+    %Y/%m%d
+"""
 
 
 def spelled(day, pattern):
@@ -280,7 +283,7 @@ def words_left(path, first):
     return re.findall(r"[^-_/ ]+", DateRemover([stem]).without_dates(path, lambda: first))
 
 
-@pytest.mark.parametrize("pattern", DATES)
+@pytest.mark.parametrize("pattern", DATES.split())
 def test_a_date_or_a_range_in_any_spelling_leaves_the_instrument(pattern):
     for first in (dt.date(2024, 1, 2), dt.date(2023, 3, 14), dt.date(2013, 11, 30)):
         date, end = spelled(first, pattern), spelled(first + dt.timedelta(31), pattern)
