@@ -93,7 +93,7 @@ def not_allowed(node: ast.expr) -> str:
     return (
         _INSTEAD.get(type(node))
         or _INSTEAD.get(type(getattr(node, "op", node)))
-        or "an expression may hold only numbers, names, + - * / **, comparisons, & | ~ and operators"
+        or "an expression holds only numbers, names, + - * / **, comparisons, & | ~ and operators"
     )
 
 

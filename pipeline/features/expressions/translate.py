@@ -170,8 +170,9 @@ class Translator:
         traded = x.operator == "column" and x.name.lower() in _TRADED
         if traded and unit == "days" and operator in ("sum", "mean"):
             self.intraday_warnings[number] = (
-                f"--derive {self._text.name}: {operator}({x.name}, days={span}) takes only the last "
-                f'bar of each day; for whole days write {operator}(sum({x.name}, "today"), days={span})'
+                f"--derive {self._text.name}: {operator}({x.name}, days={span}) takes only the "
+                "last bar of each day; for whole days write "
+                f'{operator}(sum({x.name}, "today"), days={span})'
             )
         return number
 
