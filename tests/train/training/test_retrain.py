@@ -139,6 +139,13 @@ def test_a_context_is_normalised_by_the_windows_that_training_sees(build, tmp_pa
         )
 
 
+def test_one_instrument_is_judged_over_time(build, tmp_path):
+    store = build(BARS[BARS["instrument"] == "B"], lookback=2)
+    result = barstore.train_walk_forward(store, tmp_path / "runs", **RIDGE)
+    both = scores_of(result).merge(store.index)[["score", "label"]]
+    assert result["rank_ic"] == pytest.approx(both.corr("spearman").iloc[0, 1])
+
+
 class Killed(BaseException):
     pass
 

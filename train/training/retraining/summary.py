@@ -1,6 +1,7 @@
 """Sum up a finished walk-forward: what each period's models saw, and how well they scored."""
 
 import datetime as dt
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,14 @@ from barstore.options import day
 from barstore.store.reader import Store
 from barstore.train.artifacts.saved_run import read_run
 from barstore.train.dataset.selection import Indices, cross_sections
-from barstore.train.metrics import correlations, date_slices
+from barstore.train.metrics import (
+    FEWEST_IN_CROSS_SECTION,
+    date_slices,
+    finite_or_none,
+    mean_of_known,
+    rank_ics,
+    validation_figures,
+)
 
 
 def summarise(run: Path, scores: Path, store: Store, horizon: int | None) -> dict[str, Any]:
@@ -20,26 +28,44 @@ def summarise(run: Path, scores: Path, store: Store, horizon: int | None) -> dic
     periods = read_run(run).periods
     starts = [day(period.first_day) for period in periods]
     ends = [*(start - dt.timedelta(1) for start in starts[1:]), None]
-    rows, all_ics = list[dict[str, Any]](), list[float]()
-    for period, start, end in zip(periods, starts, ends, strict=True):
-        span, count, rank_ics = store.between(start, end), 0, list[float]()
-        for part in date_slices(store.entries.date[span.start : span.stop]):
-            numbers = span.start + np.arange(part.start, part.stop)
-            found, in_file = _scores_of(numbers, scores, store)
-            labels = store.labels(horizon)[numbers]
-            by_date = correlations(cross_sections(store, numbers), found, labels)
-            count, rank_ics = count + in_file, [*rank_ics, *by_date["rank_ic"].dropna()]
+    spans = [store.between(start, end) for start, end in zip(starts, ends, strict=True)]
+    first = spans[0].start
+    found, rows = np.empty(len(store) - first, np.float32), list[dict[str, Any]]()
+
+    def rank_ic(span: range) -> float | None:
+        return _rank_ic(store, span, found[span.start - first : span.stop - first], horizon)
+
+    for period, span in zip(periods, spans, strict=True):
+        count = 0
+        for numbers in _parts(store, span):
+            found[numbers - first], in_file = _scores_of(numbers, scores, store)
+            count += in_file
         training = period.models[0].manifest["training"]
         windows = {key: training[key] for key in ("train_windows", "valid_windows")}
         seen = {"first_day": period.first_day, **period.last_days, **windows}
-        rows.append(seen | {"scores": count, "rank_ic": _mean(rank_ics)})
-        all_ics += rank_ics
-    total = sum(row["scores"] for row in rows)
-    return {"out": str(scores), "scores": total, "rank_ic": _mean(all_ics), "periods": rows}
+        rows.append(seen | {"scores": count, "rank_ic": rank_ic(span)})
+    total, overall = sum(row["scores"] for row in rows), rank_ic(range(first, len(store)))
+    return {"out": str(scores), "scores": total, "rank_ic": overall, "periods": rows}
 
 
-def _mean(values: list[float]) -> float | None:
-    return float(np.mean(values)) if values else None
+def _parts(store: Store, span: range) -> Iterator[Indices]:
+    """Yield the window numbers of `span`, some complete days at a time."""
+    for part in date_slices(store.entries.date[span.start : span.stop]) if span else ():
+        yield span.start + np.arange(part.start, part.stop)
+
+
+def _rank_ic(store: Store, span: range, scores: NDArray[Any], horizon: int | None) -> float | None:
+    """Return the mean rank IC by date, or by instrument if the store has too few for that."""
+    labels = store.labels(horizon)
+    if len(store.instruments) < FEWEST_IN_CROSS_SECTION:
+        numbers = np.arange(span.start, span.stop)
+        keys = cross_sections(store, numbers), store.entries.instrument[numbers]
+        return finite_or_none(validation_figures(*keys, scores, labels[numbers])["rank_ic"])
+    by_date = [
+        rank_ics(cross_sections(store, numbers), scores[numbers - span.start], labels[numbers])
+        for numbers in _parts(store, span)
+    ]
+    return finite_or_none(mean_of_known(np.concatenate([[], *by_date])))
 
 
 def _scores_of(numbers: Indices, file: Path, store: Store) -> tuple[NDArray[Any], int]:
