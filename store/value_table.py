@@ -45,7 +45,6 @@ class ValueTable:
         clock: Clock | None,
         value_name: str,
         place: Callable[[int], str],
-        notes: tuple[str, ...] = (),
     ) -> Self:
         """Index rows of time, position in `names` and value. `by_day` ignores the time of day.
 

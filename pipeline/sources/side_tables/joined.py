@@ -223,18 +223,13 @@ class JoinLookup:
 
     def _ages(self, since: Ints, day: Ints, *, by_date: bool) -> Ints:
         if by_date:
-            return age_in_days(self.calendar, since // DAY, day)
+            return _age_in_days(self.calendar, since // DAY, day)
         nights = self.rule.is_night(since)  # each is of the first trading day from its period on
-        return age_in_days(self.calendar, self.rule.periods(since) - nights, day) - nights
+        return _age_in_days(self.calendar, self.rule.periods(since) - nights, day) - nights
 
 
-def age_in_days(calendar: Ints, value_day: Ints, day: Ints) -> Ints:
+def _age_in_days(calendar: Ints, value_day: Ints, day: Ints) -> Ints:
     """Count the trading days after `value_day`, up to `day`. Before `calendar`, weekdays count."""
     ages = calendar.searchsorted(day, "right") - calendar.searchsorted(value_day, "right")
     unknown = np.minimum(value_day + 1, calendar[0]).astype("M8[D]")
     return np.asarray(ages + np.busday_count(unknown, calendar[:1].astype("M8[D]")[0]))
-
-
-def too_old(calendar: Ints, value_day: Ints, day: Ints, max_age: int | None) -> NDArray[np.bool_]:
-    """Return where a value of `value_day` is more than `max_age` trading days old on `day`."""
-    return age_in_days(calendar, value_day, day) > (np.inf if max_age is None else max_age)

@@ -47,6 +47,7 @@ class SideSource:
     text: frozenset[str]  # those of the columns that hold groups
     na_values: tuple[str, ...]
     notes: tuple[str, ...]
+    doubtful_date: str | None  # the time column, if its name may not mean when a row was known
 
     def only(self, columns: Collection[str]) -> Self:
         """Return the table with only those of its columns."""
@@ -90,7 +91,14 @@ def open_side_table(spec: JoinSpec, bars: FormatSpec, option: str = "--join") ->
         )
     text = {k for h, found in positions.items() for k, n in found.items() if is_text(h.types[n])}
     notes = [note for note in notes if "separated" not in note] + format_notes(formats)
-    return SideSource(spec, name, files, columns, frozenset(text), form.na_values or (), (*notes,))
+    usual = [*column_names.TIME_NAMES, *_ANNOUNCEMENT_NAMES, *_OTHER_DATE_NAMES]
+    usual += map(column_names.folded, (bars.time_column or "").split(","))
+    dates = [
+        headers[0].names[n] for n in headers[0].time if n not in find_columns(tables[0], usual)
+    ]
+    doubtful = next((date for date in dates[:1] if not column_names.is_index(date)), None)
+    blanks = form.na_values or ()
+    return SideSource(spec, name, files, columns, frozenset(text), blanks, (*notes,), doubtful)
 
 
 def without_repeated_columns(

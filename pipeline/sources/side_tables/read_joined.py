@@ -93,6 +93,12 @@ def read_side_tables(sources: Sequence[SideSource], reading: SideReading) -> Joi
         notes = [*source.notes, *reader.skipped.sentences("line")]
         joined.notes.extend(f"{source.name}: {note}" for note in notes)
         joined.warnings.extend(_similar_groups(table))
+        if source.doubtful_date:
+            joined.warnings.append(
+                f"{source.name}: each row is taken to be known from its {source.doubtful_date!r}, "
+                "which looks ahead if that is a listing date or a period's end; if another "
+                "column says when a row was known, rename it to date"
+            )
         if table.known == "always":
             joined.warnings.append(
                 f"{source.name} has no date, so today's classification is being applied to the "

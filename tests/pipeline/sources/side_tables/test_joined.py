@@ -118,6 +118,12 @@ def test_the_day_of_announcement_counts_and_not_the_period(saved):
     assert_array_equal(values(path, "eps", ["2024-03-04 10:00", "2024-03-05 10:00"]), [NAN, 0.5])
 
 
+def test_a_date_of_another_name_gets_a_warning(saved):
+    [warning] = read_joined(saved("code,report_date,eps\nA,2023-12-31,0.5\n")).warnings
+    assert "known from its 'report_date'" in warning
+    assert not read_joined(saved("code,trade_date,eps\nA,2023-12-31,0.5\n")).warnings
+
+
 def test_times_with_a_zone_are_converted_to_the_exchanges():
     rows, times = table(["2024-03-04 02:00Z"], x=[1]), ["2024-03-04 09:59", "2024-03-04 10:00"]
     assert_array_equal(values(rows, "x", times, zone="Asia/Shanghai"), [NAN, 1])
