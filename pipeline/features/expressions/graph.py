@@ -12,7 +12,7 @@ EMA_SPANS = 4  # ema(x, N) weighs this many times N values
 
 
 @dataclass(frozen=True, slots=True)
-class Reach:
+class FeatureReach:
     """How far before a bar a feature reads: its instrument's previous days, and bars besides."""
 
     bars: int = 0
@@ -21,7 +21,7 @@ class Reach:
     """Whether it also reads back to the start of a day."""
 
     @classmethod
-    def longest(cls, reaches: Iterable["Reach"]) -> "Reach":
+    def longest(cls, reaches: Iterable["FeatureReach"]) -> "FeatureReach":
         """Return a reach that covers all of these."""
         parts = [(0, 0, False), *((reach.bars, reach.days, reach.today) for reach in reaches)]
         bars, days, today = zip(*parts, strict=True)
@@ -67,8 +67,8 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.reach: list[Reach] = []
-        self.warm_up: list[Reach] = []
+        self.reach: list[FeatureReach] = []
+        self.warm_up: list[FeatureReach] = []
         self.keys: list[str] = []
         """A hash of what each node computes, which names its part of a saved state."""
         self._numbers: dict[Node, int] = {}
@@ -96,11 +96,14 @@ class Graph:
         return sorted(used)
 
 
-def _extended(reaches: list[Reach], node: Node, values: int) -> Reach:
+def _extended(reaches: list[FeatureReach], node: Node, values: int) -> FeatureReach:
     """Return the reach of a node that reads `values` values of its inputs."""
-    reach = Reach.longest(reaches[number] for number in node.inputs)
+    reach = FeatureReach.longest(reaches[number] for number in node.inputs)
     if node.unit == "bars":
         return replace(reach, bars=reach.bars + values - 1)
     if node.unit == "days":
         return replace(reach, days=reach.days + values - 1)
     return replace(reach, today=True) if node.unit or node.operator == "bar_of_day" else reach
+
+
+Reach = FeatureReach

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from barstore.errors import SettingsError
 from barstore.formatting import listed
 from barstore.pipeline.features.expressions.alpha158 import ALPHA158
-from barstore.pipeline.features.expressions.graph import Node, Reach
+from barstore.pipeline.features.expressions.graph import Node, FeatureReach
 from barstore.pipeline.features.expressions.translate import Translator
 
 
@@ -20,9 +20,9 @@ class Program:
     """A hash of what each node computes."""
     results: dict[str, int]
     """The node of each feature."""
-    reach: dict[str, Reach]
+    reach: dict[str, FeatureReach]
     """For each feature, all earlier bars that can change its value."""
-    warm_up: dict[str, Reach]
+    warm_up: dict[str, FeatureReach]
     """For each feature, the earlier bars that its longest span needs to be complete."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
