@@ -11,7 +11,7 @@ from torch.nn import RNNBase, functional
 from torch.nn.parallel import DistributedDataParallel
 
 from barstore.errors import SettingsError
-from barstore.train.dataset.batch import Batch, Windows
+from barstore.train.dataset.batch import Batch, Input, Windows
 from barstore.train.models.adapter import Network, Tensors
 from barstore.train.runtime.distributed import SINGLE_RANK, Ranks
 from barstore.train.settings.training_options import StepSpec
@@ -90,9 +90,9 @@ def _compile(module: torch.nn.Module, *, as_graphs: bool) -> Callable[..., Any]:
 
     compiled = torch.compile(module, mode="reduce-overhead") if as_graphs else torch.compile(module)
 
-    def forward(x: Any, **keywords: Any) -> Any:
+    def forward(x: Input, **mask: Input) -> Any:
         try:
-            return compiled(x, **keywords)
+            return compiled(x, **mask)
         except TorchDynamoException as error:
             reason = str(error).splitlines()[0][:200]
             raise SettingsError(f"torch.compile failed ({reason}); use --no-compile") from error
