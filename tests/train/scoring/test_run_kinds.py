@@ -24,6 +24,7 @@ MODELS = {
     "ridge": {},
     "lightgbm": {"trees": 5, "epochs": 1},
 }
+SLOW_MODELS = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("transformer", "gru")]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|got no score|longer bars)")
 
 
@@ -72,7 +73,7 @@ def test_the_model_gets_the_samples_of_its_dataset(
     assert_same_scores(later, expected[expected["date"] >= "2024-05-06"])
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["mlp", "ridge", "lightgbm", *SLOW_MODELS])
 def test_seeds_of_each_model_are_averaged_and_exported(keyed_store, daily, tmp_path, model):
     if model == "lightgbm":
         pytest.importorskip("lightgbm")
@@ -96,7 +97,7 @@ def test_derived_features_of_raw_bars_keep_their_cross_section(build, tmp_path):
     assert_same_scores(barstore.predict(run, BARS), scores)
     one = barstore.predict(run, BARS, instruments="000002", start="2024-05-06")
     assert_same_scores(one, scores.query("instrument == '000002' and date >= '2024-05-06'"))
-    with pytest.raises(InputError, match=r"no window to score: .*rank"):
+    with pytest.raises(InputError, match=r"no window to score: .*reach of 3 days"):
         barstore.predict(run, BARS[BARS["date"] >= "2024-05-23"])
     other = {"rank": "cs_rank(close)"}
     other = build(BARS, derive=other, lookback=2, window_of="decisions")

@@ -106,7 +106,10 @@ def test_periods_begin_at_first_and_then_by_the_calendar(store, tmp_path, retrai
     assert result["scores"] == len(store.between(dt.date.fromisoformat(first), None))
 
 
-@pytest.mark.parametrize("until", ["2024-03-01 15:00", "2024-03-20 15:00"])
+@pytest.mark.filterwarnings("ignore:prices jump")
+@pytest.mark.parametrize(
+    "until", ["2024-03-01 15:00", pytest.param("2024-03-20 15:00", marks=pytest.mark.exhaustive)]
+)
 def test_changing_later_bars_changes_no_earlier_score(build, tmp_path, until):
     later, other = BARS["date"] > until, market(seed=1)
     changed = BARS.mask(later, other.assign(close=3 * other["close"], signal=other["signal"] - 9))
