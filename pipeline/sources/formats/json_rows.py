@@ -109,7 +109,7 @@ def _flattened(record: Record) -> Record:
     """Turn nested objects into columns, such as "bid.close"."""
     if dict not in map(type, record.values()):
         return record
-    flat = {}
+    flat: Record = {}
     for key, item in record.items():
         inner = _flattened(item) if isinstance(item, dict) else None
         flat |= {key: item} if inner is None else {f"{key}.{k}": v for k, v in inner.items()}

@@ -90,8 +90,8 @@ def time_formats(sources: Sequence[TimeColumns], requested: str | None) -> list[
         if day := _day_of_clock(table, positions, firsts[0], requested):
             key = (id(table.schema), positions, firsts[0].isdigit())
             if key not in detected:
-                alike = [other for other, _ in sources if other.schema is table.schema]
-                detected[key] = _clock_format(alike, positions[0], firsts[0], requested)
+                tables = [other for other, _ in sources if other.schema is table.schema]
+                detected[key] = _clock_format(tables, positions[0], firsts[0], requested)
             formats.append(replace(detected[key], day=day_number(day)))
             continue
         if key not in detected:

@@ -26,21 +26,23 @@ _YEAR_FIRST = (
     rf"|{_YEAR}[-_./年]{_ANY_MONTH}[-_./月]{_ANY_DAY}日?{_NO_UNIT}"
 )
 _YEAR_LAST = rf"\d\d[-.]\d\d[-.]{_YEAR}|{_BEFORE}{_ANY_DAY}[-_.]{_ANY_DAY}[-_.]{_YEAR}"
+_QUARTER_OR_WEEK = r"(?i:q[1-4]|[1-4]q|w\d\d|week[-_ ]?\d\d?)"
 _SURE_SPELLINGS = (
     _COMPACT * 2,
-    rf"{_COMPACT}[T_]?\d{{4}}(?:\d\d)?Z?",
+    rf"{_COMPACT}(?:[T_]?\d{{4}}(?:\d\d)?Z?|T?[0-2]\d)",
     rf"(?:{_YEAR_FIRST})(?:[T_ -]\d\d(?:[-_.:]\d\d){{1,2}}Z?|T\d{{4,6}}Z?)?",
     _YEAR_LAST,
     rf"{_YEAR}(?:[-_./]{_MONTH}|-?Q[1-4]|年(?:{_ANY_MONTH}月)?)",
-    rf"{_YEAR}(?:[-_ /]?(?:[Qq][1-4]|W\d\d?)|H[12]){_AFTER}",
-    rf"{_BEFORE}(?:[Qq][1-4][-_ ]?{_YEAR}|1\d{{9}}(?:\d{{3}})?){_AFTER}",  # the last is an epoch
+    rf"{_YEAR}(?:[-_ /]?{_QUARTER_OR_WEEK}|H[12]|M{_MONTH}){_AFTER}",
+    rf"{_BEFORE}(?:{_QUARTER_OR_WEEK}[-_ ]?{_YEAR}|1\d{{9}}(?:\d{{3}})?){_AFTER}",  # or an epoch
 )
 _SURE = rf"(?<!\d)(?:{'|'.join(_SURE_SPELLINGS)})(?!\d)"
 _YEAR_OR_MONTH = rf"{START}({_YEAR}){_MONTH}?{END}"  # 200012 may also be a code
 _CONTRACT = r"(?i)\d[-_ ]?(?:[CP]E?|call|put|fut)(?![a-z])"
 _MARK = "\0"  # stands for a date until the words around it have been removed too
 _TO = r"[-_ ]*(?:(?i:to|thru|through|until|till)|[~至到])?[-_ ]*"
-_RANGE = rf"(?:(?<![a-zA-Z])(?i:from|since)[-_ ]?)?{_MARK}(?:{_TO}{_MARK})*"
+_SHORT_END = rf"[-_ ](?:to[-_ ]\d\d?(?:[-_.]\d\d)?|(?=[A-Z][a-z]){_MONTH_NAME}){END}"  # as in to_31
+_RANGE = rf"(?:(?<![a-zA-Z])(?i:from|since)[-_ ]?)?{_MARK}(?:{_TO}{_MARK})*(?:{_SHORT_END})?"
 
 _FIELDS = {
     "Y": f"(?P<year>{_YEAR})",
@@ -55,7 +57,7 @@ _FIELDS = {
 }
 _WITH_YEAR = ("mdY", "dmY", "e+b+Y", "b+e+Y", "Y+b+e", "Y-n", "n-Y", "b+Y", "Y+b", "mY")
 _WITH_NAME = ("e+b+y", "b-e-y", "b+y", "e+b", "b+e", "b")
-_IN_PAIRS = ("y-m-d", "m-d-y", "d-m-y", "m-d")
+_IN_PAIRS = ("y-m-d", "n-e-y", "e-n-y", "m-d")
 _LIKE_CODES = ("ymd", "mdy", "dmy", "md")
 """These four hold the spellings that must fit the first bar, in the letters of `_FIELDS`."""
 _SLACK = dt.timedelta(4)  # a file that is named after a holiday or a weekend starts this much later
@@ -72,6 +74,9 @@ class DateRemover:
         numbers = (stem for stem in stems if stem.isdigit() and len(stem) in (4, 6))
         self._has_numeric_codes = not all(re.match(_YEAR_OR_MONTH, stem) for stem in numbers)
 
+        not_a_clock = rf"{_COMPACT}_(?![0-2]\d([0-5]\d){{1,2}}$)\d{{4,6}}"  # as in 20240314_600000
+        self._has_codes_after_dates = any(re.fullmatch(not_a_clock, stem) for stem in stems)
+
         def fits_all(form: str) -> bool:
             digits = re.compile(rf"(?<!\d)\d{{{2 * len(form)}}}(?!\d)")
             return all(_pattern(form).search(stem) for stem in stems if digits.search(stem))
@@ -81,6 +86,8 @@ class DateRemover:
     def without_dates(self, path: str, first_date: FirstDate) -> str:
         """Return a path with "/" between its parts, and as many parts, but without its dates."""
         stem, marked = path.rpartition("/")[2], path
+        if self._has_codes_after_dates:
+            marked = re.sub(rf"({_COMPACT})_(?=\d+$)", r"\1-", path)
         # Ranges come first, because 01-2024-02-2024 also holds 2024-02.
         if len(re.findall(_YEAR, stem)) > 1 and not re.search(rf"(?:{_YEAR_FIRST})(?!\d)", stem):
             for form in (*_WITH_YEAR, "Ym", "Y"):
@@ -98,13 +105,16 @@ class DateRemover:
             is_code = self._has_numeric_codes and found[0] == stem
             return found[0] if is_code or abs(int(found[1]) - first_date().year) > 1 else _MARK
 
-        return re.sub(_RANGE, "", re.sub(_YEAR_OR_MONTH, mark_if_date, marked))
+        marked = re.sub(_YEAR_OR_MONTH, mark_if_date, marked)
+        if (day := re.search(rf"(?<={_MARK}/)\d\d?$", marked)) and not date_in(path):
+            marked = marked[: day.start()] if int(day[0]) == first_date().day else marked
+        return re.sub(_RANGE, "", marked)
 
     def _possible_forms(self, path: str) -> list[str]:
         """Rule out most spellings quickly, because a build may have very many files."""
         forms = list(_WITH_YEAR if re.search(_YEAR, path) else ())
         forms += _WITH_NAME if re.search(_MONTH_NAME, path) else ()
-        forms += _IN_PAIRS if re.search(r"\d\d[-_./ ]\d\d", path) else ()
+        forms += _IN_PAIRS if re.search(r"\d[-_./ ]\d\d", path) else ()
         return [*forms, *filter(self._fits_all, _LIKE_CODES if re.search(r"\d{4}", path) else ())]
 
 
@@ -126,8 +136,9 @@ def date_in(path: str) -> dt.date | None:
 @cache
 def _pattern(form: str) -> re.Pattern[str]:
     no_exchange = r"(?!\.[A-Z]{2})" * (form in _LIKE_CODES)  # as in 300124.SZ
+    before = r"(?<!\d)" if form in ("mdY", "dmY") else _BEFORE
     return re.compile(
-        _BEFORE + "".join(map(_FIELDS.__getitem__, form)) + _NO_UNIT + no_exchange + _AFTER
+        before + "".join(map(_FIELDS.__getitem__, form)) + _NO_UNIT + no_exchange + _AFTER
     )
 
 
@@ -142,8 +153,10 @@ def _mark_fitting(path: str, form: str, first: FirstDate, *, only_ranges: bool =
         if n and re.fullmatch(_TO, path[found[n - 1].end() : match.start()]):
             start, end = (_period(ends, first().year) for ends in found[n - 1 : n + 1])
             slack = dt.timedelta(366) if "Y" in form else _SLACK
-            chosen |= {n - 1, n} if start[0] - slack <= first() <= end[1] + slack else set()
-        elif not only_ranges and not (form == "b" and _may_be_ticker(match)):
+            may_be_code = form == "Y" and found[n - 1].start() == path.rfind("/") + 1  # 2002_2024
+            last = start[1] if may_be_code else end[1]
+            chosen |= {n - 1, n} if start[0] - slack <= first() <= last + slack else set()
+        elif not only_ranges and not _may_be_ticker(match, form):
             days = 730 if form in ("mdY", "dmY") else 1 if form in _LIKE_CODES else _SLACK.days
             (begins, ends), slack = _period(match, first().year), dt.timedelta(days)
             chosen |= {n} if begins - slack <= first() <= ends + slack else set()
@@ -152,10 +165,14 @@ def _mark_fitting(path: str, form: str, first: FirstDate, *, only_ranges: bool =
     return path
 
 
-def _may_be_ticker(month: re.Match[str]) -> bool:
-    """Return whether the name of a month may be a ticker, such as MAR, or mar in mar_1min."""
-    starts_name = month.string[: month.start()].endswith("/") or not month.start()
-    return len(month[0]) == 3 and (month[0].isupper() or (starts_name and month[0].islower()))
+def _may_be_ticker(match: re.Match[str], form: str) -> bool:
+    """Return whether the name of a month may be a ticker, as in NYSE_MAR, MAR_2024 or mar.csv."""
+    if "b" not in form or {"Y", "e"} <= set(form):
+        return False
+    (start, end), name = match.span("month"), match["month"]
+    starts_part = start == match.string.rfind("/", 0, start) + 1
+    is_word = len(name) == 3 and not match.string[end : end + 1].isdigit() and not name.istitle()
+    return is_word and (starts_part or (form == "b" and name.isupper()))
 
 
 def _period(match: re.Match[str], default_year: int) -> tuple[dt.date, dt.date]:

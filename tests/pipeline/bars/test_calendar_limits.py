@@ -21,7 +21,7 @@ def test_bars_past_the_end_of_a_calendar_build_and_append_with_a_warning(build):
     appended = build(BARS[BARS["date"].dt.date <= LAST_DAY.date()], **SETTINGS).path
     with pytest.warns(BarstoreWarning, match=f"XSHG ends on {LAST_DAY.date()}"):
         whole = build(BARS, **SETTINGS)
-    assert len(whole.manifest.report["warnings"]) == 1  # and none about the holiday
+    assert not whole.manifest.report["quality"]["missing_days"]["count"]
     with pytest.warns(BarstoreWarning, match="XSHG ends on"):
         barstore.append(appended, BARS)
     assert_same_windows(barstore.Store(appended), whole)

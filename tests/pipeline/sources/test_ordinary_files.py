@@ -267,6 +267,7 @@ DATES = """
     %b-%y %B %d%b%Y %d-%b-%y %b-%d-%Y %Y-%b-%d %d%b %Y年%-m月 %Y年%m月%d日 %YQ1 %Y_q1 Q1-%Y %YH1
     %Y-W%V %s %s000 %Y-%m-%dT09-30-00 %Y-%m-%d_09_30 %Y%m%d_0930 %Y/%-m/%-d %Y/%B/%d %Y/%-m
     %Y/%m%d
+    %Y-%m/%d %-m-%-d-%y %Y%m%d09 1Q%Y %YM%m week%V_%Y
 """
 
 
@@ -308,6 +309,12 @@ def test_a_date_or_a_range_in_any_spelling_leaves_the_instrument(pattern):
         ("2024-01-02/ES_Jan2024", "ES Jan2024"),
         ("ES 03-24", "ES 03 24"),
         ("rb_2401", "rb 2401"),
+        ("AB_2024-01-01_to_31", "AB"),
+        ("AB_2024_Jan-Mar", "AB"),
+        ("JAN_2024", "JAN"),
+        ("2024/JAN", "JAN"),
+        ("2002_2024", "2002"),
+        ("20240102_600000", "600000"),
         ("NYSE_JAN", "NYSE JAN"),
         ("10012019", "10012019"),
         ("002024.SZ", "002024.SZ"),
