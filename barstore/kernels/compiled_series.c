@@ -105,7 +105,6 @@ typedef struct {
     Run run;
     const int64_t *day_rows; /* NULL unless the span is of days */
     int64_t back;            /* earlier values in a full span; for "today", more than the day has */
-    int64_t needed;
     const double *numbers;
     double *cache, *scratch, *out;
 } Task;
@@ -166,6 +165,10 @@ INLINE Sums extended(int op, const Task *task, Sums newer, Pair value, Pair *piv
     return joined(op, newer, terms(op, task, value, *pivot, offset));
 }
 
+INLINE Sums preceded(int op, const Task *task, Sums older, Pair value, Pair pivot, int64_t offset) {
+    return isnan(value.x) ? older : joined(op, terms(op, task, value, pivot, offset), older);
+}
+
 INLINE double mean_of(double pivot, double total, double weight) {
     return total == 0 ? pivot : (total + weight * pivot) / weight;
 }
@@ -208,22 +211,49 @@ INLINE double result_of(int op, Sums sums, double pivot, double x, double start,
     }
 }
 
+/* Return `count` values from `position` on. They are copied to `buffer` unless they are adjacent. */
+INLINE const double *stretch(const Task *task, const Operand *operand, int64_t position, int64_t count, double *buffer) {
+    if (!task->day_rows && position >= task->run.position) return operand->values + row_of(task, position);
+    EACH(i, count) buffer[i] = value_at(task, operand, position + i);
+    return buffer;
+}
+
 /* Put the sums from each span's start to the anchor into the scratch, for the spans that end at
  * `first` to `stop` after the anchor. A call that continues an earlier one starts at a checkpoint,
  * so that its work does not depend on the length of the span. */
 INLINE void sum_older(int op, const Task *task, int64_t anchor, int64_t first, int64_t stop, Pair pivot, int resumed) {
     const int width = WIDTHS[op];
-    double *checkpoints = task->cache + sizeof(Progress) / 8;
+    double *checkpoints = task->cache + sizeof(Progress) / 8, *buffer = task->scratch + MAX_SUMS * task->back;
     int64_t back = task->back, from = (stop + CHECKPOINT - 1) / CHECKPOINT * CHECKPOINT;
     Sums sums = no_sums(op);
     if (resumed && from < back) EACH(k, width) sums.of[k] = checkpoints[from / CHECKPOINT * width + k];
     else from = back;
-    for (int64_t j = from - 1; j >= first; j--) {
-        Pair value = pair_at(op, task, anchor - back + j);
-        if (!isnan(value.x)) sums = joined(op, terms(op, task, value, pivot, j - back), sums);
-        if (j < stop) EACH(k, width) task->scratch[(j - first) * width + k] = sums.of[k];
-        else if (j % CHECKPOINT == 0) EACH(k, width) checkpoints[j / CHECKPOINT * width + k] = sums.of[k];
+    const double *x = stretch(task, &task->x, anchor - back + first, from - first, buffer);
+    const double *y = IS_PAIR(op) ? stretch(task, &task->y, anchor - back + first, from - first, buffer + back) : x;
+    int64_t i = from - first - 1;
+    for (; i >= stop - first; i--) {
+        sums = preceded(op, task, sums, paired(op, x[i], y[i]), pivot, first + i - back);
+        if ((first + i) % CHECKPOINT == 0) EACH(k, width) checkpoints[(first + i) / CHECKPOINT * width + k] = sums.of[k];
     }
+    for (; i >= 0; i--) {
+        sums = preceded(op, task, sums, paired(op, x[i], y[i]), pivot, first + i - back);
+        EACH(k, width) task->scratch[i * width + k] = sums.of[k];
+    }
+}
+
+INLINE Sums older_sums(int op, const double *scratch, int64_t index) {
+    Sums sums = no_sums(op);
+    if (scratch) EACH(k, WIDTHS[op]) sums.of[k] = scratch[index * WIDTHS[op] + k];
+    return sums;
+}
+
+/* Write the result of one row, whose span ends `offset` after the anchor. Return `newer` with it. */
+INLINE Sums evaluate_row(int op, const Task *task, int64_t row, Sums older, Sums newer, Pair pivot, int64_t anchor, int64_t offset) {
+    Pair value = paired(op, task->x.values[row], IS_PAIR(op) ? task->y.values[row] : 0);
+    if (!isnan(value.x)) newer = joined(op, newer, terms(op, task, value, pivot, offset));
+    double start = (double)LARGER(offset - task->back, -anchor);
+    task->out[row] = tidy(result_of(op, joined(op, older, newer), pivot.x, value.x, start, (double)offset));
+    return newer;
 }
 
 INLINE void run_sums(int op, int of_days, Task task) {
@@ -232,29 +262,31 @@ INLINE void run_sums(int op, int of_days, Task task) {
     Progress *saved = (Progress *)task.cache;
     int64_t p = task.run.position;
     for (int64_t anchor = p - p % stride; p < end; anchor += stride) {
-        const int64_t first = p, stop = SMALLER(end, anchor + stride), has_older = anchor && back;
+        const int64_t first = p, stop = SMALLER(end, anchor + stride);
+        const double *scratch = anchor && back ? task.scratch : NULL;
         const int resumed = saved->anchor_plus_one == anchor + 1 && anchor <= saved->next && saved->next <= p;
         Pair pivot = resumed ? saved->pivot : (Pair){MISSING, MISSING};
         Sums newer = resumed ? saved->newer : no_sums(op);
         int64_t next = resumed ? saved->next : anchor, own_pivot = resumed && saved->own_pivot;
-        if (has_older && !resumed && !IS_EXTREME(op))
+        if (scratch && !resumed && !IS_EXTREME(op))
             for (int64_t q = anchor - 1; q >= p - back && isnan(pivot.x); q--) pivot = pair_at(op, &task, q);
-        if (has_older) sum_older(op, &task, anchor, first - anchor, stop - anchor, pivot, resumed);
+        if (scratch) sum_older(op, &task, anchor, first - anchor, stop - anchor, pivot, resumed);
+        const int pivot_stays = IS_EXTREME(op) || older_sums(op, scratch, stop - 1 - first).of[0] > 0;
         for (; p < stop; p++) {
-            Sums older = no_sums(op);
-            if (has_older) EACH(k, WIDTHS[op]) older.of[k] = task.scratch[(p - first) * WIDTHS[op] + k];
+            /* Most bars leave this loop for the shorter one below. */
+            if (!of_days && next == p && (pivot_stays || (own_pivot && !isnan(pivot.x)))) break;
+            Sums older = older_sums(op, scratch, p - first);
             if (!IS_EXTREME(op) && older.of[0] == 0 && !own_pivot) /* the pivot has left the span */
                 own_pivot = 1, pivot.x = MISSING, newer = no_sums(op), next = anchor;
             for (; next < p; next++) newer = extended(op, &task, newer, pair_at(op, &task, next), &pivot, next - anchor);
-            double start = (double)(LARGER(p - back, 0) - anchor), t = (double)(p - anchor);
             for (int64_t row = row_of(&task, p); row < row_of(&task, p + 1); row++) {
-                Pair value = paired(op, task.x.values[row], IS_PAIR(op) ? task.y.values[row] : 0), used = pivot;
-                Sums with = extended(op, &task, newer, value, &used, p - anchor);
-                double result = result_of(op, joined(op, older, with), used.x, value.x, start, t);
-                task.out[row] = p + 1 < task.needed ? MISSING : tidy(result);
+                Pair used = isnan(pivot.x) ? paired(op, task.x.values[row], task.y.values[row]) : pivot;
+                Sums with = evaluate_row(op, &task, row, older, newer, used, anchor, p - anchor);
                 if (!of_days) newer = with, pivot = used, next = p + 1; /* a day's value may still change */
             }
         }
+        for (; p < stop; next = ++p)
+            newer = evaluate_row(op, &task, row_of(&task, p), older_sums(op, scratch, p - first), newer, pivot, anchor, p - anchor);
         if (p == end) *saved = (Progress){anchor + 1, next, own_pivot, pivot, newer};
     }
 }
@@ -314,17 +346,19 @@ static void tree_remove(TreeNode *tree, int32_t *link, int32_t node) {
     *link = tree_join(tree, tree[node].child[0], tree[node].child[1]);
 }
 
+#define IS_BELOW(other) (or_equal ? (other) <= value : (other) < value)
+
 /* Return how many values are below `value`, or with `or_equal` at most equal to it. */
 INLINE int64_t count_below(const Ordered *ordered, int in_tree, double value, int or_equal) {
     const TreeNode *tree = (const TreeNode *)ordered->values;
     int64_t below = 0, n = ordered->count;
     if (in_tree) for (int32_t node = (int32_t)ordered->root; node;) {
-        int side = or_equal ? tree[node].value <= value : tree[node].value < value;
+        int side = IS_BELOW(tree[node].value);
         below += side * (1 + tree[tree[node].child[0]].size);
         node = tree[node].child[side];
-    } else for (; n; n /= 2) { /* without a branch on the values, which could not be predicted */
-        double middle = ordered->values[below + n / 2 - !(n & 1)];
-        below += -(int64_t)(or_equal ? middle <= value : middle < value) & (n - n / 2);
+    } else if (n) { /* without a branch on the values, which could not be predicted */
+        for (int64_t half; (half = n >> 1); n -= half) below += -(int64_t)IS_BELOW(ordered->values[below + half]) & half;
+        below += IS_BELOW(ordered->values[below]);
     }
     return below;
 }
@@ -369,7 +403,8 @@ INLINE void replace(Ordered *ordered, int in_tree, double old, double new, int64
 INLINE double order_statistic(int op, const Ordered *ordered, int in_tree, double x, double q) {
     int64_t n = ordered->count + !isnan(x);
     if (op == OP_rank) {
-        int64_t twice = count_below(ordered, in_tree, x, 0) + count_below(ordered, in_tree, x, 1) + 2;
+        int64_t below = count_below(ordered, in_tree, x, 0);
+        int64_t twice = below + (kth(ordered, in_tree, below) == x ? count_below(ordered, in_tree, x, 1) : below) + 2;
         return isnan(x) ? x : (double)twice / (double)(2 * n);
     }
     if (!n) return MISSING;
@@ -391,10 +426,8 @@ INLINE void run_order(int op, int in_tree, Task task) {
             double old = next - back >= oldest ? value_at(&task, &task.x, next - back) : MISSING;
             replace(ordered, in_tree, old, value_at(&task, &task.x, next), next, back);
         }
-        for (int64_t row = row_of(&task, p); row < row_of(&task, p + 1); row++) {
-            double result = order_statistic(op, ordered, in_tree, task.x.values[row], task.numbers[0]);
-            task.out[row] = p + 1 < task.needed ? MISSING : tidy(result);
-        }
+        for (int64_t row = row_of(&task, p); row < row_of(&task, p + 1); row++)
+            task.out[row] = tidy(order_statistic(op, ordered, in_tree, task.x.values[row], task.numbers[0]));
     }
     ordered->next_plus_one = next + 1;
 }
@@ -432,18 +465,16 @@ static int check_offsets(Array offsets, Py_ssize_t rows) {
     return require(rising);
 }
 
-/* Check that the runs lie within the rows and the rings. Return the length of the longest. */
-static int64_t check_runs(Array runs, Array day_rows, Py_ssize_t rows, Py_ssize_t instruments) {
-    int64_t values = day_rows.count ? day_rows.count - 1 : rows, longest = 0;
+/* Check that the runs lie within the rows and the rings. */
+static void check_runs(Array runs, Array day_rows, Py_ssize_t rows, Py_ssize_t instruments) {
+    int64_t values = day_rows.count ? day_rows.count - 1 : rows;
     int within = runs.count % 4 == 0 && check_offsets(day_rows, rows);
     EACH(i, runs.count / 4) {
         Run run = ((Run *)runs.data)[i];
         within &= 0 <= run.instrument && run.instrument < instruments && run.first >= 0 && run.count > 0;
         within &= run.count <= values - run.first && 0 <= run.position && run.position < INT64_MAX / 2;
-        longest = LARGER(longest, run.count);
     }
     require(within);
-    return longest;
 }
 
 INLINE Operand operand_of(Array values, Array rings, int64_t width, Run run) {
@@ -463,13 +494,13 @@ static PyObject *over_span(PyObject *module, PyObject *args) {
     if (!require(count == 2 + 2 * IS_PAIR(op) && length > 0) || !require(call.views[1].ndim == 2)) return finish(&call, NULL);
     Array *x = operands, *y = operands + count - 2;
     int64_t instruments = call.views[1].shape[0], back = length - 1, per_cache = cache_items(op, back);
-    int64_t longest = check_runs(table, day_rows, out.count, instruments);
+    check_runs(table, day_rows, out.count, instruments);
     int64_t x_width = x[1].count / LARGER(instruments, 1), y_width = y[1].count / LARGER(instruments, 1);
     require(x->count == out.count && y->count == out.count && x_width >= length && y_width >= length);
     require(caches.count == instruments * per_cache && numbers.count >= (op == OP_ema ? 2 * length - 1 : 1));
     if (op == OP_quantile && require(1)) require(*(double *)numbers.data >= 0 && *(double *)numbers.data <= 1);
     if (!require(1)) return finish(&call, NULL);
-    double *scratch = malloc((SMALLER(longest, back) + 1) * sizeof(Sums));
+    double *scratch = malloc((MAX_SUMS + 2) * length * sizeof(double));
     if (!scratch) return finish(&call, PyErr_NoMemory());
     Py_BEGIN_ALLOW_THREADS
     const Run *runs = (Run *)table.data;
@@ -478,11 +509,14 @@ static PyObject *over_span(PyObject *module, PyObject *args) {
         Run run = runs[i], later = runs[SMALLER(i + 4, table.count / 4 - 1)];
         PREFETCH((double *)x[1].data + later.instrument * x_width + (later.position + x_width - back) % x_width);
         EACH(line, SMALLER(per_cache / 8 + 1, 8)) PREFETCH((double *)caches.data + later.instrument * per_cache + 8 * line);
-        RUNNERS[op]((Task){
+        Task task = {
             operand_of(x[0], x[1], x_width, run), operand_of(y[0], y[1], y_width, run), run,
-            day_rows.count ? (int64_t *)day_rows.data : NULL, back, needed, (double *)numbers.data,
+            day_rows.count ? (int64_t *)day_rows.data : NULL, back, (double *)numbers.data,
             (double *)caches.data + run.instrument * per_cache, scratch, (double *)out.data,
-        });
+        };
+        RUNNERS[op](task);
+        int64_t complete = SMALLER(LARGER(needed - 1, run.position), run.position + run.count);
+        for (int64_t row = row_of(&task, run.position); row < row_of(&task, complete); row++) task.out[row] = MISSING;
     }
     Py_END_ALLOW_THREADS
     free(scratch);
