@@ -14,7 +14,7 @@ class FormatSpec(Settings):
 
     time_column: str | None = option(None, text, "NAME|DATE,TIME", role="window")
     """Name of the column that holds each bar's time, or the names of a date column and a
-    time-of-day column. Default: found by a usual name, such as date, time or timestamp."""
+    time-of-day column. Default: found by a usual name, such as date or time, or by its values."""
     instrument_column: str | None = option(None, text, "NAME", role="window")
     """Name of the column that holds each bar's instrument. Default: a column or key=value folder
     with a usual name, such as symbol or code; if there is none, the file's path gives the
@@ -32,7 +32,8 @@ class FormatSpec(Settings):
     converted, such as vol to volume."""
     time_format: str | None = option(None, parsers.time_format, "FORMAT", role="window")
     """Format of the times: a strptime pattern such as '%d/%m/%Y %H:%M', the unit of an epoch
-    number (s, ms, us or ns), or excel for a spreadsheet's day numbers. Default: detected."""
+    number or of a time since midnight (s, ms, us or ns), or excel for a spreadsheet's day numbers.
+    Default: detected."""
     int96: str | None = option(None, one_of("utc", "local"), "utc|local", role="window")
     """What the INT96 timestamps of a Parquet file mean: utc, as Spark and Hive write them, or local
     (the exchange's time), as Impala does. Default: what the file's Arrow schema says, or else
@@ -50,8 +51,8 @@ class FormatSpec(Settings):
     """Extra words or numbers that mean a missing value, such as -999. Default: only blank cells
     and the usual words, such as NA, NaN and null."""
     table: str | None = option(None, text, "NAME", role="window")
-    """Name of the table to read from a DuckDB file. Default: its only table, or else the table
-    named bars."""
+    """Name of the table to read from a DuckDB file, or of the sheet to read from a workbook.
+    Default: the only table, or else the table named bars; every sheet that has prices."""
     sql: str | None = option(None, parsers.query, "QUERY|@FILE", role="window")
     """Read the result of this DuckDB SELECT query instead of the sources. The query sees the
     sources as a view named bars. @FILE reads the query from a file. Default: no query."""

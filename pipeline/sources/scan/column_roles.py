@@ -83,7 +83,8 @@ class Header:
         if len(found) < 2:
             found += self._other_times(found)
         if not found:
-            raise self.lacks("time column", _TIME_ADVICE)
+            likely = [name for name in self.names if name and column_names.suggests_time(name)]
+            raise self.lacks("time column", " ".join([_TIME_ADVICE, *map(shlex.quote, likely[:1])]))
         if len(found) == 1:
             return (found[0],)
         plain = [n for n in found if folded(self.names[n]) in column_names.PLAIN_TIME_NAMES]
