@@ -201,12 +201,11 @@ def _block_rows(
     instruments, memory = len(market.bars.instruments), market.settings.resources.memory
     columns = len(market.columns.values) + 2 * len(plan.joined_columns) + workspace.budget.threads
 
+    for_filling = 8 * instruments * len(market.window.features or ())
+
     def needed(rows: int) -> int:
-        own = _PROCESS_BYTES + rows * (_ROW_BYTES + 8 * columns)
-        if not maker.engine:
-            return own
-        saved_copy = maker.engine.memory_bytes(0, market.bars_per_day)
-        return own + max(maker.engine.memory_bytes(rows, market.bars_per_day), 2 * saved_copy)
+        own = _PROCESS_BYTES + for_filling + rows * (_ROW_BYTES + 8 * columns)
+        return own + (maker.engine.memory_bytes(rows, market.bars_per_day) if maker.engine else 0)
 
     rows, fewest = workspace.budget.run_rows, max(_FEWEST_ROWS, instruments)
     while rows > fewest and needed(rows) > memory:

@@ -69,9 +69,9 @@ class FeatureMaker:
             )
 
     def state(self) -> State:
-        """Return a copy of what this maker carries to the next block."""
-        saved = self.engine.state() if self.engine else {}
-        own = {"instruments": np.array(self._instruments), "last": self._last.copy()}
+        """Return what this maker carries. The next block changes these arrays."""
+        saved = self.engine.state(copy=False) if self.engine else {}
+        own = {"instruments": np.array(self._instruments), "last": self._last}
         return own | {f"engine.{key}": array for key, array in saved.items()}
 
     def advance(self, owner: Ints, times: Ints, columns: Mapping[str, Floats]) -> list[Floats]:

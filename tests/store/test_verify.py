@@ -43,6 +43,6 @@ def test_a_damaged_block_is_named_with_its_instruments_and_days(build, monkeypat
     assert "block 2 (2 windows of B, from 2024-03-05 to 2024-03-06)" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["store-1", "store-2", "store-2-horizons", "store-3"])
+@pytest.mark.parametrize("name", ["store-1", "store-2", "store-2-horizons", "store-3", "store-4"])
 def test_a_store_of_each_format_verifies(name, tmp_path):
     assert barstore.verify(shutil.copytree(ROOT / "tests/fixtures" / name, tmp_path / name))["ok"]

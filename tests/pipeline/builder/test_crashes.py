@@ -38,12 +38,14 @@ COMMANDS = {
     "build": "build early.feather --out new --lookback 3",
     "rebuild": "build early.feather --out store --lookback 3 --overwrite",
     "append": "append store late.feather",
+    "derived": "append store late.feather",
     "refit": "refit store --out store --valid-from 2024-03-18 --overwrite",
 }
 CALLS = {
     "build": lambda: barstore.build("early.feather", "new", lookback=3),
     "rebuild": lambda: barstore.build("early.feather", "store", lookback=3, overwrite=True),
     "append": lambda: barstore.append("store", "late.feather"),
+    "derived": lambda: barstore.append("store", "late.feather"),
     "refit": lambda: barstore.refit("store", "store", valid_from="2024-03-18", overwrite=True),
 }
 SAMPLED_STEPS = 4
@@ -97,6 +99,7 @@ class Scenario:
             part.reset_index(drop=True).to_feather("late.feather" if is_late else "early.feather")
         # A rebuild replaces larger files, so a size check cannot tell them from finished work.
         settings = {"lookback": 9, "every": 1} if name == "rebuild" else {"lookback": 2}
+        settings |= {"derive": "ranked = cs_rank(mean(close, 3))"} if name == "derived" else {}
         self.old_fingerprint = barstore.build("early.feather", "store", **settings).fingerprint
         self.start = self.snapshot()
         self.new_fingerprint = self.call().fingerprint
@@ -165,7 +168,7 @@ class Scenario:
             assert "--overwrite" in str(error)
         assert barstore.verify(self.out)["fingerprint"] == self.new_fingerprint
         assert set(Path().iterdir()) == self.final_names
-        assert len(list(self.out.iterdir())) == 6
+        assert len(list(self.out.iterdir())) == 1 + len(barstore.open(self.out).manifest.files)
 
 
 @pytest.fixture
