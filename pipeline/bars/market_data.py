@@ -63,11 +63,6 @@ class MarketData:
         """The market of all instruments, which decides the trading days and the inferences."""
         return self.all_instruments or self
 
-    @property
-    def inverted(self) -> bool:
-        """Whether any high is below its low."""
-        return bool(self.bad_values.high_below_low)
-
     def within(self, whole: "MarketData | None") -> Self:
         """Return these instruments as a part of `whole`, with its trading days."""
         if whole is None:

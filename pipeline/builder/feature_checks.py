@@ -9,7 +9,7 @@ from barstore.formatting import counted, listed
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.query_history import first_with_history
 from barstore.pipeline.builder.plan import BuildPlan
-from barstore.pipeline.features.expressions.graph import Reach
+from barstore.pipeline.features.expressions.graph import FeatureReach
 from barstore.pipeline.sources.sql.reach import Step
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.sorted_arrays import offsets_of, search
@@ -63,7 +63,7 @@ def lacking_history(
     )
     if not program or (store_began and bars.calendar[0] <= day_number(store_began)):
         return None
-    reach, day_ends = Reach.longest(program.reach.values()), bars.days.deadlines()[:, 0]
+    reach, day_ends = FeatureReach.longest(program.reach.values()), bars.days.deadlines()[:, 0]
     ready = first_with_history(bars, bars.first, Step(same_day=True)) if reach.today else bars.first
     for _ in range(min(reach.days, len(day_ends))):
         day = day_ends.searchsorted(bars.times(np.minimum(ready, bars.stops - 1)))

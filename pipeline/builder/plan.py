@@ -53,7 +53,7 @@ class BuildPlan:
     until: int | None  # in an audit, the last local time of a bar that is read
     interval: BarInterval | None = None  # of the store that the bars extend or are compared with
     needs_labels: bool = True
-    feature_plan: FeaturePlan | None  # with --derive, --join or --window-of
+    feature_plan: FeaturePlan | None  # if the settings have feature rows
     members: Members  # of a cross-section
     windowed: tuple[str, ...] | None  # the instruments that get windows, or None for all
     diagnostics: Diagnostics

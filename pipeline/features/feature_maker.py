@@ -59,20 +59,20 @@ class FeatureMaker:
         self.engine: Engine | None = None
         if state:
             ids = {name: number for number, name in enumerate(instruments)}
-            self._last[:, [ids[name] for name in state["instruments"].tolist()]] = state["last"]
+            self._last[:, [ids[name] for name in state["fill_instruments"].tolist()]] = state[
+                "fill_values"
+            ]
         if program:
             from barstore.pipeline.features.expressions import engine
 
-            saved = {k[7:]: state[k] for k in state if k.startswith("engine.")} if state else None
             self.engine = engine.Engine(
-                program, instruments, saved, threads=threads, max_age=max_age
+                program, instruments, state, threads=threads, max_age=max_age
             )
 
     def state(self) -> State:
         """Return what this maker carries. The next block changes these arrays."""
         saved = self.engine.state(copy=False) if self.engine else {}
-        own = {"instruments": np.array(self._instruments), "last": self._last}
-        return own | {f"engine.{key}": array for key, array in saved.items()}
+        return saved | {"fill_instruments": np.array(self._instruments), "fill_values": self._last}
 
     def advance(self, owner: Ints, times: Ints, columns: Mapping[str, Floats]) -> list[Floats]:
         """Return each feature of a block, with NaN where it is missing.

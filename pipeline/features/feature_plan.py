@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from barstore.errors import SettingsError
 from barstore.formatting import listed
 from barstore.pipeline.execution.diagnostics import Diagnostics
-from barstore.pipeline.features.expressions.definitions import read_definitions
+from barstore.pipeline.features.expressions.definitions import columns_named, read_definitions
 from barstore.pipeline.features.expressions.program import Program, compile_program
 from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.pipeline.sources.scan.column_roles import Header
@@ -21,10 +21,10 @@ from barstore.store.format.feature_kinds import is_size
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FeaturePlan:
-    """The expressions and side tables of a build with --derive, --join or --window-of."""
+    """The expressions and side tables of a build that has feature rows."""
 
     features: tuple[str, ...] | None  # None stands for every numeric column
-    definitions: dict[str, str]  # every derived name, with its expression
+    definitions: dict[str, str]  # the derived names that the features need, with their expressions
     known_columns: tuple[str, ...]  # the numeric columns that expressions may use
     program: Program | None  # None if no feature is derived
     tables: list[SideSource]  # with only the columns that are used
@@ -150,10 +150,11 @@ def plan_features(
     if definitions:
         outputs = [name for name in features or () if name in definitions]
         compiled = compile_program(definitions, known, groups, outputs)
-        program = compiled if outputs else None
+        program, definitions = compiled if outputs else None, _needed(definitions, outputs)
         if not outputs:
             diagnostics.warnings.append("--features names no derived value, so --derive is unused")
-    used = {*(features or joined), *(program.columns if program else ())}
+    used = {*(features or joined), *columns_named(definitions)}
+    used.update(program.columns if program else ())
     for table in tables:
         if used.isdisjoint(table.columns):
             diagnostics.warnings.append(
@@ -168,6 +169,16 @@ def plan_features(
         tables=[table.only(used) for table in tables if not used.isdisjoint(table.columns)],
         is_replayed=any(table.spec.columns for table in tables),
     )
+
+
+def _needed(definitions: dict[str, str], outputs: Sequence[str]) -> dict[str, str]:
+    """Return the definitions that `outputs` use, so that later bars need no other's columns."""
+    wanted = set(outputs)
+    for name, text in reversed(definitions.items()):
+        if name in wanted:
+            named = columns_named({name: text})
+            wanted |= {*named, "_vwap"} if "vwap" in named else named
+    return {name: text for name, text in definitions.items() if name in wanted}
 
 
 def _check_features(features: Sequence[str], known: Sequence[str], groups: Sequence[str]) -> None:

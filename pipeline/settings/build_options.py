@@ -437,7 +437,8 @@ class BuildSettings:
     @property
     def has_feature_rows(self) -> bool:
         """Whether the features are computed in a stage of their own, before windows are found."""
-        return bool(self.window.derive or self.market.join or self.window.window_of)
+        window, market = self.window, self.market
+        return bool(window.derive or market.join or window.window_of or market.merges_days)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], config: StrPath | None) -> Self:

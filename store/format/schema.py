@@ -18,7 +18,6 @@ from barstore.formatting import counted
 from barstore.store.format.index_layout import (
     MAX_FEATURES,
     MAX_LOOKBACK,
-    VERSION_4_OPTIONS,
     IndexLayout,
 )
 from barstore.store.format.label_kinds import LABEL_KINDS, LabelKind
@@ -108,7 +107,7 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
 
     def format_version(self, *, has_tail: bool) -> int:
         """Return the oldest format version that can hold a store with these settings."""
-        if self.merges_days or any(getattr(self, name) is not None for name in VERSION_4_OPTIONS):
+        if self.has_feature_rows:
             return 4
         return 3 if has_tail else self.layout.version_without_tail
 
@@ -120,7 +119,7 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     @property
     def has_feature_rows(self) -> bool:
         """Whether the tail holds features beside the bars, and the store has features.npz."""
-        return bool(self.derive or self.join or self.window_of)
+        return bool(self.derive or self.join or self.window_of or self.merges_days)
 
     @property
     def formulas(self) -> dict[str, str]:

@@ -11,6 +11,7 @@ import pytest
 
 import barstore
 from barstore import BarstoreError
+from barstore.store.format.index_layout import VERSION_4_OPTIONS
 from barstore.store.format.manifest import STORE
 from barstore.store.format.schema import StoredSettings
 from markets import ROOT, days
@@ -85,7 +86,8 @@ def test_unknown_keys_survive_an_append(store):
 
 
 def test_the_typed_settings_are_exactly_those_that_a_build_records(keyed_store):
-    assert msgspec.to_builtins(keyed_store.settings) == keyed_store.manifest.settings
+    unset = dict.fromkeys(VERSION_4_OPTIONS)  # which older releases do not know
+    assert msgspec.to_builtins(keyed_store.settings) == keyed_store.manifest.settings | unset
 
 
 @pytest.mark.parametrize(
