@@ -21,10 +21,10 @@ PARQUET = (".parquet", ".parq", ".pq")
 TDX = (".lc1", ".lc5")
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat", ".xls")
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".ods")
 JSON = (".json", ".jsonl", ".ndjson")
+DOCUMENTS = (*JSON, ".xlsx", ".xlsm", ".xlsb", ".ods")
 BINARY = (*PARQUET, *TDX, ".feather", ".arrow", ".arrows", ".ipc", ".zip", ".duckdb")
-SUFFIXES = (*BINARY, *TEXT, *WORKBOOKS, *JSON)
+SUFFIXES = (*BINARY, *TEXT, *DOCUMENTS)
 """The suffixes that are searched for in folders and globs. A new file format adds its own."""
 
 

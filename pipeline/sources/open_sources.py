@@ -10,7 +10,6 @@ A new kind of in-memory source goes in `formats/dataframes.py` instead.
 """
 
 import os
-import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,17 +22,17 @@ from typing import Any
 import pyarrow as pa
 
 from barstore.errors import InputError
-from barstore.formatting import counted, listed
+from barstore.formatting import listed
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources import find_files
 from barstore.pipeline.sources.find_files import (
     BINARY,
     COMPRESSED,
+    DOCUMENTS,
     JSON,
     PARQUET,
     TDX,
     TEXT,
-    WORKBOOKS,
     suffix_of,
 )
 from barstore.pipeline.sources.formats.arrow_ipc import ArrowTable
@@ -47,17 +46,12 @@ from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.formats.table_logs import check_table_logs
 from barstore.pipeline.sources.formats.tdx import TdxTable
 from barstore.pipeline.sources.formats.text_decoding import COMPRESSIONS, Archives, Content
-from barstore.pipeline.sources.parsing import column_names
-from barstore.pipeline.sources.parsing.column_names import folded_without_unit
-from barstore.pipeline.sources.table import File, NotBarsError, Remarks, Table, without_advice
+from barstore.pipeline.sources.skip_files import MAYBE_NOTES, SkippedFiles, has_prices
+from barstore.pipeline.sources.table import File, NotBarsError, Remarks, Table
 from barstore.store.base import s3
 
 Source = Any
 """A path, a frame or a stream; a list of those; or a dict of frames by instrument."""
-
-_DOCUMENTS = WORKBOOKS + JSON
-_DOCUMENT_NAME = re.compile(rf"(?i)({'|'.join(map(re.escape, _DOCUMENTS))})(\.(gz|zstd?|bz2|xz))?$")
-_MAYBE_NOTES = (".txt", ".dat")  # such files are as likely to hold notes as bars
 
 
 @dataclass(frozen=True)
@@ -118,7 +112,7 @@ class Opener:
         """Choose the reader of a file. Text has no signature, so it comes last."""
         path, suffix, head = file.name, suffix_of(file.path.name), find_files.head(file)
         if not head:
-            kind = NotBarsError if suffix in _MAYBE_NOTES else InputError
+            kind = NotBarsError if suffix in MAYBE_NOTES else InputError
             raise kind(f"{path} is empty (0 bytes); fetch it again, or leave it out")
         if suffix in TDX and self._trust_suffix:
             yield TdxTable(file)
@@ -160,9 +154,7 @@ class Opener:
         if not content.size:
             raise NotBarsError(f"{content.name} has no cells; leave it out")
         table = TextTable(file, content, self._document_sniffer, "utf-8")
-        kind = f"the sheet {sheet!r} is read" if sheet and not one_of_many else None
-        notes = (note for note in table.assumptions if "separated by tabs" not in note)
-        table.assumptions = tuple(filter(None, [kind, *notes]))
+        table.assumptions = tuple(note for note in table.assumptions if "by tabs" not in note)
         return table
 
     def _open_workbook(self, source: Content) -> list[Table]:
@@ -175,10 +167,13 @@ class Opener:
         for sheet in [wanted] if wanted else sheets:
             with suppress(NotBarsError):
                 tables[sheet] = self._open_document(source, sheet, one_of_many=True)
-        tables = {s: t for s, t in tables.items() if _has_prices(t, self._spec)} or tables
+        tables = {s: t for s, t in tables.items() if has_prices(t, self._spec)} or tables
         if not tables:
             raise NotBarsError(f"{source.name} has no sheet with a table; leave it out")
-        return [*tables.values()] if len(tables) > 1 else [self._open_document(source, *tables)]
+        chosen = [*tables.values()] if len(tables) > 1 else [self._open_document(source, *tables)]
+        if len(tables) < len(sheets):
+            chosen[0].assumptions += (f"only these sheets are read: {listed(tables)}",)
+        return chosen
 
     def _open_zip(self, file: File) -> list[Table]:
         try:
@@ -191,26 +186,24 @@ class Opener:
         if binary := [member for member in members if member.lower().endswith(BINARY + COMPRESSED)]:
             raise NotBarsError(f"{file.name} holds {binary[0]}, which is not text; unpack it first")
         tables, last_error = [], NotBarsError(f"{file.name} holds no CSV file; leave it out")
-        has_csv = any(
-            suffix_of(member) in TEXT and suffix_of(member) != ".txt" for member in members
-        )
-        for member in members:
-            content, suffix = Content(file, None, (self._archives, member)), suffix_of(member)
-            try:
-                if suffix in TEXT:
-                    tables.append(self._open_text(content))
-                elif suffix in _DOCUMENTS and not has_csv:
-                    is_json = suffix in JSON
-                    tables += (
-                        [self._open_document(content)] if is_json else self._open_workbook(content)
-                    )
-            except NotBarsError as error:
-                if suffix not in (".txt", *_DOCUMENTS):  # it may be a README
-                    raise
-                last_error = error
+        for suffixes in (TEXT, DOCUMENTS):  # the latter only if there is no table of text
+            for member in (member for member in members if suffix_of(member) in suffixes):
+                try:
+                    tables += self._open_member(Content(file, None, (self._archives, member)))
+                except NotBarsError as error:
+                    if suffix_of(member) not in (".txt", *DOCUMENTS):  # those may be notes
+                        raise
+                    last_error = error
+            if tables:
+                break
         if not tables:
             raise last_error
         return tables
+
+    def _open_member(self, content: Content) -> list[Table]:
+        if (suffix := suffix_of(content.name)) in TEXT:
+            return [self._open_text(content)]
+        return [self._open_document(content)] if suffix in JSON else self._open_workbook(content)
 
 
 def open_sources(
@@ -227,105 +220,30 @@ def open_sources(
     Files in `but`, such as the labels, are ignored where they lie in a folder of bars.
     """
     paths, memory_tables = _paths_and_tables(source, spec.int96)
-    other_files: list[Path] = []
-    files = find_files.find_files(paths, other_files)
+    skipped, opener, file_tables = SkippedFiles(), Opener(spec, text_rows=text_rows), []
+    files = find_files.find_files(paths, skipped.others)
     warnings += check_table_logs(files)
-    opener, file_tables = Opener(spec, text_rows=text_rows), []
-    skipped: list[tuple[Path, InputError]] = []
     opener.fetch_footers(files)
-    copies = _copies(files)
-    other_files += [file.path for file in copies]
-    for file in files:
-        if file in copies or (file.found and but and file.path.resolve() in but):
+    for file in skipped.without_copies(files):
+        if file.found and but and file.path.resolve() in but:
             continue
         try:
             file_tables += opener.tables(file)
         except InputError as error:
-            may_skip = isinstance(error, NotBarsError)
-            if may_skip and spec.sql and not spec.table and file.path in opener.databases:
-                continue  # the query names the tables that it wants
-            if not (file.found and (may_skip or _is_document(file))):
-                raise
-            skipped.append((file.path, error))
-    tables = [*_with_prices(file_tables, spec, skipped), *memory_tables]
-    damaged = [error for _, error in skipped if not isinstance(error, NotBarsError)]
-    has_documents = bool(skipped) and any(_is_document(table.file) for table in tables)
-    if damaged and (has_documents or not tables):
-        raise damaged[0]  # beside bars of other kinds, it is unlikely to hold bars
+            query_names_tables = spec.sql and not spec.table and file.path in opener.databases
+            if not (query_names_tables and isinstance(error, NotBarsError)):
+                skipped.add(file, error)
+    tables = [*skipped.with_prices(file_tables, spec), *memory_tables]
+    skipped.report(tables, notes, warnings)
     if not tables and not (spec.sql and opener.databases):
-        raise skipped[0][1] if skipped else InputError("the sources hold no bars; check the path")
-    errors, unremarkable = [], _MAYBE_NOTES + _DOCUMENTS * (not has_documents)
-    for path, reason in skipped:
-        if suffix_of(path.name) in unremarkable and isinstance(reason, NotBarsError):
-            other_files.append(path)
-        else:
-            errors.append(without_advice(reason))
-    if other_files:
-        notes.append(f"files of other kinds were skipped, such as {min(other_files)}")
-    if errors:
-        warnings.append(f"skipped {counted(len(errors), 'file')} without bars: {errors[0]}")
+        no_bars = InputError("the sources hold no bars; check the path")
+        raise skipped.errors[0][1] if skipped.errors else no_bars
     assumptions = Remarks()
     for table in tables:
         for assumption in table.assumptions:
             assumptions.add(assumption, table.short_name)
     notes += assumptions.sentences("file")
     return Sources(tables, opener.databases, [find_files.absolute(path) for path in paths])
-
-
-def _is_document(file: File | None) -> bool:
-    """Return whether a file is named as a workbook or JSON, which often lie beside the bars."""
-    return file is not None and _DOCUMENT_NAME.search(file.path.name) is not None
-
-
-def _copies(files: list[File]) -> set[File]:
-    """Return the workbooks and JSON files that were found beside another file of the same name."""
-    if not (documents := {file for file in files if file.found and _is_document(file)}):
-        return set()
-
-    def stem(file: File) -> str:
-        return file.name.lower().rpartition(suffix_of(file.path.name))[0]
-
-    others = (f for f in files if f not in documents and suffix_of(f.path.name) not in _MAYBE_NOTES)
-    stems = set(map(stem, others))
-    return {file for file in documents if stem(file) in stems}
-
-
-def _has_prices(table: Table, spec: FormatSpec) -> bool:
-    """Return whether a table has a known name for a price or a volume, or one for --rename."""
-    names = set(chain(*column_names.SPELLINGS.values()))
-    names |= {folded_without_unit(pair.rpartition("=")[0]) for pair in spec.rename or ()}
-    found = set(map(folded_without_unit, table.schema.names))
-    return bool(names & found or column_names.affixes(table.schema.names)) or {*"ohlc"} <= found
-
-
-def _with_prices(
-    tables: list[Table], spec: FormatSpec, skipped: list[tuple[Path, InputError]]
-) -> list[Table]:
-    """Drop the tables without prices or volumes, such as a list of instruments among the bars.
-
-    Parquet files and files that the user named are always kept. If no table has a known name for
-    a price or volume, so is everything but workbooks and JSON beside files of other kinds.
-    """
-    examples = {id(table.schema): table for table in tables}
-    has_prices = {key: _has_prices(table, spec) for key, table in examples.items()}
-    is_unknown = not any(has_prices.values())
-    if is_unknown and all(_is_document(table.file) for table in tables):
-        return tables
-    kept = []
-    for table in tables:
-        always_kept = isinstance(table, ParquetTable) or (table.file and not table.file.found)
-        may_have_prices = table.headerless and table.schema.types.count(pa.float64()) > 1
-        may_have_prices |= is_unknown
-        if (
-            always_kept
-            or has_prices[id(table.schema)]
-            or (may_have_prices and not _is_document(table.file))
-        ):
-            kept.append(table)
-        else:
-            error = NotBarsError(f"{table.name} has no prices or volumes; leave it out")
-            skipped.append((Path(table.name), error))
-    return kept
 
 
 def _paths_and_tables(source: Source, int96: str | None) -> tuple[list[Any], list[Table]]:

@@ -57,7 +57,8 @@ def write_side_table(table, path):
 
 
 def _time_columns(mix, bars):
-    name, instants = mix.time_column or "time", bars["instant"].to_numpy("M8[us]")
+    name = mix.time_column or ("time" if mix.seed % 3 or mix.columns else "bar_timestamp")
+    instants = bars["instant"].to_numpy("M8[us]")
     if mix.times == "epoch":
         return {name: instants.astype(f"M8[{mix.time_format or 'ms'}]").astype(np.int64)}
     local = mix.market.local(instants)
@@ -77,8 +78,12 @@ def _time_columns(mix, bars):
         patterns = {name: mix.time_format or "%Y-%m-%d %H:%M:%S"}
     else:
         return {name: local}
-    times = pd.DatetimeIndex(local)
-    return {key: pa.array(times.strftime(form), pa.string()) for key, form in patterns.items()}
+    texts = {key: pd.DatetimeIndex(local).strftime(form) for key, form in patterns.items()}
+    if mix.seed % 2 and not mix.time_format:  # without padding, as in 2024-3-4 9:5:0
+        texts = {
+            key: text.str.replace(r"\b0(\d)", r"\1", regex=True) for key, text in texts.items()
+        }
+    return {key: pa.array(text, pa.string()) for key, text in texts.items()}
 
 
 def _write_file(mix, table, path):

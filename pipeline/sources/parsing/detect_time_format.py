@@ -1,6 +1,5 @@
 """Detect how each table writes its times, and choose the clock that all tables share."""
 
-import datetime as dt
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,18 +15,12 @@ from barstore.errors import InputError
 from barstore.pipeline.settings.format_options import TIME_UNITS
 from barstore.pipeline.sources.parsing import path_dates, time_columns, time_text
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat, parse_with_pattern
+from barstore.pipeline.sources.parsing.times_of_day import clock_digits, clock_format, day_of
 from barstore.pipeline.sources.table import CellError, Request, Table, as_text, is_number, is_text
-from barstore.store.base.units import MINUTE, SECOND
 from barstore.store.time.clock import AS_WRITTEN, Clock, day_number, is_zone, offset_name
 
 _DIGITS_TO_ZEROS = str.maketrans("123456789", "000000000")
 _EXCEL_DAYS = range(20_000, 80_000)
-_COLON_CLOCK = re.compile(r"\d\d?:\d[^/]*$")
-_DIGIT_CLOCKS = (
-    *(TimeFormat("clock", clock_digits=digits) for digits in (4, 6, 9)),
-    *(TimeFormat("clock", detail=unit) for unit in ("s", "ms")),
-)
-_SAMPLED_TABLES = 8
 _DATE_ADVICE = "put a date such as 20240301 in the file's name or in a column"
 _UTC_ALIASES = dict.fromkeys(("+00:00", "-00:00", "Etc/UTC", "utc"), "UTC")
 
@@ -53,7 +46,7 @@ def role_of(table: Table, position: int) -> str:
         return "date"
     with suppress(ValueError):
         if text and not _epoch_unit(text) and not (len(text) >= 12 and _from_text(text, None)):
-            time_text.parse_time_of_day(text, _clock_digits(len(text)))
+            time_text.parse_time_of_day(text, clock_digits(len(text)))
             return "clock"
     return "time"
 
@@ -87,11 +80,13 @@ def time_formats(sources: Sequence[TimeColumns], requested: str | None) -> list[
     for table, positions in sources:
         firsts = [_first_text(table, position) for position in positions]
         key = (id(table.schema), positions, *map(_shape, firsts))
-        if day := _day_of_clock(table, positions, firsts[0], requested):
+        if day := len(positions) == 1 and day_of(table, positions[0], firsts[0], requested):
             key = (id(table.schema), positions, firsts[0].isdigit())
             if key not in detected:
                 tables = [other for other, _ in sources if other.schema is table.schema]
-                detected[key] = _clock_format(tables, positions[0], firsts[0], requested)
+                if not (clock := clock_format(tables, positions[0], firsts[0], requested)):
+                    raise _not_a_time(table, positions[0], firsts[0], "")
+                detected[key] = clock
             formats.append(replace(detected[key], day=day_number(day)))
             continue
         if key not in detected:
@@ -173,7 +168,7 @@ def _detect(
         return replace(local, zone=zone, zone_suffix=suffix)
     first, column_type, flag = firsts[0], table.schema.types[positions[0]], requested or ""
     has_bare_digits = len(firsts) > 1 and firsts[1].isdigit()
-    digits = _clock_digits(_longest_text(table, positions[1])) if has_bare_digits else 0
+    digits = clock_digits(_longest_text(table, positions[1])) if has_bare_digits else 0
     form: TimeFormat | None
     if pa.types.is_timestamp(column_type) or pa.types.is_date(column_type):
         form = TimeFormat("native", getattr(column_type, "tz", None))
@@ -194,53 +189,6 @@ def _detect(
     if form.kind == "epoch":
         raise _not_a_time(table, positions[0], first, flag)
     return replace(form, zone=_zone_name(offset), clock_digits=digits)
-
-
-def _day_of_clock(
-    table: Table, positions: tuple[int, ...], first: str, requested: str | None
-) -> dt.date | None:
-    """Return the date in a table's path, if its one time column may hold only the time of day."""
-    if len(positions) > 1 or requested == "excel":
-        return None
-    if first.isdigit() and requested in TIME_UNITS:
-        is_clock = int(first) <= 86_400 * time_columns.PER_SECOND[requested]
-    elif first.isdigit():
-        is_clock = int(first) <= 240_000_000 and not _from_text(first, None)
-        is_clock &= "%" not in (requested or "")
-    else:
-        is_clock = (
-            bool(_COLON_CLOCK.match(first))
-            if first
-            else pa.types.is_time(table.schema.types[positions[0]])
-        )
-    return path_dates.date_in("/".join(table.instrument_path_parts)) if is_clock else None
-
-
-def _clock_format(
-    tables: Sequence[Table], position: int, first: str, requested: str | None
-) -> TimeFormat:
-    """Return the format of times of day. Digits get the only one that gives whole minutes.
-
-    Milliseconds since midnight may also be whole seconds, as in the second bars of Lean.
-    """
-    if not first.isdigit():
-        with suppress(ValueError):
-            return TimeFormat("clock", _zone_name(time_text.parse_time_of_day(first)[1]))
-    elif requested in TIME_UNITS:
-        return TimeFormat("clock", None, requested)
-    heads = [table.head(position) for table in tables[:_SAMPLED_TABLES]]
-    steps = {}
-    for form in _DIGIT_CLOCKS:
-        with suppress(CellError):
-            times = np.concatenate([form.read([head], Clock(None))[0] for head in heads])
-            steps[form] = np.gcd.reduce(times)
-    longest = max(len(str(value)) for head in heads for value in head.to_pylist())
-    steps = {f: step for f, step in steps.items() if f.clock_digits in (0, _clock_digits(longest))}
-    fitting = [form for form, step in steps.items() if not step % MINUTE]
-    fitting = fitting or [f for f, step in steps.items() if f.detail == "ms" and not step % SECOND]
-    if len(fitting) != 1:
-        raise _not_a_time(tables[0], position, first, "")
-    return fitting[0]
 
 
 def _from_text(text: str, order: str | None) -> TimeFormat | None:
@@ -311,11 +259,6 @@ def _longest_text(table: Table, position: int) -> int:
         if longest > 6:
             break
     return longest
-
-
-def _clock_digits(longest: int) -> int:
-    """Return the length of HHMM, HHMMSS or HHMMSSmmm, whichever holds `longest` digits."""
-    return 4 if longest <= 4 else 6 if longest <= 6 else 9
 
 
 def _zone_name(offset: int) -> str | None:
