@@ -97,6 +97,13 @@ def test_any_number_of_workers_builds_the_same_store(
     assert store.manifest.report == expected.manifest.report
 
 
+@pytest.mark.parametrize("more", [{}, exhaustive({"resample": "1d"})], ids=str)
+@pytest.mark.usefixtures("many_tasks")
+def test_derived_features_are_the_same_on_dask(client, source, build, more):
+    settings = {"derive": "calm = cs_rank(std(close, 5))", "lookback": 9, **more}
+    assert contents(build(source, client=client, **settings)) == contents(build(source, **settings))
+
+
 def test_a_worker_that_leaves_during_the_checks_is_ignored(client, build, monkeypatch):
     run, leaving = client.run, {"a leaving worker": ConnectionResetError()}
     monkeypatch.setattr(client, "run", lambda *args, **options: run(*args, **options) | leaving)
