@@ -17,7 +17,7 @@ from barstore.pipeline.bars.sorted_bars import BarRows, SortedBars
 from barstore.pipeline.bars.spill.packing import Packing
 from barstore.pipeline.bars.spill.reader import FRAGMENT, Segment, Spill, SpillRun
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.store.base.sorted_arrays import group_starts, offsets_of, search
+from barstore.store.base.sorted_arrays import group_starts, offsets_of
 from barstore.store.base.units import Floats, Ints
 
 _NAME_RANGES = 4  # each has its own file, which is freed as soon as the store has its instruments
@@ -52,13 +52,12 @@ class FeatureRows(SortedBars):
         """Return whether each of these rows lacks a feature."""
         return rows.column(len(self.features) + 1) > 0
 
-    def values_at(self, owner: Ints, times: Ints) -> Floats:
-        """Return the features of these bars as (features, bars), and NaN where there is no row."""
-        values = np.full((len(self.features), len(times)), np.nan)
-        at = search(self.times, self.first[owner], self.stops[owner], times)
-        found = np.flatnonzero(at < self.stops[owner])
-        found = found[self.times(at[found]) == times[found]]
-        values[:, found] = self.take(at[found]).columns(range(len(self.features)))
+    def values_of(self, bars: Ints, rows: Ints) -> Floats:
+        """Return the features of these bars as (features, bars), and NaN for any not in `rows`."""
+        values = np.full((len(self.features), len(bars)), np.nan)
+        taken = self.take(rows)
+        _, in_bars, in_rows = np.intersect1d(bars, self.bar_numbers(taken), True, True)
+        values[:, in_bars] = taken.subset(in_rows).columns(range(len(self.features)))
         return values
 
 

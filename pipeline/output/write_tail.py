@@ -49,6 +49,7 @@ def write_tail_file(
     )
     ids = instrument_ids(state.instruments, bars.instruments)
     pending, deadlines = labeller_class(window)(market).tail_bars_needed()
+    last_rows = _last_rows(market)
 
     def batch(chosen: Ints) -> TailRows:
         owner, rows = bars.first.searchsorted(chosen, "right") - 1, bars.take(chosen)
@@ -60,7 +61,8 @@ def write_tail_file(
         decides = records["time"] == times[recent]
         starts[recent[decides]] = records["start"][decides]
         lengths[recent[decides]] = records["bars"][decides] if window.padded else window.lookback
-        features = list(market.rows.values_at(owner, times)) if market.rows else []
+        kept_rows = ranges(*(array[owner[0] : owner[-1] + 1] for array in last_rows))
+        features = list(market.rows.values_of(chosen, kept_rows)) if market.rows else []
         return TailRows(ids[owner], times, starts, lengths, list(rows.columns(kept)), features)
 
     last_times = dict(zip(bars.instruments, bars.times(bars.stops - 1).tolist(), strict=True))
@@ -69,23 +71,37 @@ def write_tail_file(
         for name, (end, values) in market.open_spans.items()
         if last_day <= end == last_times.get(name)
     }
-    batches = map(batch, _tail_bars(market, pending, deadlines, max_rows))
+    batches = map(batch, _tail_bars(market, pending, deadlines, last_rows, max_rows))
     write_tail(path, state, batches, spans, len(market.rows.features) if market.rows else 0)
 
 
+def _last_rows(market: MarketData) -> tuple[Ints, Ints]:
+    """Return the first and the count of each instrument's feature rows that the tail keeps.
+
+    An append computes those of the last day again, so they are the last `lookback` before it.
+    """
+    if not market.rows:
+        return (none := np.zeros_like(market.bars.counts)), none
+    stops = market.rows.first_from(market.last_day_begins)
+    counts = np.minimum(stops - market.rows.first, market.window.lookback)
+    return stops - counts, counts
+
+
 def _tail_bars(
-    market: MarketData, pending: Ints, deadlines: Ints | None, max_rows: int
+    market: MarketData,
+    pending: Ints,
+    deadlines: Ints | None,
+    last_rows: tuple[Ints, Ints],
+    max_rows: int,
 ) -> Iterator[Ints]:
     """Yield the numbers of the tail's bars, in order, from what `tail_bars_needed` returned."""
     bars, stops = market.bars, market.bars.stops
     all_from = stops - market.window.lookback  # every bar from here on is kept
     if deadlines is None:
         all_from, deadlines = np.minimum(all_from, pending), np.empty(0, np.int64)
-    row_stops = row_counts = np.zeros_like(stops)
+    first_rows, row_counts = last_rows
     if rows := market.rows:
         all_from = np.minimum(all_from, bars.first_from(market.last_day_begins))
-        row_stops = rows.first_from(market.last_day_begins)
-        row_counts = np.minimum(row_stops - rows.first, market.window.lookback)
     all_from = np.maximum(all_from, bars.first)
     counts, earliest = stops - all_from, np.maximum(pending, bars.first)
     for group in groups(counts + row_counts + 2 * len(deadlines), max_rows):
@@ -96,8 +112,7 @@ def _tail_bars(
         owner = np.concatenate([owner, owner, instruments])
         single = single[(single >= earliest[owner]) & (single < all_from[owner])]
         if rows:
-            last_rows = ranges((row_stops - row_counts)[group], row_counts[group])
-            more = [rows.bar_numbers(rows.take(last_rows))]
+            more = [rows.bar_numbers(rows.take(ranges(first_rows[group], row_counts[group])))]
         else:
             more = list(_last_valid_bars(market, bars.first[group], all_from[group] + 1, max_rows))
         chosen = np.sort(np.concatenate([ranges(all_from[group], counts[group]), single, *more]))
