@@ -53,7 +53,11 @@ def _records(value: Any) -> list[Record]:
     for item in value:
         if isinstance(item, list) and not any(isinstance(cell, dict | list) for cell in item):
             records.append(dict(enumerate(item)))
-        elif isinstance(item, dict) and not _holds_rows(item) and set(map(type, item.values())) != {list}:
+        elif (
+            isinstance(item, dict)
+            and not _holds_rows(item)
+            and set(map(type, item.values())) != {list}
+        ):
             records.append(_flattened(item))
         elif rows := _records(item):  # one of several replies
             records += rows

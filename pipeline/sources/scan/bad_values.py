@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from barstore.pipeline.sources.scan.batches import BarBatch
 from barstore.pipeline.sources.scan.column_map import Columns
+from barstore.store.base.arrow_numpy import to_numpy
 from barstore.store.base.units import DAY, Floats
 from barstore.store.time.clock import AS_WRITTEN
 
@@ -56,13 +57,14 @@ class BadValues:
         return list(values.values())
 
     def _count(self, bars: BarBatch, column: str, columns: Columns) -> None:
-        names, clock = np.array(bars.instruments.to_pylist()), columns.clock
+        encoded, clock = bars.instruments.dictionary_encode(), columns.clock
+        names, codes = encoded.dictionary.to_pylist(), to_numpy(encoded.indices, np.int32)
         days = (bars.times if clock.zone == AS_WRITTEN else clock.local(bars.times)) // DAY
-        order = np.lexsort((bars.times, names, days))
+        order = np.lexsort((bars.times, np.argsort(np.argsort(names))[codes], days))
         found = np.unique(days[order], return_index=True, return_counts=True)
         for day, first, count in zip(*(part.tolist() for part in found), strict=True):
             row = order[first]
-            self._add_zero_prices(day, count, (str(names[row]), int(bars.times[row]), column))
+            self._add_zero_prices(day, count, (names[codes[row]], int(bars.times[row]), column))
 
     def _add_zero_prices(self, day: int, count: int, example: tuple[str, int, str]) -> None:
         self.zero_prices[day] += count

@@ -254,6 +254,12 @@ def test_a_time_of_day_takes_its_date_from_the_path(build, saved, expected, cloc
     assert contents(build(source, **EACH_BAR, **settings)) == expected
 
 
+def test_an_append_reads_a_time_since_midnight_in_the_unit_of_the_store(build, saved):
+    store = build(saved("time,close\n34260000,1\n34320000,2\n", "20240314_A.csv"), **EACH_BAR)
+    barstore.append(store.path, saved("time,close\n34200000,3\n", "20240315_A.csv"))  # or 03:42
+    assert decided(barstore.Store(store.path))[-1] == "03-15 09:30"
+
+
 def test_a_time_of_day_without_one_clear_date_is_refused(build, saved):
     for name in ("A.csv", "A_20240314_20240315.csv", "A_03042024.csv"):
         with pytest.raises(BarstoreError, match="put a date such as 20240301 in the file's name"):
