@@ -29,7 +29,10 @@ class Batch(NamedTuple):
     x: torch.Tensor
     """The windows of the main store: (windows, lookback, features)."""
     target: torch.Tensor
-    """Each window's label, or the training target that was made from it: (windows,)."""
+    """Each window's label, or the training target that was made from it: (windows,).
+
+    With several horizons its shape is (windows, horizons), and a missing label is NaN.
+    """
     mask: torch.Tensor | None = None
     """True on bars and false on padding: (windows, lookback). None unless the store is padded."""
     extras: Fields | None = None

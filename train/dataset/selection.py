@@ -4,7 +4,7 @@ A *window number* is a row of the store's index. An *item* is an index into a Da
 """
 
 import datetime as dt
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,7 @@ Indices = NDArray[np.intp]
 """An array of window numbers or of items."""
 
 _WINDOWS_AT_ONCE = 1 << 20
+_PART_WINDOWS = 1 << 18
 
 
 class WindowSelection:
@@ -70,8 +71,8 @@ class WindowFilter:
     end: dt.date | None = None
     instruments: NDArray[np.uint8] | None = None
     """One bit for each instrument of the store, as `np.packbits` packs them."""
-    labelled: bool = False
-    horizon: int | None = None
+    labelled_at: Sequence[int] = ()
+    """The window must have a label at one of these horizons, if there are any."""
     exit_before: int | None = None
     """The label must end before this local time."""
 
@@ -87,8 +88,8 @@ class WindowFilter:
             chosen = np.ones(part.stop - first, np.bool_)
             if self.split != "all":
                 chosen &= entries.split[part] == SPLITS.index(self.split)
-            if self.labelled:
-                chosen &= ~np.isnan(store.labels(self.horizon)[part])
+            if self.labelled_at:
+                chosen &= ~np.all([np.isnan(store.labels(h)[part]) for h in self.labelled_at], 0)
             if self.instruments is not None:
                 chosen &= np.unpackbits(self.instruments).view(np.bool_)[entries.instrument[part]]
             if self.exit_before is not None:
@@ -116,6 +117,19 @@ def cross_sections(store: Store, numbers: Indices, *, by_time: bool = False) -> 
         for before in first + np.flatnonzero(np.diff(times[part]) < (np.diff(ids[part]) <= 0)):
             keys[numbers > before] += DAY
     return keys
+
+
+def in_parts(store: Store, windows: WindowSelection) -> Iterator[Indices]:
+    """Yield the numbers of ordered `windows`, in parts of bounded size that never split a date."""
+    first, size = 0, _PART_WINDOWS
+    while first < len(windows):
+        numbers = windows[np.arange(first, min(first + size, len(windows)))]
+        if first + size < len(windows):
+            dates = cross_sections(store, numbers)
+            numbers = numbers[: dates.searchsorted(dates[-1])]
+        if len(numbers):
+            yield numbers
+        first, size = first + len(numbers), size if len(numbers) else 2 * size
 
 
 def last_day_used(store: Store, numbers: Indices, *, with_stats: bool = True) -> str:

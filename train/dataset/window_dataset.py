@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, Subset
 
 from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.formatting import listed
-from barstore.options import Parser, StrPath, day, integer, names, one_of, parsed, switch
+from barstore.options import Parser, StrPath, day, integer, items, names, one_of, parsed, switch
 from barstore.store.format.index import SPLITS, bar_mask
 from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
@@ -26,6 +26,8 @@ from barstore.train.dataset.gather import Columns, Located, WindowGatherer, cach
 from barstore.train.dataset.rescalers import rescalers_of, window_methods
 from barstore.train.dataset.selection import Indices, WindowFilter, WindowSelection
 from barstore.train.dataset.shared_memory import worker_buffers
+from barstore.train.dataset.targets import Target, fit_target, require_cross_section
+from barstore.train.settings.training_options import TARGETS, DataSpec, horizons
 
 _ITEMS_AT_ONCE = 1 << 18
 let_concatenations_gather()
@@ -43,7 +45,10 @@ class WindowDataset(Dataset[Any]):
         features: The features to include, in the order wanted. Default: all.
         lookback: A window length below the store's. The latest bars are kept.
         horizon: The horizon of the label, which must be one of the store's. Default: its first.
-        labelled: Leave out the windows whose label is NaN.
+            With a list, `y` has a column for each, and a missing label is NaN.
+        target: Give as `y` the targets of `barstore train --target`, such as "rank", in place of
+            the labels. What they need to fit is fitted on the train split.
+        labelled: Leave out the windows that have no label.
         as_dict: Give dicts with the keys x, labels, mask (if padded), index, day and instrument.
         relative: Give the prices, or the features named, as `price / close(decision) - 1`.
         window_norm: Scale each window by itself: relative or zscore, or by feature, as in
@@ -63,7 +68,8 @@ class WindowDataset(Dataset[Any]):
         instruments: Iterable[str] | None = None,
         features: Iterable[str] | None = None,
         lookback: int | None = None,
-        horizon: int | None = None,
+        horizon: int | Iterable[int] | None = None,
+        target: str | None = None,
         labelled: bool = True,
         as_dict: bool = False,
         relative: bool | Iterable[str] = False,
@@ -77,8 +83,12 @@ class WindowDataset(Dataset[Any]):
         self.as_dict: bool = parsed("as_dict", as_dict, switch)
         lookback = optional("lookback", lookback, integer(1, store.lookback))
         self.lookback: int = lookback or store.lookback
-        self.horizon: int | None = optional("horizon", horizon, integer(1))
-        self.label_column: NDArray[np.floating] = store.labels(self.horizon)
+        self.horizons: list[int] = items(
+            optional("horizon", horizon, horizons) or store.horizons[0]
+        )
+        self.targets: list[Target] = []
+        """For each horizon, what turns its labels into `y`. It is empty if `y` is the labels."""
+        self.label_columns: list[NDArray[np.floating]] = [*map(store.labels, self.horizons)]
         columns = list(range(len(store.features)))
         if features is not None:
             columns = _look_up("feature", features, store.features, store)
@@ -112,11 +122,13 @@ class WindowDataset(Dataset[Any]):
             start=optional("start", start, day),
             end=optional("end", end, day),
             instruments=instrument_bits,
-            labelled=parsed("labelled", labelled, switch),
-            horizon=self.horizon,
+            labelled_at=self.horizons if parsed("labelled", labelled, switch) else (),
         )
         if not len(self):
             raise InputError(self._why_no_context() or _why_empty(store, self._source))
+        if target := optional("target", target, TARGETS):
+            training = replace(self._source, split="train", start=None, end=None)
+            self.fit_targets(target, self if split == "train" else self._with_source(training))
 
     @cached_property
     def selection(self) -> WindowSelection:
@@ -159,7 +171,8 @@ class WindowDataset(Dataset[Any]):
     @property
     def item_form(self) -> tuple[object, ...] | None:
         """What datasets must share to be gathered into one batch, or None if this one cannot be."""
-        form = self.lookback, len(self.features), self.as_dict, self.store.entries.bars is None
+        sizes = self.lookback, len(self.features), len(self.horizons)
+        form = *sizes, self.as_dict, self.store.entries.bars is None
         return None if self.overrides_getitem or self.contexts else form
 
     @property
@@ -219,10 +232,19 @@ class WindowDataset(Dataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         """Raise here if the store has changed. A spawned worker could only report that by dying."""
         self.store.check_not_replaced(or_appended=True)
-        return self._state() | {"label_column": None}
+        return self._state() | {"label_columns": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, label_column=state["store"].labels(state["horizon"]))
+        vars(self).update(state)
+        self._set_label_columns()
+
+    def _set_label_columns(self) -> None:
+        if not self.targets:
+            self.label_columns = [*map(self.store.labels, self.horizons)]
+            return
+        windows = self._with_source(self._compared).selection
+        pairs = zip(self.targets, self.horizons, strict=True)
+        self.label_columns = [target.column(self.store, windows, each) for target, each in pairs]
 
     def _state(self) -> dict[str, Any]:
         cached = ("selection", "indices", "buffers", "gatherer", "context_windows")
@@ -246,7 +268,8 @@ class WindowDataset(Dataset[Any]):
         starts = self.store.starts(numbers)
         if self.lookback < self.store.lookback:
             starts += self.store.lookback - self.lookback
-        located: Located = {"x": starts, "labels": self.label_column[numbers].astype(np.float32)}
+        y = [column[numbers].astype(np.float32) for column in self.label_columns]
+        located: Located = {"x": starts, "labels": np.stack(y, 1) if len(y) > 1 else y[0]}
         if entries.bars is not None:
             located["mask"] = bar_mask(entries.bars[numbers], self.lookback)
         for name, context in self.contexts.items():
@@ -292,6 +315,21 @@ class WindowDataset(Dataset[Any]):
             return
         self.stats, store = stats, self.store
         self.rescalers = rescalers_of(self._methods, store.settings, store.stats, stats, store.path)
+
+    def fit_targets(
+        self, method: str, training: "WindowDataset", clip: tuple[float, ...] | None = None
+    ) -> None:
+        """Make `y` the targets of this `method`, fitted on the labels of `training`.
+
+        `clip` is --clip-labels. The windows must be in the store's order. A subset keeps its
+        targets, so a rank still compares a window with all that this dataset has on its date.
+        """
+        if method in ("zscore", "rank"):
+            require_cross_section(self.store, self.selection, f"--target {method}")
+        clip, windows = DataSpec(clip_labels=clip).clip_labels, training.selection  # type: ignore[arg-type]
+        self.targets = [fit_target(self.store, windows, h, method, clip) for h in self.horizons]
+        self._compared = self._source
+        self._set_label_columns()
 
     def copy(self) -> "WindowDataset":
         """Return a copy, whose statistics and labels can be changed without changing these."""
@@ -348,8 +386,8 @@ def _look_up(noun: str, wanted: Iterable[str], known: list[str], store: Store) -
 def _why_empty(store: Store, wanted: WindowFilter) -> str:
     """Return the error message for a filter that selects nothing, naming the likely cause."""
     where = "" if wanted.split == "all" else f" in its {wanted.split} split"
-    problem = f"{store.path} has no {'labelled window' if wanted.labelled else 'window'}{where}"
-    if wanted.labelled and len(replace(wanted, labelled=False).select(store)):
+    problem = f"{store.path} has no {'labelled window' if wanted.labelled_at else 'window'}{where}"
+    if wanted.labelled_at and len(replace(wanted, labelled_at=()).select(store)):
         return f"{problem}; check its close column and --horizon, or pass labelled=False"
     if not len(WindowFilter(split=wanted.split).select(store)):
         flag = "--test-from" if wanted.split == "test" else "--valid-from"

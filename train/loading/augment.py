@@ -104,14 +104,15 @@ def _checked_batch(batch: UserBatch) -> Batch:
 
 
 def _mixup(batch: Batch, alpha: float, rng: np.random.Generator) -> Batch:
-    """Blend each window and its target with another of the batch whose target is not NaN.
+    """Blend each window and its target with another of the batch that has a target.
 
     The window itself keeps the larger weight, so its index, day and instrument still describe it.
     """
     x, target = batch.x, batch.target
     fractions = rng.beta(alpha, alpha, len(x))
     partner = torch.from_numpy(rng.permutation(len(x))).to(x.device, non_blocking=True)
-    partner = partner.where(~target[partner].isnan(), torch.arange(len(x), device=x.device))
+    columns = target.reshape(len(x), -1)
+    partner = partner.where(~columns[partner].isnan().all(1), torch.arange(len(x), device=x.device))
     weight = torch.from_numpy(np.minimum(fractions, 1 - fractions)).to(x, non_blocking=True)
     inputs = {
         name: Windows(
@@ -120,4 +121,5 @@ def _mixup(batch: Batch, alpha: float, rng: np.random.Generator) -> Batch:
         )
         for name, (x, mask) in batch.inputs().items()
     }
-    return Batch.of(inputs, target.lerp(target[partner], weight.to(target.dtype)), batch.extras)
+    blended = columns.lerp(columns[partner], weight[:, None].to(target.dtype))
+    return Batch.of(inputs, blended.view_as(target), batch.extras)

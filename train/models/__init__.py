@@ -1,1 +1,1 @@
-"""The networks and their training targets."""
+"""The built-in models, and one interface for them and for the user's own."""

@@ -43,7 +43,7 @@ def model_name(model: Model) -> str:
 
 
 class Network:
-    """A `torch.nn.Module`, wrapped so that it maps a `Batch` to one float32 output per window.
+    """A `torch.nn.Module`, wrapped so that it maps a `Batch` to float32 outputs.
 
     A user's model is input like any other, so an exception in it becomes a `SettingsError`.
     The original exception is kept as the cause.
@@ -55,15 +55,17 @@ class Network:
         keywords: Mapping[str, Any],
         settings: StoredSettings,
         contexts: Mapping[str, StoredSettings] | None = None,
+        outputs: int = 1,
     ) -> None:
         """Create the module for the windows of a store with `settings`, unless it is an instance.
 
         `keywords` are passed to the constructor of its class. `contexts` are the settings of the
-        other stores in a sample. Their order does not matter.
+        other stores in a sample. Their order does not matter. `outputs` is the number of horizons.
         """
         self.name, self._contexts = model_name(model), dict(sorted((contexts or {}).items()))
         inputs = {MAIN: settings} | self._contexts
         self._shapes = {name: (each.lookback, len(each.features)) for name, each in inputs.items()}
+        self._output_shape = (outputs,) if outputs > 1 else ()
         self.is_built_in = self.name in MODELS
         if isinstance(model, str):
             model = MODELS.get(model) or _import_class(model)
@@ -78,7 +80,7 @@ class Network:
         if issubclass(cls, Flat):
             return self._construct(cls, keywords, (1, sum(map(math.prod, shapes.values()))))
         models = {name: self._construct(cls, keywords, shape) for name, shape in shapes.items()}
-        return Joined(models, keywords["width"])
+        return Joined(models, keywords["width"], math.prod(self._output_shape))
 
     def _construct(
         self, cls: type[nn.Module], keywords: Mapping[str, Any], shape: tuple[int, int]
@@ -88,6 +90,7 @@ class Network:
         signature = inspect.signature(cls if cls.__init__ is not nn.Module.__init__ else lambda: 0)
         sizes: dict[str, Any] = dict(zip(("lookback", "features"), shape, strict=True))
         sizes |= {"shapes": dict(self._shapes)} if self._contexts else {}
+        sizes |= {"outputs": self._output_shape[0]} if self._output_shape else {}
         arguments = {name: size for name, size in sizes.items() if name in signature.parameters}
         arguments |= keywords
         try:
@@ -126,7 +129,7 @@ class Network:
         for name, shape in self._shapes.items():
             x = torch.zeros(2, *shape, device=self.device)
             inputs[name] = Windows(x, x[..., 0] == 0 if self._padded[name] else None)
-        return Batch.of(inputs, torch.zeros(2, device=self.device))
+        return Batch.of(inputs, torch.zeros(2, *self._output_shape, device=self.device))
 
     def _model_error(self, action: str, error: Exception) -> SettingsError:
         """Describe an exception in the model, with the last line outside torch that it passed."""
@@ -137,7 +140,7 @@ class Network:
         return SettingsError(f"{self.name} fails {action}{where} ({reason}); correct the model")
 
     def __call__(self, batch: Batch, forward: Callable[..., Any] | None = None) -> torch.Tensor:
-        """Return the module's outputs for `batch`, with shape (windows,).
+        """Return the module's outputs for `batch`, with shape (windows,) or (windows, horizons).
 
         `forward` is called in place of the module: its compiled or distributed form.
         """
@@ -151,14 +154,16 @@ class Network:
             found: Any = {name: tuple(each.x.shape) for name, each in batch.inputs().items()}
             found = found if batch.contexts else found[MAIN]
             raise self._model_error(f"on windows of {found}", error) from error
-        # A model that ends with squeeze() returns a scalar for a batch of one window.
-        shapes = [(1,), (1, 1), ()] if len(x) == 1 else [(len(x),), (len(x), 1)]
+        shape = (len(x), *self._output_shape)
+        shapes = [shape, (*shape, 1)] + [shape[1:]] * (len(x) == 1)  # the last is from squeeze()
         if not isinstance(outputs, torch.Tensor) or outputs.shape not in shapes:
             found = tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs)
+            each = f" and horizon, as {shape}" if self._output_shape else ""
             raise SettingsError(
-                f"{self.name} returns {found} for {len(x)} windows; return one score per window"
+                f"{self.name} returns {found} for {len(x)} windows; return one score per "
+                f"window{each}"
             )
-        return outputs.reshape(-1).float()
+        return outputs.reshape(shape).float()
 
     def weights(self) -> Tensors:
         """Return the state dict, copied to the CPU.

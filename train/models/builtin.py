@@ -1,8 +1,9 @@
 """The built-in models.
 
-Each maps windows of shape (batch, lookback, features) to outputs of shape (batch,). A `mask` has
-shape (batch, lookback), and is false on padding. With several stores in a sample, a `Flat` model
-reads them as one row of numbers, and any other is part of a `Joined` model.
+Each maps windows of shape (batch, lookback, features) to outputs of shape (batch,), or with several
+`outputs`, (batch, outputs). A `mask` has shape (batch, lookback), and is false on padding. With
+several stores in a sample, a `Flat` model reads them as one row of numbers, and any other is part
+of a `Joined` model.
 
 To add a model, write its class here and list it in `MODELS`. Then list the options that its
 constructor takes in `BUILT_IN`, in train/settings/model_options.py. Saved runs hold the names
@@ -34,6 +35,7 @@ class Transformer(nn.Module):
         heads: int,
         feed_forward: int,
         dropout: float,
+        outputs: int = 1,
     ) -> None:
         super().__init__()
         self.embed = nn.Linear(features, width)
@@ -45,7 +47,7 @@ class Transformer(nn.Module):
             for _ in range(layers)
         )
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, 1)
+        self.head = nn.Linear(width, outputs)
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """Return one output per window. Attention ignores the padding."""
@@ -71,12 +73,14 @@ def _encode_last_bar(layer: Any, bars: torch.Tensor, padding: torch.Tensor | Non
 class GRU(nn.Module):
     """A gated recurrent network, read at the decision bar."""
 
-    def __init__(self, *, features: int, width: int, layers: int, dropout: float) -> None:
+    def __init__(
+        self, *, features: int, width: int, layers: int, dropout: float, outputs: int = 1
+    ) -> None:
         super().__init__()
         between_layers = dropout if layers > 1 else 0.0
         self.gru = nn.GRU(features, width, layers, batch_first=True, dropout=between_layers)
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(width, 1)
+        self.head = nn.Linear(width, outputs)
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """Return one output per window.
@@ -98,13 +102,20 @@ class MLP(nn.Module):
     """A multilayer perceptron over all features of all bars."""
 
     def __init__(
-        self, *, lookback: int, features: int, width: int, layers: int, dropout: float
+        self,
+        *,
+        lookback: int,
+        features: int,
+        width: int,
+        layers: int,
+        dropout: float,
+        outputs: int = 1,
     ) -> None:
         super().__init__()
         self.layers = nn.Sequential()
         for size in [lookback * features] + [width] * (layers - 1):
             self.layers.extend([nn.Linear(size, width), nn.GELU(), nn.Dropout(dropout)])
-        self.head = nn.Linear(width, 1)
+        self.head = nn.Linear(width, outputs)
 
     def forward(self, windows: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """Return one output per window. The mask is not needed, because padding is zeros."""
@@ -117,13 +128,13 @@ class Joined(nn.Module):
     The models lose their `head`, so that each returns `width` numbers for a window.
     """
 
-    def __init__(self, models: Mapping[str, nn.Module], width: int) -> None:
+    def __init__(self, models: Mapping[str, nn.Module], width: int, outputs: int) -> None:
         super().__init__()
         self.names, self.encoders = list(models), nn.ModuleList(models.values())
         for encoder in self.encoders:
             encoder.head = nn.Identity()
         self.head = nn.Sequential(
-            nn.Linear(len(models) * width, width), nn.GELU(), nn.Linear(width, 1)
+            nn.Linear(len(models) * width, width), nn.GELU(), nn.Linear(width, outputs)
         )
 
     def forward(

@@ -50,9 +50,9 @@ class Flat(nn.Module):
 class Linear(Flat):
     """A linear model with one weight for each feature of each bar."""
 
-    def __init__(self, *, lookback: int, features: int) -> None:
+    def __init__(self, *, lookback: int, features: int, outputs: int = 1) -> None:
         super().__init__(lookback=lookback, features=features)
-        self.head = nn.Linear(self.columns, 1)
+        self.head = nn.Linear(self.columns, outputs)
         nn.init.zeros_(self.head.bias)
         nn.init.normal_(self.head.weight, std=0.01 / self.columns**0.5)
 
@@ -64,12 +64,12 @@ class Linear(Flat):
 class Ridge(Linear):
     """A linear model that is fitted in closed form. Its intercept has no penalty."""
 
-    def __init__(self, *, lookback: int, features: int, penalty: float) -> None:
-        super().__init__(lookback=lookback, features=features)
+    def __init__(self, *, lookback: int, features: int, penalty: float, outputs: int = 1) -> None:
+        super().__init__(lookback=lookback, features=features, outputs=outputs)
         self._penalty = penalty
 
-    def fit(self, batches: Iterable[Batch]) -> float:
-        """Set the weights from one pass over `batches`, and return the mean squared error.
+    def fit(self, batches: Iterable[Batch], output: int) -> float:
+        """Fit one `output` in one pass over `batches`, and return its mean squared error.
 
         Only sums are kept. They are float64, because neighbouring bars are almost equal.
         """
@@ -82,7 +82,9 @@ class Ridge(Linear):
         products = self.head.weight.new_zeros(width, width, dtype=torch.float64)
         sums, count = torch.zeros_like(products[0]), 0
         for batch in batches:
-            rows = torch.column_stack([as_rows(batch.model_input()[0]), batch.target]).double()
+            target = batch.target.reshape(len(batch.x), -1)[:, output]
+            rows = torch.column_stack([as_rows(batch.model_input()[0]), target])
+            rows = (rows[~target.isnan()] if batch.target.ndim > 1 else rows).double()
             products.addmm_(rows.T, rows)
             sums, count = sums + rows.sum(0), count + len(rows)
         means = sums / count
@@ -93,8 +95,8 @@ class Ridge(Linear):
         if failed or (factor.diagonal().square() < 1e-12 * among_inputs.diagonal()).any():
             raise InputError("some inputs of ridge are constant or repeat others; raise --penalty")
         weights = torch.cholesky_solve(with_target[:, None], factor)[:, 0]
-        bias = means[-1:] - weights @ means[:-1]
-        self.head.load_state_dict({"weight": weights[None], "bias": bias})
+        self.head.weight.data[output] = weights
+        self.head.bias.data[output] = means[-1] - weights @ means[:-1]
         return float(covariance[-1, -1] - weights @ (with_target + self._penalty * weights))
 
 

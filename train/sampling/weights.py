@@ -30,11 +30,12 @@ def balanced_weights(
     """Return weights that make each class of labels equally likely.
 
     `edges` separate the classes, and a label on an edge is in the lower class. The default gives
-    two classes: up, and flat or down. A window without a label gets the weight 0.
+    two classes: up, and flat or down. A window without a label gets the weight 0. Of several
+    horizons, the first decides.
     """
     bounds = parsed("edges", edges, _parse_edges)
     dataset = as_window_dataset(dataset)
-    parts = dataset.values_in_parts(dataset.label_column)
+    parts = dataset.values_in_parts(dataset.store.labels(dataset.horizons[0]))
     classes = np.concatenate([np.where(np.isnan(y), 0, 1 + bounds.searchsorted(y)) for y in parts])
     by_class = 1 / np.maximum(np.bincount(classes), 1)
     by_class[0] = 0

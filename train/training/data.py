@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from barstore.errors import SettingsError
+from barstore.store.base.units import Floats, Ints
 from barstore.train.dataset.selection import cross_sections
+from barstore.train.dataset.targets import Target, require_cross_section
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.augment import Augment
 from barstore.train.loading.loader import Loader, loader
 from barstore.train.metrics import date_slices, finite_or_none, validation_figures
-from barstore.train.models.targets import Target
 from barstore.train.runtime.distributed import Ranks
 from barstore.train.sampling import samplers
 from barstore.train.sampling.block_sampler import BlockSampler
@@ -26,14 +27,14 @@ from barstore.train.scoring.batch_scorer import (
     scoring_loader,
 )
 from barstore.train.settings.training_options import AugmentSpec, TrainSettings
-from barstore.train.training.splits import Splits, in_parts
+from barstore.train.training.splits import Splits
 from barstore.train.training.step import loss_function
 
 
 class TrainingData:
     """The training and validation windows of a run, ready for the training loop.
 
-    `train` holds targets in place of labels, and `target` is the transformation that made them.
+    `train` holds targets in place of labels.
     """
 
     def __init__(
@@ -48,29 +49,10 @@ class TrainingData:
             )
         self.train = train = splits.train.copy()
         train.as_dict = False
-        # The sampler is made first, because "balanced" reads the labels.
+        if settings.step.loss == "ic":
+            require_cross_section(self.store, train.selection, "--loss ic")
+        train.fit_targets(settings.data.target, train, settings.data.clip_labels)
         self._sampler = _make_sampler(train, settings, settings.data.batch_size * ranks.size)
-        self.target = self._replace_labels()
-
-    def _replace_labels(self) -> Target:
-        """Fit the target on the training labels alone, and put the targets in their place."""
-        spec, train = self._settings.data, self.train
-        labels = np.concatenate([*train.values_in_parts(train.label_column)])
-        target = Target.fit(labels, spec.target, spec.clip_labels)
-        del labels
-        targets, has_cross_section = np.zeros(len(self.store), np.float32), False
-        for numbers in in_parts(train):
-            dates = cross_sections(self.store, numbers)
-            has_cross_section |= bool((dates[1:] == dates[:-1]).any())
-            targets[numbers] = target.transform(train.label_column[numbers], dates)
-        for flag, value in (("--loss", self._settings.step.loss), ("--target", spec.target)):
-            if value in ("ic", "zscore", "rank") and not has_cross_section:
-                raise SettingsError(
-                    f"{flag} {value} needs at least two instruments per date, but "
-                    f"{self.store.path} has only one; leave out {flag}"
-                )
-        train.label_column = targets
-        return target
 
     @cached_property
     def loader(self) -> Loader:
@@ -103,33 +85,44 @@ class TrainingData:
     def validate(self, *scorers: BatchScorer) -> dict[str, float | None]:
         """Return the loss, IC and rank IC of the scorers' mean score on the validation windows.
 
-        Each is None if it is undefined. The AUC is added for --target sign.
+        Each is None if it is undefined. The AUC is added for --target sign. Of several horizons,
+        the figures are the first one's, and each adds its `rank_ic_N`. The loss is that of all.
         """
-        names = ["valid_loss", "ic", "rank_ic"] + ["auc"] * (self.target.method == "sign")
+        horizons = self.train.horizons
+        names = ["valid_loss", "ic", "rank_ic"] + ["auc"] * (self._settings.data.target == "sign")
+        names += [f"rank_ic_{each}" for each in horizons] * (len(horizons) > 1)
         if self.valid is None:
             return dict.fromkeys(names)
-        scores = reduce(np.add, map(self._score, scorers)) / len(scorers)
         numbers = self.valid.selection.numbers()
-        labels, instruments = (
-            self.valid.label_column[numbers],
-            self.store.entries.instrument[numbers],
-        )
+        scores = reduce(np.add, map(self._score, scorers)).reshape(len(numbers), -1) / len(scorers)
         dates = cross_sections(self.store, numbers)
-        del numbers
-        figures = validation_figures(dates, instruments, scores, labels)
-        figures["valid_loss"] = -figures["ic"]
-        if (loss := self._settings.step.loss) != "ic":
-            figures["valid_loss"] = 0.0
-            for part in date_slices(dates):
-                outputs = (scores[part].astype(np.float64) - self.target.mean) / self.target.std
-                targets = self.target.transform(labels[part], dates[part]).astype(np.float64)
-                pair = (torch.from_numpy(values) for values in (outputs, targets))
-                if callable(loss):  # it gets what it gets in training
-                    pair = (values.to(self._device, torch.float32) for values in pair)
-                with torch.no_grad():
-                    mean_loss = loss_function(loss)(*pair).item()
-                figures["valid_loss"] += mean_loss * (len(targets) / len(labels))
+        instruments = self.store.entries.instrument[numbers]
+        each_figures, losses = [], []
+        for horizon, target, column in zip(horizons, self.train.targets, scores.T, strict=True):
+            labels = self.store.labels(horizon)[numbers]
+            each_figures.append(validation_figures(dates, instruments, column, labels))
+            is_ic = self._settings.step.loss == "ic"
+            loss = -each_figures[-1]["ic"] if is_ic else self._loss(target, dates, column, labels)
+            losses.append(loss)
+        figures = each_figures[0] | {"valid_loss": sum(losses) / len(losses)}
+        for horizon, each in zip(horizons, each_figures, strict=True):
+            figures[f"rank_ic_{horizon}"] = each["rank_ic"]
         return {name: finite_or_none(figures[name]) for name in names}
+
+    def _loss(self, target: Target, dates: Ints, scores: Scores, labels: Floats) -> float:
+        """Return one horizon's mean loss. As in training, a missing label adds nothing."""
+        loss, mean = self._settings.step.loss, 0.0
+        for part in date_slices(dates):
+            outputs = (scores[part].astype(np.float64) - target.mean) / target.std
+            targets = target.transform(labels[part], dates[part]).astype(np.float64)
+            known = ~np.isnan(targets)
+            pair = (torch.from_numpy(values[known]) for values in (outputs, targets))
+            if callable(loss):  # it gets what it gets in training
+                pair = (values.to(self._device, torch.float32) for values in pair)
+            if count := int(known.sum()):
+                with torch.no_grad():
+                    mean += loss_function(loss)(*pair).item() * (count / len(labels))
+        return mean
 
     def _score(self, scorer: BatchScorer) -> Scores:
         batches = self._valid_loader.named_batches()

@@ -1,5 +1,6 @@
 """Fit the models that take no optimiser steps: ridge regression and LightGBM."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -59,7 +60,7 @@ class FittingLoop:
                 speed = len(data.train) / (time.perf_counter() - started)
                 progress.epoch = progress.step = epoch
                 record: Record = {"epoch": epoch, "step": epoch, "loss": loss}
-                record |= data.validate(TrainedModel(self._network, data.target))
+                record |= data.validate(TrainedModel(self._network, data.train.targets))
                 if progress.add_epoch(record, validated=data.valid is not None):
                     self.best_weights = self._network.weights()
                 record = record | {"windows_per_second": speed, "wait_share": None}
@@ -75,11 +76,12 @@ class FittingLoop:
         if isinstance(model, Ridge):
             device, cache = self._network.device, settings.loop.cache
             batches = loader(train, model.rows_at_once, device=device, cache=cache, prefetch=2)
-            yield model.fit(batches.named_batches())
+            outputs = range(len(train.horizons))
+            yield statistics.fmean(model.fit(batches.named_batches(), each) for each in outputs)
         elif isinstance(model, LightGBM):
             yield from model.fit(
                 lambda part: train.gather(np.arange(*part.indices(len(train)))),
-                np.concatenate([*train.values_in_parts(train.label_column)]),
+                np.concatenate([*train.values_in_parts(train.label_columns[0])]),
                 self._epochs,
                 loss=str(settings.step.loss),
                 learning_rate=settings.step.learning_rate,

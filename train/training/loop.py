@@ -225,7 +225,7 @@ class TrainingLoop:
         """Validate, add the result to the history, and keep the weights if they are the best."""
         progress, network = self.progress, self._trainer.network
         self._trainer.broadcast_buffers()
-        metrics = self._data.validate(TrainedModel(network, self._data.target))
+        metrics = self._data.validate(TrainedModel(network, self._data.train.targets))
         record: Record = {
             "epoch": progress.epoch + 1,
             "step": progress.step,

@@ -116,6 +116,19 @@ class RunFolder:
                         (self.working / name).replace(self.out / name)
             self._tidy()
 
+    @classmethod
+    def publish_weights(
+        cls, out: Path, manifest: dict[str, Any], weights: bytes, overwrite: bool
+    ) -> None:
+        """Write a run that has only one set of `weights` to `out`, which must be locked."""
+        with writing(out):
+            RUN.check_destination(out, overwrite=overwrite)
+            saved_run.write_run(out, manifest, {"best": weights})
+            for name in (CHECKPOINT, METRICS, TEXT_MODEL, "last.safetensors"):
+                (out / name).unlink(missing_ok=True)
+            shutil.rmtree(out / TENSORBOARD, ignore_errors=True)
+            cls(out, out)._tidy()
+
     def publish_seeds(self, names: list[str]) -> None:
         """Make `out` the run that averages the finished runs in these subfolders of `working`."""
         with writing(self.out):

@@ -1,7 +1,7 @@
 """Make the training and validation Datasets of `train_model`, and check that they may be used."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,10 @@ from barstore.store.stats.refit_stats import fitted_until
 from barstore.store.tail import local_days
 from barstore.store.time.clock import day_number
 from barstore.train.dataset.batch import MAIN
-from barstore.train.dataset.selection import Indices, WindowFilter, cross_sections, last_day_used
+from barstore.train.dataset.selection import WindowFilter, in_parts, last_day_used
 from barstore.train.dataset.window_dataset import WindowDataset, as_window_dataset
 from barstore.train.scoring.run_inputs import record_inputs
-from barstore.train.settings.training_options import TrainSettings
-
-_WINDOWS_AT_ONCE = 1 << 18
+from barstore.train.settings.training_options import DataSpec, TrainSettings
 
 
 class Splits(NamedTuple):
@@ -35,7 +33,7 @@ class Splits(NamedTuple):
         options = settings.dataset_options()
         train = WindowDataset(store, "train", **options)
         _check_statistics(train)
-        valid = WindowFilter(split="valid", labelled=True, horizon=settings.data.horizon)
+        valid = WindowFilter(split="valid", labelled_at=train.horizons)
         has_valid = len(valid.select(store))
         return cls(train, WindowDataset(store, "valid", **options) if has_valid else None)
 
@@ -50,15 +48,29 @@ class Splits(NamedTuple):
             record_inputs(train) != record_inputs(valid) or _options(train) != _options(valid)
         ):
             raise SettingsError(
-                "the training and validation Datasets differ in their store, statistics, horizon, "
-                "window_norm or context; make both with the same"
+                "the training and validation Datasets differ in their store, statistics, features, "
+                "lookback, horizon, target, window_norm or context; make both with the same"
             )
         _check_statistics(train)
         return cls(train, valid)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options of training that the Datasets decide, as JSON values."""
+        return _options(self.train)
+
+    def check_labelled(self) -> None:
+        """Raise if a window has no label at any horizon."""
+        for each in filter(None, self):
+            for numbers in in_parts(each.store, each.selection):
+                if np.isnan([column[numbers] for column in each.label_columns]).all(0).any():
+                    raise InputError(
+                        "the Dataset has windows without a label; make it with labelled=True"
+                    )
+
     def with_own_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return the options `given` to `train_model`, with those that its Datasets decide."""
-        options = _options(self.train)
+        options = self.options
         if both := [name for name in options if name in given]:
             raise SettingsError(f"a Dataset decides {both[0]}; give it to WindowDataset instead")
         return {**given, **options}
@@ -71,7 +83,9 @@ class Splits(NamedTuple):
             name: [each.store.fingerprint, each.stats.to_json()]
             for name, each in ({MAIN: train} | train.contexts).items()
         }
-        text = json.dumps([windows, inputs, train.window_norm, train.with_age], sort_keys=True)
+        parts = [windows, inputs, train.window_norm, train.with_age]
+        chosen = record_inputs(train).get("inputs", {}).get("chosen")
+        text = json.dumps([*parts, chosen] if chosen else parts, sort_keys=True)
         return xxhash.xxh3_128_hexdigest(text.encode())
 
     def summary(self) -> dict[str, Any]:
@@ -88,22 +102,9 @@ class Splits(NamedTuple):
         return facts
 
 
-def in_parts(dataset: WindowDataset) -> Iterator[Indices]:
-    """Yield the window numbers of a dataset, in parts of bounded size that never split a date."""
-    first, size = 0, _WINDOWS_AT_ONCE
-    while first < len(dataset):
-        numbers = dataset.selection[np.arange(first, min(first + size, len(dataset)))]
-        if first + size < len(dataset):
-            dates = cross_sections(dataset.store, numbers)
-            numbers = numbers[: dates.searchsorted(dates[-1])]
-        if len(numbers):
-            yield numbers
-        first, size = first + len(numbers), size if len(numbers) else 2 * size
-
-
 def _options(dataset: WindowDataset) -> dict[str, Any]:
-    return {
-        "horizon": dataset.horizon or dataset.store.horizons[0],
+    return ({"target": dataset.targets[0].method} if dataset.targets else {}) | {
+        "horizon": DataSpec(horizon=tuple(dataset.horizons)).to_json()["horizon"],
         "window_norm": dataset.window_norm,
         "context": {name: each.store.path for name, each in dataset.contexts.items()} or None,
         "with_age": dataset.with_age,
@@ -113,14 +114,12 @@ def _options(dataset: WindowDataset) -> dict[str, Any]:
 def _usable(given: Any) -> WindowDataset:
     """Return a Dataset in the store's order. Raise if `predict` could not repeat its windows."""
     dataset = as_window_dataset(given)
-    store, numbers = dataset.store, dataset.selection.numbers()
-    if dataset.overrides_getitem or dataset.columns or dataset.lookback != store.lookback:
+    if dataset.overrides_getitem:
         raise SettingsError(
-            "a run takes the store's own windows, so train_model cannot use a Dataset with "
-            "features=, lookback= or its own __getitem__; build a store of those windows"
+            f"{type(dataset).__name__} has its own __getitem__, which predict could not repeat; "
+            "make that change in the model's forward instead"
         )
-    if np.isnan(dataset.label_column[numbers]).any():
-        raise InputError("the Dataset has windows without a label; make it with labelled=True")
+    numbers = dataset.selection.numbers()
     return dataset.subset(numbers.argsort()) if (numbers[1:] < numbers[:-1]).any() else dataset
 
 
@@ -148,7 +147,8 @@ def _last_day(dataset: WindowDataset) -> str:
     Statistics that were fitted again saw only the training days.
     """
     exits = dataset.store.entries.exit_time.view(np.int64)
-    latest = np.ravel([(part[-1], part[exits[part].argmax()]) for part in in_parts(dataset)])
+    parts = in_parts(dataset.store, dataset.selection)
+    latest = np.ravel([(part[-1], part[exits[part].argmax()]) for part in parts])
     days = [last_day_used(dataset.store, latest, with_stats=False)]
     for each in (dataset, *dataset.contexts.values()):
         if each.stats is each.store.stats and fitted_until(each.store):

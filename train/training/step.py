@@ -47,18 +47,29 @@ LOSSES: dict[str, Loss] = {
 
 
 def loss_function(loss: str | Loss) -> Loss:
-    """Return the loss of this name, or the user's function with a check of its result."""
-    if isinstance(loss, str):
-        return LOSSES[loss]
+    """Return the loss of this name, or the user's function, for one horizon or for several.
 
-    def checked(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        result = loss(outputs, targets)
-        if not torch.is_tensor(result) or result.numel() != 1:
-            found = f"shape {tuple(result.shape)}" if torch.is_tensor(result) else repr(result)
-            raise SettingsError(f"the loss returns {found}; return the batch's mean as a tensor")
-        return result.reshape(())
+    The function gets one horizon's known targets at a time, and a missing target adds no loss.
+    """
+    function = LOSSES[loss] if isinstance(loss, str) else loss
 
-    return checked
+    def of_batch(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if targets.ndim == 1:
+            return _checked(function(outputs, targets))
+        total = 0 * outputs.sum()
+        for output, target, known in zip(outputs.T, targets.T, ~targets.T.isnan(), strict=True):
+            if len(target := target[known]):
+                total = total + _checked(function(output[known], target)) * len(target)
+        return total / targets.numel()
+
+    return of_batch
+
+
+def _checked(loss: Any) -> torch.Tensor:
+    if not torch.is_tensor(loss) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else repr(loss)
+        raise SettingsError(f"the loss returns {found}; return the batch's mean as a tensor")
+    return loss.reshape(())
 
 
 def learning_rate_at(spec: StepSpec, step: int, total_steps: int) -> float:
@@ -103,9 +114,9 @@ def _compile(module: torch.nn.Module, *, as_graphs: bool) -> Callable[..., Any]:
 class TrainStep:
     """A network with its AdamW optimiser and gradient scaler, on one of the ranks.
 
-    A step never waits for a GPU. There, a built-in model's batches are filled up to the
-    `largest_batch`, so that cuDNN plans for one shape and a CUDA graph can be replayed. The user's
-    model gets its batches as they are, because it may compare their windows with each other.
+    With one horizon, a step never waits for a GPU. There, a built-in model's batches are filled up
+    to the `largest_batch`, so that cuDNN plans for one shape and a CUDA graph can be replayed. The
+    user's model gets its batches as they are, because it may compare their windows with each other.
     """
 
     def __init__(

@@ -52,6 +52,7 @@ def train_model(
     given = merge_options(GROUPS, {**settings, "model": name}, config)
     if isinstance(store, Dataset | tuple):
         splits = Splits.of_datasets(store)
+        splits.check_labelled()
         opened, given = splits.train.store, splits.with_own_options(given)
     else:
         splits, opened = None, as_store(store)
@@ -127,14 +128,9 @@ def _train_seeds(
     ranks.on_rank_zero(lambda: folder.publish_seeds([*map(seed_folder, runs)]))
     result = TrainResult(runs[settings.data.seed], run=str(folder.out.absolute()))
     if splits.valid is not None:
-        device, padded = (
-            ranks.device(settings.loop.device),
-            splits.valid.store.settings.layout.padded,
-        )
-        models = [
-            TrainedModel.load(saved, model or settings.model.model, device, padded)
-            for saved in ranks.on_rank_zero(read_models)
-        ]
+        device, saved = ranks.device(settings.loop.device), ranks.on_rank_zero(read_models)
+        padded = splits.valid.store.settings.layout.padded
+        models = TrainedModel.load_all(saved, model or settings.model.model, device, padded)
         with within_cpu_quota():
             result |= TrainingData(splits, settings, device, ranks).validate(*models)
     keys = ("history", "best_epoch", "stopped_by", "ic", "rank_ic")

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from msgspec import structs
 
 from barstore import __version__
 from barstore.errors import BarstoreError, BarstoreWarning, SettingsError
 from barstore.formatting import listed
 from barstore.train.artifacts.saved_run import CHECKPOINT
+from barstore.train.dataset.targets import Target
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.models.adapter import Model, Network
 from barstore.train.runtime.devices import explain_out_of_memory, within_cpu_quota
@@ -80,14 +82,12 @@ def train_in(
     """Set up the data and the model, run the loop, and publish the run."""
     device, model_record = _choose_device(settings, ranks), settings.model.to_manifest()
     _check_before_writing(settings, ranks)
-    store, model = splits.train.store, settings.model.model if model is None else model
-    contexts = {name: each.store.settings for name, each in splits.train.contexts.items()}
+    model = settings.model.model if model is None else model
     with within_cpu_quota(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(settings.data.seed)
         with explain_out_of_memory(_MEMORY_ADVICE):
             data = TrainingData(splits, settings, device, ranks)
-            network = Network(model, model_record["settings"], store.settings, contexts)
-            network.prepare(device, padded=store.settings.layout.padded)
+            network = network_for(splits.train, model, model_record["settings"], device)
             if not ranks.is_rank_zero:  # all ranks start from equal weights, but dropout differs
                 torch.manual_seed(settings.data.seed + ranks.rank)
             loop = _make_loop(folder, settings, data, network, ranks)
@@ -102,22 +102,37 @@ def train_in(
         "best_epoch": loop.progress.best_epoch,
         "stopped_by": stopped_by,
     }
-    versions = {"barstore": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
-    manifest = {
-        "versions": versions,
-        "model": model_record,
-        "target": asdict(data.target),
-        **record_inputs(splits.train),
-        "training": training,
-    }
+    manifest = run_manifest(splits.train, model_record, data.train.targets, training)
     weights = {"best": loop.best_weights, "last": network.weights()}
     files = {which: safetensors.torch.save(tensors) for which, tensors in weights.items()}
     text = loop.best_weights["text"].numpy().tobytes() if network.name == "lightgbm" else b""
     ranks.on_rank_zero(lambda: folder.publish(manifest, files, text))
     network.load_weights(loop.best_weights)
     best, run = loop.progress.history[loop.progress.best_epoch - 1], str(folder.out.absolute())
-    figures = {name: best[name] for name in ("ic", "rank_ic", "auc") if name in best}
+    figures = {name: best[name] for name in best if name.startswith(("ic", "rank_ic", "auc"))}
     return TrainResult(run=run, **training, **figures)
+
+
+def network_for(
+    dataset: WindowDataset, model: Model, keywords: dict[str, Any], device: torch.device
+) -> Network:
+    """Return the model on `device`, after checking that it takes the samples of `dataset`."""
+    store = dataset.store
+    settings = structs.replace(store.settings, features=dataset.features, lookback=dataset.lookback)
+    contexts = {name: each.store.settings for name, each in dataset.contexts.items()}
+    network = Network(model, keywords, settings, contexts, len(dataset.horizons))
+    network.prepare(device, padded=store.settings.layout.padded)
+    return network
+
+
+def run_manifest(
+    dataset: WindowDataset, model: dict[str, Any], targets: list[Target], training: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the manifest of a run that was trained on `dataset`, without its checksums."""
+    versions = {"barstore": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
+    target = [*map(asdict, targets)] if len(targets) > 1 else asdict(targets[0])
+    inputs = record_inputs(dataset)
+    return {"versions": versions, "model": model, "target": target, **inputs, "training": training}
 
 
 def _check_before_writing(settings: TrainSettings, ranks: Ranks) -> None:

@@ -78,7 +78,13 @@ def print_epoch(epoch: Facts) -> None:
 def _validation_text(epoch: Facts) -> str:
     if epoch["ic"] is not None:
         auc = "" if epoch.get("auc") is None else f", AUC {epoch['auc']:.3f}"
-        return f"validation IC {epoch['ic']:.3f}, rank IC {epoch['rank_ic']:.3f}{auc}"
+        names = [name for name in epoch if name.startswith("rank_ic_")][1:]
+        others = "".join(
+            f", {epoch[name]:.3f} at horizon {name.removeprefix('rank_ic_')}"
+            for name in names
+            if epoch[name] is not None
+        )
+        return f"validation IC {epoch['ic']:.3f}, rank IC {epoch['rank_ic']:.3f}{others}{auc}"
     return "" if epoch["valid_loss"] is None else f"validation loss {epoch['valid_loss']:.4f}"
 
 

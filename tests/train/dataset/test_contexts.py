@@ -64,7 +64,8 @@ def daily(build):
 def test_every_way_of_loading_gives_the_same_samples(keyed_store, daily, device, as_dict):
     options = {"as_dict": as_dict, "window_norm": "a=zscore", "end": "2024-03-25"}
     dataset = WindowDataset(keyed_store, context={"daily": daily.path}, **options)
-    assert len(state := pickle.dumps(dataset)) < 10_000
+    state = pickle.dumps(dataset)
+    assert len(state) < 10_000
     expected = default_collate([dataset[n] for n in range(len(dataset))])
     x, mask = (expected["x"], expected["mask"]) if as_dict else expected[::2]
     assert (x["main"].shape[1:], x["daily"].shape[1:], list(mask)) == ((6, 3), (4, 2), ["daily"])

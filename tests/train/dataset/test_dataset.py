@@ -54,7 +54,9 @@ def test_a_label_that_ends_exactly_at_the_limit_is_left_out(build):
     store = build(minutes(A=[1, 2, 3, 4]), lookback=1, every=1)
     second_exit = int(store.entries.exit_time.view(np.int64)[1])
     for limit, expected in ((second_exit, [0]), (second_exit + 1, [0, 1])):
-        chosen = selection.WindowFilter(labelled=True, exit_before=limit).select(store)
+        chosen = selection.WindowFilter(labelled_at=store.horizons[:1], exit_before=limit).select(
+            store
+        )
         assert chosen.numbers().tolist() == expected
 
 

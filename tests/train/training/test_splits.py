@@ -13,10 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import barstore
 from barstore import BarstoreError, WindowDataset
-from barstore.train.dataset import window_dataset
+from barstore.train.dataset import selection
 from barstore.train.runtime.distributed import SINGLE_RANK
 from barstore.train.settings.training_options import TrainSettings
-from barstore.train.training import splits
 from barstore.train.training.data import TrainingData
 from barstore.train.training.splits import Splits
 from barstore.train.training.train_run import train_run
@@ -42,13 +41,16 @@ def training_data(store, **values):
 
 
 @pytest.mark.parametrize("model", ["transformer", "gru", "mlp", "linear", "ridge", "lightgbm"])
-def test_every_model_learns_what_only_a_context_holds(keyed_store, build, tmp_path, model):
+def test_every_model_learns_what_only_a_context_holds(
+    keyed_store, build, tmp_path, model, monkeypatch
+):
     bars = keyed()
     noise = build(bars.assign(a=np.random.default_rng(1).normal(size=len(bars))), **CONTEXT)
     pair = [WindowDataset(keyed_store, name, context={"c": noise}) for name in ("train", "valid")]
+    labels = np.zeros(len(keyed_store))
     for dataset in pair:
-        dataset.label_column = np.zeros(len(keyed_store))
-        dataset.label_column[dataset.indices] = dataset[:][0]["c"][:, -1, 1]
+        labels[dataset.indices] = dataset[:][0]["c"][:, -1, 1]
+    monkeypatch.setattr(keyed_store, "labels", lambda _: labels)
     settings = {} if model in ("ridge", "lightgbm") else {"learning_rate": 0.02, "batch_size": 64}
     settings |= {"width": 8, "layers": 1} if model in ("transformer", "gru") else {}
     run = barstore.train_model(tuple(pair), tmp_path / "run", model=model, **settings)
@@ -146,8 +148,8 @@ def test_datasets_that_a_run_cannot_repeat_are_refused(train, keyed_store):
         return WindowDataset(keyed_store, split, **options)
 
     for given, settings, message in [
-        (dataset(lookback=3), {}, "cannot use a Dataset with features=, lookback="),
-        (dataset(features=["close"]), {}, "cannot use a Dataset with features=, lookback="),
+        (type("Own", (WindowDataset,), {"__getitem__": len})(keyed_store), {}, "own __getitem__"),
+        (dataset(target="rank"), {"target": "sign"}, "a Dataset decides target"),
         (dataset("all", labelled=False), {}, "windows without a label"),
         (dataset(), {"window_norm": "zscore"}, "a Dataset decides window_norm"),
         ((dataset(), dataset("valid", window_norm="zscore")), {}, "Datasets differ"),
@@ -170,9 +172,9 @@ def test_train_run_resumes_only_a_checkpoint_of_the_same_data_and_settings(keyed
 
 @pytest.mark.parametrize("size", [3, 50])
 def test_targets_do_not_depend_on_the_size_of_the_parts(keyed_store, monkeypatch, size):
-    whole = training_data(keyed_store, target="rank").train.label_column
-    monkeypatch.setattr(splits, "_WINDOWS_AT_ONCE", size)
-    assert_array_equal(training_data(keyed_store, target="rank").train.label_column, whole)
+    whole = training_data(keyed_store, target="rank").train.label_columns
+    monkeypatch.setattr(selection, "_PART_WINDOWS", size)
+    assert_array_equal(training_data(keyed_store, target="rank").train.label_columns, whole)
 
 
 @pytest.mark.parametrize("target", ["scale", "zscore"])
@@ -181,8 +183,7 @@ def test_fitting_targets_takes_under_20_bytes_a_window(build, monkeypatch, targe
     bars = pd.MultiIndex.from_product([times, map(str, range(100))], names=["date", "instrument"])
     closes = np.random.default_rng(0).lognormal(size=len(bars))
     store = build(bars.to_frame(index=False).assign(close=closes), lookback=1, every=1)
-    monkeypatch.setattr(splits, "_WINDOWS_AT_ONCE", 10_000)
-    monkeypatch.setattr(window_dataset, "_ITEMS_AT_ONCE", 10_000)
+    monkeypatch.setattr(selection, "_PART_WINDOWS", 10_000)
     tracemalloc.start()
     try:
         windows = len(training_data(store, target=target).train)

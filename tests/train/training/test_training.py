@@ -14,9 +14,8 @@ import barstore
 from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.model_commands.predict import score_to_file
 from barstore.synthetic import write_market
-from barstore.train import metrics
+from barstore.train.dataset.targets import Target
 from barstore.train.models.builtin import MODELS
-from barstore.train.models.targets import Target
 from barstore.train.settings.model_options import BUILT_IN
 from barstore.train.settings.training_options import StepSpec
 from barstore.train.training import data, loop
@@ -271,8 +270,7 @@ def test_flags_overrule_the_config(train, tmp_path):
         train(config=config)
 
 
-def test_targets_equal_their_definitions(monkeypatch):
-    monkeypatch.setattr(metrics, "_WINDOWS_AT_ONCE", 7)
+def test_targets_equal_their_definitions():
     labels = np.random.default_rng(0).standard_t(2, 101).round(1)
     dates, clipped = np.arange(101) // 10, np.clip(labels, *np.percentile(labels, [5, 95]))
 

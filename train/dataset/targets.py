@@ -3,14 +3,17 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
-from barstore.errors import BarstoreWarning
-from barstore.train.metrics import date_slices
+from barstore.errors import BarstoreWarning, InputError, SettingsError
+from barstore.store.reader import Store
+from barstore.train.dataset.selection import WindowSelection, cross_sections, in_parts
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +50,12 @@ class Target:
         return cls(low=low, high=high, mean=mean, std=std)
 
     def transform(self, labels: NDArray[np.floating], dates: NDArray[Any]) -> NDArray[np.float32]:
-        """Return the target of each label. `dates` are the score dates, in the store's order."""
-        targets = np.empty(len(labels), np.float32)
-        for part in date_slices(dates):
-            clipped = pd.Series(labels[part]).clip(self.low, self.high)
-            targets[part] = self._apply_method(clipped, dates[part])
+        """Return the target of each label, or NaN for a missing one. No date may be incomplete."""
+        import pandas as pd
+
+        known, targets = ~np.isnan(labels), np.full(len(labels), np.nan, np.float32)
+        clipped = pd.Series(labels[known]).clip(self.low, self.high)
+        targets[known] = self._apply_method(clipped, dates[known])
         return targets
 
     def _apply_method(self, labels: "pd.Series[float]", dates: NDArray[Any]) -> "pd.Series[float]":
@@ -65,3 +69,41 @@ class Target:
             std = by_date.transform("std", ddof=0)
             return ((labels - by_date.transform("mean")) / std).where(varies, 0.0)
         return (labels - self.mean) / self.std
+
+    def column(self, store: Store, windows: WindowSelection, horizon: int) -> NDArray[np.float32]:
+        """Return a target for every window of the store. Only those of `windows` are computed."""
+        targets = np.zeros(len(store), np.float32)
+        for numbers in in_parts(store, windows):
+            labels = store.labels(horizon)[numbers]
+            targets[numbers] = self.transform(labels, cross_sections(store, numbers))
+        return targets
+
+
+def fit_target(
+    store: Store,
+    windows: WindowSelection,
+    horizon: int,
+    method: str,
+    percentiles: tuple[float, ...],
+) -> Target:
+    """Return the target of this `method`, fitted on the labels of the training `windows`."""
+    if method in ("rank", "sign"):
+        return Target(method=method)
+    parts = (store.labels(horizon)[numbers] for numbers in in_parts(store, windows))
+    labels = np.concatenate([np.empty(0), *(part[~np.isnan(part)] for part in parts)])
+    if not len(labels):
+        raise InputError(
+            f"the target {method} is fitted on training labels, and {store.path} has none at "
+            f"horizon {horizon}; give it more training days"
+        )
+    return Target.fit(labels, method, percentiles)
+
+
+def require_cross_section(store: Store, windows: WindowSelection, option: str) -> None:
+    """Raise unless two of the `windows` share a date, as this `option` and its value need."""
+    dates = (cross_sections(store, numbers) for numbers in in_parts(store, windows))
+    if not any((part[1:] == part[:-1]).any() for part in dates):
+        raise SettingsError(
+            f"{option} needs at least two instruments per date, but {store.path} has only one; "
+            f"leave out {option.split()[0]}"
+        )
