@@ -123,11 +123,7 @@ class BlockEvaluation:
         elif node.operator == "of":
             self._of(node, self._history.latest[number], out)
         elif node.operator in _IN_NUMPY:
-            with np.errstate(all="ignore"):
-                getattr(np, node.operator)(*(x if len(x) > 1 else x[0] for x in inputs), out=out)
-            if node.operator == "power":  # numpy's NaN ** 0 and 1 ** NaN are 1
-                np.copyto(out, np.nan, where=np.isnan(inputs[0]) | np.isnan(inputs[1]))
-            kernels.per_bar("copy", [out], out)
+            self._in_numpy(node, inputs, out)
         elif inputs:
             kernels.per_bar(node.operator, inputs, out)
         else:
@@ -146,6 +142,18 @@ class BlockEvaluation:
         if self._block.minutes is None:
             raise ValueError("the program needs the block's minutes")
         return self._block.minutes
+
+    def _in_numpy(self, node: Node, inputs: list[Floats], out: Floats) -> None:
+        nodes = self._carried.program.nodes
+        with np.errstate(all="ignore"):
+            if self._rows == 1 and nodes[node.inputs[-1]].operator != "constant":
+                # For a single exponent numpy takes shortcuts, which round differently.
+                out[:] = getattr(np, node.operator)(*(np.repeat(x, 2) for x in inputs))[0]
+            else:
+                getattr(np, node.operator)(*(x if len(x) > 1 else x[0] for x in inputs), out=out)
+        if node.operator == "power":  # numpy's NaN ** 0 and 1 ** NaN are 1
+            np.copyto(out, np.nan, where=np.isnan(inputs[0]) | np.isnan(inputs[1]))
+        kernels.per_bar("copy", [out], out)
 
     def _over_span(self, number: int, node: Node, unit: SpanUnit, out: Floats) -> None:
         rings, caches = self._history.rings, self._carried.caches

@@ -104,6 +104,3 @@ def _extended(reaches: list[FeatureReach], node: Node, values: int) -> FeatureRe
     if node.unit == "days":
         return replace(reach, days=reach.days + values - 1)
     return replace(reach, today=True) if node.unit or node.operator == "bar_of_day" else reach
-
-
-Reach = FeatureReach

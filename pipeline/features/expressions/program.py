@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from barstore.errors import SettingsError
 from barstore.formatting import listed
 from barstore.pipeline.features.expressions.alpha158 import ALPHA158
-from barstore.pipeline.features.expressions.graph import Node, FeatureReach
+from barstore.pipeline.features.expressions.graph import FeatureReach, Node
 from barstore.pipeline.features.expressions.translate import Translator
 
 
