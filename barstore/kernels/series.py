@@ -13,13 +13,14 @@ counts days, and a day's value is that of its last row. For other spans `day_row
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from barstore.kernels.series_spans import Floats, Ints, SpanValues, expand, mean_of, span_results
 
-_PER_BAR: dict[str, Callable[..., NDArray[np.generic]]] = {
+_PER_BAR: dict[str, Callable[..., Any]] = {
     "copy": np.asarray, "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide,
     "abs": np.abs, "sign": np.sign, "minimum": np.minimum, "maximum": np.maximum,
     "is_missing": np.isnan,

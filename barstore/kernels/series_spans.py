@@ -110,7 +110,8 @@ def _order_statistic(operator: str, spans: Floats, q: float) -> Floats:
     if operator == "median":
         return np.asarray((spans[each, (n - 1) // 2] + spans[each, n // 2]) / 2)
     low, high, part = spans[each, k], spans[each, np.minimum(k + 1, n - 1)], place - k
-    return np.where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
+    gap = high - low
+    return np.asarray(np.where(part < 0.5, low + gap * part, high - gap * (1 - part)))
 
 
 def _accumulated(join: np.ufunc, terms: NDArray[Any], nothing: complex) -> NDArray[Any]:

@@ -4,7 +4,9 @@ The engine sees each bar once and never sees a later block, and no kernel reads 
 results have the same bytes however time is cut into blocks, and on any number of threads.
 """
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,6 +76,16 @@ class Engine:
         Without `copy` they are valid only until the next `advance`.
         """
         return {name: x.copy() if copy else x for name, x in self._history.arrays().items()}
+
+    def preview(self) -> "Engine":
+        """Return an engine that evaluates only the next block, and leaves this one unchanged."""
+        other, history = copy.copy(self), copy.copy(self._history)
+        history.counters, history.rings = history.counters.copy(), dict(history.rings)
+        history.latest = {number: latest.copy() for number, latest in history.latest.items()}
+        other._history, other._steps = history, [step for step in self._steps if not step.remember]
+        other._carried = replace(self._carried, history=history, steps=other._steps, caches={})
+        other._threads = 1  # without the steps that remember, the others have new numbers
+        return other
 
     def memory_bytes(self, rows: int, bars_per_day: int) -> int:
         """Estimate the memory for blocks of `rows` bars: the state, the work and the result."""

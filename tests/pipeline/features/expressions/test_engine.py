@@ -88,6 +88,17 @@ def test_bars_before_the_reach_do_not_matter(seed):
         )
 
 
+def test_a_preview_gives_the_next_blocks_values_and_changes_nothing():
+    bars, _, texts, _ = case(0)
+    running = Engine(program_of(bars, texts), sorted(set(bars["instrument"])))
+    late = (bars["date"] > "2024-01-08 09:34").to_numpy()
+    running.advance(block_of(bars[~late], running.instruments))
+    block, expected = block_of(bars[late], running.instruments), evaluate(bars, texts)[:, late]
+    running.preview().advance(block_of(bars[late].assign(close=1.0), running.instruments))
+    assert_same_bytes(running.preview().advance(block), expected, texts)
+    assert_same_bytes(running.advance(block), expected, texts)
+
+
 def started(text="cs_rank(sum(close, 3)) + max(close, 'today')"):
     bars = market(0)
     running = Engine(program_of(bars, [text]), sorted(set(bars["instrument"])))
