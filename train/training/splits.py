@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from torch.utils.data import Dataset
 
 from barstore.errors import InputError, SettingsError
 from barstore.options import day, flag
@@ -40,7 +39,7 @@ class Splits(NamedTuple):
     @classmethod
     def of_datasets(cls, given: Any) -> "Splits":
         """Return the user's training Dataset, or their pair of Datasets, such as a fold."""
-        pair = (given, None) if isinstance(given, Dataset) else tuple(given)
+        pair = given if isinstance(given, tuple) else (given, None)
         if len(pair) != 2:
             raise SettingsError("give a store, a WindowDataset, or a (train, valid) pair of them")
         train, valid = _usable(pair[0]), None if pair[1] is None else _usable(pair[1])
