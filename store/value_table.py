@@ -65,7 +65,8 @@ class ValueTable:
         equal = np.isclose(values[kept], values[repeats], rtol=0, atol=0, equal_nan=True).any(0)
         if not equal.all():
             first, second = order[[firsts[equal.argmin()], repeats[equal.argmin()]]].tolist()
-            places = f"{place(first).replace(' ', 's ')} and {place(second).split()[-1]}"
+            places = " and ".join(map(place, (first, second)))
+            places = re.sub(r"^(\w+) ([\d,]+) and \1 ", r"\1s \2 and ", places)
             raise InputError(
                 f"{source}, {places}: {names[ids[first]]} has two values of {value_name!r} on "
                 f"{moment_text(moments[first])}; keep one"

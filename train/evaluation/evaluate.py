@@ -58,7 +58,7 @@ def evaluate(
         cautions += neutraliser.warnings
     matcher = WindowMatcher(store, tables, spec, horizon, clock, neutraliser)
     split, dates = _measure(matcher, spec, horizon)
-    if left_out := matcher.counts["without exposure"]:
+    if left_out := matcher.counts["not in the side table"]:
         notes.append(f"{counted(left_out, 'score')} had no value in --neutralise, and are left out")
     result = _result(matcher, spec, split, horizon, dates, notes, cautions)
     if neutraliser:
@@ -112,6 +112,8 @@ def _result(
         check_seen_days(store, shared, last_days, own_notes, own_cautions)
         prefix = f"{table.name}: " * (len(tables) > 1)
         notes += [prefix + text for text in own_notes]
+        if duplicates := counts["duplicate", n]:
+            notes.append(table.duplicates_text(duplicates))
         cautions += [prefix + text for text in own_cautions]
         figures = compute_figures(dates, n, span, horizon, per_day, texts)
         if not texts:  # no date has a figure, so those over time take their place
@@ -151,7 +153,7 @@ def _read_tables(scores: Any, store: Store, spec: EvaluateSpec) -> list[ScoreTab
     sources = list(named.values() or scores) if is_several else [scores]
     if not 1 <= len(sources) <= _MOST_TABLES:
         raise SettingsError(f"give from 1 to {_MOST_TABLES} tables of scores, not {len(sources)}")
-    reading = spec.memory // len(sources), None, store.manifest.report.get("zone")
+    reading = spec.memory // len(sources), None, store.manifest.report.get("zone"), spec.horizon
     tables = [ScoreTable.read(source, *reading) for source in sources]
     names = [str(name) for name in named] or [table.name for table in tables]
     for n, (table, name) in enumerate(zip(tables, names, strict=True), 1):

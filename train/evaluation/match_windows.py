@@ -36,17 +36,16 @@ class ScoredWindows:
     numbers: Ints
     dates: Sections  # a date may have no window left
     scores: list[Floats]  # for each table
-    explained: list[
-        NDArray[np.bool_]
-    ]  # for each table, the dates that neutralising left nothing of
+    explained: list[NDArray[np.bool_]]  # for each table, the dates whose residuals are all 0
 
 
 class WindowMatcher:
     """Goes through the windows and the scores from `--start` to `--end`, in order of time.
 
     After `map`, `counts` holds the number of "windows" in the split, of those "scored", and of
-    those "without exposure" in `--neutralise`. By a table's position it has its "unmatched", "late"
-    and "repeated" scores, and by a split's name the windows "matched" and those "usable".
+    those "not in the side table" of `--neutralise`. By a table's position it has its "unmatched",
+    "late", "repeated" and "duplicate" scores, and by a split's name the windows "matched" and
+    those "usable".
     """
 
     def __init__(
@@ -157,7 +156,7 @@ class WindowMatcher:
             rows = block.match(times, ids.take(instruments))
             is_found = rows >= 0
             counts["unmatched", n] = len(block.values) - int(np.count_nonzero(is_found))
-            counts["repeated", n] = block.repeats
+            counts["repeated", n], counts["duplicate", n] = block.repeats, block.duplicates
             if table.has_times:
                 decided = entries.time[part][is_found].view(np.int64)
                 counts["late", n] = int(np.count_nonzero(block.stamps[rows[is_found]] > decided))
@@ -179,7 +178,7 @@ class WindowMatcher:
         if self._neutraliser:
             scores, explained = self._neutraliser.residuals(part, dates, is_scored, scores)
             is_scored &= ~np.isnan(scores[0])
-            counts["without exposure"] = counts["scored"] - int(np.sum(is_scored & in_split))
+            counts["not in the side table"] = counts["scored"] - int(np.sum(is_scored & in_split))
         numbers = np.arange(part.start, part.stop)
         if not (kept := is_scored & in_split).all():
             numbers, dates, scores = numbers[kept], dates.where(kept), [x[kept] for x in scores]
@@ -196,15 +195,19 @@ class WindowMatcher:
             first, last = map(moment_text, self._times([self.span[0], self.span[-1]]))
             spans = "; and from ".join(table.describe() for table in self.tables)
             problem = f"no score in {names} matches a window of {store.path}"
+            advice = "give a store built from the scored bars"
             if len(self.tables) > 1:
                 problem = f"no window of {store.path} has a score in each of {names}"
+                advice += ", and give the parts of one table as their folder"
+            elif set(store.instruments).isdisjoint(self.tables[0].instruments):
+                advice = f"spell the instruments alike, or {advice}"
             return (
                 f"{problem}: the scores run from {spans}, and the windows from {first} to {last}, "
                 f"with {listed(map(repr, store.instruments), 3)}; "
                 + ("change --start and --end, or " if limited else "")
-                + "give a store built from the scored bars"
+                + advice
             )
-        if counts["scored"] and counts["scored"] == counts["without exposure"]:
+        if counts["scored"] and counts["scored"] == counts["not in the side table"]:
             return (
                 "no score has a value in every column of --neutralise that was known on its date; "
                 "check the table's dates, or choose columns with --on"

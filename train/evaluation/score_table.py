@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import InputError, OutputError
-from barstore.formatting import listed
+from barstore.formatting import counted, listed
 from barstore.options import parsed, path
 from barstore.store.base.flat_files import unnamed_scratch
 from barstore.store.base.sorted_arrays import group_starts
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from barstore.pipeline.sources.side_tables.values import ValueReader, ValueRows
 
 ScoreSource = Any
-"""A file of scores, the folder of a walk-forward, a frame of any library, or a pandas Series."""
+"""A file, folder or glob of scores, a walk-forward's folder, any frame, or a pandas Series."""
 
 _COLUMN_NAMES = ("score", "prediction", "pred", "signal", "factor", "alpha", "y_pred", "0")
 _TYPES = {"stamps": "i8", "starts": "i8", "ids": "i4", "values": "f8", "order": "i4"}
@@ -61,17 +61,12 @@ class ScoreBlock:
     instruments: int  # how many the table has
     rows: NDArray[np.int32] | None = None  # by time and id, the index of a score or -1
     table: ValueTable | None = None  # finds scores in place of `rows`
+    duplicates: int = 0  # rows that were left out because they equal another
 
     @property
     def repeats(self) -> int:
         """The number of pairs of time and instrument that have two scores."""
         return int(np.count_nonzero(np.diff(self.table.keys) == 0)) if self.table else 0
-
-    def matrix(self) -> Floats:
-        """Return the scores with a row for each time and a column for each instrument."""
-        matrix = np.full(len(self.times) * self.instruments, np.nan)
-        matrix[self.positions * self.instruments + self.ids] = self.values
-        return matrix.reshape(len(self.times), self.instruments)
 
     def match(self, times: Ints, ids: Ints) -> NDArray[np.integer]:
         """Return the index of the score for each pair of time and id, or -1. An id may be -1."""
@@ -117,14 +112,16 @@ class ScoreTable:
         memory_bytes: int,
         time_format: str | None = None,
         zone: str | None = None,
+        horizon: int | None = None,
     ) -> Self:
         """Read and check the scores in `source`, using a part of `memory_bytes`.
 
-        Times that are written in UTC are converted to `zone`, the exchange's.
+        Times that are written in UTC are converted to `zone`, the exchange's. A table with a
+        column for each horizon gives that of `horizon`.
         """
         from barstore.pipeline.sources.side_tables.values import ValueReader
 
-        if is_in_memory(source):
+        if _is_in_memory(source):
             record = getattr(source, "attrs", {}).get(RECORD_KEY)
             source = _with_column_names(source)
         else:
@@ -132,8 +129,12 @@ class ScoreTable:
             if (source / "scores.parquet").is_file():
                 source /= "scores.parquet"
             record = read_provenance(source)
-        provenance = record if isinstance(record, dict) else {}
-        return cls(ValueReader(source, _COLUMN_NAMES, time_format, zone), provenance, memory_bytes)
+        own = f"score_{horizon}" if horizon else None
+        reader = ValueReader(source, _COLUMN_NAMES, time_format, zone, preferred=own, several=True)
+        table = cls(reader, record if isinstance(record, dict) else {}, memory_bytes)
+        if reader.value_name == own:
+            table.notes.append(f"{table.name}: the scores are its column {own}")
+        return table
 
     def _write(self, files: ExitStack) -> None:
         for first, stamps, ids, values in _read_ahead(self._reader.batches(4 * self.block_rows)):
@@ -173,6 +174,10 @@ class ScoreTable:
         """Return the range of times and a few instruments, for a message."""
         span = f"{moment_text(self.first_time)} to {moment_text(self.last_time)}"
         return f"{span}, with instruments such as {listed(map(repr, self.instruments), 3)}"
+
+    def duplicates_text(self, count: int) -> str:
+        """Return the message for `count` rows that equal another."""
+        return f"{self.name} has {counted(count, 'duplicate')} of another row; a score counts once"
 
     def cuts(self, *, by_day: bool) -> Ints:
         """Return times, or with `by_day` midnights, that have about `block_rows` scores between."""
@@ -234,8 +239,8 @@ class ScoreTable:
             value_name=self._reader.value_name,
             place=place,
         )
-        positions, ids = np.divmod(table.keys, width)
-        return ScoreBlock(times, positions, ids, table.values, table.stamps, width, table=table)
+        keys, duplicates = np.divmod(table.keys, width), len(ids) - len(table.keys)
+        return ScoreBlock(times, *keys, table.values, table.stamps, width, None, table, duplicates)
 
     def _row_numbers(self, batch: _SortedBatch, rows: slice) -> Ints:
         """Return the numbers that these sorted rows had in the source."""
@@ -268,7 +273,7 @@ def _read_ahead(batches: Iterator["ValueRows"]) -> Iterator["ValueRows"]:
             yield batch
 
 
-def is_in_memory(source: ScoreSource) -> bool:
+def _is_in_memory(source: ScoreSource) -> bool:
     """Return whether `source` is a frame, a Series or an Arrow object, and not a path or a list."""
     kinds = ("columns", "to_frame", "count_rows", "collect_batches", "__arrow_c_stream__")
     return any(hasattr(type(source), name) for name in kinds)

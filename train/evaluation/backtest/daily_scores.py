@@ -63,7 +63,7 @@ class DailyScores:
 
     def _dates(self) -> Iterator[tuple[int, Floats]]:
         """Yield each date of the scores in order, with its scores."""
-        table, rows = self._table, 0
+        table, duplicates = self._table, 0
         blocks = table.blocks(by_day=True)
         if table.has_times:
             days = range(table.first_time // DAY, table.last_time // DAY + 1)
@@ -71,17 +71,14 @@ class DailyScores:
         for block in blocks:
             if not len(block.ids):
                 continue
-            rows += len(block.ids)
+            duplicates += block.duplicates
             for day, chosen in self._rows_by_day(block):
                 if self.first_day <= day <= self.last_day:
                     scores = np.full(self._width, np.nan)
                     scores[self._positions[block.ids[chosen]]] = block.values[chosen]
                     yield day, scores
-        if repeats := table.rows - rows:
-            self.warnings.append(
-                f"{table.name} has {counted(repeats, 'duplicate')} of another row; each score "
-                "counts once"
-            )
+        if duplicates:
+            self.warnings.append(table.duplicates_text(duplicates))
 
     def _rows_by_day(self, block: ScoreBlock) -> Iterator[tuple[int, Ints]]:
         """Yield the days of a block, each with the rows that hold one score of an instrument."""
@@ -90,12 +87,15 @@ class DailyScores:
             cuts = offsets_of(np.bincount(block.positions))[1:-1]
             yield from zip(days, np.split(order, cuts), strict=True)
             return
-        name = self._table.name
+        name, is_night = self._table.name, self._rule.is_night(block.stamps)
         if self._at is not None:
-            order = order[block.stamps[order] % DAY <= time_of_day(self._at)]
-        if self._rule.is_night(block.stamps[order]).any():
+            latest = np.array([days[0] * DAY + time_of_day(self._at)])
+            is_wanted = (block.stamps <= latest) & (~is_night | self._rule.is_night(latest))
+            order = order[is_wanted[order]]
+        if is_night[order].any():
             raise InputError(
-                f"{name} has scores of a night session; date each score with its trading day alone"
+                f"{name} has scores of a night session, and a backtest takes one a day; pick one "
+                "of the day session, as with --at 15:00, or date each with its trading day alone"
             )
         ids, lasts, counts = np.unique(
             block.ids[order[::-1]], return_index=True, return_counts=True
