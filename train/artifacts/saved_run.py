@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import xxhash
+from msgspec import structs
 
 from barstore.atomic_write import MANIFEST, Artifact, staged_file
-from barstore.errors import InputError, OutputError
-from barstore.options import StrPath, day, one_of, parsed, path
+from barstore.errors import InputError, OutputError, SettingsError
+from barstore.options import StrPath, day, items, one_of, parsed, path
 from barstore.store.format.schema import StoredSettings
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -104,6 +105,17 @@ class SavedRun:
         return StoredSettings.from_json(self.manifest["store"]["settings"])
 
     @property
+    def model_settings(self) -> StoredSettings:
+        """The store's settings, but with the features and the lookback that the model takes."""
+        return structs.replace(self.store_settings, **self.inputs.get("chosen", {}))
+
+    @property
+    def horizons(self) -> list[int]:
+        """The horizon of each of the model's outputs."""
+        given = self.manifest["training"]["settings"].get("horizon")
+        return items(given or self.store_settings.layout.horizons[0])
+
+    @property
     def inputs(self) -> dict[str, Any]:
         """How the store's windows became the model's input. It is empty if they were unchanged."""
         return dict(self.manifest.get("inputs", {}))
@@ -131,9 +143,11 @@ class SavedRun:
         validated = training.get("last_valid_day") or _last_day(store, None)
         is_best = "best_epoch" in training and "weights" not in self.manifest
         was_chosen = is_best and training["valid_windows"] and len(training["history"]) > 1
-        was_stopped = training.get("stopped_by") == "patience"
+        was_stopped = (
+            training.get("stopped_by") in ("patience", "own loop") and training["valid_windows"]
+        )
         return {
-            "horizon": training["settings"].get("horizon") or store.layout.horizons[0],
+            "horizon": self.horizons[0],
             "history": training["history"],
             "trained_on": self.manifest["store"]["fingerprint"],
             "last_train_day": trained,
@@ -177,6 +191,17 @@ class RunModels:
     def first_day(self) -> str | None:
         """The first day that a walk-forward may score. None for any other run."""
         return self.periods[0].first_day
+
+    def first_day_within(self, start: dt.date | None, end: dt.date | None) -> dt.date | None:
+        """Return the first day to score: `start`, but none before a walk-forward's first period."""
+        if not self.first_day:
+            return start
+        if end and end < day(self.first_day):
+            raise SettingsError(
+                f"--end {end} is before {self.first_day}, and the walk-forward's models saw those "
+                "days; score later days"
+            )
+        return max(start or dt.date.min, day(self.first_day))
 
     def latest(self) -> "RunModels":
         """Return only the last period's models, as a run that may score any day."""
@@ -266,7 +291,8 @@ def write_run(folder: Path, manifest: dict[str, Any], weights: dict[str, bytes])
         with staged_file(folder / _WEIGHT_FILES[which]) as staged:
             staged.write_bytes(data)
         manifest = manifest | {_CHECKSUM_KEYS[which]: xxhash.xxh3_128_hexdigest(data)}
-    if "inputs" not in manifest and manifest["model"]["kind"] in _VERSION_2_MODELS:
+    is_plain = "inputs" not in manifest and isinstance(manifest["target"], dict)
+    if is_plain and manifest["model"]["kind"] in _VERSION_2_MODELS:
         manifest = manifest | {"format_version": 2}
     _publish(folder, manifest, [])
 

@@ -5,8 +5,9 @@ metadata. For a CSV it goes in a JSON file beside it, because many readers rejec
 """
 
 import json
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from barstore.atomic_write import staged_file, writing
 from barstore.errors import BarstoreWarning, OutputError
@@ -26,6 +28,18 @@ _ROW_GROUP_ROWS = 1 << 16
 _FORMAT = "barstore scores"
 RECORD_KEY = "barstore"
 """The key of the provenance in a Parquet file's metadata, and in a DataFrame's `attrs`."""
+
+
+def schema_of(horizons: Sequence[int]) -> pa.Schema:
+    """Return the columns of a run's scores. Of several horizons, each adds its `score_N`."""
+    others = [(f"score_{each}", pa.float32()) for each in horizons if len(horizons) > 1]
+    return pa.schema([*SCHEMA, *others])
+
+
+def score_columns(scores: NDArray[Any], horizons: Sequence[int]) -> dict[str, NDArray[Any]]:
+    """Return a scorer's result as the last columns of `schema_of`. `score` is the first horizon."""
+    columns = list(scores.reshape(-1, len(horizons)).T)
+    return dict(zip(schema_of(horizons).names[2:], [columns[0], *columns], strict=False))
 
 
 def check_destination(out: Path) -> None:
@@ -41,7 +55,12 @@ def check_destination(out: Path) -> None:
 
 
 def write_scores(
-    batches: Iterable[pa.RecordBatch], out: Path, provenance: dict[str, Any], *, daily: bool
+    batches: Iterable[pa.RecordBatch],
+    out: Path,
+    provenance: dict[str, Any],
+    *,
+    daily: bool,
+    schema: pa.Schema = SCHEMA,
 ) -> int:
     """Write `batches` to `out` atomically, and return the number of scores.
 
@@ -51,9 +70,9 @@ def write_scores(
     with ExitStack() as stack:
         staged = stack.enter_context(staged_file(out))
         if out.suffix.lower() == ".parquet":
-            schema = SCHEMA.with_metadata({RECORD_KEY: json.dumps(record)})
+            schema = schema.with_metadata({RECORD_KEY: json.dumps(record)})
             return _write_parquet(batches, staged, schema)
-        count = _write_csv(batches, staged, daily)
+        count = _write_csv(batches, staged, schema.names, daily)
         text = json.dumps(record | {"scores": digest(staged)}, indent=1)
         stack.enter_context(staged_file(_sidecar(out))).write_text(text + "\n", "utf-8")
         return count
@@ -90,24 +109,27 @@ def _is_score_file(path: Path, suffix: str) -> bool:
         schema = pyarrow.csv.open_csv(path).schema if suffix == ".csv" else pq.read_schema(path)
     except (OSError, pa.ArrowException):
         return False
-    return bool(schema.names == SCHEMA.names)
+    others = (re.fullmatch(r"score_\d+", name) for name in schema.names[3:])
+    return schema.names[:3] == SCHEMA.names and all(others)
 
 
 def _write_parquet(batches: Iterable[pa.RecordBatch], path: Path, schema: pa.Schema) -> int:
     """Write `batches`, joined into row groups of a useful size. Return the number of rows."""
-    count, row_group = 0, SCHEMA.empty_table()
+    count, row_group = 0, schema.empty_table()
     with pq.ParquetWriter(path, schema) as writer:
         for batch in batches:
             count += len(batch)
             if len(row_group) >= _ROW_GROUP_ROWS:
                 writer.write_table(row_group)
-                row_group = SCHEMA.empty_table()
+                row_group = schema.empty_table()
             row_group = pa.concat_tables([row_group, pa.table(batch)])
         writer.write_table(row_group)
     return count
 
 
-def _write_csv(batches: Iterable[pa.RecordBatch], path: Path, daily: bool) -> int:
+def _write_csv(
+    batches: Iterable[pa.RecordBatch], path: Path, columns: list[str], daily: bool
+) -> int:
     """Write `batches`, and return the number of rows.
 
     An instrument that looks like a formula gets a leading apostrophe. Quotes alone would not stop
@@ -115,12 +137,12 @@ def _write_csv(batches: Iterable[pa.RecordBatch], path: Path, daily: bool) -> in
     """
     count, escaped = 0, False
     with path.open("wb") as file:
-        file.write(",".join(SCHEMA.names).encode() + b"\n")
+        file.write(",".join(columns).encode() + b"\n")
         for batch in batches:
             dates = batch["date"].cast(pa.date32()) if daily else batch["date"]
             names = pc.replace_substring_regex(batch["instrument"], f"^({FORMULA})", r"'\1")
             escaped |= not names.equals(batch["instrument"])
-            rows = pa.record_batch([dates, names, batch["score"]], names=SCHEMA.names)
+            rows = pa.record_batch([dates, names, *batch.columns[2:]], names=columns)
             pyarrow.csv.write_csv(rows, file, pyarrow.csv.WriteOptions(include_header=False))
             count += len(batch)
     if escaped:

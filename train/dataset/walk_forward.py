@@ -18,6 +18,7 @@ from barstore.store.time.clock import day_number
 from barstore.train.dataset.batch import MAIN
 from barstore.train.dataset.selection import Indices
 from barstore.train.dataset.window_dataset import WindowDataset, optional
+from barstore.train.settings.training_options import TARGETS
 
 
 class Fold(NamedTuple):
@@ -33,7 +34,8 @@ class DatasetOptions(TypedDict, total=False):
     instruments: Iterable[str] | None
     features: Iterable[str] | None
     lookback: int | None
-    horizon: int | None
+    horizon: int | Iterable[int] | None
+    target: str | None
     labelled: bool
     as_dict: bool
     relative: bool | Iterable[str]
@@ -60,7 +62,7 @@ def walk_forward(
     It trains on the `train_days` before them, or by default on all earlier days. Windows whose
     labels reach into the validation days, or the `embargo` trading days before them, are purged.
     Both Datasets are normalised by the statistics of the training days, which are their `stats`.
-    Their contexts get new statistics too.
+    Their contexts get new statistics too, and a `target` is fitted on the training days.
     """
     folds = optional("folds", folds, integer(1)) or 5
     valid_days = optional("valid_days", valid_days, integer(1))
@@ -71,6 +73,7 @@ def walk_forward(
     if end is None and store.settings.test_from:
         test_from = day(store.settings.test_from)
         end, test_begins = test_from - dt.timedelta(1), trading_days.begins(day_number(test_from))
+    target = optional("target", options.pop("target", None), TARGETS)
     windows = WindowDataset(store, "all", start=start, end=end, **options)
     for context in windows.contexts.values():
         refit_stats.check_recoverable(context.store)
@@ -98,6 +101,8 @@ def walk_forward(
                     f"the fold from {valid[0]} has no {name} window once it is purged; give it "
                     "more days, or a smaller embargo"
                 )
+        for dataset in fold if target else ():
+            dataset.fit_targets(target, fold.train)
         refit(fold, store.between(train[0], train[-1]), f"in the fold from {valid[0]}")
         return fold
 

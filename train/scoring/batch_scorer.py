@@ -16,6 +16,7 @@ from barstore.train.sampling.samplers import OrderedSampler
 from barstore.train.sampling.sharding import BatchesInTurn
 
 Scores = NDArray[np.float32]
+"""Of shape (windows,), or (windows, horizons) if the model has several."""
 
 BATCHES_PER_GROUP = 16
 """Batches are scored in groups, because copying scores to the CPU waits for the GPU to be idle."""

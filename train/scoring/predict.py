@@ -1,6 +1,5 @@
 """`barstore.predict`: score the windows of a store, or of raw bars, with a trained run."""
 
-import datetime as dt
 import tempfile
 import warnings
 from collections import deque
@@ -19,10 +18,10 @@ from tqdm import tqdm
 from barstore.atomic_write import nearest_folder
 from barstore.errors import BarstoreWarning, SettingsError
 from barstore.formatting import counted, listed
-from barstore.options import StrPath, day, flag, merge_options
+from barstore.options import StrPath, flag, merge_options
 from barstore.store.reader import Store, as_store, is_store
-from barstore.train.artifacts.saved_run import RunModels, read_run
-from barstore.train.artifacts.score_file import RECORD_KEY, SCHEMA
+from barstore.train.artifacts.saved_run import read_run
+from barstore.train.artifacts.score_file import RECORD_KEY, schema_of, score_columns
 from barstore.train.dataset.batch import Batch
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.models.adapter import Model
@@ -54,14 +53,15 @@ def predict(
     any form that `build` accepts. If the run was trained with your own model, pass it as `model`;
     an `nn.Module` instance receives the weights of a run that has one model. With a Dask `client`,
     its workers read the bars and make the windows. The other keywords are the flags of `barstore
-    predict`. The table's `attrs` record the last day that the model saw, for `evaluate`.
+    predict`. The table's `attrs` record the last day that the model saw, for `evaluate`. A model
+    of several horizons adds a column `score_N` for each, and `score` is the first one's.
     """
     given = {**settings, "scheduler": client} if client else settings
     # Dask workers may run on other hosts, which cannot see this host's temporary folder.
     scratch = nearest_folder(Path(run)) if given.get("scheduler") else Path(tempfile.gettempdir())
     with ExitStack() as stack:
         job = PredictJob(run, source, model, given, scratch, stack)
-        frame: pd.DataFrame = pa.Table.from_batches(job.record_batches(), SCHEMA).to_pandas()
+        frame: pd.DataFrame = pa.Table.from_batches(job.record_batches(), job.schema).to_pandas()
     frame.attrs[RECORD_KEY] = job.model_record
     return frame
 
@@ -96,10 +96,11 @@ class PredictJob:
         self._ranks, models = ranks, read_run(run, spec.weights)
         self.model_record = {"run": models.checksum, **models.training_summary}
         saved, contexts = models.newest, spec.context or {}
+        self._horizons, self.schema = saved.horizons, schema_of(saved.horizons)
         if unknown := contexts.keys() - saved.contexts.keys():
             known = f"only {listed(saved.contexts)}" if saved.contexts else "none; leave it out"
             raise SettingsError(f"--with names {listed(sorted(unknown))}, but the run has {known}")
-        start = _first_day(models, read.start, read.end)
+        start = models.first_day_within(read.start, read.end)
         self._input: WindowDataset | RawInput | None = None
         if store := _store_or_none(source):
             bar_options = [option.name for group in bar_groups for option in fields(group)]
@@ -170,8 +171,9 @@ class PredictJob:
             parts = source.scored(score, self._batch_size)
         with explain_out_of_memory("lower --batch-size"):
             for dates, instruments, scores in parts:
-                not_finite += int(np.count_nonzero(~np.isfinite(scores)))
-                yield pa.record_batch([dates, instruments, scores], SCHEMA)
+                columns = score_columns(scores, self._horizons)
+                not_finite += int(np.count_nonzero(~np.isfinite(columns["score"])))
+                yield pa.record_batch([dates, instruments, *columns.values()], self.schema)
         messages = list(getattr(source, "warnings", ()))
         if isinstance(source, WindowDataset):
             messages += last_day_warnings(source)
@@ -213,18 +215,6 @@ class PredictJob:
             if not (scores := list(chain.from_iterable(ranks.gather(local)))):
                 return
             yield from scores
-
-
-def _first_day(models: RunModels, start: dt.date | None, end: dt.date | None) -> dt.date | None:
-    """Return the first day to score: --start, but no day before a walk-forward's first period."""
-    if not models.first_day:
-        return start
-    if end and end < day(models.first_day):
-        raise SettingsError(
-            f"--end {end} is before {models.first_day}, and the walk-forward's models saw those "
-            "days; score later days"
-        )
-    return max(start or dt.date.min, day(models.first_day))
 
 
 def _store_or_none(source: Any) -> Store | None:

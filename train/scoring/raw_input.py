@@ -79,8 +79,9 @@ class RawInput:
             file = main.workspace.scratch(np.float32)
             release_free_memory()  # what the scan freed, before the model allocates its own
             for part in score(_batches(main, contexts, matches, batch_size)):
-                file.append(part)
-            scores, names = file.mapped(), pa.array(main.order.instruments, pa.string())
+                file.append(part.ravel())
+            scores = file.mapped().reshape(-1, len(self._saved.horizons))
+            names = pa.array(main.order.instruments, pa.string())
             for times, days, ids, positions in main.in_time_order():
                 kept = np.ones(len(ids), np.bool_)
                 for found in matches.values():

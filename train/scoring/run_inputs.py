@@ -14,6 +14,8 @@ from barstore.train.dataset.window_dataset import WindowDataset
 def record_inputs(dataset: WindowDataset) -> dict[str, Any]:
     """Return the manifest's `store`, and its `inputs` if the model saw more than stored windows."""
     inputs = _refitted(dataset)
+    if dataset.columns or dataset.lookback != dataset.store.lookback:
+        inputs["chosen"] = {"features": dataset.features, "lookback": dataset.lookback}
     if dataset.window_norm:
         inputs["window_norm"] = dataset.window_norm
     if contexts := dataset.contexts.items():

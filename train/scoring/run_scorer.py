@@ -1,12 +1,11 @@
 """Load any run as a scorer of batches: its window scaling, its seeds and its periods."""
 
-import copy
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import nn
+from numpy.typing import NDArray
 
 from barstore.options import day
 from barstore.store.format.manifest import Stats
@@ -36,45 +35,57 @@ class RunScorer:
         self, run: RunModels, model: Model | None, device: torch.device, padded: bool
     ) -> None:
         """`model` is the user's own, if the run has one. `padded` describes the main input."""
-        is_shared = isinstance(model, nn.Module) and sum(len(p.models) for p in run.periods) > 1
-
-        def load(saved: SavedRun) -> TrainedModel:
-            own = copy.deepcopy(model) if is_shared else model
-            return TrainedModel.load(saved, own, device, padded)
-
-        self._models = [[*map(load, period.models)] for period in run.periods]
+        every = [saved for period in run.periods for saved in period.models]
+        loaded = iter(TrainedModel.load_all(every, model, device, padded))
+        self._models = [[next(loaded) for _ in period.models] for period in run.periods]
+        stored, taken = run.newest.store_settings, run.newest.model_settings
+        self._columns = [*map(stored.features.index, taken.features)]
+        self._lookback, self._is_cut = taken.lookback, taken != stored
         self._rescalers = [_rescalers(period.models[0], device) for period in run.periods]
         self.needs_days = run.first_day is not None
         firsts = (period.first_day for period in run.periods)
         self._firsts = np.array([day_number(day(first)) if first else EARLIEST for first in firsts])
 
     def score(self, batches: Iterable[Batch]) -> Scores:
-        """Return one score per window of `batches`: the mean over its period's seeds."""
+        """Return the scores of the windows of `batches`: the mean over their period's seeds."""
         if self.needs_days:
             return np.concatenate([self._score_by_period(batch) for batch in batches])
+        inputs = (self.model_input(0, batch) for batch in batches)
         if len(self._models[0]) > 1:
-            return np.concatenate([self._score(0, batch) for batch in batches])
-        return self._models[0][0].score(self._rescaled(0, batch) for batch in batches)
+            return np.concatenate([self.mean_score(0, batch) for batch in inputs])
+        return self._models[0][0].score(inputs)
+
+    def periods_of(self, days: NDArray[np.integer]) -> NDArray[np.intp]:
+        """Return the number of each trading day's period, or -1 for a day before the first."""
+        return self._firsts.searchsorted(days, "right") - 1
 
     def _score_by_period(self, batch: Batch) -> Scores:
-        days = (batch.extras or {})["day"].cpu().numpy()
-        periods = self._firsts.searchsorted(days, "right") - 1
-        scores = np.full(len(days), np.nan, np.float32)
+        periods = self.periods_of((batch.extras or {})["day"].cpu().numpy())
+        outputs = len(self._models[0][0].targets)
+        scores = np.full((len(periods), *[outputs] * (outputs > 1)), np.nan, np.float32)
         for period in np.unique(periods[periods >= 0]):
             chosen = periods == period
             part = batch if chosen.all() else batch.map(lambda values: values[chosen])  # noqa: B023
-            scores[chosen] = self._score(period, part)
+            scores[chosen] = self.mean_score(period, self.model_input(period, part))
         return scores
 
-    def _score(self, period: int, batch: Batch) -> Scores:
-        batch, (*others, last) = self._rescaled(period, batch), self._models[period]
-        copies = (model.score([batch.map(torch.clone)]) for model in others)  # one may write to it
-        return np.asarray(np.mean([*copies, last.score([batch])], 0, np.float64), np.float32)
-
-    def _rescaled(self, period: int, batch: Batch) -> Batch:
+    def model_input(self, period: int, batch: Batch) -> Batch:
+        """Turn stored windows into the samples that a period's models were trained on."""
+        if self._is_cut:
+            x, mask = (
+                None if each is None else each[:, -self._lookback :].contiguous()
+                for each in (batch.x, batch.mask)
+            )
+            batch = batch._replace(x=cast(torch.Tensor, x), mask=mask)
         for name, (x, mask) in batch.inputs().items():
             rescale(x, mask, self._rescalers[period][name])
-        return batch
+        return batch._replace(x=batch.x[..., self._columns].contiguous()) if self._is_cut else batch
+
+    def mean_score(self, period: int, batch: Batch) -> Scores:
+        """Return the mean score of a period's seeds, for a batch from `model_input`."""
+        *others, last = self._models[period]
+        copies = (model.score([batch.map(torch.clone)]) for model in others)  # one may write to it
+        return np.asarray(np.mean([*copies, last.score([batch])], 0, np.float64), np.float32)
 
 
 def _rescalers(saved: SavedRun, device: torch.device) -> dict[str, list[Rescaler]]:

@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 import safetensors.torch
 import torch
-from msgspec import structs
 
 from barstore.errors import InputError, SettingsError
 from barstore.train.artifacts.saved_run import SavedRun
@@ -49,9 +48,10 @@ class TrainedModel:
         model, contexts = kind if model is None else model, saved.context_settings
         records = saved.manifest["target"]
         targets = [Target(**each) for each in ([records] if isinstance(records, dict) else records)]
-        settings = structs.replace(saved.store_settings, **saved.inputs.get("chosen", {}))
         with torch.random.fork_rng(devices=[]):  # leave the caller's random state unchanged
-            network = Network(model, record["settings"], settings, contexts, len(targets))
+            network = Network(
+                model, record["settings"], saved.model_settings, contexts, len(targets)
+            )
         if isinstance(network.module, Transformer) and saved.manifest["format_version"] == 1:
             network.module.shortcut = False  # keep the exact rounding of that format's scores
         network.load_weights(safetensors.torch.load(saved.weights))

@@ -111,7 +111,7 @@ def train_walk_forward(
         is_own = training.model.to_manifest()["kind"] == "custom"
         own_model = (job.new_model() or training.model.model) if is_own else None
         added = folder.add_scores(job.store, own_model, options | {"context": contexts or None})
-        summary = summarise(job.out, folder.scores, job.store, training.data.horizon)
+        summary = summarise(job.out, folder.scores, job.store, windows.horizons[0])
     return TrainResult(run=str(job.out), **summary, trained=total, new_scores=added)
 
 

@@ -75,11 +75,13 @@ def score_to_file(
             deque(scoring.record_batches(), 0)  # compute this rank's part, and keep nothing
             return {}
         provenance = scoring.provenance()
-        count = write_scores(scoring.record_batches(), out, provenance, daily=scoring.daily)
+        batches, schema = scoring.record_batches(), scoring.schema
+        count = write_scores(batches, out, provenance, daily=scoring.daily, schema=schema)
     report = scoring.report
     return {
         "out": str(out.absolute()),
         "scores": count,
+        **({"columns": schema.names} if len(schema) > 3 else {}),
         "run_checksum": provenance["run"],
         "input_checksum": provenance["input"]["checksum"],
         "last_seen_day": provenance["last_seen_day"],
@@ -90,4 +92,5 @@ def score_to_file(
 
 def scores_line(facts: Facts) -> Line:
     """Return the summary line that says how many scores were written, and where."""
-    return "scores", f"{facts['scores']:,} rows of date, instrument, score in {facts['out']}"
+    columns = ", ".join(facts.get("columns", ["date", "instrument", "score"]))
+    return "scores", f"{facts['scores']:,} rows of {columns} in {facts['out']}"

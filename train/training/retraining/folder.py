@@ -20,7 +20,7 @@ from barstore.options import flag
 from barstore.store.reader import Store
 from barstore.store.time.clock import day_text
 from barstore.train.artifacts.saved_run import RUN, WALK_SETTINGS, member_folders, write_ensemble
-from barstore.train.artifacts.score_file import SCHEMA, read_provenance, write_scores
+from barstore.train.artifacts.score_file import read_provenance, write_scores
 from barstore.train.models.adapter import Model
 from barstore.train.scoring.predict import PredictJob
 
@@ -109,8 +109,9 @@ class WalkFolder:
             if earlier:
                 file = stack.enter_context(pq.ParquetFile(self.scores))
                 old, kept = file.iter_batches(), file.metadata.num_rows
-                batches = chain((each.cast(SCHEMA) for each in old), self._unscored(batches))
-            return write_scores(batches, self.scores, record, daily=store.daily) - kept
+                batches = chain((each.cast(job.schema) for each in old), self._unscored(batches))
+            count = write_scores(batches, self.scores, record, daily=store.daily, schema=job.schema)
+            return count - kept
 
     def _unscored(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Yield the rows of `batches` whose date and instrument are not in the file of scores."""
