@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,9 +27,16 @@ from barstore.store.base.flat_files import checksums
 from barstore.store.format.manifest import STORE, Manifest
 from barstore.store.format.schema import check_file_entries
 from barstore.store.reader import Store, is_store, path_of
-from barstore.train.artifacts.saved_run import METRICS, RUN, SavedRun
+from barstore.train.artifacts.saved_run import (
+    PERIOD_FOLDER,
+    RUN,
+    WALK_SCORES,
+    WALK_SETTINGS,
+    is_run_file,
+    run_files,
+)
 
-_BARSTORE_OBJECT = re.compile(rf"{re.escape(MANIFEST)}|lists/\w+\.json|blocks/[\w.]+-\d+-\w+")
+_BARSTORE_OBJECT = re.compile(rf"{re.escape(MANIFEST)}|lists/\w+\.json|blocks/[\w./-]+-\d+-\w+")
 _MAX_BLOCK_BYTES = 1 << 26
 
 Files = dict[str, dict[str, Any]]
@@ -105,6 +113,9 @@ def pull(url: str, out: StrPath, *, overwrite: bool = False) -> dict[str, Any]:
     with staging_folder(target) as staging:
         with suppress(OSError):
             overwrite = overwrite or _follows(manifest, (target / MANIFEST).read_bytes())
+        if WALK_SETTINGS in files:  # it may replace another walk-forward
+            periods = filter(PERIOD_FOLDER.fullmatch, (each.name for each in target.glob("*")))
+            kind = replace(kind, extras=(*kind.extras, WALK_SETTINGS, WALK_SCORES, *periods))
         kind.check_destination(target, overwrite=overwrite)
         staging.start(_list_key(manifest))
         if not staging.resumed:
@@ -112,6 +123,7 @@ def pull(url: str, out: StrPath, *, overwrite: bool = False) -> dict[str, Any]:
             check_free_space(staging.result, total_bytes, f"the {kind.noun}")
         staging.resumed = True  # keep the fetched blocks even after a quick failure
         for name in files:
+            (staging.result / name).parent.mkdir(parents=True, exist_ok=True)
             (staging.result / name).touch()
 
         def fetch(block: _Block) -> int:
@@ -140,11 +152,7 @@ def _describe_folder(path: Path) -> tuple[Artifact, bytes, Files]:
     if is_store(path) or not (path / MANIFEST).exists():
         manifest: Manifest = Store(path).manifest
         return STORE, STORE.manifest_bytes(vars(manifest)), manifest.files
-    for which in ("best", "last"):
-        SavedRun.read(path, which)
-    files = {
-        name: checksums(path / name) for name in (*RUN.files, METRICS) if (path / name).exists()
-    }
+    files = {name: checksums(path / name) for name in run_files(path)}
     return RUN, (path / MANIFEST).read_bytes(), files
 
 
@@ -162,7 +170,8 @@ def _describe_url(url: str) -> tuple[Artifact, bytes, Files]:
     files = _parse(s3.read(f"{url}/{_list_key(manifest)}", MAX_MANIFEST_BYTES) or b"")
     with suppress(ValueError):
         largest_block = max(entry.block_bytes for entry in check_file_entries(files))
-        if files.keys() <= {*kind.files, *kind.extras} and largest_block <= _MAX_BLOCK_BYTES:
+        is_known = is_run_file if kind is RUN else {*kind.files, *kind.extras}.__contains__
+        if all(map(is_known, files)) and largest_block <= _MAX_BLOCK_BYTES:
             return kind, manifest, files
     raise _damaged(url, "it has no list of blocks for its manifest")
 

@@ -31,6 +31,9 @@ PENDING = "pending"
 """The subfolder in which a new run trains until it replaces the old one."""
 WALK_SETTINGS = "walk-forward.json"
 """The file in which a walk-forward records its settings before it trains."""
+WALK_SCORES = "scores.parquet"
+PERIOD_FOLDER = re.compile(r"\d{4}-\d\d-\d\d")
+"""The folder of a walk-forward's period, which is named for its first day."""
 
 _WEIGHT_FILES = {"best": "weights.safetensors", "last": "last.safetensors"}
 _CHECKSUM_KEYS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
@@ -198,8 +201,8 @@ class RunModels:
             return start
         if end and end < day(self.first_day):
             raise SettingsError(
-                f"--end {end} is before {self.first_day}, and the walk-forward's models saw those "
-                "days; score later days"
+                f"the days up to {end} are before {self.first_day}, so the walk-forward's models "
+                "saw them; give later bars, or a later --end"
             )
         return max(start or dt.date.min, day(self.first_day))
 
@@ -279,6 +282,29 @@ def seed_folder(seed: int) -> str:
 def member_folders(folder: Path) -> list[Path]:
     """Return the folders of seeds in `folder`, finished or not."""
     return sorted(found for found in folder.glob("seed-*") if _MEMBER_FOLDER.fullmatch(found.name))
+
+
+def is_run_file(name: str) -> bool:
+    """Return whether a relative path names a file of a run, other than its own manifest."""
+    folder, _, file = name.rpartition("/")
+    if not folder:
+        return (
+            file in (*RUN.files, METRICS, TEXT_MODEL, WALK_SETTINGS, WALK_SCORES) and name == file
+        )
+    is_member = _MEMBER_FOLDER.fullmatch(folder) or PERIOD_FOLDER.fullmatch(folder)
+    return bool(is_member) and (file == MANIFEST or is_run_file(file))
+
+
+def run_files(folder: Path) -> list[str]:
+    """Check a finished run, and return the relative paths of its files, but for its manifest."""
+    for which in _WEIGHT_FILES:
+        read_run(folder, which)
+    members = [Path(name) for name in RUN.read_manifest(folder).get("members", ())]
+    folders = {Path(), *members, *(member.parent for member in members)}
+    names = (
+        (each / file.name).as_posix() for each in folders for file in (folder / each).iterdir()
+    )
+    return sorted(filter(is_run_file, names))
 
 
 def write_run(folder: Path, manifest: dict[str, Any], weights: dict[str, bytes]) -> None:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from barstore.atomic_write import nearest_folder
 from barstore.errors import BarstoreWarning, SettingsError
 from barstore.formatting import counted, listed
-from barstore.options import StrPath, flag, merge_options
+from barstore.options import StrPath, day, flag, merge_options
 from barstore.store.reader import Store, as_store, is_store
 from barstore.train.artifacts.saved_run import read_run
 from barstore.train.artifacts.score_file import RECORD_KEY, schema_of, score_columns
@@ -29,6 +29,7 @@ from barstore.train.runtime.devices import explain_out_of_memory, within_cpu_quo
 from barstore.train.runtime.distributed import SINGLE_RANK, Ranks
 from barstore.train.scoring import batch_scorer
 from barstore.train.scoring.batch_scorer import BATCHES_PER_GROUP, Scores
+from barstore.train.scoring.last_day import LastDay
 from barstore.train.scoring.raw_input import RawInput, ScoreColumns
 from barstore.train.scoring.run_scorer import RunScorer
 from barstore.train.scoring.store_input import last_day_warnings, last_scored_day, store_windows
@@ -62,7 +63,7 @@ def predict(
     with ExitStack() as stack:
         job = PredictJob(run, source, model, given, scratch, stack)
         frame: pd.DataFrame = pa.Table.from_batches(job.record_batches(), job.schema).to_pandas()
-    frame.attrs[RECORD_KEY] = job.model_record
+    frame.attrs[RECORD_KEY] = job.model_record | job.unscored
     return frame
 
 
@@ -90,6 +91,8 @@ class PredictJob:
         bar_groups = [FormatSpec, build.MarketSpec]
         groups = [PredictSpec, build.ReadSpec, *bar_groups, build.Resources, build.ClusterSpec]
         given = merge_options(groups, settings, None)
+        if wants_last_day := isinstance(given.get("start"), str) and given["start"] == "last":
+            del given["start"]
         spec, read = PredictSpec.pick(given), build.ReadSpec.pick(given)
         build.Resources.pick(given)  # a store needs none, but an invalid value is still an error
         stack.enter_context(within_cpu_quota())
@@ -102,13 +105,17 @@ class PredictJob:
             raise SettingsError(f"--with names {listed(sorted(unknown))}, but the run has {known}")
         start = models.first_day_within(read.start, read.end)
         self._input: WindowDataset | RawInput | None = None
+        self._last: LastDay | None = None
+        chosen = None if read.instruments == ("*",) else read.instruments
         if store := _store_or_none(source):
             bar_options = [option.name for group in bar_groups for option in fields(group)]
             for name in (*bar_options, "duplicates", "scheduler"):
                 if name in given:
                     problem = f"{flag(name)} is for reading bars, and {store.path} is a store"
                     raise SettingsError(f"{problem}; leave it out")
-            chosen = None if read.instruments == ("*",) else read.instruments
+            if wants_last_day:
+                self._last = LastDay.of_store(store, read.end)
+                start = models.first_day_within(day(self._last.day), day(self._last.day))
             self._input = store_windows(store, contexts, models, start, read.end, chosen)
         elif stores := [path for path in contexts.values() if is_store(path)]:
             raise SettingsError(
@@ -117,8 +124,15 @@ class PredictJob:
             )
         elif ranks.is_rank_zero:
             reading = {name: value for name, value in given.items() if not hasattr(spec, name)}
+            if wants_last_day:
+                with ExitStack() as first_pass:
+                    bars = RawInput(source, contexts, saved, reading, scratch, first_pass).bars
+                    self._last = LastDay.of_bars(bars.last_days())
+                start = models.first_day_within(day(self._last.day), day(self._last.day))
             reading |= {"start": start} if start else {}
             self._input = RawInput(source, contexts, saved, reading, scratch, stack)
+        if self._last and chosen:
+            self._last.keep(chosen)
         input_settings = store.settings if store else saved.store_settings
         self.daily, padded = input_settings.is_daily, input_settings.layout.padded
         self._device = ranks.device(spec.device)
@@ -151,6 +165,11 @@ class PredictJob:
         return self._input.without_context if self._input else 0
 
     @property
+    def unscored(self) -> dict[str, Any]:
+        """With --start last, the `day`, and why each instrument in `unscored` has no score."""
+        return {"day": self._last.day, "unscored": self._last.unscored()} if self._last else {}
+
+    @property
     def last_day(self) -> str | None:
         """The last trading day of a store that gets a score. None for raw bars."""
         return last_scored_day(self._input) if isinstance(self._input, WindowDataset) else None
@@ -171,10 +190,14 @@ class PredictJob:
             parts = source.scored(score, self._batch_size)
         with explain_out_of_memory("lower --batch-size"):
             for dates, instruments, scores in parts:
+                if self._last:
+                    self._last.scored.update(instruments.unique().to_pylist())
                 columns = score_columns(scores, self._horizons)
                 not_finite += int(np.count_nonzero(~np.isfinite(columns["score"])))
                 yield pa.record_batch([dates, instruments, *columns.values()], self.schema)
         messages = list(getattr(source, "warnings", ()))
+        if self._last and self._ranks.is_rank_zero:
+            messages += self._last.warnings()
         if isinstance(source, WindowDataset):
             messages += last_day_warnings(source)
         if lacking := self.without_context:

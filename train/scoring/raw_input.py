@@ -59,13 +59,13 @@ class RawInput:
             options = {option: given[option] for option in given.keys() - unused}
             return RawBars(sources.get(name, source), records[name], options, scratch, stack)
 
-        self.bars, self._contexts = read(MAIN), {name: read(name) for name in saved.contexts}
+        self.bars, self.contexts = read(MAIN), {name: read(name) for name in saved.contexts}
         self._saved, self.without_context = saved, 0
 
     @property
     def warnings(self) -> list[str]:
         """The warnings of reading all inputs, each once."""
-        every = (self.bars, *self._contexts.values())
+        every = (self.bars, *self.contexts.values())
         return [*dict.fromkeys(message for bars in every for message in bars.warnings)]
 
     def scored(
@@ -74,7 +74,7 @@ class RawInput:
         """Pass all samples through `score`, and yield the scores in parts, in a store's order."""
         with ExitStack() as stack:
             main = stack.enter_context(self.bars.opened())
-            contexts = {n: stack.enter_context(bars.opened()) for n, bars in self._contexts.items()}
+            contexts = {n: stack.enter_context(bars.opened()) for n, bars in self.contexts.items()}
             matches = {name: self._match(main, name, other) for name, other in contexts.items()}
             file = main.workspace.scratch(np.float32)
             release_free_memory()  # what the scan freed, before the model allocates its own
@@ -93,7 +93,7 @@ class RawInput:
     def _match(self, main: "RawWindows", name: str, context: "RawWindows") -> Ints:
         """Return the position of the context's window for each position of `main`, or -1."""
         own, positions = _timeline(main, self.bars.report)
-        other, other_positions = _timeline(context, self._contexts[name].report)
+        other, other_positions = _timeline(context, self.contexts[name].report)
         numbers = latest_windows(own, other, age := self._saved.inputs["with_age"])
         if (numbers < 0).all():
             raise InputError(

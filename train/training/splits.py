@@ -17,7 +17,7 @@ from barstore.train.dataset.batch import MAIN
 from barstore.train.dataset.selection import WindowFilter, in_parts, last_day_used
 from barstore.train.dataset.window_dataset import WindowDataset, as_window_dataset
 from barstore.train.scoring.run_inputs import record_inputs
-from barstore.train.settings.training_options import DataSpec, TrainSettings
+from barstore.train.settings.training_options import TrainSettings
 
 
 class Splits(NamedTuple):
@@ -103,9 +103,9 @@ class Splits(NamedTuple):
 
 def _options(dataset: WindowDataset) -> dict[str, Any]:
     return ({"target": dataset.targets[0].method} if dataset.targets else {}) | {
-        "horizon": DataSpec(horizon=tuple(dataset.horizons)).to_json()["horizon"],
+        "horizon": dataset.horizons if len(dataset.horizons) > 1 else dataset.horizons[0],
         "window_norm": dataset.window_norm,
-        "context": {name: each.store.path for name, each in dataset.contexts.items()} or None,
+        "context": {name: str(each.store.path) for name, each in dataset.contexts.items()} or None,
         "with_age": dataset.with_age,
     }
 

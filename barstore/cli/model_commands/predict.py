@@ -39,6 +39,8 @@ def predict(
     '*' to --instruments, --universe or --sql to remove the run's setting. On the CPU, the default
     batch size for raw bars is 64.
 
+    --start last scores only the newest day, and names the instruments that get no score on it.
+
     With several seeds, a score is their mean. A walk-forward scores each day with the models of
     its period, and no day before its first period.
 
@@ -85,6 +87,7 @@ def score_to_file(
         "run_checksum": provenance["run"],
         "input_checksum": provenance["input"]["checksum"],
         "last_seen_day": provenance["last_seen_day"],
+        **scoring.unscored,
         **({"without_context": lacking} if (lacking := scoring.without_context) else {}),
         **{key: report[key] for key in report if key in ("decisions", "left_out", "notes")},
     }
@@ -92,5 +95,6 @@ def score_to_file(
 
 def scores_line(facts: Facts) -> Line:
     """Return the summary line that says how many scores were written, and where."""
+    day = f" for {facts['day']}" if "day" in facts else ""
     columns = ", ".join(facts.get("columns", ["date", "instrument", "score"]))
-    return "scores", f"{facts['scores']:,} rows of {columns} in {facts['out']}"
+    return "scores", f"{facts['scores']:,} rows of {columns}{day} in {facts['out']}"

@@ -21,6 +21,7 @@ from werkzeug.serving import make_server
 import barstore
 from barstore import BarstoreError
 from barstore.store.base import flat_files, s3
+from barstore.train.artifacts.saved_run import is_run_file
 from markets import ROOT, contents, days, keyed, raw, run_barstore, trading
 from sync_log import SyncLog
 
@@ -250,3 +251,19 @@ def test_a_policy_that_is_limited_to_a_prefix_is_enough(gate, keyed_store, tmp_p
     assert barstore.push(keyed_store, "s3://lab/mine/store")["copied_blocks"]
     barstore.pull("s3://lab/mine/store", tmp_path / "copy")
     assert contents(barstore.open(tmp_path / "copy")) == contents(keyed_store)
+
+
+def test_a_walk_forward_with_seeds_is_copied_and_replaced(gate, keyed_store, tmp_path):
+    settings = {"first": "2024-04-22", "model": "ridge", "seeds": 2, "overwrite": True}
+    runs, copy, url = tmp_path / "runs", tmp_path / "copy", "s3://lab/runs/walk"
+
+    def files(folder):
+        found = (each for each in folder.rglob("*") if each.is_file())
+        return {each.relative_to(folder): each.read_bytes() for each in found}
+
+    for retrain in ("month", "year"):
+        barstore.train_walk_forward(keyed_store, runs, retrain=retrain, **settings)
+        barstore.push(runs, url, overwrite=True)
+        barstore.pull(url, copy, overwrite=True)
+        assert files(copy) == files(runs)
+    assert not any(map(is_run_file, ["../seed-0/model.txt", "/model.txt", "seed-0/../model.txt"]))

@@ -321,3 +321,25 @@ def test_a_run_of_each_format_gives_its_scores(tmp_path, name, expected):
     bars = write(days(**{"000001": [1, 2, 4, 5], "B": [10, 20, 10, 15]}), tmp_path / "bars.parquet")
     for source in (fixtures / "store-1", bars):
         assert_allclose(barstore.predict(fixtures / name, source)["score"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("noun", ["bar", "window"])
+def test_start_last_scores_the_newest_day_and_names_who_has_no_score(
+    run, store, build, tmp_path, noun
+):
+    before, last = sorted(set(BARS["date"]))[-2:]
+    is_gone = (BARS["instrument"] == "1") & (BARS["date"] == last)
+    is_new = (BARS["instrument"] == "NA") & (BARS["date"] < before)
+    source = bars = BARS[~is_gone & ~is_new]
+    if noun == "window":
+        source = build(bars, lookback=3, stats_from=store.path)
+    with pytest.warns(BarstoreWarning, match=rf"no score on {last.date()}: .*1 \(no {noun} after"):
+        facts = to_file(run, source, tmp_path / "last.parquet", start="last")
+    assert facts["day"] == str(last.date())
+    assert facts["unscored"].pop("1") == f"no {noun} after {before.date()}"
+    assert list(facts["unscored"]) == ["NA"] * (noun == "bar")
+    expected = barstore.predict(run, source, start=last.date())
+    assert_same_scores(pd.read_parquet(facts["out"]), expected)
+    earlier = barstore.predict(run, source, start="last", end=before.date(), instruments=["1"])
+    assert list(earlier["instrument"]) == ["1"]
+    assert earlier.attrs["barstore"]["unscored"] == {}

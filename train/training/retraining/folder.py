@@ -2,7 +2,6 @@
 
 import datetime as dt
 import json
-import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -19,20 +18,24 @@ from barstore.errors import OutputError, SettingsError
 from barstore.options import flag
 from barstore.store.reader import Store
 from barstore.store.time.clock import day_text
-from barstore.train.artifacts.saved_run import RUN, WALK_SETTINGS, member_folders, write_ensemble
+from barstore.train.artifacts.saved_run import (
+    PERIOD_FOLDER,
+    RUN,
+    WALK_SCORES,
+    WALK_SETTINGS,
+    member_folders,
+    write_ensemble,
+)
 from barstore.train.artifacts.score_file import read_provenance, write_scores
 from barstore.train.models.adapter import Model
 from barstore.train.scoring.predict import PredictJob
-
-SCORES = "scores.parquet"
-_PERIOD_FOLDER = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 class WalkFolder:
     """The folder that --out names. Lock it before creating this."""
 
     def __init__(self, out: Path) -> None:
-        self.out, self.scores = out, out / SCORES
+        self.out, self.scores = out, out / WALK_SCORES
         with writing(out):
             if out.exists() and not (out / WALK_SETTINGS).exists():
                 remove_partial_files(out)
@@ -42,7 +45,7 @@ class WalkFolder:
                     )
 
     def _periods(self) -> list[Path]:
-        return sorted(each for each in self.out.glob("*") if _PERIOD_FOLDER.fullmatch(each.name))
+        return sorted(each for each in self.out.glob("*") if PERIOD_FOLDER.fullmatch(each.name))
 
     def finished(self) -> list[Path]:
         """Return the folders of the models that have finished training."""
