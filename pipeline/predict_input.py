@@ -21,7 +21,7 @@ from barstore.pipeline.builder.feature_checks import lacking_history
 from barstore.pipeline.builder.plan import plan_build
 from barstore.pipeline.builder.report import describe_build
 from barstore.pipeline.builder.resume import temporary_workspace
-from barstore.pipeline.builder.stages import find_windows, read_bars
+from barstore.pipeline.builder.stages import find_windows, read_bars, read_clean_bars
 from barstore.pipeline.builder.stored_settings import (
     EARLIER_DEFAULTS,
     features_needed_by,
@@ -76,7 +76,7 @@ class RawBars:
         plan = plan.only_for(chosen.instruments)
         budget = plan.budget.limited_to(max(_ROWS_AT_ONCE, 8 * settings.window.lookback))
         interval = None if given.keys() & {"stamp", "day_start"} else run_interval(store)
-        self._plan = replace(plan, budget=budget, interval=interval, needs_labels=False)
+        self.plan = replace(plan, budget=budget, interval=interval, needs_labels=False)
         self._scratch, self._chosen = scratch, bool(given.get("instruments") and not lifted)
         self._record, self._train_windows = convert(store, BarRecord), store.get("train_windows")
         boundaries = filter(None, map(recorded.get, ("valid_from", "test_from", "end")))
@@ -89,27 +89,34 @@ class RawBars:
 
     def checksum(self) -> dict[str, Any]:
         """Return the number of source files, and one checksum of their contents."""
-        files = list({table.file: None for table in self._plan.sources.tables if table.file})
-        return {"files": len(files), "checksum": checksum_of(files, self._plan.budget.threads)}
+        files = list({table.file: None for table in self.plan.sources.tables if table.file})
+        return {"files": len(files), "checksum": checksum_of(files, self.plan.budget.threads)}
+
+    def last_days(self) -> dict[str, str]:
+        """Read the bars, and return the trading day of each instrument's last one."""
+        with temporary_workspace(self.plan, self._scratch) as workspace:
+            bars = read_clean_bars(self.plan, workspace).bars
+            days = bars.days.of_local(bars.days.clock.local(bars.times(bars.stops - 1)))
+            return dict(zip(bars.instruments, map(day_text, days), strict=True))
 
     @contextmanager
     def opened(self) -> Iterator[RawWindows]:
         """Read the bars, and yield their windows. The scratch files last as long as the block."""
-        with temporary_workspace(self._plan, self._scratch) as workspace:
-            market = read_bars(self._plan, workspace)
-            windows = find_windows(self._plan, workspace, market)
+        with temporary_workspace(self.plan, self._scratch) as workspace:
+            market = read_bars(self.plan, workspace)
+            windows = find_windows(self.plan, workspace, market)
             self._check(market, windows)
-            if uses_history(self._plan.settings.file_format.sql):
+            if uses_history(self.plan.settings.file_format.sql):
                 self._check_history(workspace, market, windows)
             yield RawWindows(workspace, market, windows, self._stats)
 
     def _check(self, market: MarketData, windows: WindowSet) -> None:
-        if lacking := lacking_history(self._plan, market, windows, self._record.first_day):
+        if lacking := lacking_history(self.plan, market, windows, self._record.first_day):
             if not len(windows):
                 raise InputError(f"no window to score: {lacking}")
             self.warnings.append(lacking)
         if not len(windows):
-            bar = "decision bar" if self._plan.settings.window.window_of == "decisions" else "bar"
+            bar = "decision bar" if self.plan.settings.window.window_of == "decisions" else "bar"
             left_out = windows.left_out.items()
             reasons = [f"{n:,} for {reason.replace('_', ' ')}" for reason, n in left_out if n]
             raise InputError(
@@ -117,8 +124,8 @@ class RawBars:
                 f"{counted(market.window.fewest_bars, bar)} of an instrument up to a decision, "
                 "so add earlier bars, and check --start and --end"
             )
-        check_windows(self._plan, market, windows, needs_fit=False)
-        self.report = describe_build(self._plan, market, windows)
+        check_windows(self.plan, market, windows, needs_fit=False)
+        self.report = describe_build(self.plan, market, windows)
         trained, found = self._bar_seconds, self.report["bar_seconds"]
         if trained and market.differs_in_length(round(trained * SECOND)):
             self.warnings.append(
@@ -129,7 +136,7 @@ class RawBars:
 
     def _check_days(self, market: MarketData) -> None:
         """Warn if the last day, or a day after the store's last, falls short of the usual day."""
-        record, calendar, start = self._record, market.bars.calendar, self._plan.settings.read.start
+        record, calendar, start = self._record, market.bars.calendar, self.plan.settings.read.start
         first = last = len(calendar) - 1
         is_new = record.last_day and calendar[-1] > day_number(record.last_day)
         if record.last_day and is_new:
@@ -145,7 +152,7 @@ class RawBars:
 
     def _check_history(self, workspace: Workspace, market: MarketData, windows: WindowSet) -> None:
         """Warn of windows for which --sql had fewer earlier bars than it had in the store."""
-        reach, bars = reach_of(self._plan.settings.file_format.sql or ""), market.bars
+        reach, bars = reach_of(self.plan.settings.file_format.sql or ""), market.bars
         if reach.known and not reach.chains:
             return
         source = self._source_times(workspace)
@@ -202,7 +209,7 @@ class RawBars:
 
     def _source_times(self, workspace: Workspace) -> SortedBars:
         """Read the result of --sql again, with the sources' own times and whatever --start is."""
-        plan, read = self._plan, replace(self._plan.settings.read, start=None, duplicates="first")
+        plan, read = self.plan, replace(self.plan.settings.read, start=None, duplicates="first")
         settings, columns = (
             replace(plan.settings, read=read),
             only_columns(plan.columns, ("close",)),
