@@ -28,7 +28,11 @@ from .train.sampling.samplers import ShuffledSampler as ShuffledSampler
 from .train.sampling.samplers import WeightedSampler as WeightedSampler
 from .train.sampling.weights import balanced_weights as balanced_weights
 from .train.sampling.weights import recency_weights as recency_weights
+from .train.scoring.explain import explain as explain
+from .train.scoring.live import Scorer as Scorer
 from .train.scoring.predict import predict as predict
+from .train.training.own_loop import load_model as load_model
+from .train.training.own_loop import save_run as save_run
 from .train.training.retrain import train_walk_forward as train_walk_forward
 from .train.training.train_model import train_model as train_model
 

@@ -22,7 +22,17 @@ from barstore.cli.flags import CommandWithOptionHelp
 from barstore.errors import BarstoreError, BarstoreWarning
 from barstore.machine import launched_rank
 
-_MODEL_COMMANDS = ("train", "walk-forward", "predict", "evaluate", "backtest", "export", "tune")
+_MODEL_COMMANDS = (
+    "train",
+    "walk-forward",
+    "predict",
+    "score",
+    "evaluate",
+    "backtest",
+    "explain",
+    "export",
+    "tune",
+)
 COMMANDS = {
     **{name: f"store_commands.{name}" for name in ("build", "inspect")},
     **dict.fromkeys(("append", "refit"), "store_commands.append_refit"),
