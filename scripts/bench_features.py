@@ -24,7 +24,7 @@ import pandas as pd
 
 import barstore
 import make_market
-from barstore.pipeline.features.expressions.engine import Block, Engine
+from barstore.pipeline.features.expressions.engine import Engine, EngineBlock
 from barstore.pipeline.features.expressions.program import compile_program
 from benchmarks.peers import features as peers
 from benchmarks.process import Command, Failure, measure
@@ -134,7 +134,7 @@ def block_seconds(derive: dict[str, str], instruments: int, sizes: list[int]) ->
     for stop, size in zip(np.cumsum(sizes), sizes, strict=True):
         times = np.tile(np.arange(stop - size, stop), instruments)
         columns = {name: rng.lognormal(size=len(times)) for name in program.columns}
-        block = Block(np.arange(instruments).repeat(size), times, times // 240, columns)
+        block = EngineBlock(np.arange(instruments).repeat(size), times, times // 240, columns)
         started = time.perf_counter()
         engine.advance(block)
         seconds.append(time.perf_counter() - started)

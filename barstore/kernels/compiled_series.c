@@ -169,8 +169,19 @@ INLINE Sums preceded(int op, const Task *task, Sums older, Pair value, Pair pivo
     return isnan(value.x) ? older : joined(op, terms(op, task, value, pivot, offset), older);
 }
 
+/* These two are described in series_spans.py. */
+INLINE double leading_bits(double value) {
+    int64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    bits &= -((int64_t)1 << 17);
+    memcpy(&value, &bits, sizeof bits);
+    return value;
+}
+
 INLINE double mean_of(double pivot, double total, double weight) {
-    return total == 0 ? pivot : (total + weight * pivot) / weight;
+    double whole = total + weight * pivot;
+    if (leading_bits(pivot) == pivot && whole - weight * pivot == total && total != 0) return whole / weight;
+    return pivot + total / weight;
 }
 
 /* Return the operator's result. The span runs from `start` to `t`, counted from the anchor. */
@@ -183,7 +194,7 @@ INLINE double result_of(int op, Sums sums, double pivot, double x, double start,
         case OP_min: return -n;
         case OP_argmax: case OP_argmin: return s[1] + (1 - start);
         case OP_first: return s[1];
-        case OP_sum: return s[1] + n * pivot;
+        case OP_sum: return n * leading_bits(pivot) + (s[1] + n * (pivot - leading_bits(pivot)));
         case OP_mean: return mean_of(pivot, s[1], n);
         case OP_var: return spread / (n * (n - 1));
         case OP_std: return sqrt(spread / (n * (n - 1)));

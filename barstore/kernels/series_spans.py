@@ -29,12 +29,21 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
     return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
 
 
+def _leading_bits(values: Floats) -> Floats:
+    """Return the values without their last 17 bits, so that a product with a count is exact."""
+    return (values.view(np.int64) & -(1 << 17)).view(np.float64)
+
+
 def mean_of(pivot: Floats, total: NDArray[Any], weight: NDArray[Any]) -> Floats:
     """Return a mean from a sum of differences from the pivot.
 
-    Whole numbers give the same bytes with any pivot, so equal means of them stay ties.
+    Where the whole sum is exact, as for whole numbers, it is divided. Otherwise the pivot is added
+    last, which for close values such as prices is the only rounding that matters. In both cases
+    the choice of pivot hardly ever changes a bit, so equal means stay ties.
     """
-    return np.where(total == 0, pivot, (total + weight * pivot) / weight)
+    whole = total + weight * pivot
+    exact = (_leading_bits(pivot) == pivot) & (whole - weight * pivot == total) & (total != 0)
+    return np.where(exact, whole / weight, pivot + total / weight)
 
 
 class SpanValues:
@@ -184,7 +193,7 @@ def _from_sums(operator: str, s: Floats, pivot: Floats, x: Floats, start: Ints, 
         case "count":
             return n
         case "sum":
-            return s[1] + n * pivot
+            return n * _leading_bits(pivot) + (s[1] + n * (pivot - _leading_bits(pivot)))
         case "mean":
             return mean_of(pivot, s[1], n)
         case "var":

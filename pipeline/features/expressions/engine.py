@@ -15,9 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 from barstore.errors import InputError
 from barstore.formatting import listed
 from barstore.pipeline.features.expressions.evaluation import (
-    Block,
     BlockEvaluation,
     Carried,
+    EngineBlock,
     kernels,
 )
 from barstore.pipeline.features.expressions.history import EngineState, History, ring_widths
@@ -27,7 +27,8 @@ from barstore.pipeline.features.expressions.program import Program
 from barstore.pipeline.features.expressions.steps import most_arrays, plan_steps, run_steps
 from barstore.store.base.sorted_arrays import group_starts
 
-__all__ = ["Block", "Engine"]
+__all__ = ["Block", "Engine", "EngineBlock"]
+Block = EngineBlock
 
 _ROWS_FOR_THREADS = 10_000  # in a smaller block, handing over a step takes longer than running it
 _SORTING_ARRAYS = 8  # for the runs and the cross-sections
@@ -98,7 +99,7 @@ class Engine:
         return 8 * (carried * len(self.instruments) + (arrays + _SORTING_ARRAYS) * rows)
 
     def advance(
-        self, block: Block, dtype: DTypeLike = np.float64, out: NDArray[Any] | None = None
+        self, block: EngineBlock, dtype: DTypeLike = np.float64, out: NDArray[Any] | None = None
     ) -> NDArray[Any]:
         """Return the features of the block's bars, in the shape (features, bars).
 
@@ -114,7 +115,7 @@ class Engine:
             )
         return result
 
-    def _check_order(self, block: Block) -> None:
+    def _check_order(self, block: EngineBlock) -> None:
         first = group_starts(block.owner)
         owners, rises = block.owner[first], block.times[1:] > block.times[:-1]
         rises[first[1:] - 1] = True

@@ -25,7 +25,7 @@ else:
     except ImportError:
         from barstore.kernels import series as kernels
 
-__all__ = ["Block", "BlockEvaluation", "Carried", "kernels"]
+__all__ = ["BlockEvaluation", "Carried", "EngineBlock", "kernels"]
 
 # C's library rounds exp, log and power differently from numpy, so they are no kernels.
 _IN_NUMPY = ("sqrt", "exp", "log", "log1p", "power")
@@ -33,7 +33,7 @@ _EVERY_BAR = np.zeros(0, np.bool_)
 
 
 @dataclass(frozen=True)
-class Block:
+class EngineBlock:
     """All bars of a range of time, ordered by instrument and then by time."""
 
     owner: Ints
@@ -68,7 +68,7 @@ class Carried:
 class BlockEvaluation:
     """Holds the values of each node until its last reader has run. `run` is safe on threads."""
 
-    def __init__(self, carried: Carried, block: Block, result: NDArray[Any]) -> None:
+    def __init__(self, carried: Carried, block: EngineBlock, result: NDArray[Any]) -> None:
         self._carried, self._block, self._result = carried, block, result
         self._history, self._rows = carried.history, len(block.owner)
         self._runs = number_block(block.owner, block.times, block.days, self._history.counters)

@@ -67,7 +67,8 @@ _INSTEAD: dict[type[ast.AST], str] = {
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """Return the known name that is most like `name`, if any is like it."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    similar = difflib.get_close_matches(name.lower(), by_lower, 1)
+    longer = [known for known in by_lower if len(name) > 1 and known.startswith(name.lower())]
+    similar = difflib.get_close_matches(name.lower(), longer or by_lower, 1, 0 if longer else 0.6)
     return by_lower[similar[0]] if similar else None
 
 

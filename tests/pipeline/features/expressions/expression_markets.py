@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from barstore.pipeline.features.expressions.engine import Block, Engine
+from barstore.pipeline.features.expressions.engine import Engine, EngineBlock
 from barstore.pipeline.features.expressions.program import compile_program
 
 COLUMNS = ["close", "volume", "large", "wild"]
@@ -60,7 +60,7 @@ def market(seed, instruments=4, days=6, bars=7):
 
 def block_of(bars, instruments):
     minutes = bars["date"].to_numpy().astype("M8[m]").astype(np.int64)
-    return Block(
+    return EngineBlock(
         owner=np.searchsorted(instruments, bars["instrument"].to_numpy(str)),
         times=minutes,
         days=minutes // 1440,

@@ -1,5 +1,6 @@
 """Each operator gives the slow answer, on ragged markets and on real bars."""
 
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,13 @@ def test_equal_shares_are_ties():
     values = np.random.default_rng(0).integers(0, 2, 200)
     [found] = evaluate(series(*values), ["mean(x, 5)"])
     np.testing.assert_array_equal(found[4:], np.convolve(values, np.ones(5), "valid") / 5)
+
+
+def test_sums_and_means_of_prices_are_rounded_once():
+    prices = (12 + np.random.default_rng(0).integers(-1, 2, 500).cumsum() / 100).round(2)
+    sums = [sum(map(Fraction, prices[at : at + 10])) for at in range(491)]
+    found = evaluate(series(*prices), ["sum(x, 10)", "mean(x, 10)"])[:, 9:]
+    assert found.T.tolist() == [[float(total), float(total / 10)] for total in sums]
 
 
 @pytest.mark.parametrize("span", [300, 8_200])

@@ -90,6 +90,7 @@ def test_reach(text, reach, warm_up):
         ("shift(close, 1)", "shift", "lag(x, SPAN)"),
         ("ts_maen(close, 3)", "ts_maen", "mean(x, SPAN)"),
         ("open / clsoe", "clsoe", "did you mean 'close'"),
+        ("vol * 2", "vol", "did you mean 'volume'"),
         ("later + 1", "later", "only earlier names"),
         ("industry + 1", "industry", "only be a group"),
         ("cs_rank(pe, 'industry')", "'industry'", "without quotes"),
