@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from barstore.atomic_write import staged_file
+from barstore.atomic_write import staged_file, writing
 from barstore.errors import OutputError
 
 BLUE, ORANGE, GREEN, GREY = "#1f5fa8", "#c8601a", "#2e8b57", "#8a8f98"
@@ -43,14 +43,24 @@ section p { color: #555c66; font-size: .87rem; margin: 0 0 .3rem }
 table { width: 100%; border-collapse: collapse; font-size: .9rem; font-variant: tabular-nums }
 th, td { text-align: right; padding: .15rem 0 .15rem .6rem; border-bottom: 1px solid #dde1e6;
          overflow-wrap: normal }
-tr > :first-child { text-align: left; padding-left: 0; overflow-wrap: anywhere; min-width: 6em }
+tr > :first-child { text-align: left; padding-left: 0; overflow-wrap: anywhere; min-width: 5em }
 @media screen and (max-width: 760px) {
-  main, dl { display: block } dd { margin-bottom: .4rem } body { margin: 1rem auto } }
+  main, dl { display: block } dd { margin-bottom: .4rem } body { margin: 1rem auto }
+  table { font-size: .75rem } th, td { padding-left: .35rem } }
 @media print {
   html, body { font-size: 9.5pt; margin: 0; padding: 0 } main { display: block }
   section { display: inline-block; vertical-align: top; width: 47%; margin-right: 2% } }
 @page { margin: 15mm }
 """
+
+
+def check_report_path(out: Path) -> None:
+    """Raise unless `out` is a new .html file, or an earlier report."""
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise OutputError(f"--report {out} must end in .html")
+    with writing(out):
+        if out.exists() and _GENERATOR_TAG.encode() not in out.read_bytes()[:200]:
+            raise OutputError(f"{out} exists and is not a report; choose another --report")
 
 
 def write_page(
@@ -66,8 +76,7 @@ def write_page(
     `charts` are HTML, as `chart` and `table` return it. Everything else is plain text and is
     escaped. An existing file is replaced only if it is a barstore report.
     """
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise OutputError(f"--report {out} must end in .html")
+    check_report_path(out)
     title = escape(title)
     page = [
         f'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n{_GENERATOR_TAG}',
@@ -82,8 +91,6 @@ def write_page(
         "</main>\n</html>\n",
     ]
     with staged_file(out) as partial:
-        if out.exists() and _GENERATOR_TAG.encode() not in out.read_bytes()[:200]:
-            raise OutputError(f"{out} exists and is not a report; choose another --report")
         partial.write_text("\n".join(page), "utf-8", "replace")
 
 

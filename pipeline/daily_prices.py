@@ -109,8 +109,8 @@ class DailyPrices:
     def known_at_open(self, column: str, names: list[str]) -> Callable[[int], Floats]:
         """Return a function from a day to a column of --join, as it was known at the open."""
         clock, spec = self._market.columns.clock, self.settings.market
-        time_format = self.settings.file_format.time_format
-        joined = read_joined(spec.join, None, clock, time_format, columns=[column], zone=self.zone)
+        reading = clock, self.settings.file_format, self.settings.read.duplicates
+        joined = read_joined(spec.join, *reading, columns=[column], zone=self.zone)
         if column in joined.text:
             raise SettingsError(f"column {column!r} of --join holds text; give it numbers")
         lookup = joined.lookup(names, self.calendar, spec.join_age, rule=self.rule)

@@ -7,18 +7,14 @@ Daily bars and scores are generated in FOLDER on first use. Each time includes s
 Exits with 1 unless barstore is 10 times as fast and stays under 1 GB. Needs Linux.
 """
 
-import argparse
 import itertools
-import json
-import statistics
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.process import measure
+from bench_evaluate import race
 
 TOP, DROP, BUY_COST, SELL_COST, LIMIT = 50, 5, 5, 15, 4
 
@@ -65,40 +61,14 @@ def with_pandas(folder: Path) -> list[float]:
     return values
 
 
-def main() -> bool:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--instruments", type=int, default=5000)
-    parser.add_argument("--days", type=int, default=2500)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", choices=["generate", "pandas"], help="run one step, untimed")
-    args = parser.parse_args()
-    folder = args.folder / f"{args.instruments}x{args.days}"
-    if args.only == "generate":
-        folder.mkdir(parents=True, exist_ok=True)
-        generate(folder, args.instruments, args.days)
-    elif args.only == "pandas":
-        (folder / "pandas.json").write_text(json.dumps(with_pandas(folder)))
-    if args.only:
-        return True
-    step = [sys.executable, *sys.argv, "--only"]
-    if not (folder / "scores.parquet").exists():
-        subprocess.run([*step, "generate"], check=True)
-    ours = [sys.executable, "-m", "barstore", "backtest", folder / "scores.parquet"]
-    ours += [folder / "bars.parquet", f"--top={TOP}", f"--drop={DROP}", f"--limit={LIMIT}"]
-    ours += [f"--cost={BUY_COST},{SELL_COST}", "--json"]
-    result = json.loads(subprocess.run(ours, check=True, capture_output=True).stdout)
-    seconds, peaks = {}, {}
-    for name, command in (("barstore", ours), ("pandas", [*step, "pandas"])):
-        times, held = zip(*(measure(command) for _ in range(args.repeats)), strict=True)
-        seconds[name], peaks[name] = statistics.median(times), max(held)
-        print(f"{name:9}{seconds[name]:7.2f} s {peaks[name]:6.0f} MiB")
-    expected = json.loads((folder / "pandas.json").read_text())
+def arguments(folder: Path) -> list:
+    rules = f"--top={TOP} --drop={DROP} --limit={LIMIT} --cost={BUY_COST},{SELL_COST}"
+    return ["backtest", folder / "scores.parquet", folder / "bars.parquet", *rules.split()]
+
+
+def check(result: dict, expected: list[float]) -> None:
     np.testing.assert_allclose(result["by_date"]["value"], expected, rtol=1e-9)
-    ratio = seconds["pandas"] / seconds["barstore"]
-    print(f"{len(expected):,} days; the values agree; barstore is {ratio:.1f} times as fast")
-    return ratio >= 10 and peaks["barstore"] * 2**20 < 1e9
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(not race(sys.modules[__name__]))

@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -58,8 +59,18 @@ def with_pandas(folder: Path) -> dict[str, float]:
     return dict(zip(FIGURES, map(float, values), strict=True))
 
 
-def main() -> bool:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def arguments(folder: Path) -> list:
+    return ["evaluate", folder / "scores.parquet", folder / "store"]
+
+
+def check(result: dict, expected: dict[str, float]) -> None:
+    for name, value in expected.items():
+        np.testing.assert_allclose(result[name], value, rtol=1e-3, err_msg=name)
+
+
+def race(script: ModuleType) -> bool:
+    """Run a script's `generate`, `with_pandas` and `arguments`, and `check` that they agree."""
+    parser = argparse.ArgumentParser(description=script.__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--instruments", type=int, default=5000)
     parser.add_argument("--days", type=int, default=2500)
@@ -69,28 +80,26 @@ def main() -> bool:
     folder = args.folder / f"{args.instruments}x{args.days}"
     if args.only == "generate":
         folder.mkdir(parents=True, exist_ok=True)
-        generate(folder, args.instruments, args.days)
+        script.generate(folder, args.instruments, args.days)
     elif args.only == "pandas":
-        (folder / "pandas.json").write_text(json.dumps(with_pandas(folder)))
+        (folder / "pandas.json").write_text(json.dumps(script.with_pandas(folder)))
     if args.only:
         return True
     step = [sys.executable, *sys.argv, "--only"]
     if not (folder / "scores.parquet").exists():
         subprocess.run([*step, "generate"], check=True)
-    ours = [sys.executable, "-m", "barstore", "evaluate", folder / "scores.parquet"]
-    ours += [folder / "store", "--json"]
-    figures = json.loads(subprocess.run(ours, check=True, capture_output=True).stdout)
+    ours = [sys.executable, "-m", "barstore", *script.arguments(folder), "--json"]
+    result = json.loads(subprocess.run(ours, check=True, capture_output=True).stdout)
     seconds, peaks = {}, {}
     for name, command in (("barstore", ours), ("pandas", [*step, "pandas"])):
         times, held = zip(*(measure(command) for _ in range(args.repeats)), strict=True)
         seconds[name], peaks[name] = statistics.median(times), max(held)
         print(f"{name:9}{seconds[name]:7.2f} s {peaks[name]:6.0f} MiB")
-    for name, value in json.loads((folder / "pandas.json").read_text()).items():
-        np.testing.assert_allclose(figures[name], value, rtol=1e-3, err_msg=name)
+    script.check(result, json.loads((folder / "pandas.json").read_text()))
     ratio = seconds["pandas"] / seconds["barstore"]
-    print(f"{figures['judged']:,} scores; the figures agree; barstore is {ratio:.1f} times as fast")
+    print(f"the figures agree; barstore is {ratio:.1f} times as fast")
     return ratio >= 10 and peaks["barstore"] * 2**20 < 1e9
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(not race(sys.modules[__name__]))

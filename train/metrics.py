@@ -7,16 +7,13 @@ equal dates are next to each other. docs/evaluating.md defines each figure.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from barstore.store.base.sorted_arrays import group_order, group_starts
 from barstore.store.base.units import Floats, Ints
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 DECILES = 10
 FEWEST_IN_CROSS_SECTION = 3
@@ -172,14 +169,6 @@ def rank_ics(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]) ->
     return np.concatenate([s.correlation(s.ranks(x), s.ranks(y)) for s, x, y in parts])
 
 
-def correlations(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]) -> "pd.DataFrame":
-    """Return a table of each date's `ic` and `rank_ic`."""
-    import pandas as pd
-
-    columns = {"ic": ics(dates, scores, labels), "rank_ic": rank_ics(dates, scores, labels)}
-    return pd.DataFrame(columns, index=dates[group_starts(dates)])
-
-
 def decile_means(dates: NDArray[Any], scores: NDArray[Any], labels: NDArray[Any]) -> Floats:
     """Return the mean label of each decile of scores, as (dates, 10), from the lowest scores.
 
@@ -239,6 +228,11 @@ def newey_west_error(values: Floats, lags: int) -> float:
     totals = np.cumsum(np.pad(values - values.mean(), (lags + 1, lags)))
     sums = totals[lags + 1 :] - totals[: -lags - 1]
     return math.sqrt(np.square(sums).sum() / (lags + 1)) / len(values)
+
+
+def period_returns(values: Floats) -> Floats:
+    """Return the change of each value from the one before, and of the first from 1."""
+    return np.asarray(values / np.append(1, values[:-1]) - 1)
 
 
 def ratio(above: Floats, below: NDArray[Any]) -> Floats:

@@ -37,7 +37,9 @@ def lines(
 
     def draw(axes: Axes) -> None:
         for n, (name, values) in enumerate(series.items()):
-            style: Any = {"color": _COLOURS[n % len(_COLOURS)], "ls": _DASHES[n % len(_DASHES)]}
+            look = 2 if name == "benchmark" else n  # the same in every chart
+            style: Any = {"color": _COLOURS[look % len(_COLOURS)]}
+            style["ls"] = _DASHES[look % len(_DASHES)]
             marker = "." if len(dates) < 20 else ""
             axes.plot(dates, np.array(values, float), label=name, marker=marker, lw=1.3, **style)
         marks = np.array(retrained, "M8[D]")
@@ -129,9 +131,9 @@ def months(names: Sequence[str], columns: Mapping[str, tuple[Sequence[Any], str]
         yield table(year, [["month", *columns], *rows])
 
 
-def worst(title: str, caption: str, names: Sequence[str], columns: Mapping[str, Any]) -> str:
+def worst(noun: str, caption: str, names: Sequence[str], columns: Mapping[str, Any]) -> str:
     """Return a table of the `names` that lost most in the first of `columns`, which are returns."""
     values = np.array(list(columns.values()), float).reshape(len(columns), -1)
     lowest = [n for n in values[0].argsort(kind="stable")[:_ROWS_LISTED] if values[0, n] < 0]
     rows = [[names[n], *(f"{value:.2%}" for value in values[:, n])] for n in lowest]
-    return table(title, [["", *columns], *rows], caption if rows else "None had a loss.")
+    return table(f"Worst {noun}s", [[noun, *columns], *rows], caption if rows else "None lost.")

@@ -28,7 +28,7 @@ from barstore.train.metrics import FEWEST_IN_CROSS_SECTION
 from barstore.train.settings.evaluation_options import EvaluateOptions, EvaluateSpec
 
 _MOST_TABLES = 16
-_BYTES_PER_DATE = 500
+_BYTES_PER_DATE, _BYTES_PER_LISTED_DATE = 200, 300
 _IN_BOTH_VIEWS = ("ic", "rank_ic", "deciles")
 
 
@@ -39,13 +39,24 @@ def evaluate(
 ) -> dict[str, Any]:
     """Compare scores with a store's labels, and return the figures in docs/evaluating.md.
 
-    `scores` is a file or a frame with the columns date, instrument and score, or the folder of a
-    walk-forward. A list of those, or a dict that names them, is compared side by side. The keywords
-    are the flags of `barstore evaluate`, and the result is what it prints with --json.
+    `scores` is a file, a folder or a frame with the columns date, instrument and score, or the
+    folder of a walk-forward. A list of those, or a dict that names them, is compared side by side.
+    The keywords are the flags of `barstore evaluate`, and the result is what it prints with --json.
     """
+    return evaluate_scores(scores, store, settings, by_date=True)
+
+
+def evaluate_scores(
+    scores: Any, store: Store | StrPath, settings: EvaluateOptions, *, by_date: bool
+) -> dict[str, Any]:
+    """Do the work of `evaluate`. The lists by date are made only for `by_date` or a report."""
     from barstore.pipeline.sources.side_tables.values import clock_of
 
     spec = EvaluateSpec.pick(merge_options([EvaluateSpec], settings, None))
+    if spec.report:
+        from barstore.html_page import check_report_path
+
+        check_report_path(spec.report)
     store = as_store(store)
     store.check_entries()
     clock = clock_of(store) if spec.neutralise is not None or not store.daily else None
@@ -60,7 +71,8 @@ def evaluate(
     split, dates = _measure(matcher, spec, horizon)
     if left_out := matcher.counts["not in the side table"]:
         notes.append(f"{counted(left_out, 'score')} had no value in --neutralise, and are left out")
-    result = _result(matcher, spec, split, horizon, dates, notes, cautions)
+    by_date = by_date or bool(spec.report)
+    result = _result(matcher, spec, split, horizon, dates, notes, cautions, by_date=by_date)
     if neutraliser:
         result["neutralised"] = {"on": neutraliser.columns, "left_out": left_out}
     if spec.report:
@@ -68,7 +80,7 @@ def evaluate(
 
         write_report(spec.report, result, tables[0].provenance.get("history") or [])
     for message in cautions:
-        warnings.warn(message, BarstoreWarning, stacklevel=2)
+        warnings.warn(message, BarstoreWarning, stacklevel=3)
     return result
 
 
@@ -80,14 +92,12 @@ def _result(
     dates: DateFigures,
     notes: list[str],
     cautions: list[str],
+    *,
+    by_date: bool,
 ) -> dict[str, Any]:
     """Return the result of `evaluate` for the measured `dates`, and add to its messages."""
-    store, tables, counts, shared = (
-        matcher.store,
-        matcher.tables,
-        matcher.counts.copy(),
-        dates.shared,
-    )
+    store, tables, shared = matcher.store, matcher.tables, dates.shared
+    counts, has_cross_section = matcher.counts.copy(), shared["windows"].max() > 1
     span, count = LabelSpan(store, spec.days_per_year), len(shared["day"])
     per_day = count / len(group_starts(shared["day"]))
     overlap, view = span.overlap(horizon, per_day), _choose_view(spec, shared)
@@ -98,12 +108,12 @@ def _result(
     else:
         pairs = compare_tables(dates, overlap)
         notes += _overlap_note(overlap)
-    if count * len(tables) * _BYTES_PER_DATE > spec.memory:
+    texts = _date_texts(shared["time"]) if by_date and has_cross_section else []
+    if len(tables) * (count * _BYTES_PER_DATE + len(texts) * _BYTES_PER_LISTED_DATE) > spec.memory:
         notes.append(
             f"the figures of {count:,} dates may have taken more than --memory; for less, judge "
             "fewer days at once with --start and --end"
         )
-    texts = _date_texts(shared["time"]) if shared["windows"].max() > 1 else []
     each = []
     for n, table in enumerate(tables):
         own_notes = [*_table_notes(table, n, counts, dates, view)]
@@ -116,7 +126,7 @@ def _result(
             notes.append(table.duplicates_text(duplicates))
         cautions += [prefix + text for text in own_cautions]
         figures = compute_figures(dates, n, span, horizon, per_day, texts)
-        if not texts:  # no date has a figure, so those over time take their place
+        if not has_cross_section:  # the figures over time take the place of those by date
             figures |= {key: series[n][key] for key in series[n] if key.startswith(_IN_BOTH_VIEWS)}
         figures["time_series"] = series[n]
         facts = {**last_days, "retrained": table.retrained, "unmatched": counts["unmatched", n]}

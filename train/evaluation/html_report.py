@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from barstore.html_page import table, write_page
-from barstore.store.base.units import Floats
 from barstore.train.evaluation import charts
 from barstore.train.evaluation.charts import bars, lines, summed
 from barstore.train.evaluation.figures import json_list, monthly_means
 from barstore.train.evaluation.summary import summary_rows, text
-from barstore.train.metrics import mean_of_known, outer_deciles
+from barstore.train.metrics import mean_of_known, outer_deciles, period_returns
 
 if TYPE_CHECKING:
     from barstore.train.evaluation.backtest.result import Backtest
@@ -98,9 +97,9 @@ def _cross_section(result: _Record) -> Iterator[str]:
     yield "<h1>Largest losses</h1>"
     columns = {"long-short": "long_short", "long leg": "long_excess", "short leg": "short_excess"}
     returns = {name: by_date[key] for name, key in columns.items()}
-    yield charts.worst("Worst dates", "Returns over one horizon.", by_date["date"], returns)
+    yield charts.worst("date", "Returns over one horizon.", by_date["date"], returns)
     losses, caption = result["worst_instruments"], "What each added to the long-short return."
-    yield charts.worst("Worst instruments", caption, [*losses], {"return": [*losses.values()]})
+    yield charts.worst("instrument", caption, [*losses], {"return": [*losses.values()]})
     yield from charts.months(
         by_month["month"],
         {
@@ -125,7 +124,7 @@ def _time_series(figures: _Record) -> Iterator[str]:
     caption = "The deciles are of each instrument's scores over time."
     yield charts.deciles(figures["deciles"], caption, "mean label %")
     returns = {name: by_day[key] for name, key in keys.items()}
-    yield charts.worst("Worst days", "Returns of the position.", by_day["date"], returns)
+    yield charts.worst("day", "Returns of the position.", by_day["date"], returns)
     columns = {
         "windows": ("windows", ","),
         "rank IC": ("rank_ic", ".4f"),
@@ -171,17 +170,14 @@ def _backtest(book: "Backtest") -> Iterator[str]:
     yield bars("Decay", caption, book.decay, "horizon in trading days", "rank IC")
 
     yield "<h1>Largest losses</h1>"
-    returns = {name: _returns(value) for name, value in both.items()}
-    yield charts.worst("Worst days", "Daily returns.", days.astype(str).tolist(), returns)
+    returns = {name: period_returns(value) for name, value in both.items()}
+    yield charts.worst("day", "Daily returns.", days.astype(str).tolist(), returns)
     caption = "Losses after costs, as a part of the starting cash."
-    yield charts.worst("Worst instruments", caption, book.names, {"profit": book.profit})
+    yield charts.worst("instrument", caption, book.names, {"return": book.profit})
     by_month = monthly_means(book.days, {"rank_ic": book.rank_ic})
-    own, other = (_returns(value[np.cumsum(by_month["dates"]) - 1]) for value in both.values())
+    own, other = (
+        period_returns(value[np.cumsum(by_month["dates"]) - 1]) for value in both.values()
+    )
     columns = {"book": own, "benchmark": other, "difference": own - other}
     monthly = {name: (json_list(column), ".2%") for name, column in columns.items()}
     yield from charts.months(by_month["month"], monthly | {"rank IC": (by_month["rank_ic"], ".3f")})
-
-
-def _returns(values: Floats) -> Floats:
-    """Return the change of each value from the one before, and of the first from 1."""
-    return np.asarray(values / np.append(1, values[:-1]) - 1)

@@ -1,5 +1,6 @@
 """Remove from each date's scores what a side table explains, such as a bet on an industry."""
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -18,6 +19,8 @@ _ROUNDING = 1e-11
 """A residual below this fraction of its date's largest score is rounding, which must not rank."""
 _NAME_LIKE = 0.9
 """A text column with this many groups for each instrument names the instruments."""
+_BUILD_ADVICE = re.compile(r"; [^;]*--(features|na-values|separator|time-format|tz)[^;]*$")
+_ADVICE = "; correct the table, with local dates such as 2024-03-01, or choose columns with --on"
 
 
 class Neutraliser:
@@ -26,14 +29,16 @@ class Neutraliser:
     def __init__(self, spec: EvaluateSpec, store: Store, clock: Clock | None) -> None:
         from barstore.pipeline.sources.side_tables.read_joined import read_joined
 
-        joined = read_joined(
-            spec.neutralise,
-            None,
-            clock,
-            option="--neutralise",
-            columns=spec.on,
-            zone=store.settings.tz,
-        )
+        try:
+            joined = read_joined(
+                spec.neutralise,
+                clock,
+                option="--neutralise",
+                columns=spec.on,
+                zone=store.settings.tz,
+            )
+        except InputError as error:  # its advice may name flags that only a build has
+            raise InputError(_BUILD_ADVICE.sub(_ADVICE, str(error))) from None
         self._store, self.notes, self.warnings = store, list(joined.notes), list(joined.warnings)
         groups: dict[str, int] = {}
         numeric: list[str] = []

@@ -22,9 +22,9 @@ from barstore.train.evaluation.figures import (
 from barstore.train.evaluation.match_windows import ScoredWindows, WindowMatcher
 from barstore.train.evaluation.score_table import temporary_files
 from barstore.train.metrics import (
-    DECILES,
     Sections,
     auc,
+    decile_means,
     finite_or_none,
     mean_of_known,
     newey_west_error,
@@ -55,32 +55,32 @@ class _MeanOverInstruments:
         per_day = count / len(group_starts(self._days[dates]))
         overlap = self._span.overlap(self._horizon, per_day)
         self._overlaps.append(overlap * (dates[-1] - dates[0] + 1) / count)
+        figures: dict[str, Any] = {"instrument": name, "windows": count}
+
+        def add_figure(key: str, mean: float, terms: Floats) -> None:
+            figures.update({key: mean, f"{key}_t_nw": mean / _error(terms, overlap)})
+            self._terms[key][dates] += terms / count
+
+        for key, centre in (("ic", whole.deviations), ("rank_ic", whole.ranks)):
+            add_figure(key, *_correlation_terms(centre(scores), centre(labels)))
+        figures["deciles"] = decile_means(np.zeros(count, np.int8), scores, labels)[0]
+        figures["auc"] = auc(scores, labels)
         # A position is held for one label, and then traded into that of the score at its end.
-        position = np.sign(scores)
+        position = np.sign(scores).astype(np.int8)
         traded = np.abs(position - np.pad(position, (min(round(overlap), count), 0))[:count])
         gross = position * labels
         net = gross - self._cost * traded
-        terms = {"net_return": (float(net.mean()), net - net.mean())}
-        for key, centre in (("ic", whole.deviations), ("rank_ic", whole.ranks)):
-            terms[key] = _correlation_terms(centre(scores), centre(labels))
-        figures: dict[str, Any] = {"instrument": name, "windows": count}
-        for key, (mean, values) in terms.items():
-            figures |= {key: mean, f"{key}_t_nw": mean / _error(values, overlap)}
-            self._terms[key][dates] += values / count
+        add_figure("net_return", float(net.mean()), net - net.mean())
         for key, values in (("gross_return", gross), ("net_return", net)):
             self._returns[key][dates] += values / overlap
-        order, ordered = whole.sort(scores)
-        deciles = whole.deciles(whole.positions(ordered)).mean(labels[order])
         self._instruments.append(
             figures
             | {
                 "hit_rate": mean_of_known(1.0 * (gross[gross != 0] > 0)),
-                "auc": auc(scores, labels),
                 "gross_return": float(gross.mean()),
                 "sharpe": self._span.sharpe(net, self._horizon, per_day),
                 "turnover": float(traded.mean()),
                 "long_fraction": float((position > 0).mean()),
-                "deciles": deciles if ordered[0] < ordered[-1] else np.full(DECILES, np.nan),
             }
         )
 

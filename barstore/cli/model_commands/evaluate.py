@@ -4,14 +4,13 @@ from typing import Annotated, Unpack
 
 from typer import Argument
 
-import barstore
 from barstore.cli.flags import AsJson, StorePath, with_settings
 from barstore.cli.summary import Facts, Line, show
 from barstore.train.evaluation.summary import summary_rows
 from barstore.train.settings.evaluation_options import EvaluateOptions, EvaluateSpec
 
-_SCORES_HELP = """Parquet or CSV file with the columns date, instrument and score, from any model,
-or the folder of a walk-forward. Several are compared side by side."""
+_SCORES_HELP = """Parquet or CSV file with the columns date, instrument and score, from any model, a
+folder of such files, or the folder of a walk-forward. Several are compared side by side."""
 
 
 @with_settings(EvaluateSpec)
@@ -33,7 +32,9 @@ def evaluate(
       barstore evaluate scores.parquet store --split test --report report.html
       barstore evaluate new.parquet old.csv store --neutralise industry.csv
     """
-    facts = barstore.evaluate(scores, store, **settings)
+    from barstore.train.evaluation.evaluate import evaluate_scores
+
+    facts = evaluate_scores(scores, store, settings, by_date=as_json)
     show(facts, evaluation_lines(facts), as_json=as_json)
 
 

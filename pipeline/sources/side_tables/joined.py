@@ -56,10 +56,6 @@ class JoinedTables:
         """The names of the columns of text."""
         return tuple(name for table in self.tables for name in table.groups)
 
-    def groups(self, name: str) -> list[str]:
-        """Return the text that each code of a text column stands for."""
-        return next(table.groups[name] for table in self.tables if name in table.groups)
-
     def lookup(
         self,
         instruments: Sequence[str],

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,18 +52,19 @@ class SideReading:
 
 def read_joined(
     sources: Any,
-    scratch: Path | None = None,
     clock: Clock | None = None,
-    time_format: str | None = None,
+    form: FormatSpec | None = None,
+    duplicates: str = "error",
     option: str = "--join",
     columns: Collection[str] | None = None,
     zone: str | None = None,
 ) -> JoinedTables:
     """Open and read the side tables that the user gave to `option`, outside a build.
 
-    With `columns`, the others are not read. `scratch` is a folder for temporary files.
+    `clock`, `form`, `duplicates` and `zone` are those of the bars. With `columns`, the others are
+    not read.
     """
-    form, warnings = FormatSpec(time_format=time_format), list[str]()
+    form, warnings = form or FormatSpec(), list[str]()
     specs = parsed(option, sources, side_tables) or ()
     opened = [open_side_table(spec, form, option) for spec in specs]
     if columns is not None:
@@ -76,8 +76,9 @@ def read_joined(
         opened = [source.only(columns) for source in opened if set(source.columns) & set(columns)]
     opened = without_repeated_columns(opened, (), warnings)
     with ExitStack() as files:  # the maps outlive their open files
-        new_file = partial(unnamed_scratch, scratch, open_files=files)
-        joined = read_side_tables(opened, SideReading(new_file, clock or Clock(None), zone))
+        new_file = partial(unnamed_scratch, None, open_files=files)
+        reading = SideReading(new_file, clock or Clock(None), zone, duplicates)
+        joined = read_side_tables(opened, reading)
     joined.warnings.extend(warnings)
     return joined
 

@@ -15,6 +15,7 @@ from barstore.cli.model_commands.evaluate import evaluation_lines
 from barstore.train import metrics
 from barstore.train.evaluation import score_table
 from barstore.train.evaluation.backtest.run import backtest
+from barstore.train.evaluation.evaluate import evaluate_scores
 from barstore.train.evaluation.figures import mean_with_error
 from markets import days
 
@@ -191,13 +192,30 @@ def test_the_default_split_needs_scores_and_not_only_their_dates(store):
     assert barstore.evaluate(table, store)["split"] == "train"
 
 
-def test_what_cannot_be_done_is_explained(store):
+def test_equal_duplicates_get_one_note_and_change_no_figure(store):
+    once = barstore.evaluate(table := scored(store), store)
+    twice = barstore.evaluate(pd.concat([table, table[-3:]]), store)
+    [note] = set(twice["notes"]) - set(once["notes"])
+    assert "has 3 duplicates" in note
+    assert twice | {"notes": once["notes"]} == once
+
+
+def test_the_summary_needs_no_lists_by_date(store):
+    full = barstore.evaluate(table := scored(store), store)
+    short = evaluate_scores(table, store, {}, by_date=False)
+    assert not any(short["by_date"].values())
+    assert short | {"by_date": full["by_date"]} == full
+
+
+def test_what_cannot_be_done_is_explained(store, saved):
     table, late = scored(store), INDUSTRIES.assign(date=pd.Timestamp("2030-01-01"))
     for scores, settings, message in (
         (table, {"start": "2030-01-01"}, "no window from --start to --end; its days run"),
         (table, {"start": "2024-06-01", "end": "2024-05-01"}, "is after --end"),
         (table[:500], {"start": "2024-06-01"}, "change --start and --end"),
         ([table[:500], table[500:]], {}, "has a score in each of"),
+        (table.assign(instrument="x" + table["instrument"].astype(str)), {}, "spell the instr"),
+        (table, {"neutralise": saved("code,size\n000001,1\n000002,2\n000003,#DIV/0!\n")}, "--on$"),
         ([], {}, "from 1 to 16 tables"),
         (table, {"cost": 5}, "use barstore backtest"),
         (table, {"on": "industry"}, "name it with --neutralise"),

@@ -12,7 +12,8 @@ from barstore.formatting import counted
 from barstore.store.base.units import Floats, Ints
 from barstore.store.time.clock import day_text
 from barstore.train.evaluation.figures import mean_with_error
-from barstore.train.metrics import finite_or_none
+from barstore.train.evaluation.summary import text
+from barstore.train.metrics import finite_or_none, period_returns
 
 _FEWEST_FOR_VERDICT = 20  # days; the interval of fewer is far too narrow
 
@@ -46,7 +47,7 @@ class Backtest:
     @cached_property
     def figures(self) -> dict[str, Any]:
         """The figures that docs/backtesting.md defines. An undefined one is None."""
-        returns, benchmark = _returns(self.value), _returns(self.benchmark)
+        returns, benchmark = period_returns(self.value), period_returns(self.benchmark)
         with np.errstate(over="ignore"):
             annual = self.value[-1] ** (self.days_per_year / len(self.days)) - 1
         figures = {
@@ -88,16 +89,11 @@ class Backtest:
         }
 
 
-def _returns(values: Floats) -> Floats:
-    returns: Floats = values / np.append(1, values[:-1]) - 1
-    return returns
-
-
 def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield a heading and a line of text for each figure in the result of `backtest`."""
 
     def shown(key: str, form: str = "+.2%") -> str:
-        return "n/a" if result[key] is None else format(result[key], form)
+        return text(result[key], form)
 
     span = f"from {result['first_date']} to {result['last_date']}"
     gross = f"; {shown('gross_return')} before costs" if result["costs"] else ""
@@ -109,8 +105,8 @@ def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         chance = "cannot be told from zero" if low <= 0 <= high else "is more than chance explains"
         yield (
             "verdict",
-            f"{shown('daily_excess', '+.3%')} a day against the benchmark (95% interval {low:+.3%} "
-            f"to {high:+.3%}): the difference {chance}",
+            f"excess return over the benchmark {shown('daily_excess', '+.3%')} a day (95% interval "
+            f"{low:+.3%} to {high:+.3%}): it {chance}",
         )
     yield from {
         "book": result["rules"],

@@ -31,7 +31,7 @@ def backtest(
 ) -> dict[str, Any]:
     """Trade a long-only book of the best scores, and return the figures in docs/backtesting.md.
 
-    `scores` is a file, a frame or the folder of a walk-forward, with one score for each date and
+    `scores` is a file, a folder, a frame or a walk-forward, with one score for each date and
     instrument. `source` is any source of bars, as for `barstore.build`. The keywords are the flags
     of `barstore backtest`, and the result is what it prints with --json.
     """
@@ -49,6 +49,10 @@ def backtest(
         )
     if spec.trades:
         check_destination(spec.trades)
+    if spec.report:
+        from barstore.html_page import check_report_path
+
+        check_report_path(spec.report)
     with ExitStack() as stack:
         prices = DailyPrices(source, given, stack)
         memory, time_format = prices.settings.resources.memory, given.get("time_format")

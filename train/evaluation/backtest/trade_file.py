@@ -20,7 +20,7 @@ _NUMBERS = dict.fromkeys(("price", "shares", "value", "cost"), pa.float64())
 _SCHEMA = pa.schema(
     {"date": pa.date32(), "instrument": pa.string(), "side": pa.string()} | _NUMBERS
 )
-_CHANGED_BY_SPREADSHEETS = re.compile(rf"{FORMULA}|(0\d+|\d{{12,}}|\d+[eE]\d+)$")
+_LIKE_A_NUMBER = re.compile(r"0\d+|\d{12,}|\d+[eE]\d+")  # and shown otherwise as one
 _ROWS_AT_ONCE = 1 << 16
 
 
@@ -42,11 +42,16 @@ def trade_writer(
 ) -> Iterator[Callable[[int, Trades], None]]:
     """Give a function that writes a day's trades. The file appears only if the block succeeds."""
     is_csv, waiting, rows = out.suffix.lower() == ".csv", list[pa.RecordBatch](), 0
-    cells = [f"'{n}" if is_csv and _CHANGED_BY_SPREADSHEETS.match(n) else n for n in names]
+    cells = [f"'{name}" if is_csv and re.match(FORMULA, name) else name for name in names]
     if cells != names:
         notes.append(
-            f"in {out.name}, names that a spreadsheet would take for a number or a formula begin "
-            "with an apostrophe; a .parquet file keeps them as they are"
+            f"in {out.name}, names that a spreadsheet would run as a formula begin with an "
+            "apostrophe; a .parquet file keeps them as they are"
+        )
+    if is_csv and (name := next(filter(_LIKE_A_NUMBER.fullmatch, names), None)):
+        notes.append(
+            f"in a spreadsheet, import the instrument column of {out.name} as text, or it takes "
+            f"{name} for a number"
         )
     texts, sides = from_texts(cells), from_texts(["buy", "sell"])
 
@@ -67,7 +72,8 @@ def trade_writer(
             rows = 0
 
     with staged_file(out) as staged, staged.open("wb") as file:
-        file.write("\ufeff".encode() * is_csv)  # without it, Excel misreads names in Chinese
+        if is_csv and not "".join(names).isascii():  # Excel misreads them without this mark
+            file.write("\ufeff".encode())
         with (pyarrow.csv.CSVWriter if is_csv else pq.ParquetWriter)(file, _SCHEMA) as writer:
             yield write
             writer.write_table(pa.Table.from_batches(waiting, _SCHEMA))

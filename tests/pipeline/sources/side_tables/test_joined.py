@@ -103,13 +103,13 @@ def test_a_table_without_dates_gives_groups_and_a_warning(saved):
     lookup = joined.lookup(["000001", "000002", "000003"], CALENDAR)
     codes = lookup.values(["industry"], np.arange(3), CALENDAR[:3] * DAY, CALENDAR[:3])
     assert_array_equal(codes, [[0, 1, NAN]])
-    assert joined.groups("industry") == ["Banks", "Steel"]
+    assert joined.tables[0].groups["industry"] == ["Banks", "Steel"]
     assert "today's classification" in joined.warnings[0]
 
 
 def test_groups_that_look_alike_are_one_or_get_a_warning(saved):
     joined = read_joined(saved("code,group\nA,Caf\xe9\nB,Cafe\u0301\nC,Banks\nD,BANKS\n"))
-    assert joined.groups("group") == ["BANKS", "Banks", "Caf\xe9"]
+    assert joined.tables[0].groups["group"] == ["BANKS", "Banks", "Caf\xe9"]
     assert "both 'BANKS' and 'Banks'" in joined.warnings[0]
 
 

@@ -184,6 +184,14 @@ def test_the_limit_may_be_a_column_as_it_was_known_at_the_open():
         values(SCORES, BARS, join=limits.assign(board=0.15), **rules)
 
 
+def test_the_reading_flags_apply_to_the_table_of_limits(saved):
+    limits = saved("instrument,board\nA,none given\nB,15\nC,15\nC,25\n")
+    flags = {"join": limits, "limit": "board", "na_values": "none given"}
+    for kept, same_as in (("first", 15), ("last", 25)):
+        found = values(SCORES, BARS, top=2, duplicates=kept, **flags)
+        assert found == values(SCORES, BARS, top=2, limit=same_as)
+
+
 def test_adjust_universe_and_dates_apply(saved):
     expected, split = values(SCORES, BARS, top=2), BARS.assign(factor=1.0)
     split.loc[split["date"] > DAYS[1], ["open", "close", "factor"]] *= [0.5, 0.5, 2]
@@ -270,11 +278,21 @@ def test_names_stay_text_in_a_spreadsheet_and_no_other_file_is_replaced(tmp_path
     names = {"A": "=1+1", "B": "000001", "C": "平安"}
     scores, bars = (frame.replace({"instrument": names}) for frame in (SCORES, BARS))
     for _ in range(2):
-        backtest(scores, bars, top=3, trades=(out := tmp_path / "trades.csv"))
-    assert list(pd.read_csv(out)["instrument"]) == ["'=1+1", "'000001", "平安"]
+        result = backtest(scores, bars, top=3, trades=(out := tmp_path / "trades.csv"))
+    assert list(pd.read_csv(out)["instrument"]) == ["'=1+1", "000001", "平安"]
+    assert out.read_text("utf-8").startswith("\ufeff")
+    assert "as text, or it takes 000001 for a number" in result["notes"][-1]
+    backtest(SCORES, BARS, top=3, trades=out)
+    assert out.read_text("ascii").startswith('"date"')
     scores.to_csv(out)
     with pytest.raises(BarstoreError, match="is not a file of trades"):
         backtest(scores, bars, trades=out)
+
+
+def test_a_bad_report_path_is_refused_before_any_trade_is_written(tmp_path):
+    with pytest.raises(BarstoreError, match=r"must end in \.html"):
+        backtest(SCORES, BARS, trades=tmp_path / "t.csv", report=tmp_path / "r.pdf")
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_report_gets_each_names_profit_and_the_scores_skill(tmp_path, monkeypatch):
@@ -314,5 +332,9 @@ def test_a_trading_day_opens_with_its_night_session():
     bars = pd.DataFrame({"date": times, "instrument": "A", "open": [1, 2, 4, 5, 6], "close": 8})
     friday = ranked("A").assign(date=pd.Timestamp("2024-03-08"))
     assert values(friday, bars, top=1, day_start="21:00") == [8 / 4]
-    with pytest.raises(BarstoreError, match="night session"):
-        values(friday.assign(date=times[2]), bars, day_start="21:00")
+    hours = pd.to_timedelta(["14h", "21h", "25h"])  # the last is on Saturday
+    scores = pd.concat([friday.assign(date=friday["date"] + hour) for hour in hours])
+    assert values(scores, bars, top=1, day_start="21:00", at="15:00") == [8 / 4]
+    for at in (None, "21:00"):
+        with pytest.raises(BarstoreError, match=r"night session.* --at 15:00"):
+            values(scores, bars, day_start="21:00", at=at)
