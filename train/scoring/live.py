@@ -17,7 +17,7 @@ from barstore.formatting import counted, listed
 from barstore.options import StrPath, flag, merge_options, parsed, path
 from barstore.store.base.units import DAY, Ints
 from barstore.store.reader import Store, is_store
-from barstore.train.artifacts.saved_run import RunModels, read_run
+from barstore.train.artifacts.saved_run import RunModels, SavedRun, read_run
 from barstore.train.artifacts.score_file import schema_of, score_columns
 from barstore.train.dataset.batch import MAIN, Batch, Windows
 from barstore.train.dataset.contexts import Timeline, latest_windows
@@ -77,10 +77,10 @@ class Scorer:
         reading = {name: value for name, value in given.items() if not hasattr(spec, name)}
         with ExitStack() as stack:
             raw = RawInput(history, sources, saved, reading, scratch, stack)
-            for name, bars in {MAIN: raw.bars, **raw._contexts}.items():
+            for name, bars in {MAIN: raw.bars, **raw.contexts}.items():
                 feed = start_feed(bars.plan, records[name], scratch, is_context=name != MAIN)
                 self._feeds[name] = feed
-        for message in raw.warnings:
+        for message in [*raw.warnings, *_unfinished_contexts(saved)]:
             warnings.warn(message, BarstoreWarning, stacklevel=2)
 
     def _load_models(self, models: RunModels, model: Model | None, spec: BatchSpec) -> None:
@@ -239,3 +239,16 @@ def _check_contexts(given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
     if unknown := sorted(given.keys() - known.keys()):
         has = f"only {listed(known)}" if known else "none; leave it out"
         raise SettingsError(f"--with names {listed(unknown)}, but the run has {has}")
+
+
+def _unfinished_contexts(saved: SavedRun) -> Iterator[str]:
+    """Warn of contexts whose newest window is not yet the one that a store would hold."""
+    main = saved.store_settings
+    for name, other in saved.context_settings.items():
+        if (main.at or main.every) and not main.is_daily and other.is_daily:
+            yield (
+                f"the context {name!r} has one window a day, and the run decides within the day. "
+                "In training it got the previous day's window; a scorer gives it that of the day "
+                "so far, as predict does where the bars end. To get the previous day's, give the "
+                f"context its own history, and pass each finished day as context={{{name!r}: bars}}"
+            )
