@@ -101,7 +101,7 @@ def test_ridge_of_two_horizons_equals_two_ridges_through_to_the_files(store, tmp
         expected = pd.read_parquet(single["out"])["score"]
         assert_allclose(scores[f"score_{horizon}"], expected, rtol=1e-3, atol=1e-7)
     assert both["rank_ic"] == pytest.approx(singles["3"]["rank_ic"])
-    assert barstore.evaluate(both, store)["horizon"] == 3
+    assert barstore.evaluate(both["run"], store)["horizon"] == 3
     for _ in range(2):  # the second replaces the first
         score_to_file(both, store, tmp_path / "scores.csv", None, {})
     assert_allclose(pd.read_csv(tmp_path / "scores.csv").iloc[:, 2:], scores.iloc[:, 2:], 1e-6)
