@@ -102,7 +102,8 @@ def summary_rows(result: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     excess = f"excess return {shown('excess_return')}"
     if (interval := result["daily_excess_interval"]) and result["days"] >= _FEWEST_FOR_VERDICT:
         low, high = interval
-        chance = "cannot be told from zero" if low <= 0 <= high else "is more than chance explains"
+        chance = f"is {'above' if low > 0 else 'below'} zero by more than chance explains"
+        chance = "cannot be told from zero" if low <= 0 <= high else chance
         yield (
             "verdict",
             f"excess return over the benchmark {shown('daily_excess', '+.3%')} a day (95% interval "

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 from barstore import BarstoreError, BarstoreWarning
 from barstore.cli.model_commands import backtest as command
+from barstore.train.evaluation.backtest.result import summary_rows
 from barstore.train.evaluation.backtest.run import backtest
 from grids import seeds
 from markets import write
@@ -317,6 +318,15 @@ def test_the_command_prints_its_result_and_writes_a_report(tmp_path, capsys):
     assert "top 2, no costs" in (tmp_path / "r.html").read_text("utf-8")
     command.backtest(str(scores), [str(bars)], top="2", as_json=True)
     assert json.loads(capsys.readouterr().out)["by_date"]["value"] == values(SCORES, BARS, top=2)
+
+
+@pytest.mark.parametrize(("order", "side"), [("AB", "above"), ("BA", "below")])
+def test_the_verdict_says_on_which_side_of_the_benchmark_the_book_is(order, side):
+    rising = np.cumprod(1.01 + np.random.default_rng(0).normal(0, 0.002, 30))
+    bars = daily(A=[(price, price) for price in rising], B=[(1, 1)] * 30)
+    heading, line = next(summary_rows(backtest(ranked(*[order] * 29), bars, top=1)))
+    assert heading == "verdict"
+    assert line.endswith(f"it is {side} zero by more than chance explains")
 
 
 def test_days_that_the_model_was_trained_on_get_a_warning():
