@@ -80,7 +80,7 @@ class Scorer:
             for name, bars in {MAIN: raw.bars, **raw.contexts}.items():
                 feed = start_feed(bars.plan, records[name], scratch, is_context=name != MAIN)
                 self._feeds[name] = feed
-        for message in [*raw.warnings, *_unfinished_contexts(saved)]:
+        for message in [*raw.warnings, *_unfinished_contexts(saved, sources)]:
             warnings.warn(message, BarstoreWarning, stacklevel=2)
 
     def _load_models(self, models: RunModels, model: Model | None, spec: BatchSpec) -> None:
@@ -241,11 +241,11 @@ def _check_contexts(given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
         raise SettingsError(f"--with names {listed(unknown)}, but the run has {has}")
 
 
-def _unfinished_contexts(saved: SavedRun) -> Iterator[str]:
+def _unfinished_contexts(saved: SavedRun, sources: Mapping[str, Any]) -> Iterator[str]:
     """Warn of contexts whose newest window is not yet the one that a store would hold."""
     main = saved.store_settings
     for name, other in saved.context_settings.items():
-        if (main.at or main.every) and not main.is_daily and other.is_daily:
+        if (main.at or main.every) and not (other.at or other.every or name in sources):
             yield (
                 f"the context {name!r} has one window a day, and the run decides within the day. "
                 "In training it got the previous day's window; a scorer gives it that of the day "
