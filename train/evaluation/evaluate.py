@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
+from os import PathLike
 from typing import Any, Unpack
 
 import numpy as np
@@ -158,6 +159,8 @@ def _result(
 
 def _read_tables(scores: Any, store: Store, spec: EvaluateSpec) -> list[ScoreTable]:
     """Read each source of scores, and give each a name of its own."""
+    if isinstance(scores, PathLike):  # the result of a walk-forward is also a dict
+        scores = [scores]
     named = scores if isinstance(scores, Mapping) else {}
     is_several = isinstance(scores, Mapping | list | tuple)
     sources = list(named.values() or scores) if is_several else [scores]

@@ -19,12 +19,7 @@ from barstore.pipeline.sources.parsing.time_columns import TimeFormat, check_fil
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.side_tables import side_table
 from barstore.pipeline.sources.side_tables.value_files import ValueBlock, ValueFiles
-from barstore.pipeline.sources.table import (
-    CellError,
-    as_text,
-    is_text,
-    without_advice,
-)
+from barstore.pipeline.sources.table import CellError, as_text, is_text, without_advice
 from barstore.store.base.arrow_numpy import to_numpy
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.manifest import TAIL

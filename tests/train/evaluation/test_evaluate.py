@@ -50,6 +50,7 @@ def scored(store, decimals=12):
 
 
 @pytest.mark.parametrize("decimals", [0, 1, 12])
+@pytest.mark.filterwarnings("ignore:prices jump")
 def test_ic_equals_its_definition_with_ties_and_missing_labels(store, decimals, monkeypatch):
     monkeypatch.setattr(score_table, "_MOST_BLOCK_ROWS", 256)
     table = scored(store, decimals)

@@ -192,6 +192,16 @@ def test_the_default_split_needs_scores_and_not_only_their_dates(store):
     assert barstore.evaluate(table, store)["split"] == "train"
 
 
+def test_a_dict_that_is_also_a_path_is_one_table(store, tmp_path):
+    class Result(dict):  # as `train_walk_forward` returns
+        def __fspath__(self):
+            return str(tmp_path)
+
+    (table := scored(store)).to_parquet(tmp_path / "scores.parquet")
+    result = barstore.evaluate(Result(periods=3), store)
+    assert result["rank_ic"] == barstore.evaluate(table, store)["rank_ic"]
+
+
 def test_equal_duplicates_get_one_note_and_change_no_figure(store):
     once = barstore.evaluate(table := scored(store), store)
     twice = barstore.evaluate(pd.concat([table, table[-3:]]), store)
@@ -251,6 +261,7 @@ def test_a_backtests_page_has_every_part_and_names_stay_text(tmp_path):
     assert page.count("<img") == 8
 
 
+@pytest.mark.filterwarnings("ignore:prices jump")
 def test_later_bars_and_scores_change_no_earlier_figure(store, build):
     bars, table = market(), scored(store)
     changed = build(bars.where(bars["date"] < "2024-06-04", market(1)), lookback=1)
