@@ -31,7 +31,8 @@ def expand(counts: Ints) -> tuple[Ints, Ints]:
 
 def _leading_bits(values: Floats) -> Floats:
     """Return the values without their last 17 bits, so that a product with a count is exact."""
-    return (values.view(np.int64) & -(1 << 17)).view(np.float64)
+    bits: Ints = values.view(np.int64) & -(1 << 17)
+    return bits.view(np.float64)
 
 
 def mean_of(pivot: Floats, total: NDArray[Any], weight: NDArray[Any]) -> Floats:
