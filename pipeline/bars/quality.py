@@ -14,6 +14,7 @@ from barstore.formatting import counted, duration
 from barstore.pipeline.bars import trading_hours
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.workspace import Workspace
+from barstore.pipeline.sources.scan.bad_values import FAR_FACTOR, amount_ratios, far_rows
 from barstore.store.base.sorted_arrays import groups, offsets_of, ranges, search
 from barstore.store.base.units import DAY, HOUR, SECOND, Floats, Ints
 from barstore.store.time.clock import clock_text, day_text
@@ -27,7 +28,6 @@ _MIN_BARS = 4  # that a day needs before it can be called frozen, or its bar len
 _SAMPLED_STEPS = 16  # intervals between bars that are measured to find a day's bar length
 _JUMP_DOWN, _JUMP_UP = 0.78, 1.8  # beyond any daily limit, but within a 4-for-3 or 1-for-2 split
 _CALM_RETURN = 0.1  # the bars on each side of a jump must move by less than this
-_FAR_FACTOR = 2  # beyond the prices of a bar; rounding a small volume to lots explains less
 _SAMPLED_BARS = 1 << 12  # that are read to find the times of day with trading
 
 
@@ -127,7 +127,7 @@ class _InstrumentDays:
                 self._find_bars("high_below_low", ("high", "low"), np.less)
             if self._market.bad_values.negative_volume:
                 self._find_bars("negative_volumes", ("volume",), lambda volume: volume < 0)
-            if {"close", "volume", "amount"} <= set(self._market.columns.values):
+            if self._market.bad_values.far_amounts:
                 self._find_amounts_out_of_range()
             if (close := self._market.columns.close) is not None:
                 self._find_frozen_days(lambda rows: self._bars.take(rows).column(close))
@@ -194,32 +194,36 @@ class _InstrumentDays:
             self._found.add(kind, rows[is_bad(*columns)], describe)
 
     def _find_amounts_out_of_range(self) -> None:
-        """Count days on which amount / volume is far outside the range of a sampled bar.
+        """Count days on which amount / volume is far outside the range of some bar.
 
-        Units and adjustments change between days, so each day's first, middle and last bar are
-        enough. The range is read only for the bars whose close is far from amount / volume.
+        The scan has named the instruments to look at. A wrong unit shows in a day's middle bar,
+        so only the other days are read in full.
         """
-        columns, days = self._market.columns, np.arange(len(self._days))
-        ratios = np.full(len(days), np.nan)  # to the close, on the days that are found
+        columns, suspects = self._market.columns, self._market.bad_values.far_amounts
+        if not {"amount", "volume", "close"} <= set(columns.values):
+            return
+        ratios = np.full(len(self._days), np.nan)  # to the close, on the days that are found
         wanted = [*map(columns.values.index, ("amount", "volume", "close"))]
-        for halves in (1, 0, 2):
-            bars = self._bars.take(self._starts[days] + (self._counts[days] - 1) * halves // 2)
-            amount, volume, close = bars.columns(wanted)
-            with np.errstate(all="ignore"):
-                price = (
-                    amount / volume * (1 if columns.factor is None else bars.column(columns.factor))
-                )
-                is_far = (price > close * _FAR_FACTOR) | (price < close / _FAR_FACTOR)
-                far = np.flatnonzero(is_far & (np.minimum(amount, volume) > 0) & (close > 0))
-                places = (columns.place(name) for name in ("low", "high"))
-                low, high = (
-                    close[far] if n is None else bars.subset(far).column(n) for n in places
-                )
-                far = far[~(price[far] >= low / _FAR_FACTOR) | ~(price[far] <= high * _FAR_FACTOR)]
-                ratios[days[far]] = price[far] / close[far]
-            days = days[np.isnan(ratios[days]) & (self._counts[days] > 1)]
-            if not len(days):
-                break
+
+        def examine(days: Ints, rows: Ints, offsets: Ints) -> None:
+            amount, volume, close = (bars := self._bars.take(rows)).columns(wanted)
+            factor = None if columns.factor is None else bars.column(columns.factor)
+            far = far_rows(found := amount_ratios(amount, volume, close, factor))
+            far = far[(close[far] > 0) & (volume[far] > 0)]
+            places, price = map(columns.place, ("low", "high")), found[far] * close[far]
+            low, high = (close[far] if n is None else bars.subset(far).column(n) for n in places)
+            far = far[~(price >= low / FAR_FACTOR) | ~(price <= high * FAR_FACTOR)]
+            hit, first = np.unique(offsets.searchsorted(far, "right") - 1, return_index=True)
+            ratios[days[hit]] = found[far[first]]
+
+        days, first = np.arange(len(self._days)), self._instruments[0]
+        if None not in suspects:
+            names = self._bars.instruments[first : self._instruments[-1] + 1]
+            days = days[np.array([name in suspects for name in names])[self._instruments - first]]
+        if len(days):
+            examine(days, self._starts[days] + self._counts[days] // 2, np.arange(len(days)))
+        for part in self._all_rows(days[np.isnan(ratios[days]) & (self._counts[days] > 1)]):
+            examine(*part)
 
         def describe(day: int) -> str:
             return f"{self._describe(day)}, where it is {ratios[day]:.3g} times the close"

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -26,12 +27,18 @@ DOCUMENTS = (*JSON, ".xlsx", ".xlsm", ".xlsb", ".ods")
 BINARY = (*PARQUET, *TDX, ".feather", ".arrow", ".arrows", ".ipc", ".zip", ".duckdb")
 SUFFIXES = (*BINARY, *TEXT, *DOCUMENTS)
 """The suffixes that are searched for in folders and globs. A new file format adds its own."""
+_DOCUMENT_ENDINGS = tuple(kind + packing for kind in DOCUMENTS for packing in ("", *COMPRESSED))
 
 
 def suffix_of(name: str) -> str:
     """Return a file name's suffix in lower case, ignoring compression: `.csv` for `A.CSV.gz`."""
     suffixes = Path(name.lower()).suffixes or [""]
     return suffixes[-2] if suffixes[-1] in COMPRESSED and len(suffixes) > 1 else suffixes[-1]
+
+
+def is_document(file: File | None) -> bool:
+    """Return whether a file has the name of a workbook or a JSON file."""
+    return file is not None and file.path.name.lower().endswith(_DOCUMENT_ENDINGS)
 
 
 def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
@@ -46,8 +53,10 @@ def find_files(entries: Iterable[StrPath], others: list[Path]) -> list[File]:
             raise InputError(
                 f"{entry} has no Parquet files, CSV files or other bars{example}; check the path"
             )
+        if not all(map(is_document, found)):
+            found = [replace(file, aside=True) if is_document(file) else file for file in found]
         files += found
-    files.sort(key=lambda file: (file.name, file.found), reverse=True)
+    files.sort(key=lambda file: (file.name, file.aside, file.found), reverse=True)
     resolved = cache(Path.resolve)  # once for each folder: resolving is slow
 
     def target(path: Path) -> Path:

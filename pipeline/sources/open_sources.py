@@ -33,6 +33,7 @@ from barstore.pipeline.sources.find_files import (
     PARQUET,
     TDX,
     TEXT,
+    is_document,
     suffix_of,
 )
 from barstore.pipeline.sources.formats.arrow_ipc import ArrowTable
@@ -46,7 +47,7 @@ from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.formats.table_logs import check_table_logs
 from barstore.pipeline.sources.formats.tdx import TdxTable
 from barstore.pipeline.sources.formats.text_decoding import COMPRESSIONS, Archives, Content
-from barstore.pipeline.sources.skip_files import MAYBE_NOTES, SkippedFiles, has_prices
+from barstore.pipeline.sources.skip_files import MAYBE_NOTES, SkippedFiles, has_prices, may_be_bars
 from barstore.pipeline.sources.table import File, NotBarsError, Remarks, Table
 from barstore.store.base import s3
 
@@ -220,19 +221,32 @@ def open_sources(
     Files in `but`, such as the labels, are ignored where they lie in a folder of bars.
     """
     paths, memory_tables = _paths_and_tables(source, spec.int96)
-    skipped, opener, file_tables = SkippedFiles(), Opener(spec, text_rows=text_rows), []
+    skipped, opener = SkippedFiles(), Opener(spec, text_rows=text_rows)
     files = find_files.find_files(paths, skipped.others)
     warnings += check_table_logs(files)
     opener.fetch_footers(files)
-    for file in skipped.without_copies(files):
-        if file.found and but and file.path.resolve() in but:
-            continue
+    files = [file for file in files if not (file.found and but and file.path.resolve() in but)]
+
+    def tables_of(file: File) -> list[Table]:
         try:
-            file_tables += opener.tables(file)
+            return opener.tables(file)
         except InputError as error:
             query_names_tables = spec.sql and not spec.table and file.path in opener.databases
             if not (query_names_tables and isinstance(error, NotBarsError)):
                 skipped.add(file, error)
+            return []
+
+    def holds_prices(file: File) -> bool:
+        return any(has_prices(table, spec) for table in opener.tables(file))
+
+    opened = {file: tables_of(file) for file in files if not file.aside}
+    if aside := [file for file in files if file.aside]:
+        others = [table for file in opened if not is_document(file) for table in opened[file]]
+        if any(may_be_bars(table, spec) for table in others):
+            warnings += skipped.set_aside(aside, holds_prices, others)
+        else:
+            opened |= {file: tables_of(file) for file in aside}
+    file_tables = [table for file in files for table in opened.get(file, ())]
     tables = [*skipped.with_prices(file_tables, spec), *memory_tables]
     skipped.report(tables, notes, warnings)
     if not tables and not (spec.sql and opener.databases):

@@ -51,6 +51,7 @@ class File:
     found: bool  # True if found in a folder or by a glob; False if the user named it
     url: str | None = None  # of an S3 object
     entry: str | None = None  # the source whose listing contains that object
+    aside: bool = False  # a workbook or JSON file that was found among files of other formats
 
     @property
     def name(self) -> str:

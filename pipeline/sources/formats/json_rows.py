@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from barstore.errors import InputError
-from barstore.pipeline.sources.parsing.column_names import INSTRUMENT_NAMES, folded
+from barstore.pipeline.sources.parsing.column_names import (
+    INSTRUMENT_NAMES,
+    TIME_NAMES,
+    folded,
+    folded_without_unit,
+)
 from barstore.pipeline.sources.parsing.time_text import LOOKS_LIKE_TIME
 from barstore.pipeline.sources.table import NotBarsError
 
@@ -14,6 +19,7 @@ JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[\[{\]]|\{\s*["}])')
 """The first bytes of a JSON file that may hold a table."""
 
 _CODE_OR_DATE = re.compile(r"[^a-z]+|\S*\d{3}\S*")  # and not a word such as "results"
+_SUCCESS = re.compile(r"(?i)0+|200(000)?|ok|success")  # a reply's "code" is often its status
 
 Record = dict[Any, Any]
 """One row. The keys are the names of its columns, or their positions if they have no names."""
@@ -45,8 +51,7 @@ def _parse(data: bytes) -> Any:
 def _records(value: Any) -> list[Record]:
     """Return the rows of the table that `value` is or contains, or none if that is not clear."""
     if isinstance(value, dict):
-        named = {key: item for key, item in value.items() if _names_instrument(key, item)}
-        return [named | record for record in _records_of_object(value)]
+        return _with_context(_records_of_object(value), value)
     if not isinstance(value, list):
         return []
     records = []
@@ -64,6 +69,24 @@ def _records(value: Any) -> list[Record]:
         elif item not in ([], None):
             return []
     return records
+
+
+def _with_context(records: list[Record], reply: Record) -> list[Record]:
+    """Add what an API's reply says around its rows: the instrument, and a list of their times."""
+    meta = [item for key, item in reply.items() if _is_meta(key) and isinstance(item, dict)]
+    named = {
+        folded_without_unit(key): item
+        for part in (*meta, reply)
+        for key, item in part.items()
+        if _names_instrument(key, item) and not (key == "code" and _SUCCESS.fullmatch(item))
+    }
+    for key, times in reply.items():
+        is_column = isinstance(times, list) and len(times) == len(records) and _is_flat(times)
+        if is_column and folded(key) in TIME_NAMES:
+            records = [{key: time} | record for time, record in zip(times, records, strict=True)]
+    if not named or (records and any(_names_instrument(*pair) for pair in records[0].items())):
+        return records
+    return [named | record for record in records]
 
 
 def _records_of_object(value: Record) -> list[Record]:
@@ -84,7 +107,7 @@ def _records_of_object(value: Record) -> list[Record]:
             ]
         return _transposed(parts)
     tables = {key: _records(item) for key, item in parts.items() if _is_table(item)}
-    tables = {key: rows for key, rows in tables.items() if rows and key not in ("schema", "meta")}
+    tables = {key: rows for key, rows in tables.items() if rows and not _is_meta(key)}
     if all(map(_CODE_OR_DATE.fullmatch, tables)):
         key_name = "date" if all(map(LOOKS_LIKE_TIME.fullmatch, tables)) else "instrument"
         return [_with_key(row, key_name, key) for key, rows in tables.items() for row in rows]
@@ -121,7 +144,11 @@ def _flattened(record: Record) -> Record:
 
 
 def _names_instrument(key: Any, item: Any) -> bool:
-    return isinstance(item, str) and folded(str(key)) in INSTRUMENT_NAMES
+    return isinstance(item, str) and folded_without_unit(str(key)) in INSTRUMENT_NAMES
+
+
+def _is_meta(key: str) -> bool:
+    return folded(key) in ("meta", "metadata", "schema")
 
 
 def _is_label(key: str) -> bool:

@@ -37,7 +37,8 @@ _SURE_SPELLINGS = (
     rf"{_BEFORE}(?:{_QUARTER_OR_WEEK}[-_ ]?{_YEAR}|1\d{{9}}(?:\d{{3}})?){_AFTER}",  # or an epoch
 )
 _SURE = rf"(?<!\d)(?:{'|'.join(_SURE_SPELLINGS)})(?!\d)"
-_YEAR_OR_MONTH = rf"{START}({_YEAR}){_MONTH}?{END}"  # 200012 may also be a code
+_EXCHANGE = r"\.(?:T|TWO?|HK|KL|SR|S[HSZ])$"  # as in 2020.HK
+_YEAR_OR_MONTH = rf"{START}({_YEAR}){_MONTH}?(?!{_EXCHANGE}){END}"  # 200012 may also be a code
 _CONTRACT = r"(?i)\d[-_ ]?(?:[CP]E?|call|put|fut)(?![a-z])"
 _MARK = "\0"  # stands for a date until the words around it have been removed too
 _TO = r"[-_ ]*(?:(?i:to|thru|through|until|till)|[~至到])?[-_ ]*"
@@ -83,8 +84,11 @@ class DateRemover:
 
         self._fits_all = cache(fits_all)  # if some such digits are no date, all are codes
 
-    def without_dates(self, path: str, first_date: FirstDate) -> str:
-        """Return a path with "/" between its parts, and as many parts, but without its dates."""
+    def without_dates(self, path: str, first_date: FirstDate) -> tuple[str, str]:
+        """Return a path without its dates, and the same with those that may be an expiry left in.
+
+        Both have "/" between their parts, and as many parts as `path`.
+        """
         stem, marked = path.rpartition("/")[2], path
         if self._has_codes_after_dates:
             marked = re.sub(rf"({_COMPACT})_(?=\d+$)", r"\1-", path)
@@ -92,7 +96,7 @@ class DateRemover:
         if len(re.findall(_YEAR, stem)) > 1 and not re.search(rf"(?:{_YEAR_FIRST})(?!\d)", stem):
             for form in (*_WITH_YEAR, "Ym", "Y"):
                 marked = _mark_fitting(marked, form, first_date, only_ranges=True)
-        marked = re.sub(_SURE, _mark, marked)
+        marked = sure = re.sub(_SURE, _mark, marked)
         if _MARK not in marked.rpartition("/")[2] and not re.search(_CONTRACT, stem):
             for form in self._possible_forms(marked):
                 if _pattern(form).search(marked):
@@ -105,10 +109,14 @@ class DateRemover:
             is_code = self._has_numeric_codes and found[0] == stem
             return found[0] if is_code or abs(int(found[1]) - first_date().year) > 1 else _MARK
 
-        marked = re.sub(_YEAR_OR_MONTH, mark_if_date, marked)
-        if (day := re.search(rf"(?<={_MARK}/)\d\d?$", marked)) and not date_in(path):
-            marked = marked[: day.start()] if int(day[0]) == first_date().day else marked
-        return re.sub(_RANGE, "", marked)
+        def remove(marked: str) -> str:
+            marked = re.sub(_YEAR_OR_MONTH, mark_if_date, marked)
+            if (day := re.search(rf"(?<={_MARK}/)\d\d?$", marked)) and not date_in(path):
+                marked = marked[: day.start()] if int(day[0]) == first_date().day else marked
+            return re.sub(_RANGE, "", marked)
+
+        short = remove(marked)
+        return short, short if marked == sure else remove(sure)
 
     def _possible_forms(self, path: str) -> list[str]:
         """Rule out most spellings quickly, because a build may have very many files."""
@@ -116,6 +124,11 @@ class DateRemover:
         forms += _WITH_NAME if re.search(_MONTH_NAME, path) else ()
         forms += _IN_PAIRS if re.search(r"\d[-_./ ]\d\d", path) else ()
         return [*forms, *filter(self._fits_all, _LIKE_CODES if re.search(r"\d{4}", path) else ())]
+
+
+def shape_of(name: str) -> str:
+    """Return a name with its digits and months masked, so that ES_Mar24 equals ES_Jun25."""
+    return re.sub(rf"\d+|{_MONTH_NAME}", "0", name)
 
 
 def date_in(path: str) -> dt.date | None:

@@ -3,7 +3,7 @@
 import datetime as dt
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
@@ -18,9 +18,10 @@ from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing import column_names, detect_time_format
 from barstore.pipeline.sources.parsing.column_names import SPELLINGS, folded
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
+from barstore.pipeline.sources.parsing.path_dates import FirstDate
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.scan.column_roles import Header
-from barstore.pipeline.sources.scan.instrument_from_path import InstrumentNamer
+from barstore.pipeline.sources.scan.instrument_from_path import InstrumentNamer, download_notes
 from barstore.pipeline.sources.table import CellError, Table, is_number
 from barstore.store.base.arrow_numpy import from_texts
 from barstore.store.format.feature_kinds import is_price, is_size
@@ -107,18 +108,23 @@ def headers_of(tables: Sequence[Table], spec: FormatSpec) -> list[Header]:
 
 
 def instruments_of(
-    tables: Sequence[Table], headers: list[Header], formats: list[TimeFormat], spec: FormatSpec
+    tables: Sequence[Table],
+    headers: list[Header],
+    formats: list[TimeFormat],
+    spec: FormatSpec,
+    known: Collection[str] = (),
 ) -> list[tuple[str | None, str]]:
     """Return each table's instrument (None if a column holds it), and where it was found."""
     by_folder = all(header.instrument is None for header in headers)
-    namer = InstrumentNamer(spec, tables, by_folder=by_folder)
-    return [
-        namer.name(
-            table, cache(partial(_first_date, table, header, time_format)), header.affix_instrument
-        )
-        if header.instrument is None
-        else (None, header.names[header.instrument])
+    clues: dict[Table, tuple[FirstDate, str | None]] = {
+        table: (cache(partial(_first_date, table, header, time_format)), header.affix_instrument)
         for table, header, time_format in zip(tables, headers, formats, strict=True)
+        if header.instrument is None
+    }
+    named = InstrumentNamer(spec, tables, known, by_folder=by_folder).names(clues)
+    return [
+        named[table] if header.instrument is None else (None, header.names[header.instrument])
+        for table, header in zip(tables, headers, strict=True)
     ]
 
 
@@ -148,11 +154,13 @@ def map_columns(
     adjust: str | None,
     keep_names: bool,
     notes: list[str],
+    known: Collection[str] = (),
 ) -> Columns:
     """Choose the features, and find their columns, the time and the instrument in each table.
 
     With `keep_names`, the features keep the names in `window`, as an earlier store has them.
-    Otherwise they get their standard names. Assumptions are added to `notes`.
+    Otherwise they get their standard names. Assumptions are added to `notes`. `known` are the
+    instruments of the store that the bars are for, if there is one.
     """
     headers = headers_of(tables, spec)
     distinct, first = list(dict.fromkeys(headers)), headers[0]
@@ -181,11 +189,12 @@ def map_columns(
         return ColumnPositions(schema_id, header.time, time_format, header.instrument, positions)
 
     layouts = list(map(layout, headers, formats))
-    instruments, origins = zip(*instruments_of(tables, headers, formats, spec), strict=True)
+    instruments, origins = zip(*instruments_of(tables, headers, formats, spec, known), strict=True)
     mapped = list(map(MappedTable, tables, layouts, instruments))
     notes += _column_notes(distinct, values, spec, adjust) + format_notes(formats)
     if example := next((each for each in mapped if each.instrument), None):
         notes.append(f"the instrument of {example.table.short_name} is {example.instrument}")
+        notes += download_notes({name for name in instruments if name})
     return Columns(
         tables=mapped,
         clock=detect_time_format.choose_clock(dict(zip(formats, tables, strict=True)), tz),

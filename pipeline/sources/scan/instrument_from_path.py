@@ -1,7 +1,9 @@
 """Find the instrument of a table that has no instrument column, mostly from its path."""
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from urllib.parse import unquote
 
@@ -11,7 +13,13 @@ from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.find_files import COMPRESSED, SUFFIXES, TDX, suffix_of
 from barstore.pipeline.sources.formats.parquet import ParquetTable
 from barstore.pipeline.sources.parsing import column_names
-from barstore.pipeline.sources.parsing.path_dates import END, START, DateRemover, FirstDate
+from barstore.pipeline.sources.parsing.path_dates import (
+    END,
+    START,
+    DateRemover,
+    FirstDate,
+    shape_of,
+)
 from barstore.pipeline.sources.table import Table
 
 _BAR_LENGTH = re.compile(
@@ -24,22 +32,30 @@ _GENERIC_NAME = re.compile(
     r"([-_. ]?\d.*)?|\w+=.*|\d+_\d+|\.*"
 )
 _VENDOR_PREFIX = re.compile(r"^(?:HISTDATA_COM|DAT)_(?:ASCII|MT|NT|XLSX)_")
+_DOWNLOAD = r"(?: \(\d+\)|(?<=\d)_[0-9a-f]{5})"  # what a browser or TradingView adds to a name
 _GENERIC_ENDING = re.compile(
     r"(?i)[-_#. ](minutes?|bars|data|klines?|ohlcv|candles|part[-_]?\d+"
     r"|(minute|second)_(trade|quote))$"
 )
+
+Named = tuple[str, str]
+"""An instrument, and a phrase that says where it was found."""
 
 
 class InstrumentNamer:
     """Names the instrument of each table, and checks that its files have one bar length.
 
     Without `by_folder`, only a file's name can give the instrument, not its folder's name. That
-    is for sources in which other files have an instrument column.
+    is for sources in which other files have an instrument column. `known` are the instruments of
+    the store that the bars are for: where a name can be read in two ways, the store's is used.
     """
 
-    def __init__(self, spec: FormatSpec, tables: Sequence[Table], *, by_folder: bool) -> None:
+    def __init__(
+        self, spec: FormatSpec, tables: Sequence[Table], known: Collection[str], *, by_folder: bool
+    ) -> None:
         self._spec, self._single_table, self._by_folder = spec, len(tables) == 1, by_folder
-        self._tables = tables
+        self._tables, self._known = tables, frozenset(known)
+        self._whole_names: dict[Table, str] = {}  # with a date that may be an expiry
         self._bar_seconds: dict[str, tuple[int, Table]] = {}
 
     @cached_property
@@ -47,12 +63,24 @@ class InstrumentNamer:
         paths = filter(None, (table.instrument_path_parts for table in self._tables))
         return DateRemover(_stem(parts[-1]) for parts in paths)
 
-    def name(self, table: Table, first_date: FirstDate, affix: str | None) -> tuple[str, str]:
-        """Return the instrument, and a phrase that says where it was found.
+    def names(self, clues: dict[Table, tuple[FirstDate, str | None]]) -> dict[Table, Named]:
+        """Name these tables, given each one's first date and the instrument in its column names.
 
-        `affix` is the instrument that the names of the columns give, if any.
+        A date that fits the first bar is still an expiry if a like name's does not: CL_Mar2024
+        stays whole beside a CL_Apr2024 that starts in March.
         """
-        instrument, origin = self._find(table, first_date, affix)
+        found = {table: self._find(table, *clue) for table, clue in clues.items()}
+        by_shape = defaultdict[str, list[str]](list)
+        for name in {name for name, _ in found.values()} if self._whole_names else ():
+            by_shape[shape_of(name)].append(name)
+        for table, (name, origin) in found.items():
+            if (whole := self._whole_names.get(table)) and name not in self._known:
+                is_contract = any(name in other for other in by_shape[shape_of(whole)])
+                found[table] = whole if is_contract or whole in self._known else name, origin
+            self._check_bar_length(table, found[table][0])
+        return found
+
+    def _check_bar_length(self, table: Table, instrument: str) -> None:
         if seconds := _bar_seconds_in_path(table):
             known, other = self._bar_seconds.setdefault(instrument, (seconds, table))
             if known != seconds:
@@ -61,9 +89,8 @@ class InstrumentNamer:
                     f"{duration(seconds)}, which mixes bar lengths for {instrument}; give the "
                     "files of one length"
                 )
-        return instrument, origin
 
-    def _find(self, table: Table, first_date: FirstDate, affix: str | None) -> tuple[str, str]:
+    def _find(self, table: Table, first_date: FirstDate, affix: str | None) -> Named:
         wanted, pattern = self._spec.instrument_column, self._spec.instrument_pattern
         if pattern and table.file:
             return _by_pattern(table, pattern), "--instrument-pattern"
@@ -78,14 +105,13 @@ class InstrumentNamer:
                 if value == "__HIVE_DEFAULT_PARTITION__":
                     raise InputError(f"{table.name} holds rows with no instrument; leave it out")
                 return unquote(value), f"{key}= folders"
-        if affix and not wanted:
+        in_path = None
+        if table.instrument_path_parts and not wanted and (self._known or not affix):
+            in_path = self._in_path(table, first_date)
+        if affix and not wanted and (affix in self._known or not self._is_known(in_path)):
             return affix, "the names of the columns"
-        if (
-            not wanted
-            and table.instrument_path_parts
-            and (found := self._in_path(table, first_date))
-        ):
-            return found
+        if in_path:
+            return in_path
         if not wanted and self._single_table:
             name = (
                 _stem(table.instrument_path_parts[-1]) if table.instrument_path_parts else "unnamed"
@@ -98,12 +124,19 @@ class InstrumentNamer:
             f"--instrument-column, {advice if table.file else 'or give a dict by instrument'}"
         )
 
-    def _in_path(self, table: Table, first_date: FirstDate) -> tuple[str, str] | None:
+    def _is_known(self, found: Named | None) -> bool:
+        return found is not None and found[0] in self._known
+
+    def _in_path(self, table: Table, first_date: FirstDate) -> Named | None:
+        path = "/".join(map(_stem, table.instrument_path_parts))
+        short, whole = self._dates.without_dates(path, first_date)
+        if whole != short and (found := self._in_parts(table, whole)):
+            self._whole_names[table] = found[0]
+        return self._in_parts(table, short)
+
+    def _in_parts(self, table: Table, dateless: str) -> Named | None:
         """Use the path's last part that is more than a date, a bar length or a generic word."""
-        *folders, stem = map(_stem, table.instrument_path_parts)
-        *folders, last = self._dates.without_dates("/".join([*folders, stem]), first_date).split(
-            "/"
-        )
+        stem, (*folders, last) = _stem(table.instrument_path_parts[-1]), dateless.split("/")
         if isinstance(table, ParquetTable) and last == stem and not _GENERIC_NAME.fullmatch(stem):
             return stem, "file names"  # unshortened, as in the stores of earlier releases
         if name := _instrument_in(last):
@@ -112,6 +145,17 @@ class InstrumentNamer:
             for name in filter(None, map(_instrument_in, reversed(folders))):
                 return name, "folder names"
         return None
+
+
+def download_notes(names: Collection[str]) -> list[str]:
+    """Return a note if two instruments may be two downloads of one, as A and A (1) may."""
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        if (other := seen.setdefault(re.sub(f"{_DOWNLOAD}$", "", name), name)) != name:
+            pattern = shlex.quote(rf"^(.+?){_DOWNLOAD}?\.\w+$")
+            advice = f"if they are one, give --instrument-pattern {pattern}"
+            return [f"{other!r} and {name!r} are read as two instruments; {advice}"]
+    return []
 
 
 def _stem(name: str) -> str:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from barstore.pipeline.sources.parsing import time_text
 from barstore.pipeline.sources.parsing.numbers import NumberFormat, decimal_mark
 from barstore.pipeline.sources.table import CellError, Table
+from barstore.store.base.units import Floats
 
 _PRICES = {1: ["close"], 2: ["close", "volume"], 3: ["open", "close", "volume"]}
 
@@ -52,7 +53,8 @@ def _bar_names(table: Table, positions: list[int]) -> list[str]:
     with suppress(CellError, IndexError):
         columns = [table.head(n) for n in positions[:6]]
         numbers = NumberFormat(decimal_mark(columns[0].to_pylist()))
-        values = np.nansum([numbers.floats(column) for column in columns], axis=1)
+        cells = np.array([numbers.floats(column) for column in columns])
+        values = np.nansum(cells, axis=1)
         low, *ends, high = values[:4].argsort(kind="stable").tolist()
         if values[high] > values[1] or values[low] < values[2]:
             for n, name in zip(
@@ -60,9 +62,18 @@ def _bar_names(table: Table, positions: list[int]) -> list[str]:
             ):
                 names[n] = name
         if len(values) > 5:
-            mean_close = values[names.index("close")] / len(columns[0])
-            if values[5] > 0.5 * mean_close * values[4] > 0:
+            close = cells[names.index("close")]
+            if _is_amount(cells[5], cells[4], close):
                 names.append("amount")
-            elif values[4] > 0.5 * mean_close * values[5] > 0:
+            elif _is_amount(cells[4], cells[5], close):
                 names[4:] = "amount", "volume"
     return names
+
+
+def _is_amount(amount: Floats, volume: Floats, close: Floats) -> bool:
+    """Return whether `amount` is a steady multiple of volume * close. A count of trades is not."""
+    traded = (amount > 0) & (volume > 0) & (close > 0)
+    if not len(sizes := amount[traded] / (volume * close)[traded]):
+        return False
+    usual = np.median(sizes)
+    return bool(usual > 0.5 and np.median(abs(sizes / usual - 1)) < 0.05)

@@ -129,6 +129,7 @@ OHLC = ["open", "high", "low", "close"]
         ([-3, -1, -4, -2], None),
         ([0, 2, 0, 1], None),
         ([1, 1, -1, 1], None),
+        ([0.5, 0.6, -0.01, 0.5], None),
         ([-0.01, 0.5, -0.01, 0.5], None),
     ],
 )
@@ -169,6 +170,24 @@ def test_bad_values_are_counted_alike_in_any_layout_and_after_an_append(build, s
     for store in (whole, barstore.Store(first.path), build([mixed[:99], mixed[99:]], **settings)):
         assert findings(store) == BAD_VALUES
     assert_same_windows(barstore.Store(first.path), whole)
+
+
+@pytest.mark.parametrize("multiple", [100, 0.01])
+@pytest.mark.parametrize("row", [1, 7, -2])
+def test_one_bar_with_a_wrong_amount_is_found(build, row, multiple):
+    bars = market().assign(volume=2.0, amount=lambda bars: 2 * bars["close"])
+    bars.iloc[row, bars.columns.get_loc("amount")] *= multiple
+    name, time = bars.iloc[row][["instrument", "date"]]
+    example = f"{name} on {time:%Y-%m-%d}, where it is {multiple} times the close"
+    assert findings(build(bars, lookback=1)) == {"amount_out_of_range": (1, example)}
+
+
+def test_a_query_keeps_the_zeros_of_a_spread(build):
+    bars = trading(DATES[:1], "09:31-09:32").assign(open=1.0, high=1.0, low=[1.0, 0.0], close=1.0)
+    query = "SELECT * REPLACE (+open AS open, +high AS high, +low AS low) FROM bars"
+    assert "zero_prices" in findings(build(bars, lookback=1, every=1))
+    store = build(bars, lookback=2, features="low", normalise="none", sql=query)
+    assert store.windows([0]).ravel().tolist() == [1, 0]
 
 
 def test_adjusted_prices_are_compared_with_an_adjusted_amount(build):

@@ -56,6 +56,9 @@ JSON_FORMS = {
     "a reply": json.dumps({"count": 6, "results": RECORDS, "page": {"next": None}}),
     "replies on lines": "\n".join(json.dumps({"data": RECORDS[n : n + 3]}) for n in (0, 3)),
     "fields and items": json.dumps({"code": 0, "data": {"fields": [*BARS], "items": ROWS}}),
+    "times beside the columns": json.dumps(
+        {"result": [{"timestamp": [*EPOCHS], "indicators": {"quote": [INDEXED.to_dict("list")]}}]}
+    ),
     "header row": json.dumps([[*BARS], *ROWS]),
     "rows by time": json.dumps(
         {"Meta Data": {"1. Info": "x"}, "Series (1min)": INDEXED.rename(str).to_dict("index")}
@@ -85,6 +88,10 @@ def test_json_is_found_by_its_content_compressed_and_in_a_zip_file(build, saved,
         ({"ticker": "X", "results": RECORDS}, ["X"]),
         ({"bars": {"X": RECORDS, "000001": RECORDS}}, ["000001", "X"]),
         ([{"symbol": name, "bars": RECORDS} for name in "XY"], ["X", "Y"]),
+        ({"meta": {"symbol": "X"}, "values": RECORDS}, ["X"]),
+        ({"Meta Data": {"2. Symbol": "X"}, "Series": INDEXED.rename(str).to_dict("index")}, ["X"]),
+        ({"code": "600000", "data": RECORDS}, ["600000"]),
+        *(({"code": status, "data": RECORDS}, ["a"]) for status in ("0", "00000", "200000")),
     ],
 )
 def test_json_may_name_the_instrument_around_its_rows(build, saved, content, instruments):
@@ -164,6 +171,29 @@ def test_notes_and_copies_beside_the_bars_are_not_read(build, saved, expected):
     saved(json.dumps({"source": "x", "files": ["AAPL.csv"]}), "meta.json")
     saved(json.dumps([{"symbol": "AAPL", "lot": 1, "tick": 2}]), "symbols.json")
     workbook(saved("", "AAPL.xlsx"), S=[row[:3] for row in CELLS])
+    assert contents(build(source, **EACH_BAR)) == expected
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_documents_with_prices_are_read_beside_other_bars_only_if_asked(
+    build, saved, tmp_path, expected, kind
+):
+    source = saved(getattr(BARS, f"to_{kind}")(index=False), f"AAPL.{kind}").parent
+    saved("{damaged", "a.json")
+    saved(json.dumps([{"symbol": "AAPL", "close": 3}]), "quotes.json")
+    workbook(saved("", "MSFT.xlsx"), S=CELLS)
+    with pytest.warns(barstore.BarstoreWarning, match=r"MSFT\.xlsx was skipped") as caught:
+        assert contents(build(source, **EACH_BAR)) == expected
+    [added] = shlex.split(re.search("add (.*) as a source", str(caught[0].message))[1])
+    assert barstore.build([source, added], tmp_path / "both", **EACH_BAR).instruments == [
+        "AAPL",
+        "MSFT",
+    ]
+
+
+def test_a_list_of_names_does_not_hide_the_workbooks_beside_it(build, saved, expected):
+    saved("symbol,lot,tick\nAAPL,1,2\n", "symbols.csv")
+    source = workbook(saved("", "AAPL.xlsx"), S=CELLS).parent
     assert contents(build(source, **EACH_BAR)) == expected
 
 
@@ -287,7 +317,7 @@ def spelled(day, pattern):
 
 def words_left(path, first):
     stem = path.rpartition("/")[2]
-    return re.findall(r"[^-_/ ]+", DateRemover([stem]).without_dates(path, lambda: first))
+    return re.findall(r"[^-_/ ]+", DateRemover([stem]).without_dates(path, lambda: first)[0])
 
 
 @pytest.mark.parametrize("pattern", DATES.split())
@@ -323,6 +353,7 @@ def test_a_date_or_a_range_in_any_spelling_leaves_the_instrument(pattern):
         ("20240102_600000", "600000"),
         ("NYSE_JAN", "NYSE JAN"),
         ("10012019", "10012019"),
+        ("2024.HK", "2024.HK"),
         ("002024.SZ", "002024.SZ"),
     ],
 )
@@ -334,6 +365,24 @@ def test_digits_are_a_code_if_those_of_other_files_are(build, saved):
     for name in ("300124", "300750"):
         source = saved("time,close\n2024-01-30 09:31,1\n", f"{name}.SZ.csv").parent
     assert build(source, **EACH_BAR).instruments == ["300124.SZ", "300750.SZ"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("CL_Apr2024", "CL_Mar2024"), ("BTC-15MAR24", "BTC-29MAR24"), ("X-240315", "X-240322")],
+)
+def test_a_contract_that_starts_near_its_expiry_keeps_it_as_the_others_do(build, saved, names):
+    for name in names:
+        source = saved(BARS.to_csv(index=False), f"{name}.csv").parent
+    assert build(source, **EACH_BAR).instruments == [*names]
+
+
+@pytest.mark.parametrize("names", [("A", "A (1)"), ("NYSE_A, 1_3fa9c", "NYSE_A, 1_b07d1")])
+def test_two_downloads_of_one_name_get_a_note_with_a_pattern_that_joins_them(build, saved, names):
+    for name, part in zip(names, (BARS[:3], BARS[3:]), strict=True):
+        source = saved(part.to_csv(index=False), f"{name}.csv").parent
+    pattern = re.search("--instrument-pattern '(.*?)'", notes(build(source, **EACH_BAR)))[1]
+    assert len(build(source, instrument_pattern=pattern, **EACH_BAR).instruments) == 1
 
 
 def headerless(frame, pattern="%Y.%m.%d,%H:%M"):
@@ -353,11 +402,12 @@ def headerless(frame, pattern="%Y.%m.%d,%H:%M"):
         headerless(BARS.assign(date=EPOCHS)),
         headerless(BARS.assign(amount=BARS["close"] * BARS["volume"], spare=0)),
         headerless(BARS[[*BARS][:5]].assign(amount=BARS["close"] * 99, volume=BARS["volume"])),
+        headerless(BARS.assign(trades=[1, 4, 2, 3, 1, 2])),
         json.dumps(ROWS),
         "date,open,high,low,close,volume\n" + headerless(BARS.assign(spare=0), "%Y-%m-%d %H:%M"),
         BARS.assign(end=BARS["date"]).rename(columns={"date": "bar start"}).to_csv(index=False),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_the_flag_in_a_refusal_works_when_pasted(build, saved, expected, content):
     with pytest.raises(BarstoreError) as refusal:
