@@ -48,17 +48,27 @@ class BarBatch:
 
 @dataclass
 class ScanCounts:
-    """What a scan collects besides bars: rows per table, UTC offsets and skipped lines."""
+    """What a scan collects besides bars: rows and times per table, offsets and skipped lines."""
 
     rows: Counter[Table] = field(default_factory=Counter)
     offsets: UtcOffsets = field(default_factory=UtcOffsets)
     skipped: Remarks = field(default_factory=Remarks)
+    spans: dict[Table, list[int]] = field(
+        default_factory=dict
+    )  # first and last time, if read whole
+
+    def add_span(self, table: Table, first: int, last: int) -> None:
+        """Widen the range of a table's times."""
+        known = self.spans.get(table, [first, last])
+        self.spans[table] = [min(known[0], first), max(known[1], last)]
 
     def update(self, other: "ScanCounts") -> None:
         """Add the counts of another scan task."""
         self.rows.update(other.rows)
         self.offsets.update(other.offsets)
         self.skipped.update(other.skipped)
+        for table, span in other.spans.items():
+            self.add_span(table, *span)
 
 
 def read_times(mapped: MappedTable, block: Block, clock: Clock) -> TimesAndOffsets:

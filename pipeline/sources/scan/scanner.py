@@ -76,6 +76,24 @@ def plan_scan_tasks(
     return tasks
 
 
+def _noting_spans(
+    task: ScanTask, batches: Iterator[BarBatch], counts: ScanCounts
+) -> Iterator[BarBatch]:
+    """Pass on all rows of a task, and record the range of times of each of its tables."""
+    tables, seen = (mapped.table for mapped in task.tables), 0
+    table = next(tables)
+    for batch in batches:
+        times = batch.times
+        while len(times):
+            if not (left := (table.rows if table.counted else counts.rows[table]) - seen):
+                table, seen = next(tables), 0
+                continue
+            own, times = times[:left], times[left:]
+            counts.add_span(table, int(own.min()), int(own.max()))
+            seen += len(own)
+        yield batch
+
+
 def _reader_of(table: Table) -> tuple[type, bool]:
     """Return what decides how a table is read: its format, and whether it is on S3."""
     return type(table), bool(table.file and table.file.url)
@@ -113,7 +131,10 @@ class Scanner:
         is_duration = pa.types.is_duration(table.schema.types[time])  # DuckDB would drop its unit
         by_duckdb = isinstance(table, ParquetTable) and not (is_duration or table.source.url)
         read = self._read_with_duckdb if by_duckdb else self._read_blocks
-        return join_small_batches(read(task, counts), self._budget.batch_rows)
+        batches = read(task, counts)
+        if task.selection == RowFilter():
+            batches = _noting_spans(task, batches, counts)
+        return join_small_batches(batches, self._budget.batch_rows)
 
     def tables_holding(self, task: ScanTask, instrument: str, time: int, day: int) -> list[str]:
         """Return the names of the task's tables that hold one bar, for an error message."""
