@@ -3,7 +3,7 @@
 
     bench_live.py [--instruments 5000] [--days 20] [--minutes 240] [--lookback 64]
 
-Each update is a pandas frame with one minute of all instruments, from which 30 features are derived.
+Each update is a pandas frame with one minute of all instruments, which gives 30 derived features.
 The model only reads one value of each window, so the time is that of everything else. Exits with 1
 if the median update takes 50 ms, or if the last day takes a fifth more time or memory than the
 second. Needs Linux.

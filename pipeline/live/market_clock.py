@@ -51,6 +51,7 @@ class _Conversion:
 
     plan: MarketTimePlan
     market: MarketData
+    rule: DayRule  # with the exchange's earlier days too
     until: int
 
 
@@ -100,7 +101,7 @@ class MarketClock:
         if self.interval:
             if not conversion or latest > conversion.until or columns.clock != self.clock:
                 conversion = self._conversion(int(bars.times.min()), latest, columns)
-            plan, market, rule = conversion.plan, conversion.market, conversion.plan._rule
+            plan, market, rule = conversion.plan, conversion.market, conversion.rule
             bars = plan._retime(market, False, bars)[0]
             if self.settings.market.resample:
                 open_from = int(plan.end_times(np.array([latest + 1]))[0])
@@ -148,6 +149,6 @@ class MarketClock:
         exchange = Exchange(name) if name else None
         market = with_schedule(market, exchange) if exchange else market
         plan = MarketTimePlan(market, exchange, [], self.interval, None)
-        if plan._rule.known is not None and self.rule.known is not None:
-            plan._rule = replace(plan._rule, known=np.union1d(plan._rule.known, self.rule.known))
-        return _Conversion(plan, market, until - 7 * DAY)
+        if (rule := plan._rule).known is not None and self.rule.known is not None:
+            rule = replace(rule, known=np.union1d(rule.known, self.rule.known))
+        return _Conversion(plan, market, rule, until - 7 * DAY)
