@@ -3,7 +3,7 @@
 import ast
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import cache
 from itertools import pairwise
@@ -31,12 +31,15 @@ Overwrite = Annotated[
 ]
 
 
-def with_settings(*groups: type[Settings], stored_in: str = "") -> Callable[[Command], Command]:
+def with_settings(
+    *groups: type[Settings], stored_in: str = "", reworded: Mapping[str, str] | None = None
+) -> Callable[[Command], Command]:
     """Return a decorator that gives a command's `**settings` a flag for each option of `groups`.
 
     The command receives text, which the groups parse, and None for a flag that was not given.
     `stored_in` is "store" or "run" for a command that repeats their way of reading bars. The help
-    then gives the stored setting as the default of those flags.
+    then gives the stored setting as the default of those flags. `reworded` has the help of flags
+    that mean something else in this command.
     """
 
     def decorate(command: Command) -> Command:
@@ -53,7 +56,7 @@ def with_settings(*groups: type[Settings], stored_in: str = "") -> Callable[[Com
             flags.append(inspect.Parameter(entry.name, kind, default=None, annotation=annotation))
         parameters = sorted([*flags, *named], key=lambda parameter: parameter.kind)
         vars(command)["__signature__"] = signature.replace(parameters=parameters)
-        vars(command)["help_texts"] = lambda: _help_texts(groups, stored_in)
+        vars(command)["help_texts"] = lambda: _help_texts(groups, stored_in) | dict(reworded or {})
         return command
 
     return decorate

@@ -5,6 +5,7 @@ turn such a dict into the lines of the summary.
 """
 
 import json
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +65,9 @@ def print_lines(lines: Iterable[Line]) -> None:
 
 def show(facts: Facts, lines: Iterable[Line], *, as_json: bool) -> None:
     """Print `facts` as JSON if `as_json` is set, or else the summary `lines`."""
-    print_lines([("", json.dumps(facts, indent=1))] if as_json else lines)
+    if as_json:
+        json.dump(facts, sys.stdout, indent=1)  # piece by piece, as it may list many dates
+    print_lines([BLANK] if as_json else lines)
 
 
 def store_facts(store: "Store") -> dict[str, Any]:
