@@ -88,14 +88,16 @@ class FeatureMaker:
             found = lookup.coverage(*bars)
             self.coverage = self.coverage + found if self.coverage else found
         if self.engine and (program := self._program):
-            from barstore.pipeline.features.expressions.engine import Block
+            from barstore.pipeline.features.expressions.engine import EngineBlock
 
             minutes = local % DAY // MINUTE if program.needs_minutes else None
             members = self._members(owner, days) if program.crosses else None
             if len(self._results) < (size := len(program.outputs) * len(owner)):
                 self._results = np.empty(size + size // 8)
             values = self._results[:size].reshape(len(program.outputs), len(owner))
-            self.engine.advance(Block(owner, times, days, columns, minutes, members), out=values)
+            self.engine.advance(
+                EngineBlock(owner, times, days, columns, minutes, members), out=values
+            )
             columns |= zip(program.outputs, values, strict=True)
         return [columns[name] for name in self._features]
 

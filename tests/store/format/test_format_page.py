@@ -66,7 +66,9 @@ def test_every_key_of_a_store_is_on_the_page(tmp_path):
 def test_every_key_of_a_run_is_on_the_page(train):
     run = Path(train(model="linear", epochs=1))
     body = json.loads((run / "manifest.json").read_text())
-    assert_documents("A run's manifest", body | {"store": dict.fromkeys(body["store"]), "inputs": {}})
+    assert_documents(
+        "A run's manifest", body | {"store": dict.fromkeys(body["store"]), "inputs": {}}
+    )
     files = rows_of("A run")
     assert files.keys() == {path.name for path in run.iterdir()}
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
