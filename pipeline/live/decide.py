@@ -51,7 +51,7 @@ class FeedWindows:
         is_over = (rows.times[ends] + step > recent.deadlines) | recent.is_settled[ends]
         is_over |= recent.deadlines < market.open_from
         is_unscored = recent.reached.counts[ends] > self._feed.ring.reported[rows.owner[ends]]
-        return is_over & (is_new | is_unscored)
+        return np.asarray(is_over & (is_new | is_unscored))
 
     def _in_universe(self, owner: Ints, times: Ints) -> Mask:
         universe, ids = self._feed.tables.universe, self._feed.universe_ids

@@ -73,5 +73,6 @@ class LiveTables:
             key, _, attribute = name.partition(".")
             found[key][attribute] = array
         universe = found.pop("universe", None)
-        joined = [JoinedTable(**each | {"columns": (*each["columns"],)}) for each in found.values()]
-        return cls(joined, universe and Universe(**universe))
+        tables = [JoinedTable(**each) for each in found.values()]
+        joined = [replace(table, columns=tuple(table.columns)) for table in tables]
+        return cls(joined, Universe(**universe) if universe else None)

@@ -67,7 +67,7 @@ def load_feed(record: dict[str, Any], arrays: dict[str, Arrays]) -> Feed:
         joined = [name for table in tables.joined for name in table.columns if name not in groups]
         definitions = read_definitions(settings.window.derive or ())
         program = compile_program(definitions, record["values"] + joined, groups, record["outputs"])
-    fields = {name: record[name] and tuple(record[name]) for name in _NAMES}
+    fields: dict[str, Any] = {name: record[name] and tuple(record[name]) for name in _NAMES}
     fields |= {name: record[name] for name in _PLAIN}
     recipe = Recipe(settings=settings, program=program, stats=Stats.of(record["stats"]), **fields)
     (zone, changes, adopted), (start, closed, known) = record["clock"], record["rule"]

@@ -121,7 +121,8 @@ class Scorer:
             feed.advance()
         inputs = {name: FeedWindows(feed) for name, feed in self._feeds.items()}
         try:
-            return self._scores(inputs)
+            scores: pd.DataFrame = self._scores(inputs).to_pandas()
+            return scores
         finally:
             for windows in inputs.values():
                 windows.settle()
@@ -149,12 +150,12 @@ class Scorer:
             tables |= {name: tables[name].with_universe(file, *about[name]) for name in users}
         return tables
 
-    def _scores(self, inputs: "dict[str, FeedWindows]") -> pd.DataFrame:
+    def _scores(self, inputs: "dict[str, FeedWindows]") -> pa.Table:
         main, feed, saved = inputs[MAIN], self._feeds[MAIN], self._models.newest
         positions = self._samples(inputs)
         chosen, horizons = positions[MAIN], saved.horizons
         if not len(chosen):
-            return schema_of(horizons).empty_table().to_pandas()
+            return schema_of(horizons).empty_table()
         with within_cpu_quota(), explain_out_of_memory("lower batch_size"):
             scores = self._scorer.score(self._batches(inputs, positions))
         if count := int(np.count_nonzero(~np.isfinite(scores))):
@@ -164,7 +165,7 @@ class Scorer:
         dates = main.days(times) * DAY if self.is_daily else feed.market.clock.local(times)
         columns = [dates.view("M8[us]"), feed.names.take(main.owner[chosen])]
         columns += score_columns(scores, horizons).values()
-        return pa.table(columns, schema=schema_of(horizons)).to_pandas()
+        return pa.table(columns, schema=schema_of(horizons))
 
     def _samples(self, inputs: "dict[str, FeedWindows]") -> dict[str, Ints]:
         """Return the position of each sample's window in each input, by time and instrument."""
