@@ -1,11 +1,9 @@
-"""Detect how each table writes its times, and choose the clock that all tables share."""
+"""Detect how each table writes its times."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,18 +12,15 @@ import pyarrow.compute as pc
 from barstore.errors import InputError
 from barstore.pipeline.settings.format_options import TIME_UNITS
 from barstore.pipeline.sources.parsing import path_dates, time_columns, time_text
+from barstore.pipeline.sources.parsing.date_order import TimeColumns, cell_text, find_date_order
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat, parse_with_pattern
 from barstore.pipeline.sources.parsing.times_of_day import clock_digits, clock_format, day_of
 from barstore.pipeline.sources.table import CellError, Request, Table, as_text, is_number, is_text
-from barstore.store.time.clock import AS_WRITTEN, Clock, day_number, is_zone, offset_name
+from barstore.store.time.clock import Clock, day_number, is_zone, offset_name
 
 _DIGITS_TO_ZEROS = str.maketrans("123456789", "000000000")
 _EXCEL_DAYS = range(20_000, 80_000)
 _DATE_ADVICE = "put a date such as 20240301 in the file's name or in a column"
-_UTC_ALIASES = dict.fromkeys(("+00:00", "-00:00", "Etc/UTC", "utc"), "UTC")
-
-TimeColumns = tuple[Table, tuple[int, ...]]
-"""A table, with the position of its time column, or of its date and its time-of-day columns."""
 
 
 def role_of(table: Table, position: int) -> str:
@@ -40,7 +35,7 @@ def role_of(table: Table, position: int) -> str:
         return "clock"
     if pa.types.is_timestamp(column_type):
         return "time"
-    text = _to_text(table.first(position))
+    text = cell_text(table.first(position))
     text = text.removesuffix(time_text.zone_suffix(text))
     if time_text.DATE.fullmatch(text):
         return "date"
@@ -61,7 +56,7 @@ def holds_times(table: Table, position: int, *, numbers: bool) -> bool:
         return bool(pa.types.is_temporal(kind))
     if table.typed and is_number(kind) and not numbers:
         return False
-    text = _to_text(table.first(position))
+    text = cell_text(table.first(position))
     text = text.removesuffix(time_text.zone_suffix(text))
     if re.fullmatch(r"\d*[.,]?\d*", text) and not numbers:
         return False
@@ -97,7 +92,7 @@ def time_formats(sources: Sequence[TimeColumns], requested: str | None) -> list[
         if form.kind == "text" and not form.detail:
             if id(table.schema) not in orders:
                 alike = [source for source in sources if source[0].schema is table.schema]
-                orders[id(table.schema)] = _find_date_order(alike, sources[number])
+                orders[id(table.schema)] = find_date_order(alike, sources[number])
             formats[number] = replace(form, detail=orders[id(table.schema)])
     return formats
 
@@ -111,7 +106,7 @@ def day_pattern(sources: Sequence[TimeColumns], forms: Sequence[TimeFormat]) -> 
         if form.kind == "clock" and form.detail:
             return form.detail
         if form.detail in ("dmy", "mdy"):
-            date = re.match(r"\d\d?([-/.])\d\d?\1\d{4}", _to_text(table.first(positions[0])))
+            date = re.match(r"\d\d?([-/.])\d\d?\1\d{4}", cell_text(table.first(positions[0])))
             fields = ("%d", "%m", "%Y") if form.detail == "dmy" else ("%m", "%d", "%Y")
             return date[1].join(fields) if date else None
     return None
@@ -126,12 +121,6 @@ def describe(form: TimeFormat) -> str | None:
         return f"the date is taken from each file's path{unit}"
     notes = {"dmy": "dates are read day first", "mdy": "dates are read month first"}
     return notes.get(form.detail)
-
-
-def _to_text(value: Any) -> str:
-    if value is None:
-        return ""
-    return f"{value:.6f}" if isinstance(value, float) else str(value).strip()
 
 
 def _shape(text: str) -> str:
@@ -149,7 +138,7 @@ def _first_text(table: Table, position: int) -> str:
             f"{table.name}: column {table.schema.names[position]!r} has type {column_type}, not a "
             "time; name the timestamps with --time-column, or convert the column"
         )
-    if not (text := _to_text(table.first(position))):
+    if not (text := cell_text(table.first(position))):
         raise table.column_error(table.first_place, [position], "is empty; fill or remove that row")
     return text
 
@@ -283,69 +272,3 @@ def _not_a_time(table: Table, position: int, first: str, requested: str) -> Inpu
     if first and table.typed and not is_text(column_type):
         problem += f" and has type {column_type}"
     return table.column_error(table.first_place, [position], f"{problem}, not a time; {advice}")
-
-
-def _all_dates(sources: Sequence[TimeColumns]) -> Iterator[str]:
-    """Yield the dates in these tables: first a sample from all over them, and then every one."""
-
-    def distinct(column: pa.Array) -> list[str]:
-        dates = pc.replace_substring_regex(as_text(column).unique(), r"[ T].*", "")
-        return list(dates.unique().drop_null().to_pylist())
-
-    yield from (_to_text(table.first(positions[0])).split(" ")[0] for table, positions in sources)
-    for max_blocks in (1, None):
-        for table, positions in sources:
-            if table.one_pass:
-                yield from distinct(table.head(positions[0]))
-                continue
-            for span, _ in table.parts(table.rows // 8 + 1):
-                for block in islice(table.blocks(Request(positions[:1], span=span)), max_blocks):
-                    yield from distinct(block.columns[0])
-
-
-def _find_date_order(sources: Sequence[TimeColumns], example: TimeColumns) -> str:
-    """Return "dmy" or "mdy", reading on until a date has a day above 12. Raise if none has."""
-    for date in _all_dates(sources):
-        with suppress(ValueError):
-            if (order := time_text.order_of(date)) in ("dmy", "mdy"):
-                return order
-    table, positions = example
-    first = _to_text(table.first(positions[0]))
-    date, clock = time_text.split_timestamp(first)
-    mark = re.sub(r"\d", "", date)[0]
-    year = "%y" if len(re.findall(r"\d+", date)[-1]) < 4 else "%Y"
-    rest = " %H:%M" + ":%S" * (clock.count(":") > 1) if clock else ""
-    problem = (
-        f"holds {first!r}, and no date shows whether the day or the month comes first; say which "
-        f"with --time-format '%d{mark}%m{mark}{year}{rest}' or '%m{mark}%d{mark}{year}{rest}'"
-    )
-    problem += f", or '%y{mark}%m{mark}%d{rest}' if the year comes first" * (year == "%y")
-    raise table.column_error(table.first_place, positions[:1], problem)
-
-
-def choose_clock(formats: dict[TimeFormat, Table], tz: str | None) -> Clock:
-    """Return the clock that all tables share. `formats` maps each format to a table that has it.
-
-    `tz` is the value of --tz. Raise InputError if it is not given and the tables' zones differ.
-    """
-    if tz and not is_zone(tz):
-        raise InputError(f"--tz {tz!r} is not a known zone; use a name such as Asia/Shanghai")
-    zones = {_UTC_ALIASES.get(form.zone or "", form.zone): table for form, table in formats.items()}
-    local = zones.pop(None, None)
-    if not zones:
-        return Clock(None)
-    if tz:
-        return Clock(tz)
-    in_text = (f.kind in ("text", "pattern", "clock") or f.clock_digits for f in formats)
-    if not local and all(in_text) and not any(form.zone_suffix for form in formats):
-        return Clock(AS_WRITTEN)
-    (zone, table), *others = zones.items()
-    advice = "name the exchange's zone with --tz"
-    if others:
-        other_zone, other = others[0]
-        raise InputError(f"{table.name} is in {zone} and {other.name} in {other_zone}; {advice}")
-    if local and zone == "UTC":
-        raise InputError(f"{table.name} is in UTC and {local.name} in local time; {advice}")
-    if not is_zone(str(zone)):
-        raise InputError(f"{table.name} is in the unknown zone {zone!r}; {advice}")
-    return Clock(zone, adopted=True)

@@ -53,9 +53,8 @@ class ScanCounts:
     rows: Counter[Table] = field(default_factory=Counter)
     offsets: UtcOffsets = field(default_factory=UtcOffsets)
     skipped: Remarks = field(default_factory=Remarks)
-    spans: dict[Table, list[int]] = field(
-        default_factory=dict
-    )  # first and last time, if read whole
+    spans: dict[Table, list[int]] = field(default_factory=dict)
+    """The first and the last time of each table that is read in full."""
 
     def add_span(self, table: Table, first: int, last: int) -> None:
         """Widen the range of a table's times."""

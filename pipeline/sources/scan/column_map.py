@@ -19,6 +19,7 @@ from barstore.pipeline.sources.parsing import column_names, detect_time_format
 from barstore.pipeline.sources.parsing.column_names import SPELLINGS, folded
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
 from barstore.pipeline.sources.parsing.path_dates import FirstDate
+from barstore.pipeline.sources.parsing.shared_clock import choose_clock
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.scan.column_roles import Header
 from barstore.pipeline.sources.scan.instrument_from_path import InstrumentNamer, download_notes
@@ -197,7 +198,7 @@ def map_columns(
         notes += download_notes({name for name in instruments if name})
     return Columns(
         tables=mapped,
-        clock=detect_time_format.choose_clock(dict(zip(formats, tables, strict=True)), tz),
+        clock=choose_clock(dict(zip(formats, tables, strict=True)), tz),
         numbers=NumberFormat(spec.decimal, spec.na_values or ()),
         features=features,
         log1p=_choose_log1p(window.log1p, features, first),

@@ -13,8 +13,9 @@ from barstore.errors import InputError
 from barstore.formatting import first_line
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.sources.parsing import column_names
-from barstore.pipeline.sources.parsing.detect_time_format import choose_clock, time_formats
+from barstore.pipeline.sources.parsing.detect_time_format import time_formats
 from barstore.pipeline.sources.parsing.numbers import NumberFormat
+from barstore.pipeline.sources.parsing.shared_clock import choose_clock
 from barstore.pipeline.sources.parsing.time_columns import TimeFormat
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.scan import column_map
