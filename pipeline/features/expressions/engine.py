@@ -27,8 +27,7 @@ from barstore.pipeline.features.expressions.program import Program
 from barstore.pipeline.features.expressions.steps import most_arrays, plan_steps, run_steps
 from barstore.store.base.sorted_arrays import group_starts
 
-__all__ = ["Block", "Engine", "EngineBlock"]
-Block = EngineBlock
+__all__ = ["Engine", "EngineBlock"]
 
 _ROWS_FOR_THREADS = 10_000  # in a smaller block, handing over a step takes longer than running it
 _SORTING_ARRAYS = 8  # for the runs and the cross-sections
