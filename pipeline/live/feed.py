@@ -24,6 +24,7 @@ from barstore.pipeline.live.read_update import UpdateReader
 from barstore.pipeline.live.recent_windows import LiveRows, Ring
 from barstore.pipeline.live.seen_bars import SeenBars, take, without_duplicates
 from barstore.pipeline.settings.build_options import BuildSettings
+from barstore.pipeline.sources.formats.dataframes import is_frame
 from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.scan.column_map import Columns
@@ -125,6 +126,12 @@ class Feed:
         ):
             return other
         batch, columns, other.offsets = read
+        if (
+            (name := columns.tables[0].instrument)
+            and is_frame(source)
+            and [name] != self.instruments
+        ):
+            raise InputError("the frame has no column that names the instrument; add one")
         if self.recipe.needed and not self.market.rule.has_nights:  # any bar can show a night's day
             is_needed = pc.is_in(batch.instruments, from_texts(self.recipe.needed))
             batch = batch.where(to_numpy(is_needed.cast(pa.uint8()), np.uint8) > 0)

@@ -5,6 +5,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ class _LineLayout:
         self._header: bytes | None = None
         self._time: list[Any] = []  # positions of cells, or keys of a JSON object
         self._separator: str | None = None  # None for JSON
+        self._width = 0  # the number of cells
 
     def write(self, lines: list[bytes]) -> Path:
         self._file.write_bytes(b"\n".join([*filter(None, [self._header]), *lines, b""]))
@@ -60,19 +62,21 @@ class _LineLayout:
             return None
         if not self._time:
             self._learn(line, is_json)
-        try:
-            if not self._separator:
-                cells = json.loads(line)
-            elif self._separator == " ":
-                cells = line.split()
-            else:
-                cells = next(csv.reader([line.decode("latin-1")], delimiter=self._separator))
-            return [cells[key] for key in self._time]
-        except (LookupError, TypeError, ValueError, csv.Error):
-            raise InputError(
-                f"line {number:,} of the input is not a bar like the first one: "
-                f"{line[:100].decode(errors='replace')!r}; give one whole bar on each line"
-            ) from None
+        with suppress(LookupError, TypeError, ValueError, csv.Error):
+            cells = self._cells(line)
+            if not self._separator or len(cells) == self._width:  # a file may end with a footer
+                return [cells[key] for key in self._time]
+        raise InputError(
+            f"line {number:,} of the input is not a bar like the first one: "
+            f"{line[:100].decode(errors='replace')!r}; give one whole bar on each line"
+        )
+
+    def _cells(self, line: bytes) -> Any:
+        if not self._separator:
+            return json.loads(line)
+        if self._separator == " ":
+            return line.split()
+        return next(csv.reader([line.decode("latin-1")], delimiter=self._separator))
 
     def _learn(self, line: bytes, is_json: bool) -> None:
         self._file = self._file.with_suffix(".jsonl" if is_json else ".csv")
@@ -85,3 +89,4 @@ class _LineLayout:
             first = (self._header or line).decode("latin-1")
             usual = max("\t;|,", key=first.count)
             self._separator = self._spec.separator or (usual if usual in first else " ")
+            self._width = len(self._cells(line))

@@ -176,6 +176,7 @@ def test_a_daily_context_with_its_own_history_gives_the_scores_of_the_store(tmp_
     assert_same(pd.concat(found), later_scores(run))
 
 
+@pytest.mark.exhaustive
 def test_a_walk_forward_scores_with_its_latest_models(tmp_path):
     prices = np.random.default_rng(1).uniform(9, 11, (3, 40))
     bars = days(A=prices[0], B=prices[1], C=prices[2])
@@ -240,6 +241,15 @@ def test_the_command_scores_lines(run, tmp_path, monkeypatch, capsys, text):
     found = pd.read_csv(io.StringIO(capsys.readouterr().out), dtype={"instrument": str})
     expected = later_scores(run)
     assert_same(found.astype(expected.dtypes), expected)
+
+
+def test_a_cut_line_and_a_frame_without_instruments_are_refused(run, tmp_path, monkeypatch):
+    text = at(15).to_csv(index=False) + "2024-03-11 10:00:00,C"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    with pytest.raises(InputError, match="line 5 of the input is not a bar"):
+        score(run, [write(HISTORY, tmp_path / "history.parquet")])
+    with pytest.raises(InputError, match="no column that names the instrument"):
+        Scorer(run, HISTORY).update(at(15)[:1].drop(columns="instrument"))
 
 
 def test_the_command_answers_before_its_input_ends_and_stops_at_a_changed_bar(run, tmp_path):
