@@ -52,7 +52,15 @@ class TimeInference:
 
     def infer_sessions(self) -> None:
         """Fill in --sessions: the periods of the day that have bars."""
-        start, shift = self._bars.days.rule.start, self._step * (self.spec.stamp == "start")
+        stamp = self.spec.stamp
+        if not stamp and (periods := trading_hours.active_periods(self._times_of_day, self._step)):
+            firsts, lasts = np.array(periods).T
+            if (stamp := trading_hours.guess_stamp(firsts, lasts, self._step)) == "start":
+                self._notes.append(
+                    "these bars seem to have the time of their start; add --stamp start, or a "
+                    "decision is made one bar after its time"
+                )
+        start, shift = self._bars.days.rule.start, self._step * (stamp == "start")
         active = trading_hours.active_periods((self._times_of_day + shift) % DAY, self._step)
         found = trading_hours.sessions_of(active, self._step) or [(start, start)]
         texts = [f"{clock_text(first)}-{clock_text(last)}" for first, last in found]

@@ -417,6 +417,11 @@ def test_the_flag_in_a_refusal_works_when_pasted(build, saved, expected, content
     assert contents(build(saved(content), **EACH_BAR, **settings)) == expected
 
 
+def test_a_time_format_applies_to_the_one_column_that_is_named_like_a_time(build, saved):
+    source = saved("bar_timestamp,close\n45365.5,1\n45365.75,2\n")
+    assert decided(build(source, time_format="excel", **EACH_BAR)) == ["03-14 12:00", "03-14 18:00"]
+
+
 def test_daily_bars_keep_their_date_beside_another_timestamp(build, saved):
     text = "date,code,close,updated\n" + "".join(
         f"2024-03-14,{code},1,2024-06-01 08:0{code}\n" for code in (1, 2)
