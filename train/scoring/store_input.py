@@ -59,11 +59,17 @@ def last_day_warnings(dataset: WindowDataset) -> Iterator[str]:
     store, last_day = dataset.store, last_scored_day(dataset)
     if (problem := store.manifest.report.get("partial_last_day") or "").startswith(last_day):
         yield f"a day looks incomplete: {problem}; append the rest, or leave it out with --end"
+    for context in contexts_behind(dataset, last_day):
+        yield (
+            f"the context {context.path} ends on {day_text(context.entries.date[-1])}, so the days "
+            f"up to {last_day} were scored with older windows of it; append to it too"
+        )
+
+
+def contexts_behind(dataset: WindowDataset, last_day: str) -> Iterator[Store]:
+    """Yield the contexts that lack some of the main store's trading days up to `last_day`."""
+    store, days = dataset.store, local_days(dataset.store).calendar
     for context in (each.store for each in dataset.contexts.values()):
-        ends, days = context.entries.date[-1], local_days(store).calendar
-        behind = np.count_nonzero((days > ends) & (days <= day_number(day(last_day))))
-        if behind > bool(store.settings.at or store.settings.every):  # today's is not due yet
-            yield (
-                f"the context {context.path} ends on {day_text(ends)}, so the days up to "
-                f"{last_day} were scored with older windows of it; append to it too"
-            )
+        lacking = (days > context.entries.date[-1]) & (days <= day_number(day(last_day)))
+        if lacking.sum() > bool(store.settings.at or store.settings.every):  # today's is not due
+            yield context

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from barstore.errors import SettingsError
+from barstore.errors import InputError, SettingsError
 from barstore.store.base.units import Floats, Ints
 from barstore.train.dataset.selection import cross_sections
 from barstore.train.dataset.targets import Target, require_cross_section
@@ -52,6 +52,12 @@ class TrainingData:
         if settings.step.loss == "ic":
             require_cross_section(self.store, train.selection, "--loss ic")
         train.fit_targets(settings.data.target, train, settings.data.clip_labels)
+        for horizon, column in zip(train.horizons, train.label_columns, strict=True):
+            if all(np.isnan(part).all() for part in train.values_in_parts(column)):
+                raise InputError(
+                    f"no training window of {self.store.path} has a label at horizon {horizon}; "
+                    "leave it out of --horizon, or train on more days"
+                )
         self._sampler = _make_sampler(train, settings, settings.data.batch_size * ranks.size)
 
     @cached_property

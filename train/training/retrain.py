@@ -13,19 +13,18 @@ from typing import Any, Unpack
 from torch import nn
 
 from barstore.atomic_write import MANIFEST
-from barstore.errors import BarstoreWarning, SettingsError
+from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.machine import launched_rank
 from barstore.options import StrPath, merge_options, parsed, path
 from barstore.staging import lock_in_place
 from barstore.store.reader import Store, as_store
-from barstore.train.artifacts.saved_run import (
-    WALK_SETTINGS,
-    SavedRun,
-    seed_folder,
-)
+from barstore.store.time.clock import day_text
+from barstore.train.artifacts.saved_run import WALK_SETTINGS, SavedRun, seed_folder
+from barstore.train.artifacts.score_file import read_provenance
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.models.adapter import Model, model_name
 from barstore.train.scoring.run_inputs import check_stores
+from barstore.train.scoring.store_input import contexts_behind
 from barstore.train.settings.retrain_options import RetrainSpec, WalkForwardOptions, WorkerSpec
 from barstore.train.settings.training_options import GROUPS, TrainSettings
 from barstore.train.training.retraining.folder import WalkFolder
@@ -169,12 +168,24 @@ def _open(folder: WalkFolder, job: _Job, windows: WindowDataset, overwrite: bool
         advice = "give the store that it was trained on, or start again with --overwrite"
         contexts = {name: context.store for name, context in windows.contexts.items()}
         check_stores(job.store, contexts, SavedRun.read(finished[-1]), advice)
+        _check_contexts_keep_up(folder, windows)
         return period_starts(job.store, job.spec, folder.published_starts())
     starts = period_starts(job.store, job.spec, [])
     if overwrite or difference:
         period_datasets(windows, job.spec, starts[0])  # find a mistake before anything is changed
         folder.start(record)
     return starts
+
+
+def _check_contexts_keep_up(folder: WalkFolder, windows: WindowDataset) -> None:
+    """Raise if the store has new days and a context has not. Models and scores are made once."""
+    store, last_day = windows.store, day_text(windows.store.entries.date[-1])
+    scored = read_provenance(folder.scores).get("input", {}).get("checksum", store.fingerprint)
+    if scored != store.fingerprint and (behind := next(contexts_behind(windows, last_day), None)):
+        raise InputError(
+            f"{store.path} has days up to {last_day}, but its context {behind.path} ends on "
+            f"{day_text(behind.entries.date[-1])}; append to it too, and run this again"
+        )
 
 
 def _train_here(job: _Job, pending: _Pending, windows: WindowDataset) -> Iterator[_Outcome]:

@@ -123,6 +123,13 @@ def test_each_output_is_validated_and_scored(store, train, tmp_path, model):
     pd.testing.assert_frame_equal(from_bars, expected, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("target", ["rank", "scale"])
+def test_a_horizon_without_a_training_label_is_refused(build, train, target):
+    store = build(BARS, lookback=3, horizon=[1, 500])
+    with pytest.raises(BarstoreError, match="at horizon 500"):
+        train(store=store, model="linear", horizon=[1, 500], target=target)
+
+
 def test_models_with_one_output_are_refused(store, train):
     with pytest.raises(BarstoreError, match="lightgbm has one output"):
         train(store=store, model="lightgbm", horizon=[1, 3])

@@ -206,6 +206,20 @@ def test_an_append_trains_only_new_periods_and_keeps_old_scores(build, tmp_path,
     assert (out / "scores.parquet").stat().st_mtime_ns == written
 
 
+def test_a_context_that_missed_an_append_stops_the_new_periods(build, tmp_path):
+    old = BARS[BARS["date"] < "2024-03-15"]
+    store, context = (build(old, lookback=bars).path for bars in (2, 3))
+    settings = RIDGE | {"context": {"other": context}}
+    barstore.train_walk_forward(store, tmp_path / "runs", **settings)
+    barstore.append(store, BARS)
+    with pytest.raises(InputError, match="ends on 2024-03-14; append to it too"):
+        barstore.train_walk_forward(store, tmp_path / "runs", **settings)
+    barstore.append(context, BARS)
+    continued = barstore.train_walk_forward(store, tmp_path / "runs", **settings)
+    fresh = barstore.train_walk_forward(store, tmp_path / "fresh", **settings)
+    assert_same_scores(scores_of(continued), scores_of(fresh))
+
+
 def test_past_scores_stand_when_their_bars_are_corrected(build, tmp_path):
     store, out = build(BARS[BARS["date"] < "2024-03-13"], lookback=2), tmp_path / "runs"
     settings = RIDGE | {"retrain": 10}
