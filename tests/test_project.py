@@ -214,7 +214,7 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
     barstore.train_model(tmp_path / "store", tmp_path / "run", model="linear", epochs=1)
     example("daily_scores.py", "run", "bars", dates[-1], "scores")
     assert len((tmp_path / "scores" / f"{dates[-1]}.csv").read_text().splitlines()) == 1 + 40
-    assert len(list((ROOT / "examples").glob("*.py"))) == 3
+    assert len(list((ROOT / "examples").glob("*.py"))) == 4  # one more, which needs Lightning
 
 
 @pytest.mark.filterwarnings("ignore::barstore.BarstoreWarning")
