@@ -98,6 +98,29 @@ class Columns:
         """Return the position of a column in `values`, or None if it is not read."""
         return self.values.index(name) if name in self.values else None
 
+    def like_store(self, values: Collection[str]) -> "Columns":
+        """Return these columns without a close such as `AAPL.close`, if a store's `values` lack it.
+
+        Earlier releases did not take that column for the close, so their stores have none.
+        """
+        close = self.close
+        if close is None or "close" in {*values, *self.features}:
+            return self
+        if not column_names.affixes(self.tables[0].table.schema.names):
+            return self
+
+        @cache
+        def narrowed(layout: ColumnPositions) -> ColumnPositions:
+            return replace(layout, values=layout.values[:close] + layout.values[close + 1 :])
+
+        return replace(
+            self,
+            tables=[replace(mapped, layout=narrowed(mapped.layout)) for mapped in self.tables],
+            values=self.values[:close] + self.values[close + 1 :],
+            factor=None if self.factor is None else self.factor - (self.factor > close),
+            prices=tuple(n - (n > close) for n in self.prices if n != close),
+        )
+
 
 def headers_of(tables: Sequence[Table], spec: FormatSpec) -> list[Header]:
     """Return the header of each table. Tables with the same schema share one."""
