@@ -329,6 +329,10 @@ def test_the_verdict_says_on_which_side_of_the_benchmark_the_book_is(order, side
     assert line.endswith(f"it is {side} zero by more than chance explains")
 
 
+def test_the_help_speaks_of_scores_and_not_of_windows():
+    assert not [name for name, text in command.backtest.help_texts().items() if "window" in text]
+
+
 def test_days_that_the_model_was_trained_on_get_a_warning():
     (scores := SCORES.copy()).attrs["barstore"] = {"last_train_day": "2024-03-06"}
     [warning] = backtest(scores, BARS, top=1)["warnings"]
