@@ -1,7 +1,7 @@
 """Plan a build: decide, or reject, everything that can be known before a bar is read."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from barstore.errors import NoWindowError, SettingsError
 from barstore.formatting import counted, listed
 from barstore.options import flag
 from barstore.pipeline.bars.exchange_calendar import Exchange
+from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.dask_client import DaskExecutor, connect_to_dask
 from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.memory_budget import Budget, plan_budget
@@ -57,6 +58,7 @@ class BuildPlan:
     members: Members  # of a cross-section
     windowed: tuple[str, ...] | None  # the instruments that get windows, or None for all
     diagnostics: Diagnostics
+    on_scan: Callable[[MarketData], None] | None = None  # sees the bars as the sources have them
 
     @property
     def instruments_to_read(self) -> frozenset[str] | None:
@@ -84,12 +86,14 @@ def plan_build(
     scratch: Path,
     *,
     replayed: frozenset[str] = frozenset(),
+    instruments: Sequence[str] = (),
     until: int | None = None,
     unchanged: Callable[[Table], bool] = lambda _: False,
 ) -> Iterator[BuildPlan]:
     """Give the plan, and hold the cluster and the result of --sql (in `scratch`) meanwhile.
 
     `replayed` names the settings that come from a run or a store, and not from the user.
+    `instruments` are those of the store, and decide between two readings of a file's name.
     Tables that are `unchanged` since an earlier reading are left out, unless that is all of them.
     """
     diagnostics, spec, market = Diagnostics(), settings.file_format, settings.market
@@ -131,7 +135,14 @@ def plan_build(
             )
             of_bars, keep_names = replace(window, features=feature_plan.bar_columns, log1p=()), True
         columns = map_columns(
-            filled, spec, of_bars, tz=tz, adjust=adjust, keep_names=keep_names, notes=notes
+            filled,
+            spec,
+            of_bars,
+            tz=tz,
+            adjust=adjust,
+            keep_names=keep_names,
+            notes=notes,
+            known=instruments,
         )
         if sql:
             prices, unhashed = columns.prices, derived_from_history(sql, columns.values)

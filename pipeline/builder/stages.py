@@ -65,6 +65,8 @@ def read_clean_bars(
     market = scan_bars(plan, workspace, UtcOffsets(), hashed=hashes_in is not None)
     if not market.bars.instruments:
         raise no_bars_error(market)
+    if plan.on_scan:
+        plan.on_scan(market)
     conversion = plan_market_time(plan, market)
     if hashes_in:
         counts = conversion.selected_counts(market) if conversion else market.bars.counts

@@ -363,6 +363,16 @@ class UpdateSpec(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChangeSpec(Settings):
+    """What `append` does if the sources no longer agree with the store."""
+
+    on_change: str = option("refuse", one_of("refuse", "keep", "rebuild"), "refuse|keep|rebuild")
+    """What to do with bars that changed, or came late for a day that the store has: refuse (stop),
+    keep (add the new bars, and ignore those) or rebuild (make the store of a fresh build, with the
+    same statistics; give the bars of all its days)."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RefitSpec(Settings):
     """The new split dates for `refit`. None keeps the store's value, and "none" removes a split."""
 
@@ -389,9 +399,9 @@ class AuditSpec(Settings):
     """Random seed that chooses the times and the instruments to test."""
 
 
-APPEND_GROUPS = (FormatSpec, UpdateSpec, Resources)
+APPEND_GROUPS = (ChangeSpec, FormatSpec, UpdateSpec, Resources)
 REFIT_GROUPS = (RefitSpec, Resources)
-AUDIT_GROUPS = (AuditSpec, *APPEND_GROUPS)
+AUDIT_GROUPS = (AuditSpec, FormatSpec, UpdateSpec, Resources)
 GROUPS = (WindowSpec, ReadSpec, FormatSpec, MarketSpec, SplitSpec, Resources, ClusterSpec)
 """The groups of `build`, in the order of the fields of `BuildSettings`."""
 

@@ -39,14 +39,20 @@ class FeatureOptions(kw.ReadOptions, total=False):
     at: kw.TimeOfDay | Iterable[kw.TimeOfDay]
 
 
-class AppendOptions(kw.FormatOptions, kw.ResourceOptions, total=False):
-    """Keywords of `barstore.append`: the flags of `barstore append`, with underscores."""
+class UpdateOptions(kw.FormatOptions, kw.ResourceOptions, total=False):
+    """The keywords that `barstore.append` and `barstore.audit` share."""
 
     duplicates: kw.Text
     bar_length: kw.TimeSpan
     universe: kw.File
     labels: kw.File
     join: Any
+
+
+class AppendOptions(UpdateOptions, total=False):
+    """Keywords of `barstore.append`: the flags of `barstore append`, with underscores."""
+
+    on_change: kw.Text
 
 
 class RefitOptions(kw.ResourceOptions, total=False):
@@ -57,7 +63,7 @@ class RefitOptions(kw.ResourceOptions, total=False):
     embargo: kw.Integer
 
 
-class AuditOptions(AppendOptions, total=False):
+class AuditOptions(UpdateOptions, total=False):
     """Keywords of `barstore.audit`: the flags of `barstore audit`, with underscores."""
 
     cuts: kw.Integer
