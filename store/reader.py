@@ -5,9 +5,12 @@ quick for a store of any size.
 """
 
 import datetime as dt
+import math
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,7 +25,9 @@ from barstore.errors import BarstoreError, InputError, SettingsError, WindowInde
 from barstore.formatting import listed
 from barstore.options import StrPath
 from barstore.store.base.flat_files import block_digest
+from barstore.store.format import label_kinds
 from barstore.store.format.index import Entries, map_index
+from barstore.store.format.label_kinds import Horizon, horizon_size
 from barstore.store.format.manifest import (
     DATA,
     INDEX,
@@ -62,7 +67,7 @@ class Store:
         self.fingerprint: str = manifest.fingerprint
         self.features: list[str] = list(self.settings.features)
         self.lookback: int = self.settings.lookback
-        self.horizons: list[int] = list(self.settings.layout.horizons)
+        self.horizons: list[Horizon] = list(self.settings.layout.horizons)
         self.stats = Stats.of(manifest.stats)
         self._files = {name: str(self.path / name) for name in STORE.files}
         try:
@@ -201,14 +206,36 @@ class Store:
             raise STORE.damaged(self.path, f"{INDEX} points outside {DATA}")
         return starts
 
-    def labels(self, horizon: int | None = None) -> NDArray[np.float64]:
+    def labels(self, horizon: Horizon | None = None) -> NDArray[np.float64]:
         """Return a read-only array of every window's label at `horizon`, by default the first."""
+        with suppress(ValueError):  # "60m" is stored as "1h"
+            horizon = label_kinds.horizon(horizon) if isinstance(horizon, str) else horizon
         if horizon is not None and horizon not in self.horizons:
             raise SettingsError(
                 f"{self.path} has no labels at horizon {horizon!r}, only at "
                 f"{listed(self.horizons)}; choose one, or build it with --horizon {horizon}"
             )
         return list(self.entries.labels.values())[self.horizons.index(horizon) if horizon else 0]
+
+    def overlap(self, horizon: Horizon, per_day: float) -> float:
+        """Return how many decisions fall within one label's holding period. It is at least 1.
+
+        `per_day` is the number of decisions that an instrument has on a trading day.
+        """
+        settings, report = self.settings, self.manifest.report
+        if isinstance(horizon, int) and not settings.horizon_in_bars:
+            return max(horizon * per_day, 1)
+        bar: float = report.get("bar_seconds") or 1
+
+        def seconds(length: Horizon) -> float:
+            return horizon_size(length) * (bar if isinstance(length, int) else 1)
+
+        if settings.every:
+            return max(seconds(horizon) / seconds(settings.every), 1)
+        days = seconds(horizon) / seconds((report.get("usual_day") or {"bars": 1})["bars"] or 1)
+        times = sorted(dt.datetime.fromisoformat(f"2000-01-01 {at}") for at in settings.at or ())
+        closest = min(((b - a).total_seconds() for a, b in pairwise(times)), default=0) or math.inf
+        return max(days * per_day, min(seconds(horizon) / closest, per_day), 1)
 
     def between(self, start: dt.date | None, end: dt.date | None) -> range:
         """Return the window numbers of the trading days from `start` to `end`, both included."""

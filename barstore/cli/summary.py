@@ -36,6 +36,7 @@ _WINDOW_DROP_REASONS = {
     "short_history": "with too little history",
     "long_gap": "with a gap longer than --max-gap",
     "missing_cell": "with a missing value",
+    "where": "at which --where is not true",
 }
 _QUALITY_FINDINGS = {  # the noun to count, and the words that follow it
     "missing_days": ("missing day", "without any bar"),
@@ -116,12 +117,16 @@ def input_lines(facts: Facts, max_formulas: int | None = None) -> Iterator[Line]
     if settings.normalise or settings.clip:
         limits = f"; clipped at {listed(settings.clip, 40)}" if settings.clip else ""
         yield "normalise", listed(settings.normalise or ["zscore"], 40) + limits
-    if settings.every:
+    if isinstance(settings.every, str):
+        when = f"every {settings.every} of each session"
+    elif settings.every:
         when = f"every {counted(settings.every, 'bar')}"
     else:
         when = f"at {listed(settings.at)}" if settings.at else "at each day's last bar"
     noun = "decision bar" if settings.window_of else "bar"
     yield "window", f"{counted(facts['lookback'], noun)}, with a decision {when}"
+    if settings.where:
+        yield "where", " ".join(settings.where.split())
     yield decisions_line(facts, facts["windows"])
     if settings.min_lookback:
         padded = counted(facts.get("padded") or 0, "window")

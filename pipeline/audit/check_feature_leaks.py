@@ -13,6 +13,7 @@ from barstore.formatting import counted
 from barstore.pipeline.audit.findings import Check, Finding, finding, source_values
 from barstore.store.base.sorted_arrays import standardised_ranks
 from barstore.store.base.units import Floats, Ints
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.reader import Store
 from barstore.store.tail import local_days
 
@@ -71,13 +72,13 @@ def check_features(store: Store, rng: np.random.Generator) -> Check:
     return Check(summary, list(findings.values()))
 
 
-def _periods(store: Store, windows: Ints, horizon: int) -> Ints:
+def _periods(store: Store, windows: Ints, horizon: Horizon) -> Ints:
     """Number the periods of one horizon in which the windows lie. A horizon of 0 is the next day.
 
     The returns of one instrument and period overlap, so they are one observation.
     """
-    if horizon and store.settings.horizon_in_bars:
-        decisions = ceil(horizon / (store.settings.every or 1))
+    if isinstance(horizon, str) or (horizon and store.settings.horizon_in_bars):
+        decisions = ceil(store.overlap(horizon, len(store.settings.at or ()) or 1))
         periods = windows // (decisions * len(store.instruments))
     else:
         days = local_days(store).calendar.searchsorted(store.entries.date[windows])

@@ -55,7 +55,7 @@ class Rebuilder:
         """Give a temporary store with the same statistics, or None if the bars make no window."""
         with tempfile.TemporaryDirectory(".partial", ".audit.", self._scratch) as folder:
             try:
-                with self._planned(until, dict(changes)) as (plan, workspace):
+                with self.planned(until, dict(changes)) as (plan, workspace):
                     run_build(plan, workspace, Path(folder))
             except NoWindowError:
                 yield None
@@ -64,16 +64,17 @@ class Rebuilder:
 
     def stats(self, until: int) -> Stats:
         """Fit the statistics again, on the bars up to `until`."""
-        with self._planned(until, {"stats_from": None}) as (plan, workspace):
+        with self.planned(until, {"stats_from": None}) as (plan, workspace):
             market = read_bars(plan, workspace)
             windows = find_windows(plan, workspace, market, fit=True)
             check_windows(plan, market, windows, needs_fit=False)
             return fit_stats(workspace, market, windows)
 
     @contextmanager
-    def _planned(
-        self, until: int | None, changes: dict[str, Any]
+    def planned(
+        self, until: int | None, changes: dict[str, Any], *, needs_labels: bool = False
     ) -> Iterator[tuple[BuildPlan, Workspace]]:
+        """Give the plan for the bars up to `until`, with these changes of the settings."""
         afresh = until is not None and until > self._inferred_until
         forgotten = dict.fromkeys(self._inferred if afresh else ())
         instruments = changes.pop("instruments", None)
@@ -85,7 +86,7 @@ class Rebuilder:
             temporary_workspace(plan, self._scratch) as workspace,
         ):
             narrowed = plan.only_for(tuple(instruments)) if instruments else plan
-            yield replace(narrowed, interval=interval, needs_labels=False), workspace
+            yield replace(narrowed, interval=interval, needs_labels=needs_labels), workspace
 
 
 def _inferred_options(store: Store) -> tuple[list[str], int]:

@@ -232,7 +232,7 @@ def read_market(
             night_dates=spilled.night_dates,
         )
 
-    first_day, can_skip = None, columns.all_parquet and not settings.market.may_change_day
+    first_day, can_skip = None, columns.all_parquet and not settings.looks_at_first_days
     if read.start and can_skip and (window.every or 1) == 1 and not settings.has_feature_rows:
         first_day = day_number(read.start) - 14 - window.lookback // 24
     with closing(Scanner(columns, workspace.budget)) as scanner:

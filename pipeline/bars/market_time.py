@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from barstore.errors import InputError
+from barstore.errors import InputError, SettingsError
 from barstore.formatting import duration
 from barstore.pipeline.bars.exchange_calendar import Exchange
 from barstore.pipeline.bars.infer_time import TimeInference, check_bar_length
@@ -59,6 +59,21 @@ def with_true_nights(workspace: Workspace, market: MarketData, *, hashed: bool) 
     return moved.with_spec(replace(market.settings.market, night_dates="trading"))
 
 
+def _check_spans(market: MarketData, step: int) -> None:
+    """Raise unless the spans of --every and --horizon are whole numbers of bars within a day."""
+    unit = max(int(np.gcd.reduce([*market.whole.bars.steps(), step])), 1)
+    if resample := market.settings.market.resample:
+        step = unit = round(resample.total_seconds()) * SECOND
+    for given, seconds in market.window.spans.items():
+        if not 0 < step < DAY:
+            raise SettingsError(f"{given} needs several bars a day; give a number instead")
+        if seconds * SECOND % unit:
+            raise SettingsError(
+                f"{given} is not a whole number of these bars, which are "
+                f"{duration(step / SECOND)} long; choose a multiple of that"
+            )
+
+
 class MarketTimePlan:
     """Decides how the scanned bars are converted to market time, and converts them.
 
@@ -100,7 +115,7 @@ class MarketTimePlan:
             elif step < DAY:
                 notes.append(f"--calendar {exchange.name} has no night; only its days are used")
         self._source_rule = replace(rule, closed=closed)
-        self.rule: DayRule = replace(rule, closed=closed or bool(spec.resample))
+        self._rule: DayRule = replace(rule, closed=closed or bool(spec.resample))
         if spec.resample:
             days = np.arange(bars.days.first_periods[0] - 3, bars.calendar[-1] + 4)
             if not (hours := self._hours) and not spec.sessions:
@@ -111,14 +126,19 @@ class MarketTimePlan:
             notes.append(merge_note(span, market.columns.values))
             starts = days * DAY + rule.start
             self._intervals = ResampleIntervals(hours, starts, span * SECOND, closed=closed)
-        self.spec, self.interval, self._record = (
+        if market.window.spans:
+            if not recorded:
+                _check_spans(market, step)
+            if not (self._hours or inference.spec.sessions):
+                inference.infer_sessions()
+        self._spec, self._interval, self._record = (
             replace(inference.spec, resample=given.resample),
             inference.interval,
             inference.to_json(),
         )
         self._stop = last + 1
         if end := market.settings.read.end:
-            trading_days = replace(rule.trading_days(bars.day_codes, self._clock), rule=self.rule)
+            trading_days = replace(rule.trading_days(bars.day_codes, self._clock), rule=self._rule)
             self._stop = min(self._stop, trading_days.begins(day_number(end) + 1))
 
     def apply(self, workspace: Workspace, market: MarketData) -> MarketData:
@@ -130,11 +150,13 @@ class MarketTimePlan:
 
         def convert(part: MarketData) -> MarketData:
             change = partial(self._convert, part, part is market)
-            return rewrite_bars(workspace, part, change, self.rule, self.end_times)
+            return rewrite_bars(workspace, part, change, self._rule, self.end_times)
 
-        converted = market.map(convert).with_spec(self.spec)
+        spec = self._spec
+        changes = spec.stamp or spec.resample or self._schedule or self._stop <= LATEST
+        converted = (market.map(convert) if changes else market).with_spec(spec)
         return replace(
-            converted, interval=self.interval, time_record=self._record, open_spans=spans
+            converted, interval=self._interval, time_record=self._record, open_spans=spans
         )
 
     def selected_counts(self, market: MarketData) -> Ints:
@@ -169,7 +191,7 @@ class MarketTimePlan:
     def _convert(
         self, market: MarketData, check: bool, bars: BarBlock
     ) -> tuple[BarBlock, dict[str, int]]:
-        bars, drop_counts = self.retime(market, check, bars)
+        bars, drop_counts = self._retime(market, check, bars)
         if self._intervals is None or not (count := len(bars.times)):
             return bars, drop_counts
         merged = merged_by_time(market, bars)
@@ -186,12 +208,12 @@ class MarketTimePlan:
         rows = bars.take(ranges(first, counts))
         values = list(rows.columns(range(len(market.columns.values))))
         block = BarBlock(np.repeat(owner, counts), rows.times(), values)
-        block = with_open_spans(market, self.retime(market, False, block)[0])
+        block = with_open_spans(market, self._retime(market, False, block)[0])
         closed = {bars.instruments[n] for n in owner[counts == 0]}
         spans = {name: span for name, span in market.open_spans.items() if name not in closed}
         return spans | as_open_spans(market, block)
 
-    def retime(
+    def _retime(
         self, market: MarketData, check: bool, bars: BarBlock
     ) -> tuple[BarBlock, dict[str, int]]:
         """Return the bars that are kept, with their `end_times`, and count the others."""
@@ -204,7 +226,7 @@ class MarketTimePlan:
             else:
                 on_trading_day = np.isin(rule.periods(local + self._shift), self._schedule.days)
                 inside = selected & (rule.is_night(local + self._shift) | on_trading_day)
-        if check and self._shift and not self.spec.bar_length:
+        if check and self._shift and not self._spec.bar_length:
             check_bar_length(market, bars.owner[inside], bars.times[inside], self._shift)
         drop_counts = {"outside_hours": int(np.count_nonzero(selected & ~inside))}
         return replace(bars, times=ends).where(inside), drop_counts

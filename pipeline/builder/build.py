@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Unpack, overload
 
 from barstore.atomic_write import nearest_folder, syncing, writing
-from barstore.options import StrPath, parsed, path
+from barstore.options import StrPath, merge_options, parsed, path
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder import checks
 from barstore.pipeline.builder.dry_run import estimate
 from barstore.pipeline.builder.feature_checks import note_flat_prices
+from barstore.pipeline.builder.like import settings_like
 from barstore.pipeline.builder.plan import BuildPlan, plan_build
 from barstore.pipeline.builder.report import Report, describe_build, describe_sources
 from barstore.pipeline.builder.resume import check_destination, resumable_workspace
@@ -18,7 +19,7 @@ from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output import write_store
 from barstore.pipeline.output.write_index import index_of
 from barstore.pipeline.output.write_rows import data_checksums, write_rows
-from barstore.pipeline.settings.build_options import BuildSettings
+from barstore.pipeline.settings.build_options import GROUPS, BuildSettings
 from barstore.pipeline.settings.keywords import BuildOptions
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
@@ -36,6 +37,7 @@ class BuildKeywords(BuildOptions, total=False):
     """The options of a build, and the keywords of `build` that are not recorded in the store."""
 
     config: StrPath | None
+    like: Store | StrPath | None
     overwrite: bool
     client: Any
 
@@ -53,6 +55,7 @@ def build(
     out: StrPath,
     *,
     config: StrPath | None = None,
+    like: Store | StrPath | None = None,
     overwrite: bool = False,
     client: Any = None,
     dry_run: bool = False,
@@ -66,21 +69,26 @@ def build(
     The keywords are the flags of `barstore build`, such as `features=["close", "volume"]`,
     `lookback=64`, `valid_from="2025-07-01"` or `memory="512MB"`. With `dry_run`, nothing is
     built, and the result is a dict of what the build would make and need. `client` is a Dask
-    client, whose workers then do the work.
+    client, whose workers then do the work. `like` is a store whose settings replace the defaults.
     """
-    settings = BuildSettings.of({**options, **({"scheduler": client} if client else {})}, config)
+    given = merge_options(GROUPS, {**options, **({"scheduler": client} if client else {})}, config)
+    if like is None:
+        settings, kept, notes = BuildSettings.of(given, None), frozenset[str](), list[str]()
+    else:
+        settings, kept, *notes = settings_like(like, given)
     target: Path = parsed("--out", out, path)
     result: Store | dict[str, Any]
     if dry_run:
         with writing(target):
             STORE.check_destination(target, overwrite=overwrite)
-            with plan_build(source, settings, folder := nearest_folder(target)) as plan:
+            folder = nearest_folder(target)
+            with plan_build(source, settings, folder, replayed=kept, notes=notes) as plan:
                 result = estimate(plan, folder)
     else:
         with staging_folder(target) as staging:
             check_destination(staging, target, overwrite=overwrite)
             with (
-                plan_build(source, settings, staging.folder) as plan,
+                plan_build(source, settings, staging.folder, replayed=kept, notes=notes) as plan,
                 resumable_workspace(plan, staging) as workspace,
                 syncing(staging.result),
             ):

@@ -10,8 +10,11 @@ from barstore.pipeline.bars.quality import assess_quality, night_warning
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.settings.build_options import SplitSpec
-from barstore.pipeline.windows.window_set import WindowSet
+from barstore.pipeline.windows.decision_rule import drifting_decisions
+from barstore.pipeline.windows.window_set import NOT_CHOSEN, WindowSet
 from barstore.store.base.units import Ints
+from barstore.store.format.label_kinds import LABEL_KINDS
+from barstore.store.format.schema import StoredSettings
 from barstore.store.time.clock import day_number, day_text
 from barstore.store.value_table import unmatched_names
 
@@ -29,6 +32,8 @@ def check_windows(plan: BuildPlan, market: MarketData, windows: WindowSet, needs
     read, days, warnings = plan.settings.read, market.bars.calendar, plan.diagnostics.warnings
     if absent := sorted(set(read.instruments or ()) - set(market.bars.instruments)):
         warnings.append(f"--instruments names some that have no bars: {listed(absent)}")
+    if (market.window.every_bars or 1) > 1:
+        plan.diagnostics.notes.extend(drifting_decisions(market, windows))
     if universe := plan.universe:
         days = days[days >= day_number(read.start)] if read.start else days
         warn_of_days_without_members(plan, days)
@@ -52,6 +57,7 @@ def warn_of_days_without_members(plan: BuildPlan, days: Ints) -> None:
 def check_labels(plan: BuildPlan, market: MarketData, windows: WindowSet) -> None:
     """Raise if --labels or --label vwap gives no label, and warn of labels that are missing."""
     notes, warnings = plan.diagnostics.notes, plan.diagnostics.warnings
+    horizon = market.window.horizons[0]
     if windows.withheld.count and not windows.with_exit:
         raise InputError(f"--label vwap gives no label: {_why_withheld(plan, windows)}")
     warn_of_withheld_labels(plan, windows)
@@ -68,7 +74,17 @@ def check_labels(plan: BuildPlan, market: MarketData, windows: WindowSet) -> Non
     elif market.columns.close is None and not market.window.label_columns:
         warnings.append("the bars have no close column, so the store has no labels")
     elif not windows.labelled and not windows.withheld.count:
-        warnings.append("no window has an exit --horizon later, so there are no labels")
+        label = StoredSettings.from_json(market.settings.to_json()).describe_label(horizon)
+        warnings.append(
+            "no window has an exit --horizon later, so there are no labels: a label is "
+            f"{label}, and {_span(market)}"
+        )
+    if market.window.every and LABEL_KINDS[market.window.label].entry_day:
+        notes.append(
+            f"with --label {market.window.label}, --horizon {horizon} means "
+            f"{counted(int(horizon), 'trading day')}, and all decisions of a day share one label; "
+            "to hold for bars or minutes, use --label next-bar"
+        )
 
 
 def warn_of_withheld_labels(plan: BuildPlan, windows: WindowSet) -> None:
@@ -127,6 +143,11 @@ def _why_no_window(plan: BuildPlan, market: MarketData, windows: WindowSet) -> s
         return (
             f"no decision is of a member of --universe {plan.universe.path}: it has "
             f"{listed(map(repr, plan.universe.instrument_ids), 3)}, and {_make_them_agree(market)}"
+        )
+    if count := left_out[NOT_CHOSEN]:
+        return (
+            f"--where is false or missing at all of the {counted(count, 'decision')} that could "
+            "have a window; check the expression, and that the bars cover its spans"
         )
     if left_out["missing_cell"]:
         [(name, count)] = windows.missing_cells.most_common(1)

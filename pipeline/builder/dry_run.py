@@ -15,6 +15,7 @@ from barstore.pipeline.builder.resume import temporary_workspace
 from barstore.pipeline.builder.stages import add_features, find_windows, read_clean_bars
 from barstore.pipeline.output.write_hashes import DAY_RECORD, HASH_TYPE
 from barstore.pipeline.output.write_store import data_and_index_bytes
+from barstore.pipeline.windows.labels import labeller_class
 
 _SMALL_SOURCE_ROWS = 1 << 20
 
@@ -63,8 +64,8 @@ def estimate(plan: BuildPlan, folder: Path) -> Report:
 def _tail_and_hash_bytes(market: MarketData, width: int) -> int:
     """Return an upper bound for the files that a store keeps for its next append."""
     bars, window, dropped = market.bars, market.window, market.drop_counts
-    recent = bars.days.begins(int(bars.calendar[-max(window.horizons) - 2 :][0]))
-    tail_bars = bars.stops - bars.first_from(recent) + window.lookback + width
+    pending, _ = labeller_class(window)(market).tail_bars_needed()
+    tail_bars = bars.stops - pending + window.lookback + width
     tail = int(np.minimum(tail_bars, bars.counts).sum()) * 8 * (4 + width)
     hashed = int(bars.counts.sum()) + dropped["merged"] + dropped["outside_hours"]
     days = min(hashed, len(bars.counts) * len(bars.calendar))
@@ -76,6 +77,7 @@ def _with_label_columns_only(plan: BuildPlan) -> BuildPlan:
     columns = plan.columns
     fewer = only_columns(columns, ("close", *plan.settings.window.label_columns))
     is_large = columns.all_parquet and columns.total_rows >= _SMALL_SOURCE_ROWS
-    if not is_large or columns.factor is not None or fewer.values == columns.values:
+    needs_all = columns.factor is not None or plan.settings.window.where
+    if not is_large or needs_all or fewer.values == columns.values:
         return plan
     return replace(plan, columns=fewer, default_features=False)

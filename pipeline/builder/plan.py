@@ -3,9 +3,11 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Self
+
+import msgspec
 
 from barstore.errors import NoWindowError, SettingsError
 from barstore.formatting import counted, listed
@@ -34,6 +36,11 @@ from barstore.store.time.clock import time_of_day
 from barstore.store.time.trading_days import DayRule
 
 _FEATURE_OPTIONS = build_options.options_with_role("feature")
+_COMPARED_OPTIONS = [
+    *(each.name for each in fields(WindowSpec) if each.name not in (*_FEATURE_OPTIONS, "labels")),
+    "day_start",
+    "calendar",
+]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -87,6 +94,7 @@ def plan_build(
     *,
     replayed: frozenset[str] = frozenset(),
     instruments: Sequence[str] = (),
+    notes: Sequence[str] = (),
     until: int | None = None,
     unchanged: Callable[[Table], bool] = lambda _: False,
 ) -> Iterator[BuildPlan]:
@@ -96,7 +104,12 @@ def plan_build(
     `instruments` are those of the store, and decide between two readings of a file's name.
     Tables that are `unchanged` since an earlier reading are left out, unless that is all of them.
     """
-    diagnostics, spec, market = Diagnostics(), settings.file_format, settings.market
+    diagnostics, spec, market = Diagnostics(list(notes)), settings.file_format, settings.market
+    if market.sessions and not (market.resample or settings.window.spans or replayed):
+        raise SettingsError(
+            "--sessions only says where --resample cuts, and how a span in --every or --horizon is "
+            "counted; add --resample, or drop --sessions"
+        )
     stats_source = Store(settings.split.stats_from) if settings.split.stats_from else None
     keep_names = "features" in replayed or bool(stats_source and not settings.window.features)
     if stats_source:
@@ -150,6 +163,7 @@ def plan_build(
             columns = replace(columns, nights_moved=query.nights_moved)
         settings, width = _with_detected_values(settings, columns), len(columns.values)
         if feature_plan:
+            _check_read(feature_plan, columns)
             settings = feature_plan.recorded(settings, window.log1p)
             width += -(-len(settings.window.features or ()) * 2 // 3)  # which are never spilled
             feature_plan = feature_plan if settings.has_feature_rows else None  # no table is used
@@ -166,6 +180,8 @@ def plan_build(
             _check_named_features(settings.window)
         if stats_source:
             _check_stats_source(stats_source, settings, diagnostics)
+            if "stats_from" not in replayed:
+                diagnostics.warnings += _other_settings(stats_source, settings)
         zone, labels = tz or columns.clock.zone, None
         universe = Universe.read(market.universe, time_format, zone) if market.universe else None
         if window.labels:
@@ -237,6 +253,16 @@ def _with_detected_values(settings: BuildSettings, columns: Columns) -> BuildSet
     return replace(settings, window=window, market=market, file_format=form)
 
 
+def _check_read(plan: FeaturePlan, columns: Columns) -> None:
+    """Raise if --where needs a column that is not among the default features, and so not read."""
+    known = {*columns.values, *plan.joined_columns}
+    if plan.program and (unread := [n for n in plan.program.columns if n not in known]):
+        raise SettingsError(
+            f"--where uses {listed(unread)}, which is read only if the features are named; add "
+            f"--features {','.join(columns.features)}"
+        )
+
+
 def _check_named_features(window: WindowSpec) -> None:
     for option in ("normalise", "clip"):
         named = [item.rpartition("=")[0] for item in getattr(window, option) or ()]
@@ -267,3 +293,24 @@ def _check_stats_source(store: Store, settings: BuildSettings, diagnostics: Diag
     for name in ("adjust", "resample", "sql"):
         if bool(getattr(store.settings, name)) != bool(settings.to_json()[name]):
             diagnostics.warnings.append(f"only one of this store and {store.path} has {flag(name)}")
+
+
+def _other_settings(store: Store, settings: BuildSettings) -> list[str]:
+    """Return a warning if the windows or labels are not made as in the store of --stats-from."""
+    ours, theirs = settings.to_json(), msgspec.structs.asdict(store.settings)
+    names = [*_COMPARED_OPTIONS, *["resample"] * bool(ours["resample"] and theirs["resample"])]
+
+    def text(value: object) -> str:
+        return listed(value) if isinstance(value, list) else str(value or "not set")
+
+    differences = [
+        f"{flag(name)} is {text(ours.get(name))} here and {text(theirs[name])} there"
+        for name in names
+        if text(ours.get(name)) != text(theirs[name])
+    ]
+    if not differences:
+        return []
+    return [
+        f"--stats-from takes only the features and statistics of {store.path}, and "
+        f"{'; '.join(differences)}. To take all of its settings, use --like"
+    ]

@@ -9,7 +9,7 @@ from barstore.pipeline.bars.usual_day import partial_days, usual_day
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.features.expressions.program import Program
 from barstore.pipeline.sources.sql.query import uses_history
-from barstore.pipeline.windows.window_set import LEFT_OUT, WindowSet
+from barstore.pipeline.windows.window_set import LEFT_OUT, NOT_CHOSEN, WindowSet
 from barstore.store.reader import Store
 from barstore.store.time.clock import day_text
 
@@ -28,6 +28,7 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
     if uses_history(plan.settings.file_format.sql):
         first_bars = dict(zip(bars.instruments, bars.times(bars.first).tolist(), strict=True))
     program = plan.feature_plan.program if plan.feature_plan else None
+    reasons = (*LEFT_OUT, NOT_CHOSEN) if market.window.where else LEFT_OUT
     return {
         "files": len(plan.sources.tables),
         "inputs": plan.sources.inputs,
@@ -47,7 +48,7 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
         "derived": _describe_derived(program, market) if program else None,
         "source_rows": market.row_counts(),
         "decisions": len(windows) + windows.left_out.total(),
-        "left_out": {reason: windows.left_out[reason] for reason in LEFT_OUT},
+        "left_out": {reason: windows.left_out[reason] for reason in reasons},
         "labelled": windows.labelled,
         "padded": windows.padded,
         "notes": plan.diagnostics.notes,

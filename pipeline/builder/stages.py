@@ -122,7 +122,7 @@ def _scan_all_instruments(
     The close is read too, to recognise placeholder rows.
     """
     read = plan.settings.read
-    infers = plan.interval is None and plan.settings.market.may_change_day
+    infers = plan.interval is None and plan.settings.looks_at_first_days
     if not plan.instruments_to_read or not (plan.needs_labels or plan.rule.has_nights or infers):
         return None
     settings = replace(plan.settings, read=replace(read, instruments=None, duplicates="first"))
@@ -150,7 +150,8 @@ def plan_market_time(plan: BuildPlan, market: MarketData) -> MarketTimePlan | No
     spec = market.settings.market
     needs_exact_end = plan.until is not None or (spec.day_start and market.settings.read.end)
     merges_within_days = spec.resample and not spec.merges_days
-    if not (spec.stamp or merges_within_days or plan.exchange or needs_exact_end):
+    needs_sessions = merges_within_days or market.window.spans
+    if not (spec.stamp or needs_sessions or plan.exchange or needs_exact_end):
         return None
     return MarketTimePlan(market, plan.exchange, plan.diagnostics.notes, plan.interval, plan.until)
 

@@ -18,6 +18,9 @@ from barstore.pipeline.sources.side_tables.open_joined import (
 )
 from barstore.store.format.feature_kinds import is_size
 
+WHERE = "--where"
+"""The name of that expression among a program's outputs. No feature can have it."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FeaturePlan:
@@ -53,7 +56,7 @@ class FeaturePlan:
         """Return the program again, with the notes and warnings that apply to intraday bars."""
         assert self.program is not None
         groups = [name for table in self.tables for name in table.text]
-        return compile_program(
+        return _compile(
             self.definitions, self.known_columns, groups, self.program.outputs, intraday=True
         )
 
@@ -67,11 +70,14 @@ class FeaturePlan:
                 f"--log1p names {listed(unknown)}, but the features are {listed(features)}; "
                 "choose among those"
             )
+        texts = _with_vwap_spelled_out(self.definitions, self.known_columns)
+        where = texts.pop(WHERE, None)
         window = replace(
             settings.window,
             features=features,
             log1p=tuple(name for name in features if name in log1p),
-            derive=_with_vwap_spelled_out(self.definitions, self.known_columns) or None,
+            derive=tuple(f"{name} = {text}" for name, text in texts.items()) or None,
+            where=where,
         )
         specs = tuple(
             replace(t.spec, source=t.spec.to_json()["path"], columns=t.columns) for t in self.tables
@@ -137,7 +143,8 @@ def plan_features(
     joined = [name for table in tables for name in table.columns if name not in table.text]
     features = window.features
     if features is None and definitions:
-        if not (features := tuple(name for name in definitions if not name.startswith("_"))):
+        features = tuple(name for name in definitions if not name.startswith("_")) or None
+        if not features and not window.where:
             raise SettingsError(
                 "every name of --derive starts with _, so none is a feature; remove the _ from "
                 "those that are, or name them with --features"
@@ -147,9 +154,10 @@ def plan_features(
         features = tuple(name if name in own else header.standard_name(name) for name in features)
         _check_features(features, [*definitions, *of_bars, *joined], groups)
     program, known = None, (*of_bars, *joined)
+    definitions |= {WHERE: window.where} if window.where else {}
     if definitions:
-        outputs = [name for name in features or () if name in definitions]
-        compiled = compile_program(definitions, known, groups, outputs)
+        outputs = [name for name in (*(features or ()), WHERE) if name in definitions]
+        compiled = _compile(definitions, known, groups, outputs)
         program, definitions = compiled if outputs else None, _needed(definitions, outputs)
         if not outputs:
             diagnostics.warnings.append("--features names no derived value, so --derive is unused")
@@ -169,6 +177,22 @@ def plan_features(
         tables=[table.only(used) for table in tables if not used.isdisjoint(table.columns)],
         is_replayed=any(table.spec.columns for table in tables),
     )
+
+
+def _compile(
+    definitions: dict[str, str],
+    columns: Sequence[str],
+    groups: Sequence[str],
+    outputs: Sequence[str],
+    intraday: bool = False,
+) -> Program:
+    """Call `compile_program`, whose messages take every expression for one of --derive."""
+    try:
+        program = compile_program(definitions, columns, groups, outputs, intraday)
+    except SettingsError as error:
+        raise SettingsError(str(error).replace(f"--derive {WHERE}", WHERE)) from None
+    warnings = (text.replace(f"--derive {WHERE}", WHERE) for text in program.warnings)
+    return replace(program, warnings=tuple(warnings))
 
 
 def _needed(definitions: dict[str, str], outputs: Sequence[str]) -> dict[str, str]:
@@ -196,13 +220,13 @@ def _check_features(features: Sequence[str], known: Sequence[str], groups: Seque
         )
 
 
-def _with_vwap_spelled_out(definitions: dict[str, str], columns: Sequence[str]) -> tuple[str, ...]:
-    """Return the definitions as text, with `$vwap` replaced by what it stands for in this build.
+def _with_vwap_spelled_out(definitions: dict[str, str], columns: Sequence[str]) -> dict[str, str]:
+    """Return the definitions with `$vwap` replaced by what it stands for in this build.
 
     Otherwise its meaning would change if later bars gained or lost a column `vwap`.
     """
-    lines, meaning = [], "vwap" if "vwap" in columns else "((high + low + close) / 3)"
+    texts, meaning = {}, "vwap" if "vwap" in columns else "((high + low + close) / 3)"
     for name, text in definitions.items():
-        lines.append(f"{name} = " + re.sub(r"(?i)\$vwap\b", meaning, text.strip()))
+        texts[name] = re.sub(r"(?i)\$vwap\b", meaning, text.strip())
         meaning = name if name in ("vwap", "_vwap") and meaning != "vwap" else meaning
-    return tuple(lines)
+    return texts

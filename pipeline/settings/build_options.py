@@ -8,7 +8,6 @@ in `keywords.py`, a field in `StoredSettings` if the store records it, and a row
 import datetime as dt
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +20,6 @@ from barstore.options import (
     day,
     integer,
     merge_options,
-    names,
-    number,
     one_of,
     option,
     path,
@@ -32,146 +29,12 @@ from barstore.options import (
 from barstore.pipeline.settings import parsers
 from barstore.pipeline.settings.format_options import FormatSpec
 from barstore.pipeline.settings.join_options import JoinSpec, side_tables
+from barstore.pipeline.settings.window_options import WindowSpec as WindowSpec
 from barstore.store.format.index_layout import (
-    MAX_FEATURES,
-    MAX_LOOKBACK,
     VERSION_4_OPTIONS,
-    IndexLayout,
-    by_feature,
 )
-from barstore.store.format.label_kinds import LABEL_KINDS
 
-_LABEL_HELP = " ".join(f"{name}: {kind.description}." for name, kind in LABEL_KINDS.items())
 _duplicate_policy = one_of("error", "first", "last")
-
-
-@dataclass(frozen=True, kw_only=True)
-class WindowSpec(Settings):
-    """What a window holds, at which bars windows end, and how they are labelled."""
-
-    features: tuple[str, ...] | None = option(None, names, "A,B", role="feature")
-    """Columns to use as features (the model's inputs), in this order. Default: the names of
-    --derive that do not start with _, or without it every numeric column."""
-    derive: tuple[str, ...] | None = option(
-        None, parsers.definitions, "NAME=EXPRESSION", role="feature", repeated=True
-    )
-    """Compute a feature from each bar and earlier ones, such as 'step = close / lag(close, 1) - 1'.
-    May be repeated, and an expression may use earlier names. @FILE reads one per line, and alpha158
-    adds qlib's 158 factors. docs/features.md lists the operators. Default: none."""
-    log1p: tuple[str, ...] | None = option(None, parsers.names_or_none, "A,B|none", role="feature")
-    """Features to transform with sign(x) * log(1 + |x|) before normalising, or none. Default:
-    volumes, amounts and counts, found by name."""
-    normalise: tuple[str, ...] | None = option(
-        None, parsers.per_feature(parsers.normaliser), "METHOD,A=METHOD", role="feature"
-    )
-    """How to normalise the features: zscore (by mean and standard deviation), robust (by median
-    and median absolute deviation), minmax (by minimum and range) or none. Give one method for all
-    features, NAME=METHOD for single features, or both, as in robust,volume=minmax. Default:
-    zscore."""
-    clip: tuple[str, ...] | None = option(
-        None, parsers.per_feature(number(1e-6, 1e38)), "LIMIT,A=LIMIT", role="feature"
-    )
-    """Clip normalised values to the range from -LIMIT to LIMIT; with zscore, 5 means five standard
-    deviations. Give one limit for all features, NAME=LIMIT for single features, or both, as in
-    5,volume=3. Default: no clipping."""
-    lookback: int = option(64, integer(1, MAX_LOOKBACK), "BARS", role="window")
-    """Number of bars in a window, including its last bar, the decision bar."""
-    window_of: str | None = option(None, parsers.window_of, "bars|decisions", role="window")
-    """What a window is made of: the instrument's last --lookback bars, or its last --lookback
-    decision bars, which by default is one row per trading day. Default: bars."""
-    min_lookback: int | None = option(None, integer(1, MAX_LOOKBACK), "BARS", role="window")
-    """Also make windows for an instrument that has fewer than --lookback bars so far, but at least
-    this many. After normalising, they are padded with zeros on the left. Default: only full
-    windows."""
-    at: tuple[dt.time, ...] | None = option(None, parsers.times_of_day, "TIMES", role="window")
-    """End a window at the day's last bar at or before each of these local times, such as
-    10:30,14:50. If the day has no bar by then, there is no window. Default: at each trading day's
-    last bar."""
-    every: int | None = option(None, integer(1), "N", role="window")
-    """End a window at every Nth bar of each instrument, counting across days from its first full
-    window. Cannot be combined with --at. Default: one window per trading day."""
-    horizon: int | tuple[int, ...] = option(1, parsers.horizons, "N[,N...]", role="label")
-    """Holding period of the label, in trading days. The exception is --every with --label close,
-    where it is in bars. A list, such as 1,5, stores one label for each number."""
-    label: str = option("close", one_of(*LABEL_KINDS), "KIND", _LABEL_HELP, role="label")
-    """Which forward return to use as the label: from one price to the same price --horizon later.
-    For example, next-open with horizon 1 runs from tomorrow's open to the open after that."""
-    labels: Path | None = option(None, parsers.absolute_path, "FILE", role="label")
-    """Read your own labels from this Parquet or CSV file, with the columns date, instrument and
-    value. A date without a time labels all windows of that day, and --horizon says when the label
-    ends. Default: compute the labels from the prices, as --label says."""
-    missing: str = option(
-        "ffill", one_of("ffill", "drop", "mean", "error"), "POLICY", role="window"
-    )
-    """What to do with a null, NaN or infinite value: ffill (use the instrument's previous value,
-    and leave out the windows if it has none), drop (leave out the windows that contain it), mean
-    (use the feature's mean) or error (stop)."""
-    max_gap: dt.timedelta | None = option(None, time_span, "SPAN", role="window")
-    """Leave out windows in which two consecutive bars are further apart than this, such as 30m, 12h
-    or 5d. Nights, weekends and lunch breaks count. Default: no limit."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if len(self.features or ()) > MAX_FEATURES:
-            raise SettingsError(
-                f"{len(self.features or ()):,} features are more than the limit of "
-                f"{MAX_FEATURES:,}; choose fewer with --features"
-            )
-        if self.at and self.every:
-            raise SettingsError("--at and --every both choose the decision bars; give only one")
-        if self.window_of and self.every:
-            raise SettingsError(
-                "--window-of decisions needs decisions at times of day, which --every does not "
-                "give; use --at, or make longer bars with --resample"
-            )
-        if self.fewest_bars > self.lookback:
-            raise SettingsError(
-                f"--min-lookback {self.min_lookback} is above --lookback {self.lookback}; lower it"
-            )
-        if self.labels and (self.label != "close" or len(self.horizons) > 1):
-            raise SettingsError(
-                "--labels gives one label per window; drop --label, and give one --horizon"
-            )
-
-    @property
-    def normalisers(self) -> dict[str, str]:
-        """The normalisation method of each feature, by the feature's name."""
-        return by_feature(self.features or (), self.normalise, "zscore")
-
-    @property
-    def clip_limits(self) -> list[float]:
-        """The `--clip` limit of each feature, in order. It is infinite where there is none."""
-        return list(map(float, by_feature(self.features or (), self.clip, "inf").values()))
-
-    @property
-    def horizons(self) -> tuple[int, ...]:
-        """The horizons as a tuple, even if there is only one."""
-        return self.layout.horizons
-
-    @property
-    def label_columns(self) -> tuple[str, ...]:
-        """The columns that the sources must have for this kind of label."""
-        return LABEL_KINDS[self.label].required_columns
-
-    @cached_property
-    def layout(self) -> IndexLayout:
-        """The optional columns that these options give the store's index."""
-        return IndexLayout.for_windows(self.lookback, self.min_lookback, self.horizon)
-
-    @property
-    def skips_missing(self) -> bool:
-        """Whether `--resample` ignores missing values. Otherwise the merged value is missing."""
-        return self.missing in ("ffill", "mean")
-
-    @property
-    def fewest_bars(self) -> int:
-        """The smallest number of real bars that a window may have."""
-        return self.min_lookback or self.lookback
-
-    @property
-    def padded(self) -> bool:
-        """Whether a window may be shorter than the lookback, and so be padded with zeros."""
-        return self.layout.padded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,8 +95,9 @@ class MarketSpec(Settings):
     a break between trading sessions. 1d makes one bar of each trading day, at the time of the day's
     last bar of any instrument. Default: no merging."""
     sessions: tuple[str, ...] | None = option(None, parsers.sessions, "HOURS", role="window")
-    """Trading sessions within which --resample merges bars, such as 09:30-11:30,13:00-15:00.
-    Default: those of --calendar, or else detected from the bars."""
+    """Trading sessions, such as 09:30-11:30,13:00-15:00. --resample merges bars within them, and a
+    span in --every or --horizon is counted in them. Default: those of --calendar, or else detected
+    from the bars."""
     adjust: str | None = option(None, text, "COLUMN", role="window")
     """Multiply the price columns (such as open, high, low, close and vwap, but not volume) by the
     cumulative adjustment factor in this column, so that stock splits do not look like returns.
@@ -258,10 +122,6 @@ class MarketSpec(Settings):
         if self.night_dates == "trading" and not (self.day_start and self.day_start > dt.time(12)):
             raise SettingsError(
                 "--night-dates trading needs the time at which the night begins; add --day-start"
-            )
-        if self.sessions and not self.resample:
-            raise SettingsError(
-                "--sessions only says where --resample cuts; add --resample, or drop --sessions"
             )
         if self.sessions and self.merges_days:
             raise SettingsError("--resample 1d merges all sessions of a day; drop --sessions")
@@ -432,7 +292,11 @@ class BuildSettings:
                 "--resample 1d leaves no bar within a day for --at to choose; for one row a day "
                 "at that time, use --window-of decisions instead of --resample"
             )
-        if self.market.join_age is not None and not (self.market.join or self.window.derive):
+        window = self.window
+        if self.market.merges_days and (window.spans or window.same_day):
+            needs = next(iter(window.spans), "--same-day")
+            raise SettingsError(f"--resample 1d leaves no bar within a day for {needs}; drop one")
+        if self.market.join_age is not None and not (self.market.join or window.has_expressions):
             raise SettingsError(
                 "--join-age limits the age of joined values; add --join, or drop it"
             )
@@ -448,7 +312,12 @@ class BuildSettings:
     def has_feature_rows(self) -> bool:
         """Whether the features are computed in a stage of their own, before windows are found."""
         window, market = self.window, self.market
-        return bool(window.derive or market.join or window.window_of or market.merges_days)
+        return bool(window.has_expressions or market.join or window.window_of or market.merges_days)
+
+    @property
+    def looks_at_first_days(self) -> bool:
+        """Whether the stamp or the sessions may be inferred, from the first days of all bars."""
+        return self.market.may_change_day or bool(self.window.spans)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], config: StrPath | None) -> Self:
@@ -461,4 +330,8 @@ class BuildSettings:
         """Return the options that a manifest records: all but the resources and the cluster."""
         groups = (self.window, self.read, self.file_format, self.market, self.split)
         pairs = (pair for group in groups for pair in group.to_json().items())
-        return {k: value for k, value in pairs if value is not None or k not in VERSION_4_OPTIONS}
+        return {
+            name: value
+            for name, value in pairs
+            if name not in VERSION_4_OPTIONS or not (value is None or value is False)
+        }

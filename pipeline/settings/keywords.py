@@ -1,5 +1,6 @@
 """Types of the keywords of `build`, `append`, `refit` and `audit`. See `barstore.keywords`."""
 
+import datetime as dt
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,9 +19,11 @@ class BuildOptions(kw.ReadOptions, total=False):
     window_of: kw.Text
     min_lookback: kw.Integer
     at: kw.TimeOfDay | Iterable[kw.TimeOfDay]
-    every: kw.Integer
-    horizon: kw.Integer | Iterable[kw.Integer]
+    every: kw.Integer | dt.timedelta
+    where: kw.Text
+    horizon: kw.Integer | dt.timedelta | Iterable[kw.Integer | dt.timedelta]
     label: kw.Text
+    same_day: kw.Switch
     labels: kw.File
     missing: kw.Text
     max_gap: kw.TimeSpan

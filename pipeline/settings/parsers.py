@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from barstore.options import Parser, day, integer, items, names, one_of, path, time_span
+from barstore.options import Parser, day, items, names, one_of, path, time_span
+from barstore.store.format.label_kinds import horizon, horizon_size
 
 
 def day_or_none(value: Any) -> dt.date | str:
@@ -62,12 +63,18 @@ def absolute_path(value: Any) -> Path:
     return path(value).absolute()
 
 
-def horizons(value: Any) -> int | tuple[int, ...]:
-    """Parse 1 to 16 horizons, and drop repeats. A single horizon is returned as an integer."""
-    found = tuple(dict.fromkeys(map(integer(1), items(value) or [None])))
-    if len(found) > 16:
-        raise ValueError("at most 16 numbers")
-    return found if len(found) > 1 else found[0]
+def every(value: Any) -> int | str:
+    """Parse a number of bars, or a span of at most 24 hours."""
+    if isinstance(found := horizon(value), str) and horizon_size(found) > 86_400:
+        raise ValueError("a number of bars, or a span of at most 24h")
+    return found
+
+
+def condition(value: Any) -> str:
+    """Parse the expression of --where. It is compiled once the columns are known."""
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("an expression such as 'volume > 0'")
+    return value.strip()
 
 
 def times_of_day(value: Any) -> tuple[dt.time, ...]:

@@ -8,6 +8,7 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.windows import decisions
 from barstore.pipeline.windows.chunks import Chunk, LoadedChunk, cut_chunks
+from barstore.pipeline.windows.decision_rule import DecisionRule
 from barstore.pipeline.windows.decisions import Mask
 from barstore.store.time.clock import EARLIEST, day_number
 
@@ -20,7 +21,7 @@ def choose_rows(
     That includes the bars before the last day that a window after an append may need.
     """
     market, bars, window = market.with_features(()), market.bars, market.window
-    deadlines, start = bars.days.deadlines(window.at or ()), market.settings.read.start
+    rule, start = DecisionRule(market), market.settings.read.start
     first_time = bars.days.begins(day_number(start)) if start else EARLIEST
     wanted = np.isin(bars.instruments, list(instruments or bars.instruments))
     (file := workspace.scratch(np.bool_)).reserve(int(bars.stops.max()))
@@ -29,8 +30,8 @@ def choose_rows(
     def choose(chunk: Chunk) -> None:
         loaded = LoadedChunk(market, chunk)
         keep = np.repeat(wanted[loaded.instruments], np.diff(loaded.offsets))
-        if not window.every:
-            ends, _ = decisions.daily_decisions(loaded.times, loaded.offsets, deadlines)
+        if not window.every_bars:
+            ends, _ = rule.find(loaded)
             lengths = np.ones_like(ends)
             if not window.window_of:
                 ends = ends[loaded.times[ends] >= first_time]

@@ -12,9 +12,11 @@ from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.side_tables.universe import Universe
 from barstore.pipeline.windows import decisions
 from barstore.pipeline.windows.chunks import Chunk, LoadedChunk, cut_chunks
+from barstore.pipeline.windows.decision_rule import DecisionRule
 from barstore.pipeline.windows.decisions import Mask
 from barstore.pipeline.windows.labels import Decisions, Labeller
 from barstore.pipeline.windows.window_set import (
+    NOT_CHOSEN,
     Padding,
     PlacedChunk,
     StoredHistory,
@@ -100,7 +102,7 @@ class WindowFinder:
         self._keep_coverage = fit and bool({"robust", "minmax"} & {*window.normalisers.values()})
         self._universe = universe and (universe, universe.ids(market.bars.instruments))
         days, start = market.bars.days, market.settings.read.start
-        self._deadlines, self._splitter = days.deadlines(window.at or ()), market.splitter()
+        self._rule, self._splitter = DecisionRule(market), market.splitter()
         self._start = days.begins(day_number(start)) if start else EARLIEST
 
     def find(self, workspace: Workspace) -> WindowSet:
@@ -122,7 +124,7 @@ class WindowFinder:
     def _search(self, chunk: Chunk) -> _ChunkWindows:
         loaded, lookback = LoadedChunk(self._market, chunk), self._window.lookback
         inner, offsets, times = loaded.inner, loaded.offsets, loaded.times
-        ends, slots = self._decisions(loaded)
+        ends, slots = self._rule.find(loaded, self._history.omitted_bars[loaded.instruments])
         counts = np.diff(np.searchsorted(ends, offsets))
         owner, end_times = np.repeat(np.arange(len(counts)), counts), times[ends]
         lengths = np.minimum(ends + 1 - offsets[owner], lookback)
@@ -180,14 +182,6 @@ class WindowFinder:
             withheld=withheld,
         )
 
-    def _decisions(self, loaded: LoadedChunk) -> tuple[Ints, Ints]:
-        """Return the rows of the decision bars, and their slots as `Decisions` defines them."""
-        if not (every := self._window.every):
-            return decisions.daily_decisions(loaded.times, loaded.offsets, self._deadlines)
-        first = loaded.chunk.first_loaded + self._history.omitted_bars[loaded.instruments]
-        ends = decisions.every_decisions(loaded.offsets, first, self._window.lookback, every)
-        return ends, np.zeros_like(ends)
-
     def _exclusions(
         self, loaded: LoadedChunk, ends: Ints, lengths: Ints, owner: Ints, unusable: Mask | None
     ) -> dict[str, Mask]:
@@ -202,6 +196,8 @@ class WindowFinder:
             excluded["long_gap"] = decisions.holds_any(gaps, ends, lengths - 1)
         if unusable is not None:
             excluded["missing_cell"] = decisions.holds_any(unusable, ends, lengths)
+        if self._window.where and (rows := self._market.rows):
+            excluded[NOT_CHOSEN] = rows.rejected(loaded.rows.subset(ends))
         return excluded
 
     def _missing(self, loaded: LoadedChunk) -> tuple[Mask | None, dict[str, int]]:

@@ -15,10 +15,12 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.settings.build_options import WindowSpec
 from barstore.pipeline.sources.side_tables.label_table import LabelTable
 from barstore.pipeline.windows.chunks import LoadedChunk
+from barstore.pipeline.windows.trading_time import TradingTime
 from barstore.pipeline.windows.window_set import WithheldLabels
 from barstore.store.base.sorted_arrays import group_starts, offsets_of, ranges, search
-from barstore.store.base.units import DAY, Floats, Ints
+from barstore.store.base.units import DAY, SECOND, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME
+from barstore.store.format.label_kinds import horizon_size
 from barstore.store.time.clock import day_text
 from barstore.store.time.trading_days import TradingDays
 
@@ -63,6 +65,7 @@ class Labeller(ABC):
     def __init__(self, market: MarketData, table: LabelTable | None = None) -> None:
         self._bars, self._columns, self._window = market.bars, market.columns, market.window
         self._deadlines = market.bars.days.deadlines(self._window.at or ())
+        self._horizons = list(map(horizon_size, self._window.horizons))
         self._table, self._has_end = table, market.settings.read.end is not None
         self._table_ids = table.ids(market.bars.instruments) if table else np.empty(0, np.int64)
 
@@ -75,6 +78,21 @@ class Labeller(ABC):
     def compute(self, decisions: Decisions) -> Labels:
         """Yield the labels of each horizon, with NaN where there is none."""
 
+    def entries(self, decisions: Decisions) -> tuple[Floats, Ints] | None:
+        """Return the price and the time at which each label begins, if it has a price."""
+        return None
+
+    def each_horizon(self, decisions: Decisions) -> Labels:
+        """Yield what `compute` does, less the labels that --same-day leaves out."""
+        if not self._window.same_day:
+            yield from self.compute(decisions)
+            return
+        times, day_ends = decisions.chunk.times[decisions.rows], self._deadlines[:, -1]
+        closes = day_ends[day_ends.searchsorted(times)]
+        for labels, exits in self.compute(decisions):
+            labels[exits > closes] = np.nan
+            yield labels, np.where(np.isnan(labels), times, exits)
+
     def labels(self, decisions: Decisions) -> tuple[Floats, Ints]:
         """Return the labels as (horizons, decisions), and each decision's latest exit time.
 
@@ -83,7 +101,7 @@ class Labeller(ABC):
         """
         result = np.full((len(self._window.horizons), len(decisions.rows)), np.nan)
         latest = np.full(len(decisions.rows), NOT_A_TIME)
-        for row, (labels, exits) in enumerate(self.compute(decisions) if len(latest) else ()):
+        for row, (labels, exits) in enumerate(self.each_horizon(decisions) if len(latest) else ()):
             result[row] = labels
             np.maximum(latest, exits, out=latest)
         latest[np.isnan(result).all(axis=0)] = NOT_A_TIME
@@ -95,14 +113,43 @@ class Labeller(ABC):
         Return each instrument's first bar whose label may still change. Also return the
         deadlines if only the bars next to them are needed, or None if every later bar is.
         """
-        bars, days = self._bars, max(self._window.horizons) + 2
+        bars, days = self._bars, max(self._horizons) + 2
         first = bars.first_from(bars.days.begins(int(bars.calendar[-days:][0])))
         needs_all = self._window.every or self.reads_whole_days
         return first, None if needs_all else self._deadlines[-days:].ravel()
 
 
-class CloseLabeller(Labeller):
+class BarLabeller(Labeller):
+    """The return between the prices of two bars. Its horizon may be bars or trading time."""
+
+    def __init__(self, market: MarketData, table: LabelTable | None = None) -> None:
+        super().__init__(market, table)
+        self._last_day = market.last_day_begins
+        self._time = TradingTime.of(market) if isinstance(self._window.horizons[0], str) else None
+
+    def tail_bars_needed(self) -> tuple[Ints, Ints | None]:
+        """Unless the horizon counts days, the last day and one horizon are enough."""
+        bars, longest = self._bars, max(self._horizons)
+        last_day = bars.first_from(self._last_day)
+        if time := self._time:
+            settled = np.minimum(bars.times(bars.stops - 1), self._last_day)
+            first = bars.first_from(time.moved(settled, -longest * SECOND)) - 2
+        elif self._window.horizon_in_bars:
+            first = bars.stops - longest - 1
+        else:
+            return super().tail_bars_needed()
+        return np.minimum(last_day, first), None
+
+
+class CloseLabeller(BarLabeller):
     """The return from the decision's close to the close one horizon later."""
+
+    def entries(self, decisions: Decisions) -> tuple[Floats, Ints] | None:
+        """Return the close and the time of the decision bars."""
+        if (close := self._columns.close) is None:
+            return None
+        rows = self._bars.take(decisions.chunk.bars[decisions.rows])
+        return rows.column(close), decisions.chunk.times[decisions.rows]
 
     def compute(self, decisions: Decisions) -> Labels:
         """Yield the returns, or nothing if the bars have no close."""
@@ -111,8 +158,11 @@ class CloseLabeller(Labeller):
         entries = decisions.chunk.bars[decisions.rows]
         entry_prices = self._bars.take(entries).column(close)
         stops = self._bars.stops[decisions.instruments]
-        for horizon in self._window.horizons:
-            if self._window.every:
+        for horizon in self._horizons:
+            if self._time:
+                due = self._time.moved(decisions.chunk.times[decisions.rows], horizon * SECOND)
+                exits, due = self._timed_exits(decisions, entries, stops, due)
+            elif self._window.every:
                 exits = np.where(entries + horizon < stops, entries + horizon, entries)
                 due = self._deadlines[-1, -1]
             else:
@@ -121,6 +171,20 @@ class CloseLabeller(Labeller):
             labels = _returns(entry_prices, exit_bars.column(close))
             labels[absent := exits == entries] = np.nan
             yield labels, np.where(absent, due, exit_bars.times())
+
+    def _timed_exits(
+        self, decisions: Decisions, entries: Ints, stops: Ints, due: Ints
+    ) -> tuple[Ints, Ints]:
+        """Return the last bar by the time `due` on that time's day (or the entry), and that time.
+
+        On the last day more bars may come, so there the instrument must have reached that time.
+        """
+        times_at, day_ends = decisions.chunk.times_at, self._deadlines[:, -1]
+        last = search(times_at, entries, stops, due + 1) - 1
+        times, days = times_at(last), day_ends.searchsorted(due)
+        is_reached = (due < self._last_day) | (times == due) | (last + 1 < stops)
+        is_exit = is_reached & (day_ends.searchsorted(times) == days)
+        return np.where(is_exit, last, entries), np.minimum(due, day_ends[-1])
 
     def _daily_exits(
         self, decisions: Decisions, entries: Ints, stops: Ints, horizon: int
@@ -135,12 +199,32 @@ class CloseLabeller(Labeller):
         exits[known] = np.where(times_at(last) > deadlines[day - 1, -1], last, entries[known])
         return exits, due
 
-    def tail_bars_needed(self) -> tuple[Ints, Ints | None]:
-        """With --every the horizon counts bars, so the last day and one horizon are enough."""
-        if not self._window.every:
-            return super().tail_bars_needed()
-        last_day = self._bars.first_from(self._bars.days.begins(int(self._bars.calendar[-1])))
-        return np.minimum(last_day, self._bars.stops - max(self._window.horizons) - 1), None
+
+class NextBarLabeller(BarLabeller):
+    """The return from the next bar's open to the first open that is at least one horizon later."""
+
+    def entries(self, decisions: Decisions) -> tuple[Floats, Ints]:
+        """Return the open and the time of each next bar. The price is NaN if there is none."""
+        bars, stops = decisions.chunk.bars[decisions.rows], self._bars.stops[decisions.instruments]
+        return self._opens(bars + 1, stops)
+
+    def compute(self, decisions: Decisions) -> Labels:
+        """Yield the returns."""
+        bars, stops = decisions.chunk.bars[decisions.rows], self._bars.stops[decisions.instruments]
+        entry_prices, entry_times = self.entries(decisions)
+        for horizon in self._horizons:
+            if self._time:
+                due = self._time.moved(entry_times, horizon * SECOND)
+                exits = search(decisions.chunk.times_at, bars + 1, stops, due)
+            else:
+                exits = bars + 1 + horizon
+            prices, times = self._opens(exits, stops)
+            yield _returns(entry_prices, prices), times
+
+    def _opens(self, bars: Ints, stops: Ints) -> tuple[Floats, Ints]:
+        rows, exists = self._bars.take(np.minimum(bars, stops - 1)), bars < stops
+        prices = np.where(exists, rows.column(*self.required_columns), np.nan)
+        return prices, np.where(exists, rows.times(), self._deadlines[-1, -1])
 
 
 class NextDayLabeller(Labeller):
@@ -150,6 +234,11 @@ class NextDayLabeller(Labeller):
     def price(self, first: Ints, counts: Ints) -> DayPrices:
         """Return the price of each day, which is given as a range of bars."""
 
+    def entries(self, decisions: Decisions) -> tuple[Floats, Ints]:
+        """Return the next trading day's price, and when it became known."""
+        days = self._deadlines[:, -1].searchsorted(decisions.chunk.times[decisions.rows])
+        return self._day_prices(decisions.chunk, decisions.instruments, days + 1)[:2]
+
     def compute(self, decisions: Decisions) -> Labels:
         """Yield the returns. Decisions of one instrument and day share theirs."""
         chunk = decisions.chunk
@@ -158,7 +247,7 @@ class NextDayLabeller(Labeller):
         repeats = np.diff(unique, append=len(days))
         days, instruments = days[unique], decisions.instruments[unique]
         entry = self._day_prices(chunk, instruments, days + 1)
-        for horizon in self._window.horizons:
+        for horizon in self._horizons:
             exit = self._day_prices(chunk, instruments, days + 1 + horizon)
             labels = _returns(entry.price, exit.price)
             wrong = _disagree(entry, exit) & ~np.isnan(labels)
@@ -239,7 +328,7 @@ class TableLabeller(Labeller):
         dates = self._bars.days.of_local(local)
         ids = self._table_ids[decisions.instruments]
         labels = table.values_at(dates * DAY if table.daily else local, ids)
-        exits, beyond = table_exits(self._bars.days, local, dates, self._window.horizons[0])
+        exits, beyond = table_exits(self._bars.days, local, dates, self._horizons[0])
         labels[beyond & self._has_end] = np.nan  # it would reveal what happened after --end
         yield labels, exits
 
@@ -260,7 +349,12 @@ def table_exits(
     return days.moved(local, exit_days), beyond > 0
 
 
-_LABELLERS = {"close": CloseLabeller, "next-open": NextOpenLabeller, "vwap": VwapLabeller}
+_LABELLERS = {
+    "close": CloseLabeller,
+    "next-bar": NextBarLabeller,
+    "next-open": NextOpenLabeller,
+    "vwap": VwapLabeller,
+}
 
 
 def labeller_class(window: WindowSpec) -> type[Labeller]:

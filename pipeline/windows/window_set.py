@@ -14,6 +14,8 @@ from barstore.store.stats.moments import RunningStats
 
 LEFT_OUT = ("not_in_universe", "short_history", "long_gap", "missing_cell")
 """The reasons why a decision gets no window."""
+NOT_CHOSEN = "where"
+"""One more reason, which only a store with --where reports."""
 
 
 @dataclass(frozen=True, eq=False)

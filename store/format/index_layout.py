@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from barstore.store.format.label_kinds import Horizon
+
 NEWEST_VERSION = 4
-VERSION_4_OPTIONS = ("derive", "join", "join_age", "window_of")
+VERSION_4_OPTIONS = ("derive", "join", "join_age", "window_of", "where", "same_day")
 """A manifest has these settings only if they are set, and the store then has format version 4.
 Releases that do not know them can still open, and append to, every other store."""
 MAX_LOOKBACK = 1_000_000
@@ -20,14 +22,14 @@ class IndexLayout:
     """The optional columns of an index: `bars` if windows are padded, and a label per horizon."""
 
     padded: bool
-    horizons: tuple[int, ...]
+    horizons: tuple[Horizon, ...]
 
     @classmethod
     def for_windows(
-        cls, lookback: int, min_lookback: int | None, horizon: int | Sequence[int]
+        cls, lookback: int, min_lookback: int | None, horizon: Horizon | Sequence[Horizon]
     ) -> Self:
         """Return the layout that these three build options give."""
-        horizons = (horizon,) if isinstance(horizon, int) else tuple(horizon)
+        horizons = (horizon,) if isinstance(horizon, int | str) else tuple(horizon)
         return cls(padded=min_lookback not in (None, lookback), horizons=horizons)
 
     @property

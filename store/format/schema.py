@@ -20,10 +20,11 @@ from barstore.store.format.index_layout import (
     MAX_LOOKBACK,
     IndexLayout,
 )
-from barstore.store.format.label_kinds import LABEL_KINDS, LabelKind
+from barstore.store.format.label_kinds import LABEL_KINDS, SPAN_PATTERN, Horizon, LabelKind
 
 _T = TypeVar("_T")
 _Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_NumberOrSpan = _Positive | Annotated[str, Meta(pattern=SPAN_PATTERN)]
 _Counts = dict[str, int]
 _LARGEST = sys.float_info.max
 
@@ -51,9 +52,11 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     window_of: Literal["decisions"] | None = None
     min_lookback: int | None = None
     at: list[str] | None = None
-    every: _Positive | None = None
-    horizon: _Positive | Annotated[list[_Positive], Meta(min_length=1, max_length=16)]
+    every: _NumberOrSpan | None = None
+    where: str | None = None
+    horizon: _NumberOrSpan | Annotated[list[_NumberOrSpan], Meta(min_length=1, max_length=16)]
     label: Annotated[str, Meta(pattern=rf"^({'|'.join(LABEL_KINDS)})\Z")] = "close"
+    same_day: bool = False
     labels: str | None = None
     missing: Literal["ffill", "drop", "mean", "error"]
     max_gap: str | None = None
@@ -107,7 +110,8 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
 
     def format_version(self, *, has_tail: bool) -> int:
         """Return the oldest format version that can hold a store with these settings."""
-        if self.has_feature_rows:
+        has_span = any(isinstance(value, str) for value in (self.every, *self.layout.horizons))
+        if self.has_feature_rows or has_span or self.same_day or self.label == "next-bar":
             return 4
         return 3 if has_tail else self.layout.version_without_tail
 
@@ -119,7 +123,7 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     @property
     def has_feature_rows(self) -> bool:
         """Whether the tail holds features beside the bars, and the store has features.npz."""
-        return bool(self.derive or self.join or self.window_of or self.merges_days)
+        return bool(self.derive or self.where or self.join or self.window_of or self.merges_days)
 
     @property
     def formulas(self) -> dict[str, str]:
@@ -139,15 +143,17 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
 
     @property
     def horizon_in_bars(self) -> bool:
-        """Whether horizons count bars. Otherwise they count trading days."""
-        return self.label_kind.counts_bars and bool(self.every) and not self.labels
+        """Whether horizons that are numbers count bars. Otherwise they count trading days."""
+        return self.label_kind.in_bars(self.every) and not self.labels
 
-    def describe_label(self, horizon: int) -> str:
+    def describe_label(self, horizon: Horizon) -> str:
         """Return a phrase for the label at this horizon, such as "the return over 5 bars"."""
-        span = counted(horizon, "bar" if self.horizon_in_bars else "trading day")
+        unit = "bar" if self.horizon_in_bars else "trading day"
+        span = counted(horizon, unit) if isinstance(horizon, int) else f"{horizon} of trading time"
         if self.labels:
             return f"a label of your own, with an exit after {span}"
-        return f"the return over {span}{self.label_kind.entry_text}"
+        within = ", within one day" if self.same_day else ""
+        return f"the return over {span}{self.label_kind.entry_text}{within}"
 
 
 class FileEntry(Struct):

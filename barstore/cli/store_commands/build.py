@@ -22,6 +22,9 @@ from barstore.pipeline.settings.build_options import GROUPS
 from barstore.pipeline.settings.keywords import BuildOptions
 
 _SOURCES_HELP = "Files, folders, globs or s3:// URLs of bars: Parquet, CSV, Feather, TDX or DuckDB."
+_LIKE_HELP = """Take all settings of this store, except those that are given here. Its statistics
+are taken too, unless you change the features, the windows, the market's time or the splits.
+Default: none."""
 _DRY_RUN_HELP = "Build nothing. Print what a build would make, and the disk and memory it needs."
 
 
@@ -31,6 +34,7 @@ def build(
     out: NewStore,
     *,
     config: Config = None,
+    like: Annotated[str | None, Option(metavar="STORE", help=_LIKE_HELP)] = None,
     overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help=_DRY_RUN_HELP)] = False,
     as_json: AsJson = False,
@@ -49,11 +53,11 @@ def build(
     started = time.perf_counter()
     if dry_run:
         needs = barstore.build(
-            sources, out, config=config, overwrite=overwrite, dry_run=True, **settings
+            sources, out, config=config, like=like, overwrite=overwrite, dry_run=True, **settings
         )
         show(needs, _dry_run_lines(needs), as_json=as_json)
         return
-    store = barstore.build(sources, out, config=config, overwrite=overwrite, **settings)
+    store = barstore.build(sources, out, config=config, like=like, overwrite=overwrite, **settings)
     seconds = round(time.perf_counter() - started, 3)
     facts = store_facts(store) | kernel_facts() | {"seconds": seconds}
     show(facts, [*store_lines(facts), ("time", f"{facts['seconds']:.1f} s")], as_json=as_json)

@@ -8,15 +8,24 @@ from typer import Option
 import barstore
 from barstore.cli.flags import AsJson, StorePath
 from barstore.cli.summary import Facts, Line, show, store_facts, store_lines
+from barstore.errors import SettingsError
 from barstore.options import parsed, path
 
 _REPORT_HELP = """Also write an HTML report to this file, with charts of the windows per day, the
-labels, the features, their rank IC and a few example windows. Default: no report."""
+labels, the features, their rank IC and a few example windows. With --window, it draws that window.
+Default: no report."""
+_WINDOW_HELP = """Print this window instead, in the units of the sources, with its filled values,
+its split, and its label's entry and exit. TIME is a local time such as 2024-03-01T10:30, or a date
+for that trading day's last window. Default: the whole store."""
+_SOURCE_HELP = """The store's bars, for --window, if they have moved. May be repeated. Default: the
+paths that the store recorded."""
 
 
 def inspect(
     store: StorePath,
     *,
+    window: Annotated[str | None, Option(metavar="INSTRUMENT@TIME", help=_WINDOW_HELP)] = None,
+    source: Annotated[list[str] | None, Option(metavar="PATH", help=_SOURCE_HELP)] = None,
     report: Annotated[str | None, Option(metavar="FILE.html", help=_REPORT_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -26,6 +35,11 @@ def inspect(
     Example:
       barstore inspect store --report store.html
     """
+    if window is not None:
+        _inspect_window(store, window, source, report, as_json)
+        return
+    if source:
+        raise SettingsError("--source is only read for one window; add --window, or drop it")
     facts = store_facts(opened := barstore.open(store))
     if report is not None:
         from barstore.cli.store_report import write_report
@@ -34,6 +48,25 @@ def inspect(
         write_report(out, opened, store_lines(facts, None))
         facts["report"] = str(out.absolute())
     show(facts, _lines(facts, opened.settings.log1p), as_json=as_json)
+
+
+def _inspect_window(
+    store: str, window: str, source: list[str] | None, report: str | None, as_json: bool
+) -> None:
+    from barstore.cli.store_commands.inspect_window import (
+        value_lines,
+        window_lines,
+        write_window_report,
+    )
+    from barstore.pipeline.audit.trace_window import trace_window
+
+    facts = trace_window(opened := barstore.open(store), window, source or None)
+    lines = [*window_lines(facts, opened.settings), *(("warning", w) for w in facts["warnings"])]
+    if report is not None:
+        write_window_report(out := parsed("--report", report, path), facts, opened.settings)
+        facts["report"] = str(out.absolute())
+        lines.append(("report", facts["report"]))
+    show(facts, [*lines, *value_lines(facts)], as_json=as_json)
 
 
 def _lines(facts: Facts, log1p: list[str]) -> Iterator[Line]:
