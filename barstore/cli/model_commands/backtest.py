@@ -15,18 +15,18 @@ folder of such files, or the folder of a walk-forward."""
 _SOURCES_HELP = "Files, folders or globs of bars with an open and a close, as for barstore build."
 _REWORDED = {
     "start": """First day of scores to use, such as 2024-03-01. The book begins at the next open.
-        Default: the first day of the scores.""",
+Default: the first day of the scores.""",
     "end": """Last day of bars to use, and so of the book. Default: the day after the last
-        scores.""",
+scores.""",
     "instruments": """Use only these instruments' scores. @FILE reads the names from a file, one per
-        line. Default: all instruments.""",
+line. Default: all instruments.""",
     "universe": """Use a score only if this table lists its instrument as a member on the score's
-        day. Its columns are date and instrument, or instrument, start and end (both inclusive).
-        Default: all instruments on all days.""",
+day. Its columns are date and instrument, or instrument, start and end (both inclusive).
+Default: all instruments on all days.""",
     "join": """Table with the column that --limit names. A row with a bare date is known from the
-        next trading day, or with FILE@09:00 from that time of its date. Default: none.""",
+next trading day, or with FILE@09:00 from that time of its date. Default: none.""",
     "join_age": """Treat a limit from --join as missing once it is more than this many trading days
-        old. Default: no maximum.""",
+old. Default: no maximum.""",
 }
 
 
