@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +64,7 @@ def latest_windows(own: Timeline, other: Timeline, max_age: int) -> Numbers:
     known, calendar = _known_times(other, own), np.union1d(own.calendar, other.calendar)
     positions = {name: position for position, name in enumerate(other.instruments)}
     other_ids = np.array([positions.get(name, len(positions)) for name in own.instruments])
-    found = np.empty(len(own.times), np.int32 if len(known) < 1 << 31 else np.int64)
+    found: Any = np.empty(len(own.times), np.int32 if len(known) < 1 << 31 else np.int64)
     latest, first, seen = np.full(len(positions) + 1, -1), 0, 0  # among the first `seen` windows
     while first < len(found):
         while seen < (passed := int(known.searchsorted(own.times[first], "right"))):
@@ -81,7 +81,7 @@ def latest_windows(own: Timeline, other: Timeline, max_age: int) -> Numbers:
         numbers = np.where(numbers < 0, latest[ids], numbers)
         ages = calendar.searchsorted(own.days[rows]) - calendar.searchsorted(other.days[numbers])
         found[rows], first = np.where(ages > max_age, -1, numbers), rows.stop
-    return found
+    return cast(Numbers, found)
 
 
 def _known_times(other: Timeline, own: Timeline) -> Ints:

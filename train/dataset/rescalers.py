@@ -139,7 +139,7 @@ def window_methods(setting: object, features: Mapping[str, list[str]]) -> dict[s
 
     `features` has the features of each input. `relative` without a name applies to the prices.
     """
-    items = () if setting is None else parsed("--window-norm", setting, names)
+    items: tuple[str, ...] = () if setting is None else parsed("--window-norm", setting, names)
     given = {item.rpartition("=")[0].strip(): item.rpartition("=")[2].strip() for item in items}
     known = [*dict.fromkeys(name for each in features.values() for name in each)]
     if wrong := [method for method in given.values() if method not in _METHODS]:

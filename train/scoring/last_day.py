@@ -37,7 +37,7 @@ class LastDay:
             raise InputError(f"{store.path} has no window up to --end {end}; {store.day_span}")
         days = np.full(len(store.instruments), never := np.iinfo(np.int32).min, np.int32)
         np.maximum.at(days, store.entries.instrument[:count], store.entries.date[:count])
-        pairs = zip(store.instruments, days, strict=True)
+        pairs = zip(store.instruments, days.tolist(), strict=True)
         last_days = {name: day_text(day) for name, day in pairs if day != never}
         return cls(last_days, "window", max(last_days.values()))
 

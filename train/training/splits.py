@@ -48,18 +48,19 @@ class Splits(NamedTuple):
         ):
             raise SettingsError(
                 "the training and validation Datasets differ in their store, statistics, features, "
-                "lookback, horizon, target, window_norm or context; make both with the same"
+                "lookback, horizon, window_norm or context; make both with the same"
             )
-        _check_statistics(train)
         return cls(train, valid)
 
     @property
     def options(self) -> dict[str, Any]:
         """The options of training that the Datasets decide, as JSON values."""
-        return _options(self.train)
+        targets = self.train.targets
+        return _options(self.train) | ({"target": targets[0].method} if targets else {})
 
-    def check_labelled(self) -> None:
-        """Raise if a window has no label at any horizon."""
+    def check_for_training(self) -> None:
+        """Raise if a window has no label, or if a context's statistics saw held-out days."""
+        _check_statistics(self.train)
         for each in filter(None, self):
             for numbers in in_parts(each.store, each.selection):
                 if np.isnan([column[numbers] for column in each.label_columns]).all(0).any():
@@ -102,7 +103,7 @@ class Splits(NamedTuple):
 
 
 def _options(dataset: WindowDataset) -> dict[str, Any]:
-    return ({"target": dataset.targets[0].method} if dataset.targets else {}) | {
+    return {
         "horizon": dataset.horizons if len(dataset.horizons) > 1 else dataset.horizons[0],
         "window_norm": dataset.window_norm,
         "context": {name: str(each.store.path) for name, each in dataset.contexts.items()} or None,

@@ -52,7 +52,7 @@ def train_model(
     given = merge_options(GROUPS, {**settings, "model": name}, config)
     if isinstance(store, Dataset | tuple):
         splits = Splits.of_datasets(store)
-        splits.check_labelled()
+        splits.check_for_training()
         opened, given = splits.train.store, splits.with_own_options(given)
     else:
         splits, opened = None, as_store(store)

@@ -73,13 +73,25 @@ def test_a_saved_run_scores_as_the_model_scored_its_fold(build, tmp_path, option
 
 
 def test_train_model_takes_chosen_features_and_a_shorter_lookback(keyed_store, train):
-    options = {"features": ["a"], "lookback": 2, "target": "rank"}
-    pair = tuple(WindowDataset(keyed_store, split, **options) for split in ("train", "valid"))
+    options = {"features": ["a"], "lookback": 2}
+    valid = WindowDataset(keyed_store, "valid", **options)
+    pair = WindowDataset(keyed_store, target="rank", **options), valid
     run = train(store=pair, model="mlp", seeds=2)
     scores = barstore.predict(run, keyed_store)
-    outputs = barstore.load_model(run)(pair[1][:][0]).detach()
-    assert_allclose(scores["score"][pair[1].indices], outputs, atol=1e-6)
+    outputs = barstore.load_model(run)(valid[:][0]).detach()
+    assert_allclose(scores["score"][valid.indices], outputs, atol=1e-6)
     assert barstore.evaluate(scores, keyed_store)["rank_ic"] == pytest.approx(run["rank_ic"])
+
+
+def test_a_scorer_repeats_a_saved_run(build, tmp_path):
+    store = build(BARS, lookback=6, horizon=[1, 2], log1p="none")
+    dataset = WindowDataset(store, features=["b"], lookback=4, window_norm="zscore", horizon=[1, 2])
+    run = barstore.save_run(fitted(dataset), dataset, tmp_path / "run", model_args={"width": 4})
+    is_last = BARS["date"] == BARS["date"].max()
+    found = barstore.Scorer(run, BARS[~is_last], model=Every).update(BARS[is_last])
+    expected = barstore.predict(run, store, model=Every).merge(found[["date", "instrument"]])
+    assert len(found) > 0
+    assert_allclose(found[["score_1", "score_2"]], expected[["score_1", "score_2"]], atol=1e-5)
 
 
 def test_a_wrapped_model_replaces_a_run_only_with_overwrite(keyed_store, train):
