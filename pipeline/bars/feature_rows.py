@@ -20,6 +20,7 @@ from barstore.pipeline.execution.workspace import Workspace
 from barstore.store.base.sorted_arrays import group_starts, offsets_of
 from barstore.store.base.units import Floats, Ints
 
+_INCOMPLETE, _REJECTED = 1, 2  # the bits of the last column
 _NAME_RANGES = 4  # each has its own file, which is freed as soon as the store has its instruments
 
 
@@ -50,7 +51,11 @@ class FeatureRows(SortedBars):
 
     def incomplete(self, rows: BarRows) -> NDArray[np.bool_]:
         """Return whether each of these rows lacks a feature."""
-        return rows.column(len(self.features) + 1) > 0
+        return (rows.column(len(self.features) + 1).astype(np.uint8) & _INCOMPLETE) > 0
+
+    def rejected(self, rows: BarRows) -> NDArray[np.bool_]:
+        """Return whether --where is false or missing at each of these rows."""
+        return rows.column(len(self.features) + 1) >= _REJECTED
 
     def values_of(self, bars: Ints, rows: Ints) -> Floats:
         """Return the features of these bars as (features, bars), and NaN for any not in `rows`."""
@@ -75,7 +80,14 @@ class FeatureRowWriter:
             for stop in self._bounds[1:]
         ]
 
-    def add(self, owner: Ints, times: Ints, numbers: Ints, values: Callable[[int], Floats]) -> None:
+    def add(
+        self,
+        owner: Ints,
+        times: Ints,
+        numbers: Ints,
+        values: Callable[[int], Floats],
+        rejected: NDArray[np.bool_] | bool = False,
+    ) -> None:
         """Add rows that are ordered by instrument. `values` returns one feature, in any thread."""
         runs: list[tuple[slice, SpillRun]] = []
         edges = pairwise(owner.searchsorted(self._bounds).tolist())
@@ -108,7 +120,7 @@ class FeatureRowWriter:
         incomplete = np.any(list(self._workspace.threads.pool.map(write, shares)), axis=0)
         put(0, times)
         put(count + 1, numbers.astype(np.float64))
-        put(count + 2, incomplete.astype(np.float64))
+        put(count + 2, np.add(incomplete * _INCOMPLETE, rejected * _REJECTED, dtype=np.float64))
         self._runs += [run for _, run in runs]
 
     def finish(self) -> FeatureRows:

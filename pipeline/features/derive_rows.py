@@ -71,7 +71,7 @@ def derive_rows(
             features,
             bars.instruments,
             bars.days,
-            program=program if features else None,  # a dry run has none
+            program=program if features or market.window.where else None,  # a dry run has none
             lookup=lookup,
             members=members,
             max_age=market.settings.market.join_age,
@@ -146,7 +146,8 @@ class _Stage:
                 self.maker.fill_forward(feature, values, gaps, owner, lasts)
             return values[kept]
 
-        self.writer.add(owner[kept], times[kept], numbers[kept], finished)
+        rejected = False if self.maker.chosen is None else ~self.maker.chosen[kept]
+        self.writer.add(owner[kept], times[kept], numbers[kept], finished, rejected)
 
     def _check_complete(
         self, features: list[Floats], numbers: Ints, times: Ints, keep: NDArray[np.bool_]
@@ -154,7 +155,7 @@ class _Stage:
         """Raise for a missing value, unless its bar only serves as history before --start."""
         market, start = self.market, self.market.settings.read.start
         matters = times >= (market.bars.days.begins(day_number(start)) if start else EARLIEST)
-        matters |= keep & (not market.window.every and not market.window.window_of)
+        matters |= keep & (not market.window.every_bars and not market.window.window_of)
         for name, values in zip(market.window.features or (), features, strict=True):
             if (missing := np.isnan(values) & matters).any():
                 instrument, time = market.describe_bar(numbers[missing.argmax()])

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.pipeline.features.expressions.program import Program
+from barstore.pipeline.features.feature_plan import WHERE
 from barstore.pipeline.sources.side_tables.joined import Coverage, JoinLookup
 from barstore.pipeline.sources.side_tables.universe import Universe
 from barstore.store.base.sorted_arrays import group_starts
@@ -56,6 +57,8 @@ class FeatureMaker:
         self._results = np.empty(0)  # reused, because the first write to new memory is slow
         self.coverage: Coverage | None = None
         """How many of the bars so far had a value from each side table."""
+        self.chosen: NDArray[np.bool_] | None = None
+        """With --where, whether it is true at each bar of the last block."""
         self.engine: Engine | None = None
         if state:
             ids = {name: number for number, name in enumerate(instruments)}
@@ -99,6 +102,8 @@ class FeatureMaker:
                 EngineBlock(owner, times, days, columns, minutes, members), out=values
             )
             columns |= zip(program.outputs, values, strict=True)
+            if WHERE in program.outputs:
+                self.chosen = abs(columns[WHERE]) > 0
         return [columns[name] for name in self._features]
 
     def fill_forward(
