@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from barstore.store.base.sorted_arrays import group_order, ranges
 from barstore.store.base.units import Floats
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.reader import Store
 from barstore.train.evaluation.match_windows import ScoredWindows, WindowMatcher
 from barstore.train.metrics import DECILES, Sections, outer_deciles, rank_ics, ratio
@@ -62,7 +63,7 @@ class DateFigures(NamedTuple):
     deciles: list[Floats]  # for each table, each decile's mean label (in a block, by date)
 
 
-def measure_dates(matcher: WindowMatcher, split: str, horizon: int) -> DateFigures | None:
+def measure_dates(matcher: WindowMatcher, split: str, horizon: Horizon) -> DateFigures | None:
     """Return the figures of each date, or None if no window has a score and a label."""
     count = len(matcher.store.instruments)
     holdings = [(_Holdings(count), _Holdings(count)) for _ in matcher.tables]
@@ -96,7 +97,7 @@ def _joined(blocks: Iterable[Columns]) -> Columns:
 
 
 def _measure(
-    store: Store, horizon: int, windows: ScoredWindows
+    store: Store, horizon: Horizon, windows: ScoredWindows
 ) -> tuple[DateFigures, list[list[_Leg]]]:
     """Return the figures of one block, and the long and the short leg of each table."""
     numbers, dates, scores = windows.numbers, windows.dates, windows.scores

@@ -15,6 +15,7 @@ from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import counted
 from barstore.options import StrPath, merge_options
 from barstore.store.base.sorted_arrays import group_starts
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.reader import Store, as_store
 from barstore.store.value_table import unmatched_names
 from barstore.train.evaluation.by_date import Columns, DateFigures, measure_dates
@@ -89,7 +90,7 @@ def _result(
     matcher: WindowMatcher,
     spec: EvaluateSpec,
     split: str,
-    horizon: int,
+    horizon: Horizon,
     dates: DateFigures,
     notes: list[str],
     cautions: list[str],
@@ -101,7 +102,7 @@ def _result(
     counts, has_cross_section = matcher.counts.copy(), shared["windows"].max() > 1
     span, count = LabelSpan(store, spec.days_per_year), len(shared["day"])
     per_day = count / len(group_starts(shared["day"]))
-    overlap, view = span.overlap(horizon, per_day), _choose_view(spec, shared)
+    overlap, view = span.store.overlap(horizon, per_day), _choose_view(spec, shared)
     series: Sequence[Any] = [None] * len(tables)
     if view == "time-series":
         cost = spec.cost or 0
@@ -180,8 +181,8 @@ def _read_tables(scores: Any, store: Store, spec: EvaluateSpec) -> list[ScoreTab
 
 def _choose_horizon(
     spec: EvaluateSpec, training: Mapping[str, Any], store: Store, cautions: list[str]
-) -> int:
-    horizon: int = spec.horizon or training.get("horizon") or store.horizons[0]
+) -> Horizon:
+    horizon: Horizon = spec.horizon or training.get("horizon") or store.horizons[0]
     if spec.horizon or horizon in store.horizons:
         return horizon
     cautions.append(
@@ -191,7 +192,9 @@ def _choose_horizon(
     return store.horizons[0]
 
 
-def _measure(matcher: WindowMatcher, spec: EvaluateSpec, horizon: int) -> tuple[str, DateFigures]:
+def _measure(
+    matcher: WindowMatcher, spec: EvaluateSpec, horizon: Horizon
+) -> tuple[str, DateFigures]:
     """Choose the split, and measure its dates.
 
     Which splits have scores is known only after a pass, so a wrong guess takes a second one.

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.store.base.units import Floats
+from barstore.store.format.label_kinds import Horizon, horizon_size
 from barstore.store.reader import Store
 from barstore.train.evaluation.by_date import DateFigures
 from barstore.train.metrics import Sections, finite_or_none, mean_of_known, newey_west_error, ratio
@@ -24,32 +25,30 @@ _NAMES_LISTED = 5
 
 @dataclass(frozen=True)
 class LabelSpan:
-    """How long a store's labels last, measured in decisions."""
+    """A store, and the length of the year by which its labels' returns are annualised."""
 
     store: Store
     days_per_year: float
 
-    def overlap(self, horizon: int, per_day: float) -> float:
-        """Return how many decisions fall within one label's holding period. It is at least 1."""
-        settings = self.store.settings
-        if settings.horizon_in_bars and settings.every:
-            return max(horizon / settings.every, 1)
-        return max(horizon * per_day, 1)
-
-    def sharpe(self, returns: Floats, horizon: int, per_day: float) -> float:
+    def sharpe(self, returns: Floats, horizon: Horizon, per_day: float) -> float:
         """Return the annualised Sharpe ratio of returns over `horizon`."""
-        periods = self.days_per_year * per_day / self.overlap(horizon, per_day)
+        periods = self.days_per_year * per_day / self.store.overlap(horizon, per_day)
         return _mean_over_std(returns) * math.sqrt(periods)
 
 
 def compute_figures(
-    dates: DateFigures, table: int, span: LabelSpan, horizon: int, per_day: float, texts: list[str]
+    dates: DateFigures,
+    table: int,
+    span: LabelSpan,
+    horizon: Horizon,
+    per_day: float,
+    texts: list[str],
 ) -> dict[str, Any]:
     """Return the figures of one table of scores. An undefined figure is None.
 
     `per_day` is the number of dates in a trading day, and `texts` are the dates of `by_date`.
     """
-    columns, overlap = dates.tables[table], span.overlap(horizon, per_day)
+    columns, overlap = dates.tables[table], span.store.overlap(horizon, per_day)
     figures: dict[str, Any] = {}
     for name in ("ic", "rank_ic"):
         values = _known(columns[name])
@@ -63,9 +62,9 @@ def compute_figures(
     drawdown = (np.maximum.accumulate(curve) - curve).max() if len(_known(returns)) else math.nan
     parts = dates.by_instrument[table] / overlap
     losers = [n for n in parts.argsort(kind="stable")[:_NAMES_LISTED] if parts[n] < 0]
-    horizons = sorted(span.store.horizons)
+    horizons = sorted(span.store.horizons, key=horizon_size)
     decay = [
-        mean_with_error("rank_ic", dates.decay[table][h], span.overlap(h, per_day))
+        mean_with_error("rank_ic", dates.decay[table][h], span.store.overlap(h, per_day))
         for h in horizons
     ]
     by_month = {"ic": columns["ic"], "rank_ic": columns["rank_ic"], "long_short": returns}

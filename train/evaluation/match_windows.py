@@ -15,6 +15,7 @@ from barstore.formatting import listed
 from barstore.machine import cores
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import SPLITS
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.page_cache import unmap_pages
 from barstore.store.reader import Store
 from barstore.store.time.clock import EARLIEST, LATEST, Clock
@@ -53,7 +54,7 @@ class WindowMatcher:
         store: Store,
         tables: Sequence[ScoreTable],
         spec: EvaluateSpec,
-        horizon: int,
+        horizon: Horizon,
         clock: Clock | None,
         neutraliser: Neutraliser | None,
     ) -> None:

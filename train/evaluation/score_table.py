@@ -21,6 +21,7 @@ from barstore.options import parsed, path
 from barstore.store.base.flat_files import unnamed_scratch
 from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.base.units import DAY, Floats, Ints
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.page_cache import unmap_pages
 from barstore.store.time.clock import Clock
 from barstore.store.value_table import ValueTable, moment_text
@@ -112,7 +113,7 @@ class ScoreTable:
         memory_bytes: int,
         time_format: str | None = None,
         zone: str | None = None,
-        horizon: int | None = None,
+        horizon: Horizon | None = None,
     ) -> Self:
         """Read and check the scores in `source`, using a part of `memory_bytes`.
 

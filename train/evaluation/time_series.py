@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from barstore.store.base.flat_files import unnamed_scratch
 from barstore.store.base.sorted_arrays import group_order, group_starts, offsets_of
 from barstore.store.base.units import Floats, Ints
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.page_cache import unmap_pages
 from barstore.train.evaluation.figures import (
     LabelSpan,
@@ -42,7 +43,7 @@ class _MeanOverInstruments:
     before their variance is taken, so instruments that move together do not count as independent.
     """
 
-    def __init__(self, span: LabelSpan, horizon: int, cost: float, days: NDArray[Any]) -> None:
+    def __init__(self, span: LabelSpan, horizon: Horizon, cost: float, days: NDArray[Any]) -> None:
         self._span, self._horizon, self._cost, self._days = span, horizon, cost, days
         self._terms = {name: np.zeros(len(days)) for name in _WITH_ERRORS}
         self._returns = {name: np.zeros(len(days)) for name in ("gross_return", "net_return")}
@@ -53,7 +54,7 @@ class _MeanOverInstruments:
         """Take one instrument's windows, in order of time."""
         count, whole = len(dates), Sections(np.array([0, len(dates)]))
         per_day = count / len(group_starts(self._days[dates]))
-        overlap = self._span.overlap(self._horizon, per_day)
+        overlap = self._span.store.overlap(self._horizon, per_day)
         self._overlaps.append(overlap * (dates[-1] - dates[0] + 1) / count)
         figures: dict[str, Any] = {"instrument": name, "windows": count}
 
@@ -125,7 +126,7 @@ def time_series_figures(
     matcher: WindowMatcher,
     split: str,
     span: LabelSpan,
-    horizon: int,
+    horizon: Horizon,
     days: NDArray[Any],
     cost: float,
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

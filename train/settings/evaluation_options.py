@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from barstore import keywords as kw
 from barstore.errors import SettingsError
 from barstore.options import Settings, byte_count, day, integer, names, number, one_of, option, path
+from barstore.store.format import label_kinds
 
 
 def _tables(value: Any) -> Any:
@@ -27,7 +28,7 @@ class EvaluateSpec(Settings):
     """First trading day to evaluate. Default: no limit."""
     end: dt.date | None = option(None, day, "DATE")
     """Last trading day to evaluate. Default: no limit."""
-    horizon: int | None = option(None, integer(1), "N")
+    horizon: label_kinds.Horizon | None = option(None, label_kinds.horizon, "N|SPAN")
     """Horizon of the label to compare the scores with. It must be one that the store was built
     with. Default: the horizon that the run was trained on, or else the store's first."""
     neutralise: Any = option(None, _tables, "FILE[@TIME]", repeated=True)
@@ -69,7 +70,7 @@ class EvaluateOptions(TypedDict, total=False):
     split: kw.Text
     start: kw.Day
     end: kw.Day
-    horizon: kw.Integer
+    horizon: kw.Integer | str
     neutralise: Any
     on: kw.Names
     view: kw.Text

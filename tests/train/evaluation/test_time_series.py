@@ -93,3 +93,19 @@ def test_two_tables_of_one_instrument_are_compared_over_time(tmp_path):
     assert pair["rank_correlation"] == pytest.approx(stats.spearmanr(good.score, noise.score)[0])
     with pytest.raises(barstore.BarstoreError, match="no date has two"):
         barstore.evaluate(good, store, view="cross-section")
+
+
+def test_horizons_of_trading_time_are_judged_like_as_many_bars(tmp_path):
+    rng = np.random.default_rng(0)
+    times = pd.date_range("2024-03-04 00:01", periods=1200, freq="min").repeat(4)
+    close = np.exp(rng.normal(0, 0.001, (1200, 4)).cumsum(0)).ravel()
+    bars = pd.DataFrame({"date": times, "instrument": [*"ABCD"] * 1200, "close": close})
+    scores = bars.assign(score=rng.normal(size=len(bars)))[times.minute % 10 == 0]
+    results = []
+    for horizons, chosen in (("2h,30m", "30m"), ("120,30", 30)):
+        out = tmp_path / str(chosen)
+        store = barstore.build(bars, out, lookback=1, every="10m", horizon=horizons)
+        results.append(barstore.evaluate(scores, store, horizon=chosen, report=f"{out}.html"))
+    spans, counts = results
+    assert (spans["decay"]["horizon"], spans["overlap"]) == (["30m", "2h"], 3)
+    assert spans["decay"]["rank_ic_t_nw"] == pytest.approx(counts["decay"]["rank_ic_t_nw"])
