@@ -227,7 +227,12 @@ class Feed:
 
     def _rows(self, maker: LiveFeatures, bars: BarBlock) -> LiveRows:
         recipe = self.recipe
-        return maker.rows(bars, recipe.values, recipe.settings.window, recipe.stats)
+        rows = maker.rows(bars, recipe.values, recipe.settings.window, recipe.stats)
+        if span := recipe.settings.window.every_span:
+            return replace(
+                rows, is_wanted=rows.is_wanted & self.market.on_the_clock(rows.times, span)
+            )
+        return rows
 
     def advance(self) -> None:
         """Take in the received bars. `rows` then has their rows, after the earlier final ones."""

@@ -55,4 +55,5 @@ class LiveFeatures(FeatureMaker):
             if not kernels.normalise(values, stats.mean[n], stats.std[n], limit, normalised[n]):
                 np.nan_to_num(normalised[n], copy=False)
         flags = np.ones(count, np.bool_)
-        return LiveRows(owner, bars.times, normalised.T.copy(), lacking, flags, flags, flags)
+        is_wanted = flags if self.chosen is None else self.chosen
+        return LiveRows(owner, bars.times, normalised.T.copy(), lacking, is_wanted, flags, flags)

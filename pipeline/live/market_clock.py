@@ -21,6 +21,8 @@ from barstore.pipeline.sources.parsing.night_dates import NightDates, true_times
 from barstore.pipeline.sources.scan.bad_values import BadValues
 from barstore.pipeline.sources.scan.batches import ScanCounts
 from barstore.pipeline.sources.scan.column_map import Columns
+from barstore.pipeline.windows.decisions import Mask
+from barstore.pipeline.windows.trading_time import on_the_clock, session_hours
 from barstore.store.base.units import DAY, Ints
 from barstore.store.tail import BarInterval
 from barstore.store.time.clock import EARLIEST, Clock
@@ -87,6 +89,15 @@ class MarketClock:
         if self.settings.market.merges_days or (is_unknown and max(sessions) < max(periods)):
             return days.begins(int(days.calendar[-1]))
         return self.open_from
+
+    def on_the_clock(self, times: Ints, span: int) -> Mask:
+        """Return whether each market time is a multiple of `span` into its session."""
+        local, schedule = (
+            self.clock.local(times),
+            self.conversion and self.conversion.market.schedule,
+        )
+        days = int(local.min()) // DAY, int(local.max()) // DAY
+        return on_the_clock(local, session_hours(self.settings.market, schedule, *days), span)
 
     def with_true_nights(self, times: Ints) -> tuple[Self, Ints]:
         """Give night bars the dates on which they traded, if they carry their trading day's."""

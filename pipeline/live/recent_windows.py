@@ -27,7 +27,7 @@ class LiveRows:
     times: Ints
     values: Floats32  # (rows, features)
     lacking: Ints  # the number, from 1, of a feature that is missing; 0 if none is
-    is_wanted: Mask  # by --where
+    is_wanted: Mask  # by --where, and by a span of --every
     is_final: Mask
     is_new: Mask  # whether the last update brought or changed it
 
@@ -95,7 +95,8 @@ class RecentWindows:
         self.rows, self.is_settled = rows, is_settled[: len(rows.owner)]
         self.reached = self._count()
         if window.every:
-            ends = np.flatnonzero((self.reached.counts - window.lookback) % window.every == 0)
+            stride = window.every_bars or 1
+            ends = np.flatnonzero((self.reached.counts - window.lookback) % stride == 0)
         self.ends = ends
         """The decision bars."""
         self.deadlines = deadlines.ravel()[slots] if window.at else None

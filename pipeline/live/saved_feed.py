@@ -8,6 +8,7 @@ from barstore.pipeline.bars.rewrite import BarBlock
 from barstore.pipeline.builder.stored_settings import replay
 from barstore.pipeline.features.expressions.definitions import read_definitions
 from barstore.pipeline.features.expressions.program import compile_program
+from barstore.pipeline.features.feature_plan import WHERE
 from barstore.pipeline.live.feed import Feed, Recipe
 from barstore.pipeline.live.instrument_arrays import Arrays
 from barstore.pipeline.live.live_tables import LiveTables
@@ -65,7 +66,8 @@ def load_feed(record: dict[str, Any], arrays: dict[str, Arrays]) -> Feed:
     if record["outputs"]:
         groups = [name for table in tables.joined for name in table.groups]
         joined = [name for table in tables.joined for name in table.columns if name not in groups]
-        definitions = read_definitions(settings.window.derive or ())
+        definitions = read_definitions(settings.window.derive) if settings.window.derive else {}
+        definitions |= {WHERE: settings.window.where} if settings.window.where else {}
         program = compile_program(definitions, record["values"] + joined, groups, record["outputs"])
     fields: dict[str, Any] = {name: record[name] and tuple(record[name]) for name in _NAMES}
     fields |= {name: record[name] for name in _PLAIN}

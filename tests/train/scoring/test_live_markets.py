@@ -54,7 +54,7 @@ def draw_options(rng, market, folder):
             minutes = [rng.integers(first + 60, last) // 30 * 30 for first, last in market.sessions]
             options["at"] = sorted({f"{n // 60 % 24:02}:{n % 60:02}" for n in minutes})
         elif kind == "every":
-            options["every"] = pick(rng, 1, 3, *([] if is_daily else ["1h"] * CLOCK))
+            options["every"] = pick(rng, 1, 3, *([] if is_daily else ["1h", "2h"]))
         if "every" not in options:
             options["window_of"] = maybe(0.35, "decisions")
         options["lookback"] = pick(
@@ -72,8 +72,7 @@ def draw_options(rng, market, folder):
             texts = some(rng, [*EXPRESSIONS, *CROSS_SECTIONS, other])[:3]
             options["derive"] = {f"d{n}": text for n, text in enumerate(texts)}
             options["features"] += list(options["derive"])
-            if WHERE:
-                options["where"] = maybe(0.3, "signal > lag(signal, 1)")
+        options["where"] = maybe(0.25, "signal > lag(signal, 1)")
         if rng.random() < 0.3:
             options["join"] = str(folder / "worth.csv") + pick(rng, "", "@10:00")
             options["join_age"] = maybe(0.5, 1)
@@ -81,9 +80,6 @@ def draw_options(rng, market, folder):
         return {name: value for name, value in (shared | options).items() if value is not None}
 
     return of_store
-
-
-CLOCK = WHERE = False
 
 
 def assert_among(found, expected):
