@@ -54,7 +54,9 @@ def draw_options(rng, market, folder):
             minutes = [rng.integers(first + 60, last) // 30 * 30 for first, last in market.sessions]
             options["at"] = sorted({f"{n // 60 % 24:02}:{n % 60:02}" for n in minutes})
         elif kind == "every":
-            options["every"] = pick(rng, 1, 3, *([] if is_daily else ["1h", "2h"]))
+            options["every"] = pick(
+                rng, 1, 3, *([] if is_daily else [options["resample"] or "1h"] * 2)
+            )
         if "every" not in options:
             options["window_of"] = maybe(0.35, "decisions")
         options["lookback"] = pick(
