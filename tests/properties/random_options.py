@@ -6,6 +6,7 @@
 import numpy as np
 import pandas as pd
 
+from barstore.store.format.label_kinds import LABEL_KINDS
 from properties.random_market import VALUES, pick, some
 
 FIRST_SEED_WITH_DASK = 100  # a cluster takes seconds to start, so the default seeds have none
@@ -86,7 +87,7 @@ class Mix:
     @property
     def mixes_instruments(self):
         """Whether one instrument's windows depend on which others there are."""
-        texts = (self.derive or {}).values()
+        texts = [*(self.derive or {}).values(), self.where or ""]
         return self.resample == "1d" or any("cs_" in text for text in texts)
 
     def pick(self, *choices):
@@ -198,7 +199,37 @@ def _lookback(mix):
     return mix.pick(1, 2, 3, 5, 8, *([] if mix.resample else [13, 21]))
 
 
+def _span(mix, bars):
+    """Return the span of so many of the store's bars, or None if they are daily."""
+    if mix.resample == "1d":
+        return None
+    return f"{bars * (int(mix.resample[:-1]) if mix.resample else mix.market.step)}m"
+
+
+def _every(mix):
+    if mix.at or mix.window_of:
+        return None
+    return mix.maybe(0.5, 1, 1, 2, 3, 7, *(_span(mix, bars) for bars in (1, 2, 3)))
+
+
+def _same_day(mix):
+    counts_bars = mix.label == "next-bar" or (mix.every and mix.label in (None, "close"))
+    is_intraday = "m" in str(mix.horizon) or counts_bars
+    return (
+        mix.maybe(0.4, True) if is_intraday and not (mix.labels or mix.resample == "1d") else None
+    )
+
+
+def _where(mix):
+    texts = ["signal > -1", "(mean(volume, 3) > 300) | (bar_of_day < 2)", "cs_rank(signal) > 0.4"]
+    return mix.maybe(0.25, *texts, *(f"fill({name}, 1) > 0" for name in mix.derive or ()))
+
+
 def _horizon(mix):
+    if mix.label in (None, "close", "next-bar") and not mix.labels and mix.maybe(0.3, True):
+        spans = [_span(mix, bars) for bars in (1, 3, 20)]
+        if all(spans):
+            return mix.pick(*spans, spans[:2], spans[::-2])
     several = [] if mix.labels else [[1, 3], [2, 1]]
     return mix.maybe(0.6, 1, 2, 3, 5 if mix.every else 2, *several)
 
@@ -261,10 +292,12 @@ DRAWS = {
     "lookback": _lookback,
     "min_lookback": lambda mix: mix.maybe(0.3, int(mix.rng.integers(1, mix.lookback + 1))),
     "at": _at,
-    "every": lambda mix: None if mix.at or mix.window_of else mix.maybe(0.45, 1, 1, 2, 3, 7),
+    "every": _every,
+    "where": _where,
     "labels": lambda mix: mix.maybe(0.2, mix.folder / "labels.csv", mix.folder / "labels.parquet"),
-    "label": lambda mix: None if mix.labels else mix.maybe(0.5, "close", "next-open", "vwap"),
+    "label": lambda mix: None if mix.labels else mix.maybe(0.6, *LABEL_KINDS),
     "horizon": _horizon,
+    "same_day": _same_day,
     "missing": _missing,
     "max_gap": lambda mix: mix.maybe(0.2, "20h" if mix.lookback < 4 else "1d", "2d", "4d"),
     # Splits and statistics.

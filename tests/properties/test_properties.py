@@ -47,6 +47,7 @@ NOTHING_TO_STORE = (
     "no bar is a decision",
     "no decision is of a member",
     "every full-length window",
+    "--where is false",
     "no label in .* matches a window",
 )
 REFUSALS = {
