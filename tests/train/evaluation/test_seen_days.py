@@ -63,10 +63,11 @@ def test_validation_counts_only_if_it_chose_the_weights(make, trained, tmp_path,
     assert last_days(make(epochs=9, patience=1, **SPLITS)[1], "last") == (train, valid)
 
 
-@pytest.mark.filterwarnings("ignore:--stats-from takes only")
 def test_exits_and_borrowed_statistics_count(make, trained):
     early = make(end="2024-03-12")[0]
-    assert last_days(make(end="2024-03-28", horizon=3, stats_from=early.path)[1])[0] == "2024-03-28"
+    with pytest.warns(BarstoreWarning, match="--horizon is 3 here and 1 there"):
+        run = make(end="2024-03-28", horizon=3, stats_from=early.path)[1]
+    assert last_days(run)[0] == "2024-03-28"
     assert last_days(make(end="2024-03-12", stats_from=trained[0].path)[1])[0] == "2024-03-20"
 
 
