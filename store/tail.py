@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -26,7 +27,7 @@ from barstore.store.time.trading_days import DayRule, TradingDays
 
 _KEYS = ("instrument", "time", "start", "bars")
 _READ_ERRORS = (ValueError, TypeError, KeyError, RecursionError, OSError, pa.ArrowException)
-_SPANS_KEY = b"barstore.open_spans"
+_SPANS_KEY, _DIGESTS_KEY = b"barstore.open_spans", b"barstore.side_digests"
 
 OpenSpans = dict[str, tuple[int, Floats]]
 """For each instrument whose last --resample span is unfinished, its end and its source bars.
@@ -41,6 +42,18 @@ class BarInterval(NamedTuple):
 
     step: int  # in microseconds; 0 if unknown
     closed: bool  # whether a bar stamped exactly at the start of a day belongs to the day before
+
+
+class SideDigest(NamedTuple):
+    """Sums of the hashes of a table's rows, which show where a later copy of it differs."""
+
+    until: int  # the local time by which those rows were known
+    days: dict[str, int]  # by the number of the rows' date
+    instruments: dict[str, int]
+
+
+SideDigests = dict[str, SideDigest]
+"""The digest of the `universe`, and of each side table as `join 0`, `join 1` and so on."""
 
 
 class TailRows(NamedTuple):
@@ -104,6 +117,7 @@ class Tail:
     """A store's mapped tail, with its append state."""
 
     state: AppendState
+    side_digests: SideDigests  # empty in older stores
     _reader: Any
     _span_rows: Floats  # each has an instrument's number, then the values of a source bar
 
@@ -127,7 +141,9 @@ class Tail:
             if not 0 <= state.settled <= len(store) or max(map(abs, state.day_marks)) > 1 << 23:
                 raise ValueError("its numbers are out of range")
             spans = np.frombuffer(base64.b64decode(reader.schema.metadata.get(_SPANS_KEY, b"")))
-            tail = cls(state, reader, spans.reshape(-1, 1 + len(state.values)))
+            saved = reader.schema.metadata.get(_DIGESTS_KEY, b"{}")
+            digests = msgspec.json.decode(saved, type=SideDigests)
+            tail = cls(state, digests, reader, spans.reshape(-1, 1 + len(state.values)))
             if not np.isin(tail._span_rows[:, 0], np.arange(len(state.instruments))).all():
                 raise ValueError("it has a span of an unknown instrument")
             for rows in tail.rows():
@@ -172,13 +188,20 @@ class Tail:
 
 
 def write_tail(
-    path: Path, state: AppendState, batches: Iterator[TailRows], spans: OpenSpans, features: int
+    path: Path,
+    state: AppendState,
+    batches: Iterator[TailRows],
+    spans: OpenSpans,
+    features: int,
+    digests: SideDigests,
 ) -> None:
     """Write a tail file from the append state, batches of bars, and the unfinished spans.
 
     `features` is the number of `TailRows.features`.
     """
     metadata = {b"barstore": json.dumps(vars(state)).encode()}
+    if digests:
+        metadata[_DIGESTS_KEY] = json.dumps(digests, sort_keys=True).encode()
     if spans:
         rows = (
             np.insert(spans[name][1].T, 0, number, axis=1).tobytes()

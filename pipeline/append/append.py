@@ -1,7 +1,6 @@
 """`barstore.append`: run the build's stages on a store's tail joined with new bars."""
 
 import datetime as dt
-import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,48 +9,50 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from barstore.atomic_write import staging_path
 from barstore.errors import InputError, NoWindowError
 from barstore.formatting import listed
 from barstore.options import StrPath, merge_options
 from barstore.pipeline.append import new_bars
+from barstore.pipeline.append.changes import Change, revised_labels, revised_tables, side_rows_of
 from barstore.pipeline.append.drift import check_new_days, drift_warnings
 from barstore.pipeline.append.join_tail import JoinedBars, earlier_features, join_tail
-from barstore.pipeline.append.merge_labels import LabelMerger
+from barstore.pipeline.append.merge_labels import LabelMerger, append_labels
+from barstore.pipeline.append.rebuild import rebuild
 from barstore.pipeline.append.stored_windows import read_stored_windows, restore_windows
 from barstore.pipeline.append.update_index import updated_index
-from barstore.pipeline.append.update_manifest import write_next_manifest, write_updated_manifest
+from barstore.pipeline.append.update_manifest import write_updated_manifest
 from barstore.pipeline.bars.market_data import MarketData, no_bars_error
 from barstore.pipeline.bars.market_time import MarketTimePlan, with_schedule
 from barstore.pipeline.builder import checks, stages
 from barstore.pipeline.builder.plan import BuildPlan, plan_build
 from barstore.pipeline.builder.report import Report, describe_build
-from barstore.pipeline.builder.resume import keyed_workspace, resumable_workspace
+from barstore.pipeline.builder.resume import resumable_workspace
 from barstore.pipeline.builder.stored_settings import features_needed_by, replay_store
 from barstore.pipeline.execution.diagnostics import Diagnostics
-from barstore.pipeline.execution.memory_budget import plan_budget
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.extend_files import extended, roll_back
+from barstore.pipeline.output.extend_files import check_intact, extended, let_go, roll_back
+from barstore.pipeline.output.side_digests import SideRows
 from barstore.pipeline.output.write_hashes import write_hashes
-from barstore.pipeline.output.write_index import IndexContent, IndexPart, write_index
 from barstore.pipeline.output.write_rows import write_rows
 from barstore.pipeline.output.write_store import require_files, write_index_and_tail
-from barstore.pipeline.settings.build_options import APPEND_GROUPS, BuildSettings
+from barstore.pipeline.settings.build_options import APPEND_GROUPS, ChangeSpec
 from barstore.pipeline.settings.keywords import AppendOptions
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.sources.parsing.column_names import folded, is_index
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.side_tables import side_table
-from barstore.pipeline.sources.side_tables.label_table import LabelTable, read_labels
-from barstore.pipeline.sources.side_tables.values import clock_of
+from barstore.pipeline.sources.side_tables.label_table import read_labels
 from barstore.pipeline.sources.table import without_advice
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.staging import StagingFolder, check_free_space, staging_folder
-from barstore.store.format.index import Entries
-from barstore.store.format.manifest import DATA, GROWING, HASHES, INDEX, ROW_TYPE
+from barstore.store.format.manifest import DATA, HASHES, INDEX, ROW_TYPE
 from barstore.store.reader import Store, path_of, unmap
 from barstore.store.tail import Tail, local_days
-from barstore.store.time.clock import Clock, day_text
+from barstore.store.time.clock import day_text
+
+_STILL_OLD = "The store's windows are as they were; --on-change rebuild takes the changes in"
 
 
 def append(
@@ -64,7 +65,8 @@ def append(
     """Add the bars of `source` that `store` does not have yet, and open the store again.
 
     They are read with the store's own settings and statistics. The keywords are the flags of
-    `barstore append`, which say only how the files are read, and with how much memory.
+    `barstore append`, which say how the files are read, and with how much memory. `on_change` says
+    what becomes of changed and late bars: "refuse", "keep" or "rebuild".
     """
     return append_bars(store, source, merge_options(APPEND_GROUPS, options, config))[0]
 
@@ -73,105 +75,79 @@ def append_bars(
     store: Store | StrPath, source: Source, given: Mapping[str, Any]
 ) -> tuple[Store, Report]:
     """Append with the options `given`, and return the store and a report of what was added."""
-    with staging_folder(path := path_of(store)) as staging:
+    on_change = ChangeSpec.pick(given).on_change
+    given = {name: value for name, value in given.items() if name != "on_change"}
+    if not (path := path_of(store)).exists() and not staging_path(path).exists():
+        Store(path)  # its error would otherwise mistake this command's lock for a build's
+    with staging_folder(path) as staging:
         roll_back(staging)
-        old = Store(path)
-        tail, unchanged = Tail.read(old), new_bars.unchanged_since(old)
-        settings, kept = replay_store(old, given, {"end": None})
-        added: Report = {}
-        with features_needed_by("store", settings), ExitStack() as stack:
-            planning = plan_build(
-                source, settings, staging.folder, replayed=kept, unchanged=unchanged
-            )
-            try:
-                plan = stack.enter_context(planning)
-            except NoWindowError as error:  # no source has a row
-                log, table = Diagnostics([_why_no_bar(error)]), None
-            else:
-                log, table = plan.diagnostics, plan.given_labels
-                if plan.stats_source:  # the store again, of which only the manifest is used
-                    unmap(plan.stats_source)
-                if settings.file_format.sql or not all(
-                    unchanged(t) for t in plan.sources.tables if t.rows
-                ):
-                    plan = new_bars.plan_like_store(plan, old, tail.state)
-                    with resumable_workspace(plan, staging) as workspace:
-                        added = _Append(plan, workspace, old, tail).run(staging)
-            labels = settings.window.labels
-            if labels and not added and (table or side_table.open_file(labels).rows):
-                time_format, zone = (
-                    settings.file_format.time_format,
-                    old.manifest.report.get("zone"),
-                )
-                reading = read_labels(
-                    labels, staging.folder, time_format, settings.market.tz or zone
-                )
-                table = table or stack.enter_context(reading)
-                added = _append_labels(staging, old, tail, settings, table, log)
+        tail = Tail.read(old := Store(path))
+        update = rebuild if on_change == "rebuild" else partial(_append, keep=on_change == "keep")
+        added, log = update(staging, old, tail, source, given)
         new = Store(path)
     log.issue_warnings(stacklevel=3)
-    return new, {"bars": 0, "windows": 0, "instruments": [], "labels": 0} | added | vars(log)
+    nothing = {"bars": 0, "windows": 0, "instruments": [], "labels": 0, "ignored": 0, "changes": []}
+    return new, nothing | added | vars(log)
 
 
-def _append_labels(
+def _append(
     staging: StagingFolder,
     old: Store,
     tail: Tail,
-    settings: BuildSettings,
-    table: LabelTable,
-    log: Diagnostics,
-) -> Report:
-    """Rewrite the index, if --labels has something new on an evening without a new bar."""
-    budget = plan_budget(
-        settings.resources, files=0, total_rows=len(old), columns=1, lookback=1, with_pandas=False
-    )
-
-    def part(first: int) -> tuple[int, Entries]:
-        return first, old.entries[first : first + budget.chunk_rows]
-
-    _check_intact(old)
-    parts: list[IndexPart] = [partial(part, n) for n in range(0, len(old), budget.chunk_rows)]
-    index = IndexContent(parts, list(old.instruments), len(old), 0)
-    days = replace(local_days(old), clock=clock_of(old) or Clock(None))
-    merger = LabelMerger(old, len(old), index, table, days, has_end=bool(old.settings.end))
-    index, new_labels = merger.merged(log.notes)
-    if not new_labels:
-        return {}
-    with keyed_workspace(staging, budget, log, None) as workspace:
-        folder, before = workspace.folder, old.manifest
-        check_free_space(folder, 2 * before.files[INDEX]["bytes"], "the append")
-        report = before.report | write_index(workspace, folder / INDEX, index, settings.window)
-        for name in before.files.keys() - {INDEX, *GROWING}:
-            shutil.copyfile(old.path / name, folder / name)
-        for name in GROWING:
-            (folder / name).write_bytes(b"")
-        _let_go(old, tail)
-        with extended(staging, before, folder):
-            changed = {"labels": settings.to_json()["labels"]}
-            manifest = write_next_manifest(
-                staging.result, old, changed, len(old), report, before.sources
-            )
-            staging.publish(manifest.fingerprint, manifest.files)
-    return {"labels": report["labelled"] - before.report["labelled"]}
-
-
-def _let_go(store: Store, tail: Tail) -> None:
-    """Unmap the old store, which Windows cannot replace and NFS cannot delete while it is open."""
-    store.check_not_replaced(or_appended=True)
-    unmap(store)
-    tail.unmap()
+    source: Source,
+    given: Mapping[str, Any],
+    *,
+    keep: bool,
+) -> tuple[Report, Diagnostics]:
+    """Add the new bars or, if there are none, the new labels. Report what else has changed."""
+    settings, kept = replay_store(old, given, {"end": None})
+    unchanged, changes, added = new_bars.unchanged_since(old), list[Change](), Report()
+    with features_needed_by("store", settings), ExitStack() as stack:
+        planning = plan_build(
+            source,
+            settings,
+            staging.folder,
+            replayed=kept,
+            unchanged=unchanged,
+            instruments=tail.state.instruments,
+        )
+        try:
+            plan = stack.enter_context(planning)
+        except NoWindowError as error:  # no source has a row
+            plan, log, table = None, Diagnostics([_why_no_bar(error)]), None
+            if (labels := settings.window.labels) and side_table.open_file(labels).rows:
+                zone = settings.market.tz or old.manifest.report.get("zone")
+                reading = read_labels(
+                    labels, staging.folder, settings.file_format.time_format, zone
+                )
+                table = stack.enter_context(reading)
+        else:
+            log, table = plan.diagnostics, plan.given_labels
+        if table and (change := revised_labels(old, table, whole=False)[0]):
+            changes.append(change)
+            log.notes.append(str(change))
+        if plan:
+            if plan.stats_source:  # the store again, of which only the manifest is used
+                unmap(plan.stats_source)
+            side_rows = side_rows_of(plan, old, staging.folder)
+            for change in filter(None, revised_tables(old, tail, side_rows)):
+                changes.append(change)
+                log.warnings.append(f"{change}. {_STILL_OLD}")
+            tables = (table for table in plan.sources.tables if table.rows)
+            if settings.file_format.sql or not all(map(unchanged, tables)):
+                plan = new_bars.plan_like_store(plan, old, tail.state)
+                with resumable_workspace(plan, staging) as workspace:
+                    steps = _Append(plan, workspace, old, tail, side_rows, keep)
+                    added, ignored = steps.run(staging)
+                changes.insert(0, ignored)
+        if table and not added:
+            added = append_labels(staging, old, tail, settings, table, log)
+    added["ignored"] = sum(change.count for change in changes if change.what == "bars")
+    return added | {"changes": [change.to_json() for change in changes if change]}, log
 
 
 def _why_no_bar(error: InputError) -> str:
     return without_advice(error).removeprefix("no window: ")
-
-
-def _check_intact(store: Store) -> None:
-    """Raise if the files that an append takes new checksums of are damaged: those would hide it."""
-    store.check_checksums(INDEX)
-    store.check_entries()
-    for name in GROWING:
-        store.check_checksums(name, -1)
 
 
 def _new_columns(market: MarketData, known: list[str]) -> list[str]:
@@ -195,21 +171,28 @@ class _Append:
     workspace: Workspace
     old: Store
     tail: Tail
+    side_rows: SideRows
+    keep: bool  # whether to ignore changed and late bars
 
-    def run(self, staging: StagingFolder) -> Report:
+    def run(self, staging: StagingFolder) -> tuple[Report, Change]:
+        """Return what was added, and the bars that were ignored."""
         workspace, old, parts = self.workspace, self.old, self.workspace.folder
-        joined = workspace.step("read_bars", self._read_bars)
+        joined, ignored = workspace.step("read_bars", self._read_bars)
+        if ignored and not self.keep:  # an interrupted attempt had --on-change keep
+            raise new_bars.too_late(old, "bars changed or came late", ignored)
         if joined is None or not (joined.added or joined.new_days):
-            return {}
+            return {}, ignored
         windows = workspace.step("find_windows", lambda: self._find_windows(joined))
         report = workspace.step("write_index", lambda: self._write_index(joined.market, windows))
         require_files(workspace, parts, joined.market)
         overflows = write_rows(workspace, parts / DATA, joined.market, windows, old.stats)
         report["clipped_cells"] = overflows
         check_unchanged(self.plan.sources.tables)
-        _let_go(old, self.tail)
+        let_go(old, self.tail)
         with extended(staging, old.manifest, parts):
-            manifest = write_updated_manifest(staging.result, self.plan, old, joined, report)
+            manifest = write_updated_manifest(
+                staging.result, self.plan, old, joined, report, ignored.days
+            )
             staging.publish(manifest.fingerprint, manifest.files)
         return {
             "bars": joined.added,
@@ -217,20 +200,31 @@ class _Append:
             "instruments": sorted(joined.market.last_read.keys() - self.tail.state.instruments),
             "labels": report["labelled"] - old.manifest.report["labelled"],
             "quality": report["quality"],
-        }
+        }, ignored
 
-    def _read_bars(self) -> JoinedBars | None:
-        plan, workspace, old, state = self.plan, self.workspace, self.old, self.tail.state
-        notes = plan.diagnostics.notes
+    def _read_bars(self) -> tuple[JoinedBars | None, Change]:
+        plan, workspace, state, log = (
+            self.plan,
+            self.workspace,
+            self.tail.state,
+            self.plan.diagnostics,
+        )
         offsets = {(day, offset): (a, b, "the store") for day, offset, a, b in state.offsets}
         scanned = stages.scan_bars(plan, workspace, UtcOffsets(offsets), hashed=True)
         if not scanned.whole.bars.instruments:
-            notes.append(_why_no_bar(no_bars_error(scanned)))
-            return None
-        new = new_bars.new_bars(workspace, old, self.tail, scanned)
-        if not new.whole.bars.counts.any():
-            return None
-        _check_intact(old)
+            log.notes.append(_why_no_bar(no_bars_error(scanned)))
+            return None, Change("bars")
+        new, ignored = new_bars.new_bars(workspace, self.old, self.tail, scanned, keep=self.keep)
+        if ignored:
+            jump = ", so the restated prices jump where the new bars begin" * bool(ignored.restated)
+            log.warnings.append(f"{ignored}. These bars were ignored{jump}. {_STILL_OLD}")
+        return self._join(scanned, new) if new.whole.bars.counts.any() else None, ignored
+
+    def _join(self, scanned: MarketData, new: MarketData) -> JoinedBars | None:
+        """Return the `new` ones of the scanned bars after the store's tail, with their features."""
+        plan, workspace, old, state = self.plan, self.workspace, self.old, self.tail.state
+        notes = plan.diagnostics.notes
+        check_intact(old)
         plan.diagnostics.warnings.extend(new_bars.mismatch_warnings(scanned, state))
         built_with = old.manifest.report.get("calendar_version")
         if plan.exchange and built_with not in (None, plan.exchange.version):
@@ -307,7 +301,10 @@ class _Append:
             index, _ = LabelMerger(old, self.tail.state.settled, index, table, days).merged(notes)
         new_days = days.calendar[days.calendar > local_days(old).calendar[-1]]
         checks.warn_of_days_without_members(self.plan, new_days)
-        counts = write_index_and_tail(workspace, workspace.folder, market, windows, index)
+        digests = (
+            self.side_rows.digests(market, self.tail.side_digests) if self.tail.side_digests else {}
+        )
+        counts = write_index_and_tail(workspace, workspace.folder, market, windows, index, digests)
         if unread := _new_columns(market, old.manifest.report.get("columns", counts["columns"])):
             notes.append(f"new columns are left out: {listed(unread)}; only a build adds features")
         counts |= {

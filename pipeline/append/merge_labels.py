@@ -1,22 +1,75 @@
 """Merge --labels into a store's index: a row overrules, and other windows keep their labels."""
 
+import shutil
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from barstore.formatting import counted
+from barstore.pipeline.append.update_manifest import write_next_manifest
+from barstore.pipeline.builder.report import Report
+from barstore.pipeline.builder.resume import keyed_workspace
+from barstore.pipeline.execution.diagnostics import Diagnostics
+from barstore.pipeline.execution.memory_budget import plan_budget
+from barstore.pipeline.output.extend_files import check_intact, extended, let_go
 from barstore.pipeline.output.write_hashes import instrument_ids
-from barstore.pipeline.output.write_index import IndexContent, IndexPart
-from barstore.pipeline.settings.build_options import SplitSpec, WindowSpec
+from barstore.pipeline.output.write_index import IndexContent, IndexPart, write_index
+from barstore.pipeline.settings.build_options import BuildSettings, SplitSpec, WindowSpec
 from barstore.pipeline.sources.side_tables.label_table import LabelTable
+from barstore.pipeline.sources.side_tables.values import clock_of
 from barstore.pipeline.windows.labels import table_exits
+from barstore.staging import StagingFolder, check_free_space
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME, Entries
+from barstore.store.format.manifest import GROWING, INDEX
 from barstore.store.reader import Store
 from barstore.store.splits import Splitter
+from barstore.store.tail import Tail, local_days
 from barstore.store.time.clock import Clock
 from barstore.store.time.trading_days import TradingDays
+
+
+def append_labels(
+    staging: StagingFolder,
+    old: Store,
+    tail: Tail,
+    settings: BuildSettings,
+    table: LabelTable,
+    log: Diagnostics,
+) -> Report:
+    """Rewrite the index, if --labels has something new on an evening without a new bar."""
+    budget = plan_budget(
+        settings.resources, files=0, total_rows=len(old), columns=1, lookback=1, with_pandas=False
+    )
+
+    def part(first: int) -> tuple[int, Entries]:
+        return first, old.entries[first : first + budget.chunk_rows]
+
+    check_intact(old)
+    parts: list[IndexPart] = [partial(part, n) for n in range(0, len(old), budget.chunk_rows)]
+    index = IndexContent(parts, list(old.instruments), len(old), 0)
+    days = replace(local_days(old), clock=clock_of(old) or Clock(None))
+    merger = LabelMerger(old, len(old), index, table, days, has_end=bool(old.settings.end))
+    index, new_labels = merger.merged(log.notes)
+    if not new_labels:
+        return {}
+    with keyed_workspace(staging, budget, log, None) as workspace:
+        folder, before = workspace.folder, old.manifest
+        check_free_space(folder, 2 * before.files[INDEX]["bytes"], "the append")
+        report = before.report | write_index(workspace, folder / INDEX, index, settings.window)
+        for name in before.files.keys() - {INDEX, *GROWING}:
+            shutil.copyfile(old.path / name, folder / name)
+        for name in GROWING:
+            (folder / name).write_bytes(b"")
+        let_go(old, tail)
+        with extended(staging, before, folder):
+            changed = {"labels": settings.to_json()["labels"]}
+            manifest = write_next_manifest(
+                staging.result, old, changed, len(old), report, before.sources
+            )
+            staging.publish(manifest.fingerprint, manifest.files)
+    return {"labels": report["labelled"] - before.report["labelled"]}
 
 
 class LabelMerger:
@@ -39,7 +92,7 @@ class LabelMerger:
         self._store, self._settled, self._index, self._table = store, settled, index, table
         self._days, self._has_end, self._daily = days, has_end, table.daily
         self._ids, split = table.ids(index.instruments), SplitSpec.pick(store.manifest.settings)
-        self._horizon = WindowSpec.pick(store.manifest.settings).horizons[0]
+        self._horizon = int(WindowSpec.pick(store.manifest.settings).horizons[0])
         local_days = replace(days, clock=Clock(None))
         self._splitter = Splitter.of(split.boundaries, split.embargo, local_days)
         self._stored_ids = instrument_ids(store.instruments, index.instruments)
@@ -50,17 +103,14 @@ class LabelMerger:
 
     def merged(self, notes: list[str]) -> tuple[IndexContent, int]:
         """Return the index with its labels, exits and splits, and how many labels are new."""
-        with_exit = new = overruled = 0
+        with_exit = new = 0
         for part in self._index.parts:
             first, entries = self._labelled(part)
             labels, before = entries.labels["label"], self._stored_labels(first, entries)
             differs = (labels != before) & ~(np.isnan(labels) & np.isnan(before))
             with_exit += int(np.count_nonzero(~np.isnan(labels)))
             new += int(np.count_nonzero(differs))
-            overruled += int(np.count_nonzero(differs & ~np.isnan(before)))
         table = self._table
-        if overruled:
-            notes.append(f"{table.source} changed {counted(overruled, 'stored label')}")
         if early := table.rows_after(self._days.calendar[-1]):
             notes.append(
                 f"{table.source} has {counted(early, 'label')} for days after the store's last; "

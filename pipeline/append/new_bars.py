@@ -7,23 +7,23 @@ import numpy as np
 
 from barstore.errors import InputError
 from barstore.formatting import counted, duration, listed
-from barstore.pipeline.append.match_stored import find_unknown_bars
+from barstore.pipeline.append.changes import Change, changed_bars
+from barstore.pipeline.append.match_stored import find_unknown_bars, stored_parts, stored_records
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.query_history import UNKNOWN_REACH, WarmUp
 from barstore.pipeline.bars.resample import merge_rule
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.builder.stored_settings import stored_interval
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.write_hashes import DAY_RECORD, instrument_ids
+from barstore.pipeline.settings.build_options import BuildSettings
 from barstore.pipeline.sources.sql.query import uses_history
 from barstore.pipeline.sources.sql.reach import reach_of
 from barstore.pipeline.sources.table import Table
 from barstore.pipeline.windows.decisions import Mask
-from barstore.store.base.units import DAY, SECOND, Ints
-from barstore.store.format.manifest import HASH_DAYS
+from barstore.store.base.units import SECOND, Ints
 from barstore.store.reader import Store
 from barstore.store.tail import AppendState, Tail
-from barstore.store.time.clock import AS_WRITTEN, EARLIEST, Clock
+from barstore.store.time.clock import AS_WRITTEN, Clock
 
 
 def unchanged_since(store: Store) -> Callable[[Table], bool]:
@@ -35,8 +35,16 @@ def unchanged_since(store: Store) -> Callable[[Table], bool]:
     )
 
 
+def reads_alike(store: Store, settings: BuildSettings) -> bool:
+    """Return whether these are the store's settings, but for the paths of other files and --end."""
+    stored, now = store.manifest.settings, settings.to_json()
+    names = (stored.keys() | now.keys()) - {"stats_from", "universe", "labels", "join", "end"}
+    return all(stored.get(name) == now.get(name) for name in names)
+
+
 def plan_like_store(plan: BuildPlan, store: Store, state: AppendState) -> BuildPlan:
     """Return the plan with the store's time zone and bar interval. Raise if the bars differ."""
+    plan = replace(plan, columns=plan.columns.like_store(state.values))
     if differing := set(plan.columns.values) ^ set(state.values):
         raise InputError(
             f"only one of {store.path} and these bars has {listed(sorted(differing))}; give bars "
@@ -59,27 +67,37 @@ def plan_like_store(plan: BuildPlan, store: Store, state: AppendState) -> BuildP
     )
 
 
-def new_bars(workspace: Workspace, store: Store, tail: Tail, market: MarketData) -> MarketData:
-    """Return the bars after each instrument's last stored one. Raise if an earlier one differs.
+def new_bars(
+    workspace: Workspace, store: Store, tail: Tail, market: MarketData, *, keep: bool
+) -> tuple[MarketData, Change]:
+    """Return the bars that can be added, and the changed and late ones that `keep` ignores.
 
-    Bars before the days that a build with --start read make no difference, and are not compared.
+    Without `keep`, raise if there is such a bar.
     """
-    bars, state = market.bars, tail.state
-    ids = instrument_ids(state.instruments, bars.instruments)
-    first_new = bars.first_from(np.array([*state.last_read, EARLIEST])[ids] + 1)
-    unread = EARLIEST if state.read_from is None else (state.read_from + 1) * DAY
-    first_old = np.minimum(bars.first_from(unread), first_new)
-    old = replace(bars, first=first_old, counts=first_new - first_old)
-    count, example = find_unknown_bars(workspace, store, old, ids)
-    if count:
-        name = " at ".join(market.describe_bar(example))
-        raise too_late(store, f"{counted(count, 'bar')} changed or came late, such as {name}")
-    if uses_history(market.settings.file_format.sql):
+    bars, state, settings = market.bars, tail.state, market.settings
+    old, late, ids = stored_parts(state, market)
+    if settings.market.calendar and not keep:  # only `join_tail` knows if they lie in its hours
+        late = replace(late, counts=np.zeros_like(late.counts))
+    unknown = find_unknown_bars(workspace, store, old, late, ids)
+    if (change := changed_bars(store, tail, market, unknown)) and not keep:
+        bar = " at ".join(market.describe_bar(unknown.first))
+        if unknown.count == late.counts.sum():
+            raise too_late(store, f"the bar of {bar} came late", change)
+        raise too_late(
+            store, f"{counted(change.count, 'bar')} changed or came late, such as {bar}", change
+        )
+    first_new = np.where(late.counts > 0, late.stops, old.stops)
+    if uses_history(settings.file_format.sql):
+        if change:
+            raise InputError(
+                f"{change}. The store's --sql would compute the new bars from those, so they "
+                "cannot be ignored; nothing was added. Use --on-change rebuild"
+            )
         _check_query_history(store, tail, market, ids, first_new)
-    market.drop_counts["already_stored"] = int((first_new - bars.first).sum())
+    market.drop_counts["already_stored"] = int((first_new - bars.first).sum()) - change.count
     last_read = dict(zip(state.instruments, state.last_read, strict=True))
     new = replace(bars, first=first_new, counts=bars.stops - first_new)
-    return replace(market, bars=new, last_read=last_read)
+    return replace(market, bars=new, last_read=last_read), change
 
 
 def mismatch_warnings(market: MarketData, state: AppendState) -> list[str]:
@@ -100,11 +118,13 @@ def mismatch_warnings(market: MarketData, state: AppendState) -> list[str]:
     return warnings
 
 
-def too_late(store: Store, problem: str) -> InputError:
+def too_late(store: Store, problem: str, change: Change | None = None) -> InputError:
     """Return the error for bars that would change what the store holds."""
+    account = f"{change}. " if change and (change.count > 1 or change.examples) else ""
     return InputError(
-        f"{problem}, in a period that {store.path} already holds; nothing was added. Leave that "
-        "out, or build the store again from all the bars, with --stats-from for the same statistics"
+        f"{problem}, in a period that {store.path} already holds; nothing was added. {account}"
+        "Use --on-change keep to add only the new bars, or --on-change rebuild with the bars of "
+        "all days to take the changes in"
     )
 
 
@@ -150,9 +170,7 @@ def _check_query_history(
 
 def _stored_counts(store: Store, tail: Tail) -> Ints:
     """Return how many source bars of each instrument the store has read."""
-    store.check_checksums(HASH_DAYS)
-    size = store.manifest.files[HASH_DAYS]["bytes"] // DAY_RECORD.itemsize
-    records = np.memmap(store.path / HASH_DAYS, DAY_RECORD, "r", shape=size)
+    records = stored_records(store)
     counts = np.zeros(len(tail.state.instruments), np.int64)
     np.add.at(counts, records["instrument"] % len(counts), records["count"])
     return counts

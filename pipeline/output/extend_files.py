@@ -12,9 +12,26 @@ from pathlib import Path
 
 from barstore.atomic_write import MANIFEST, sync
 from barstore.staging import StagingFolder, check_free_space
-from barstore.store.format.manifest import APPENDING, GROWING, Manifest
+from barstore.store.format.manifest import APPENDING, GROWING, INDEX, Manifest
+from barstore.store.reader import Store, unmap
+from barstore.store.tail import Tail
 
 _COPY_BYTES = 1 << 20
+
+
+def let_go(store: Store, tail: Tail) -> None:
+    """Unmap the old store, which Windows cannot replace and NFS cannot delete while it is open."""
+    store.check_not_replaced(or_appended=True)
+    unmap(store)
+    tail.unmap()
+
+
+def check_intact(store: Store) -> None:
+    """Raise if the files that an append takes new checksums of are damaged: those would hide it."""
+    store.check_checksums(INDEX)
+    store.check_entries()
+    for name in GROWING:
+        store.check_checksums(name, -1)
 
 
 def roll_back(staging: StagingFolder) -> None:
@@ -51,20 +68,25 @@ def extended(staging: StagingFolder, old: Manifest, parts: Path) -> Iterator[Non
                 shutil.copyfileobj(new, file, _COPY_BYTES)
         for name in old.files.keys() - GROWING:
             _link_or_copy(parts / name, result / name)
-        store_files = {MANIFEST, APPENDING, *old.files}
-        shutil.copytree(  # whatever else the user keeps there, and the folder's permissions
-            store,
-            result,
-            symlinks=True,
-            ignore=lambda folder, _: store_files if Path(folder) == store else (),
-            copy_function=_link_or_copy,
-            dirs_exist_ok=True,
-        )
+        copy_other_files(store, result, old)
         yield
     except BaseException:
         with suppress(OSError):
             roll_back(staging)
         raise
+
+
+def copy_other_files(store: Path, result: Path, old: Manifest) -> None:
+    """Give `result` whatever else the user keeps in the store's folder, and its permissions."""
+    store_files = {MANIFEST, APPENDING, *old.files}
+    shutil.copytree(
+        store,
+        result,
+        symlinks=True,
+        ignore=lambda folder, _: store_files if Path(folder) == store else (),
+        copy_function=_link_or_copy,
+        dirs_exist_ok=True,
+    )
 
 
 def copy_start(source: Path, target: Path, size: int) -> None:

@@ -14,6 +14,7 @@ from barstore.store.format import manifest
 from barstore.store.format.index import entry_bytes
 from barstore.store.format.manifest import DATA, HASH_DAYS, HASHES, INDEX, ROW_TYPE, TAIL
 from barstore.store.format.schema import StoredSettings
+from barstore.store.tail import SideDigests
 
 
 def small_files(market: MarketData) -> tuple[str, ...]:
@@ -28,13 +29,20 @@ def data_and_index_bytes(market: MarketData, windows: WindowSet) -> int:
 
 
 def write_index_and_tail(
-    workspace: Workspace, folder: Path, market: MarketData, windows: WindowSet, index: IndexContent
+    workspace: Workspace,
+    folder: Path,
+    market: MarketData,
+    windows: WindowSet,
+    index: IndexContent,
+    digests: SideDigests | None = None,
 ) -> dict[str, Any]:
     """Reserve the data file, write the index and the tail, and return their part of the report."""
     features = market.window.features or ()
     reserve_rows(folder / DATA, windows.rows - windows.history.rows, len(features))
     counts = write_index(workspace, folder / INDEX, index, market.window)
-    write_tail_file(folder / TAIL, market, windows, index.total, workspace.budget.chunk_rows)
+    write_tail_file(
+        folder / TAIL, market, windows, index.total, workspace.budget.chunk_rows, digests or {}
+    )
     require_files(workspace, folder, market)
     schemas = {id(mapped.table.schema): mapped.table.schema for mapped in market.columns.tables}
     return counts | {"columns": sorted({name for each in schemas.values() for name in each.names})}

@@ -16,16 +16,21 @@ from barstore.pipeline.windows.labels import labeller_class
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.sorted_arrays import group_starts, groups, offsets_of, ranges, search
 from barstore.store.base.units import Ints
-from barstore.store.tail import AppendState, TailRows, write_tail
+from barstore.store.tail import AppendState, SideDigests, TailRows, write_tail
 
 
 def write_tail_file(
-    path: Path, market: MarketData, windows: WindowSet, total_windows: int, max_rows: int
+    path: Path,
+    market: MarketData,
+    windows: WindowSet,
+    total_windows: int,
+    max_rows: int,
+    digests: SideDigests,
 ) -> None:
     """Write tail.arrow for a store of `total_windows`, in batches of at most `max_rows`."""
     bars, columns, window, rule = market.bars, market.columns, market.window, market.bars.days.rule
     needed = {*(window.features or ()), "close", *window.label_columns}
-    needed |= set(columns.values if window.derive else ())
+    needed |= set(columns.values if window.derive or window.where else ())
     kept = [n for n, name in enumerate(columns.values) if name in needed or n == columns.factor]
     totals = dict(zip(bars.instruments, bars.counts + windows.history.omitted_bars, strict=True))
     offsets, last_day = offsets_of(windows.counts), market.last_day_begins
@@ -72,7 +77,9 @@ def write_tail_file(
         if last_day <= end == last_times.get(name)
     }
     batches = map(batch, _tail_bars(market, pending, deadlines, last_rows, max_rows))
-    write_tail(path, state, batches, spans, len(market.rows.features) if market.rows else 0)
+    write_tail(
+        path, state, batches, spans, len(market.rows.features) if market.rows else 0, digests
+    )
 
 
 def _last_rows(market: MarketData) -> tuple[Ints, Ints]:

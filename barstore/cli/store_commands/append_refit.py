@@ -29,11 +29,13 @@ def append(
 ) -> None:
     """Add new bars to a store, using its settings and statistics.
 
-    The flags are only needed if the new files are written differently from the old ones.
+    --on-change says what becomes of bars that the vendor has corrected. The other flags are only
+    needed if the new files are written differently from the old ones.
 
     \b
-    Example:
+    Examples:
       barstore append store bars/2025-07-01.parquet
+      barstore append store bars/ --on-change rebuild
     """
     from barstore.pipeline.append.append import append_bars
 
@@ -43,18 +45,25 @@ def append(
 
 
 def _append_lines(facts: summary.Facts, store: "barstore.Store") -> Iterator[summary.Line]:
-    if (added := facts["added"])["bars"]:
+    if since := (added := facts["added"]).get("rebuilt_since"):
+        yield from (("changed", change["text"]) for change in added["changes"])
+        counts = (f"{added[f'{noun}s']:+,} {noun}s" for noun in ("bar", "window", "label"))
+        yield "rebuilt", f"the windows from {since} to {facts['last_day']}: {listed(counts)}"
+    elif added["bars"]:
         counts = (counted(added[f"{noun}s"], noun) for noun in ("bar", "window", "label"))
         yield "added", f"{listed(counts)}; the last day is {facts['last_day']}"
-        if added["instruments"]:
-            yield "new", listed(added["instruments"], 8)
-        yield from summary.quality_lines(added["quality"] or {}, store.settings)
     elif added["labels"] > 0:
         yield "added", f"{counted(added['labels'], 'label')}, and no bar"
     elif added["notes"] or added["warnings"]:
         yield "added", "no bar"
     else:
         yield "added", "nothing: the store has all of these bars"
+    if added["instruments"]:
+        yield "new", listed(added["instruments"], 8)
+    if added["ignored"]:
+        yield "ignored", counted(added["ignored"], "changed or late bar")
+    if quality := added.get("quality"):
+        yield from summary.quality_lines(quality, store.settings)
     yield from summary.note_lines(added)
     yield from summary.result_lines(facts)
 

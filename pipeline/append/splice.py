@@ -1,0 +1,371 @@
+"""Rebuild only a store's last days, and copy the earlier windows into the places of a fresh build.
+
+A window of plain features depends on its own bars, and its label on the next few days. So the
+windows up to a few days before the first change are final. The later ones are found from only those
+files that hold their bars.
+"""
+
+import datetime as dt
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from barstore import __version__
+from barstore.pipeline.append.drift import check_new_days, drift_warnings
+from barstore.pipeline.append.match_stored import day_keys, stored_records
+from barstore.pipeline.append.new_bars import reads_alike, unchanged_since
+from barstore.pipeline.bars.market_data import MarketData
+from barstore.pipeline.bars.rewrite import rewrite_bars
+from barstore.pipeline.builder import checks, stages
+from barstore.pipeline.builder.plan import BuildPlan
+from barstore.pipeline.builder.report import describe_build, describe_sources
+from barstore.pipeline.execution.diagnostics import Diagnostics
+from barstore.pipeline.execution.workspace import Workspace, open_workspace
+from barstore.pipeline.output.copy_rows import Runs, copy_runs, splice_hashes
+from barstore.pipeline.output.side_digests import SideRows
+from barstore.pipeline.output.write_hashes import instrument_ids, write_hashes
+from barstore.pipeline.output.write_index import index_of, write_index
+from barstore.pipeline.output.write_rows import data_checksums, reserve_rows, write_rows
+from barstore.pipeline.output.write_store import small_files, write_manifest
+from barstore.pipeline.output.write_tail import write_tail_file
+from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
+from barstore.pipeline.sources.scan.batches import BarBatch
+from barstore.pipeline.windows.time_order import TimeOrder
+from barstore.pipeline.windows.window_set import StoredHistory, WindowSet
+from barstore.staging import check_free_space
+from barstore.store.base.arrow_numpy import from_numpy, from_texts
+from barstore.store.base.sorted_arrays import group_order, offsets_of, ranges, search
+from barstore.store.base.units import DAY, Ints
+from barstore.store.format.index import Entries
+from barstore.store.format.manifest import DATA, HASHES, INDEX, ROW_TYPE, TAIL, Manifest
+from barstore.store.reader import Store
+from barstore.store.splits import Splitter
+from barstore.store.tail import BarInterval, Tail, local_days
+from barstore.store.time.clock import EARLIEST, Clock, day_text
+
+_BYTES_PER_WINDOW = 200  # of memory, while the rows are put in order
+_FILL_BARS = 256  # how far back a value for --missing ffill is looked for
+_DESCRIBED = "files", "inputs", "instruments", "days", "last_day", "partial_last_day"
+
+
+class _Recent(NamedTuple):
+    """The bars that the windows from one trading day on are made of."""
+
+    market: MarketData
+    day: int
+    since: int  # the time at which that day begins
+    whole_from: Ints  # for each stored instrument, the time from which none of its bars is absent
+
+
+class Splice:
+    """Rebuilds the store `old` from a plan of all its sources, if only recent days changed."""
+
+    def __init__(
+        self, plan: BuildPlan, workspace: Workspace, old: Store, tail: Tail, side_rows: SideRows
+    ) -> None:
+        self._plan, self._workspace, self._old, self._tail = plan, workspace, old, tail
+        self._side_rows, unchanged = side_rows, unchanged_since(old)
+        self._calendar, report = local_days(old).calendar, old.manifest.report
+        names = {table.name for table in plan.sources.tables if unchanged(table)}
+        sources = old.manifest.sources
+        self._same = {s["path"]: s for s in sources if s["path"] in names and not s.get("again")}
+        self._gone = [s for s in sources if self._same.get(s["path"]) is not s]
+        self._is_in_order = report.get("appended_to", [])[-1:] in ([], [report.get("rebuilt_from")])
+        self._is_comparable = (
+            old.manifest.barstore_version == __version__
+            and reads_alike(old, plan.settings)
+            and not (old.settings.sql or "refitted_from" in report)
+            and side_rows.tables.keys() == tail.side_digests.keys()
+            and len(side_rows.tables) == bool(plan.universe) + len(old.settings.join or ())
+        )
+        self.first_day: str | None = None
+        """The first day that `write` computed again."""
+
+    def is_up_to_date(self) -> bool:
+        """Return whether the store is a fresh build of these very files."""
+        same_files = not self._gone and len(self._same) == len(self._plan.sources.tables)
+        return same_files and self._is_comparable and self._is_in_order
+
+    def write(
+        self, folder: Path, revised_days: set[int], on_scan: Callable[[MarketData], None]
+    ) -> Manifest | None:
+        """Write the new store into `folder`. Return None if it takes a full build instead."""
+        with ExitStack() as stack:
+            if not self._applies() or not (recent := self._read(revised_days, stack)):
+                return None
+            on_scan(recent.market)
+            return self._write(folder, recent)
+
+    def _write(self, folder: Path, recent: _Recent) -> Manifest | None:
+        old, workspace, state = self._old, self._workspace, self._tail.state
+        market, bars = recent.market, recent.market.bars
+        first = bars.first_from(recent.since // DAY * DAY)
+        last_days = replace(market, bars=replace(bars, first=first))
+        hashed = list(
+            write_hashes(workspace, workspace.folder, last_days, bars.stops - first).last_read
+        )
+        market = self._with_stopped_instruments(recent)
+        if not self._can_fill(market, recent) or not self._is_intact():
+            return None
+        names = market.bars.instruments
+        ids = instrument_ids(names, state.instruments), instrument_ids(names, hashed)
+        kept = (records := stored_records(old))[records["day"] < recent.since // DAY]
+        totals = splice_hashes(folder, old.path, kept, workspace.folder, ids)
+        windows = stages.find_windows(self._plan, workspace, market)
+        last_read = np.array([*state.last_read, EARLIEST])[instrument_ids(state.instruments, names)]
+        windows.history = StoredHistory(0, last_read + 1, totals - market.bars.counts)
+        report = self._check(market, windows) | self._write_files(folder, recent, market, windows)
+        self.first_day = day_text(recent.day)
+        return self._write_manifest(folder, market, report, int(totals.sum()))
+
+    def _applies(self) -> bool:
+        """Return whether the stored bars are those of the sources, and labels reach only days."""
+        old, settings, state = self._old, self._plan.settings, self._tail.state
+        read, window, columns = settings.read, settings.window, self._plan.columns
+        return (
+            self._is_comparable
+            and old.manifest.format_version == 3  # so no derived features, and labels by the day
+            and not (settings.market.may_change_day or window.every)
+            and not (read.start or read.instruments or state.offsets)
+            and (self._is_in_order or not (window.at or state.zone))  # see `_kept_windows`
+            and (columns.clock.zone, {*columns.values}) == (state.zone, {*state.values})
+            and all(s.get("span") or not (s["rows"] or "again" in s) for s in old.manifest.sources)
+            and bool(self._same)
+            and len(old) * _BYTES_PER_WINDOW < settings.resources.memory
+        )
+
+    def _read(self, revised_days: set[int], stack: ExitStack) -> _Recent | None:
+        """Scan the new and changed files, and the others that the windows they reach need."""
+        plan, clock = self._plan, self._plan.columns.clock
+        changed = min([int(self._calendar[-1]), *revised_days])
+        spans = [source["span"] for source in self._gone if source.get("span")]
+        while True:
+            changed = min([changed, *(int(clock.local(np.array(s))[0] // DAY) for s in spans)])
+            at = (
+                int(self._calendar.searchsorted(changed))
+                - max(map(int, plan.settings.window.horizons))
+                - 2
+            )
+            if at <= 0:
+                return None
+            since = clock.midnight(day := int(self._calendar[at]))
+            needed, whole_from = self._history(since)
+
+            def is_needed(name: str, needed: Ints = needed) -> bool:
+                if name not in self._same:
+                    return True
+                first, last = (time // DAY for time in self._same[name]["span"] or (0, -1))
+                return bool(((needed >= first) & (needed <= last)).any())
+
+            tables = [mapped for mapped in plan.columns.tables if is_needed(mapped.table.name)]
+            if len(tables) in (0, len(plan.columns.tables)):
+                return None
+            some = replace(
+                plan, columns=replace(plan.columns, tables=tables), diagnostics=Diagnostics()
+            )
+            opening = open_workspace(self._workspace.folder, plan.budget, plan.diagnostics)
+            self._workspace = stack.enter_context(opening)  # each can run a stage only once
+            market = stages.scan_bars(some, self._workspace, UtcOffsets(), hashed=True)
+            scanned = market.scan_counts.spans
+            spans = [span for table, span in scanned.items() if table.name not in self._same]
+            if all(first >= clock.midnight(changed) for first, _ in spans):
+                return _Recent(market, day, since, whole_from) if market.bars.instruments else None
+            market.release_before(None)
+
+    def _history(self, since: int) -> tuple[Ints, Ints]:
+        """Return the calendar days to read, and from when that gives each instrument's every bar.
+
+        An instrument needs a lookback of bars before `since`, and one more day to fill gaps from.
+        If it has stopped by then, the tail has those bars.
+        """
+        records, state = stored_records(self._old), self._tail.state
+        goes_on = np.array(state.last_read) >= since
+        earlier = records[(records["day"] < since // DAY) & goes_on[records["instrument"]]]
+        earlier = earlier[np.argsort(day_keys(earlier["instrument"], earlier["day"]))]
+        owner, total = earlier["instrument"], np.cumsum(earlier["count"])
+        bars_after = total[owner.searchsorted(owner, "right") - 1] - total
+        is_needed = bars_after - np.roll(earlier["count"], -1) < self._old.lookback
+        whole_from = np.full(len(goes_on), EARLIEST)
+        np.maximum.at(
+            whole_from, owner[~is_needed], (earlier["day"][~is_needed] + 1) * np.int64(DAY)
+        )
+        later = records["day"][records["day"] >= since // DAY]
+        return np.union1d(earlier["day"][is_needed], later), whole_from
+
+    def _with_stopped_instruments(self, recent: _Recent) -> MarketData:
+        """Add the tail's bars of the instruments that had stopped, and the store's earlier days."""
+        market, state = recent.market, self._tail.state
+        stopped, columns = np.array(state.last_read) < recent.since, market.columns
+
+        def batches() -> Iterator[BarBatch]:
+            names = from_texts(state.instruments)
+            for rows in self._tail.rows():
+                instruments = names.take(from_numpy(rows.instrument, pa.int64()))
+                values = [rows.values[state.values.index(name)] for name in columns.values]
+                yield BarBatch(rows.time, instruments, values).where(stopped[rows.instrument])
+
+        if stopped.any():
+            rule, earlier = state.rule(), filter(len, batches())
+            market = rewrite_bars(self._workspace, market, lambda b: (b, {}), rule, earlier=earlier)
+        bars = market.bars
+        codes = bars.day_codes | {code for code in state.day_marks if code // 2 < recent.day}
+        start = dt.date.fromisoformat(day_text(recent.day))
+        return replace(
+            market,
+            bars=replace(
+                bars, day_codes=codes, days=state.rule().trading_days(codes, columns.clock)
+            ),
+            settings=replace(market.settings, read=replace(market.settings.read, start=start)),
+            interval=BarInterval(state.step, state.closed),
+            last_read=dict(zip(bars.instruments, bars.times(bars.stops - 1).tolist(), strict=True)),
+        )
+
+    def _can_fill(self, market: MarketData, recent: _Recent) -> bool:
+        """Return whether --missing ffill needs no value from before the bars that were read."""
+        bars = market.bars
+        if market.window.missing != "ffill" or not market.missing.any():
+            return True
+        ids = instrument_ids(self._tail.state.instruments, bars.instruments)
+        whole_from = np.append(recent.whole_from, EARLIEST)[ids]
+        stops = (bars.first_from(recent.since) - market.window.lookback + 1)[whole_from > EARLIEST]
+        first = np.maximum(bars.first_from(whole_from)[whole_from > EARLIEST], stops - _FILL_BARS)
+        rows, starts = bars.take(ranges(first, stops - first)), offsets_of(stops - first)[:-1]
+        columns = map(market.columns.values.index, market.window.features or ())
+        return not len(first) or all(
+            np.logical_or.reduceat(~np.isnan(rows.column(n)), starts).all() for n in columns
+        )
+
+    def _is_intact(self) -> bool:
+        """Return whether the files to copy match their checksums, as new ones would hide damage."""
+        old = self._old
+        blocks = [
+            (name, [number])
+            for name in (DATA, HASHES, INDEX)
+            for number in range(len(old.manifest.files[name]["xxh3_64"]))
+        ]
+        found = self._workspace.run("verify", lambda b: old.bad_blocks(*b), blocks, lambda _: 1)
+        return not any(list(found))
+
+    def _check(self, market: MarketData, windows: WindowSet) -> dict[str, Any]:
+        """Give an append's warnings about the new days."""
+        plan, old, workspace = self._plan, self._old, self._workspace
+        calendar = market.bars.calendar
+        if len(new_days := calendar[calendar > self._calendar[-1]]):
+            plan.diagnostics.warnings += drift_warnings(workspace, market, windows, old.stats)
+            checks.check_quality(workspace, market, int(new_days[0]))
+            checks.warn_of_days_without_members(plan, new_days)
+            check_new_days(plan, old, market, windows)
+        described = describe_build(plan, market, windows)
+        return {key: described[key] for key in _DESCRIBED}
+
+    def _kept_windows(self, count: int) -> tuple[Ints, Ints]:
+        """Return the first `count` windows by instrument and time, and the rows that each adds.
+
+        In a fresh build, a window shares rows with the one before it. After an append it may have
+        its own copy, and then the hashes tell how many bars lie between the two days' decisions.
+        """
+        old, entries = self._old, self._old.entries
+        order = group_order(entries.instrument[:count])
+        owner, ends = entries.instrument[order], entries.start[order]
+        if not self._is_in_order:
+            records = stored_records(old)
+            records = records[np.argsort(keys := day_keys(records["instrument"], records["day"]))]
+            ids = instrument_ids(self._tail.state.instruments, old.instruments)
+            at = np.sort(keys).searchsorted(day_keys(ids[owner], entries.date[order]), "right")
+            ends = offsets_of(records["count"])[at]
+        added = np.minimum(np.diff(ends, prepend=0), old.lookback)
+        return order, np.where(np.diff(owner, prepend=-1) > 0, old.lookback, added)
+
+    def _write_files(
+        self, folder: Path, recent: _Recent, market: MarketData, windows: WindowSet
+    ) -> dict[str, Any]:
+        """Write the data file, the index and the tail, and return the index's counts."""
+        old, workspace, bars, lookback = self._old, self._workspace, market.bars, self._old.lookback
+        entries, clock = old.entries, market.columns.clock
+        order, added = self._kept_windows(count := int(entries.date.searchsorted(recent.day)))
+        owner = instrument_ids(bars.instruments, old.instruments)[entries.instrument[order]]
+
+        # An instrument's first new window may share rows with its last kept one.
+        found, offsets = np.array(windows.records), offsets_of(windows.counts)
+        new_owner = np.repeat(np.arange(len(windows.counts)), windows.counts)
+        new_added = np.minimum(np.diff(found["start"], prepend=0), lookback)
+        last_kept = np.full(len(bars.instruments), EARLIEST)
+        last_kept[owner] = clock.times(entries.time[order].view(np.int64))
+        firsts = offsets[present := np.flatnonzero(windows.counts)]
+        low, high = bars.first_from(last_kept + 1)[present], bars.stops[present]
+        between = search(bars.times, low, high, found["time"][firsts] + 1) - low
+        shares = last_kept[present] > EARLIEST
+        new_added[firsts] = np.where(shares, np.minimum(between, lookback), lookback)
+
+        merged = group_order(np.append(owner, new_owner))
+        sizes, starts = np.append(added, new_added)[merged], np.empty(len(merged), np.int64)
+        ends = np.append(entries.start[order], found["start"])[merged] + lookback
+        starts[merged] = np.cumsum(sizes) - lookback
+        kept_starts, found["start"] = np.empty(count, np.int64), starts[count:]
+        kept_starts[order] = starts[:count]
+        row_bytes = len(old.features) * ROW_TYPE.itemsize
+        needed = (
+            int(sizes.sum() + windows.rows) * row_bytes + 2 * old.manifest.files[INDEX]["bytes"]
+        )
+        check_free_space(folder, needed, "the rebuilt store")
+
+        as_found, windows.records = windows.records, found
+        counts = self._write_index(folder, market, windows, kept_starts)
+        digests = self._side_rows.digests(market)
+        max_rows = workspace.budget.chunk_rows
+        write_tail_file(folder / TAIL, market, windows, len(merged), max_rows, digests)
+        windows.records, new_rows = as_found, workspace.folder / DATA
+        reserve_rows(new_rows, windows.rows, len(old.features))
+        write_rows(workspace, new_rows, market, windows, old.stats)
+        runs = Runs((merged >= count).astype(np.int64), ends - sizes, sizes)
+        copy_runs(folder / DATA, [old.path / DATA, new_rows], runs, row_bytes)
+        return counts | {"windows": len(merged)}
+
+    def _write_index(
+        self, folder: Path, market: MarketData, windows: WindowSet, kept_starts: Ints
+    ) -> dict[str, Any]:
+        old, count, step = self._old, len(kept_starts), self._workspace.budget.chunk_rows
+        names = [old.instruments[n] for n in np.unique(old.entries.instrument[:count])]
+        order = TimeOrder(windows, market.bars.instruments, step, earlier_names=names)
+        ids, split = instrument_ids(order.instruments, old.instruments), market.settings.split
+        days = replace(market.bars.days, clock=Clock(None))
+        splitter = Splitter.of(split.boundaries, split.embargo, days)
+
+        def kept(first: int) -> tuple[int, Entries]:
+            entries = old.entries[span := slice(first, min(first + step, count))]
+            return first, replace(
+                entries,
+                start=kept_starts[span],
+                instrument=ids[entries.instrument].astype(np.int32),
+                split=splitter.split(entries.time.view(np.int64), entries.exit_time.view(np.int64)),
+            )
+
+        index = index_of(market, windows, order, count)
+        index.parts[:0] = [partial(kept, first) for first in range(0, count, step)]
+        with_exit = index.with_exit + int(np.sum(~np.isnat(old.entries.exit_time[:count])))
+        index = index._replace(with_exit=with_exit)
+        return write_index(self._workspace, folder / INDEX, index, market.window)
+
+    def _write_manifest(
+        self, folder: Path, market: MarketData, new: dict[str, Any], bars: int
+    ) -> Manifest:
+        """Write the manifest. What only a scan of all sources can count stays as it was."""
+        plan, old = self._plan, self._old.manifest
+        sources = [self._same.get(each["path"], each) for each in describe_sources(plan, market)]
+        rows = old.report["source_rows"] | {"already_stored": 0, "not_selected": 0, "bars": bars}
+        rows["total"] = sum(source["rows"] for source in sources)
+        repeated = rows["equal_duplicates"] + rows["overruled_duplicates"]
+        rows["placeholders"] = max(rows["total"] - bars - repeated, 0)
+        windows = new.pop("windows")
+        decisions = windows + sum(old.report["left_out"].values())
+        report = old.report | new | {"source_rows": rows, "decisions": decisions}
+        names = DATA, *small_files(market)
+        files = {name: data_checksums(self._workspace, folder / name) for name in names}
+        settings = plan.settings.to_json()
+        return write_manifest(folder, settings, self._old.stats, files, windows, report, sources)
