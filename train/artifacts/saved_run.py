@@ -20,6 +20,7 @@ from msgspec import structs
 from barstore.atomic_write import MANIFEST, Artifact, staged_file
 from barstore.errors import InputError, OutputError, SettingsError
 from barstore.options import StrPath, day, items, one_of, parsed, path
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.format.schema import StoredSettings
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -113,7 +114,7 @@ class SavedRun:
         return structs.replace(self.store_settings, **self.inputs.get("chosen", {}))
 
     @property
-    def horizons(self) -> list[int]:
+    def horizons(self) -> list[Horizon]:
         """The horizon of each of the model's outputs."""
         given = self.manifest["training"]["settings"].get("horizon")
         return items(given or self.store_settings.layout.horizons[0])
@@ -201,8 +202,8 @@ class RunModels:
             return start
         if end and end < day(self.first_day):
             raise SettingsError(
-                f"the days up to {end} are before {self.first_day}, so the walk-forward's models "
-                "saw them; give later bars, or a later --end"
+                f"the last day, {end}, is before {self.first_day}, and the walk-forward's models "
+                "saw those days; give later bars, or a later --end"
             )
         return max(start or dt.date.min, day(self.first_day))
 

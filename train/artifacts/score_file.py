@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from barstore.atomic_write import staged_file, writing
 from barstore.errors import BarstoreWarning, OutputError
 from barstore.store.base.flat_files import digest
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.value_table import FORMULA
 
 SCHEMA = pa.schema({"date": pa.timestamp("us"), "instrument": pa.string(), "score": pa.float32()})
@@ -30,13 +31,13 @@ RECORD_KEY = "barstore"
 """The key of the provenance in a Parquet file's metadata, and in a DataFrame's `attrs`."""
 
 
-def schema_of(horizons: Sequence[int]) -> pa.Schema:
+def schema_of(horizons: Sequence[Horizon]) -> pa.Schema:
     """Return the columns of a run's scores. Of several horizons, each adds its `score_N`."""
     others = [(f"score_{each}", pa.float32()) for each in horizons if len(horizons) > 1]
     return pa.schema([*SCHEMA, *others])
 
 
-def score_columns(scores: NDArray[Any], horizons: Sequence[int]) -> dict[str, NDArray[Any]]:
+def score_columns(scores: NDArray[Any], horizons: Sequence[Horizon]) -> dict[str, NDArray[Any]]:
     """Return a scorer's result as the last columns of `schema_of`. `score` is the first horizon."""
     columns = list(scores.reshape(-1, len(horizons)).T)
     return dict(zip(schema_of(horizons).names[2:], [columns[0], *columns], strict=False))
@@ -109,7 +110,7 @@ def _is_score_file(path: Path, suffix: str) -> bool:
         schema = pyarrow.csv.open_csv(path).schema if suffix == ".csv" else pq.read_schema(path)
     except (OSError, pa.ArrowException):
         return False
-    others = (re.fullmatch(r"score_\d+", name) for name in schema.names[3:])
+    others = (re.fullmatch(r"score_\d+[smh]?", name) for name in schema.names[3:])
     return schema.names[:3] == SCHEMA.names and all(others)
 
 

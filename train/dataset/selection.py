@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from barstore.store.base.units import DAY, Ints
 from barstore.store.format.index import SPLITS
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.reader import Store
 from barstore.store.stats.refit_stats import fitted_until
 from barstore.store.tail import local_days
@@ -71,7 +72,7 @@ class WindowFilter:
     end: dt.date | None = None
     instruments: NDArray[np.uint8] | None = None
     """One bit for each instrument of the store, as `np.packbits` packs them."""
-    labelled_at: Sequence[int] = ()
+    labelled_at: Sequence[Horizon] = ()
     """The window must have a label at one of these horizons, if there are any."""
     exit_before: int | None = None
     """The label must end before this local time."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from barstore.errors import BarstoreWarning, InputError, SettingsError
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.reader import Store
 from barstore.train.dataset.selection import WindowSelection, cross_sections, in_parts
 
@@ -70,7 +71,9 @@ class Target:
             return ((labels - by_date.transform("mean")) / std).where(varies, 0.0)
         return (labels - self.mean) / self.std
 
-    def column(self, store: Store, windows: WindowSelection, horizon: int) -> NDArray[np.float32]:
+    def column(
+        self, store: Store, windows: WindowSelection, horizon: Horizon
+    ) -> NDArray[np.float32]:
         """Return a target for every window of the store. Only those of `windows` are computed."""
         targets = np.zeros(len(store), np.float32)
         for numbers in in_parts(store, windows):
@@ -82,7 +85,7 @@ class Target:
 def fit_target(
     store: Store,
     windows: WindowSelection,
-    horizon: int,
+    horizon: Horizon,
     method: str,
     percentiles: tuple[float, ...],
 ) -> Target:

@@ -10,6 +10,7 @@ import numpy as np
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.formatting import counted
 from barstore.options import StrPath, day, integer
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.reader import Store, as_store
 from barstore.store.splits import Splitter
 from barstore.store.stats import refit_stats
@@ -34,7 +35,7 @@ class DatasetOptions(TypedDict, total=False):
     instruments: Iterable[str] | None
     features: Iterable[str] | None
     lookback: int | None
-    horizon: int | Iterable[int] | None
+    horizon: Horizon | Iterable[Horizon] | None
     target: str | None
     labelled: bool
     as_dict: bool

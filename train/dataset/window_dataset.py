@@ -15,6 +15,7 @@ from barstore.errors import InputError, SettingsError, WindowIndexError
 from barstore.formatting import listed
 from barstore.options import Parser, StrPath, day, integer, items, names, one_of, parsed, switch
 from barstore.store.format.index import SPLITS, bar_mask
+from barstore.store.format.label_kinds import Horizon, horizons
 from barstore.store.format.manifest import Stats
 from barstore.store.reader import Store, as_store, window_numbers
 from barstore.train.dataset.batch import MAIN, Batch
@@ -27,7 +28,7 @@ from barstore.train.dataset.rescalers import rescalers_of, window_methods
 from barstore.train.dataset.selection import Indices, WindowFilter, WindowSelection
 from barstore.train.dataset.shared_memory import worker_buffers
 from barstore.train.dataset.targets import Target, fit_target, require_cross_section
-from barstore.train.settings.training_options import TARGETS, DataSpec, horizons
+from barstore.train.settings.training_options import TARGETS, DataSpec
 
 _ITEMS_AT_ONCE = 1 << 18
 let_concatenations_gather()
@@ -68,7 +69,7 @@ class WindowDataset(Dataset[Any]):
         instruments: Iterable[str] | None = None,
         features: Iterable[str] | None = None,
         lookback: int | None = None,
-        horizon: int | Iterable[int] | None = None,
+        horizon: Horizon | Iterable[Horizon] | None = None,
         target: str | None = None,
         labelled: bool = True,
         as_dict: bool = False,
@@ -83,7 +84,7 @@ class WindowDataset(Dataset[Any]):
         self.as_dict: bool = parsed("as_dict", as_dict, switch)
         lookback = optional("lookback", lookback, integer(1, store.lookback))
         self.lookback: int = lookback or store.lookback
-        self.horizons: list[int] = items(
+        self.horizons: list[Horizon] = items(
             optional("horizon", horizon, horizons) or store.horizons[0]
         )
         self.targets: list[Target] = []
@@ -388,7 +389,9 @@ def _why_empty(store: Store, wanted: WindowFilter) -> str:
     where = "" if wanted.split == "all" else f" in its {wanted.split} split"
     problem = f"{store.path} has no {'labelled window' if wanted.labelled_at else 'window'}{where}"
     if wanted.labelled_at and len(replace(wanted, labelled_at=()).select(store)):
-        return f"{problem}; check its close column and --horizon, or pass labelled=False"
+        label = store.settings.describe_label(wanted.labelled_at[0])
+        advice = "check its close column and --horizon, or pass labelled=False"
+        return f"{problem} (a label is {label}); {advice}"
     if not len(WindowFilter(split=wanted.split).select(store)):
         flag = "--test-from" if wanted.split == "test" else "--valid-from"
         return f"{problem}; see `barstore inspect`, and check the build's {flag}"

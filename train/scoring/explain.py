@@ -1,5 +1,6 @@
 """`barstore.explain`: measure the rank IC that a run loses when part of its input is shuffled."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Unpack
@@ -13,6 +14,7 @@ from barstore.formatting import listed
 from barstore.options import StrPath, merge_options
 from barstore.store.base.units import Floats
 from barstore.store.format.index import SPLITS
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.reader import Store, as_store
 from barstore.store.time.clock import day_text
 from barstore.train.artifacts.saved_run import RunModels, SavedRun, read_run
@@ -106,7 +108,7 @@ def explain(
     *shuffled, unchanged = (rank_ics(groups, each, labels) for each in scores)
     if np.isnan(unchanged).all():
         raise InputError("there is no rank IC to lose, because the scores or labels do not vary")
-    lags = horizon - 1 if store.daily else round(len(unchanged) / len(np.unique(days)) * horizon)
+    lags = math.ceil(store.overlap(horizon, len(unchanged) / len(np.unique(days)))) - 1
     rows = [
         {"input": cells.input, **cells.description} | _loss(unchanged, each, lags, by_date=by_date)
         for cells, each in zip(all_cells, shuffled, strict=True)
@@ -126,7 +128,7 @@ def explain(
 
 
 def _labelled_windows(
-    dataset: WindowDataset, models: RunModels, spec: ExplainSpec, horizon: int
+    dataset: WindowDataset, models: RunModels, spec: ExplainSpec, horizon: Horizon
 ) -> tuple[str, Indices]:
     """Return the split to measure on, and the numbers of its windows that have a label."""
     store = dataset.store
@@ -175,7 +177,7 @@ def _batches(periods: Indices, size: int) -> Iterator[slice]:
     yield from tqdm(parts, "explain", leave=False, unit=" batches", disable=None)
 
 
-def _column(scores: Scores, horizons: list[int], horizon: int) -> Scores:
+def _column(scores: Scores, horizons: list[Horizon], horizon: Horizon) -> Scores:
     return scores if scores.ndim == 1 else scores[:, horizons.index(horizon)]
 
 

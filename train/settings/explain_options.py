@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from barstore import keywords as kw
 from barstore.options import day, integer, one_of, option
+from barstore.store.format import label_kinds
+from barstore.store.format.label_kinds import Horizon
 from barstore.train.settings import parsers
 from barstore.train.settings.keywords import BatchOptions, NamedStores
 from barstore.train.settings.run_options import SEED, BatchSpec
@@ -21,7 +23,7 @@ class ExplainSpec(BatchSpec):
     """First trading day to measure on. Default: the split's first."""
     end: dt.date | None = option(None, day, "DAY")
     """Last trading day to measure on. Default: the split's last."""
-    horizon: int | None = option(None, integer(1), "N")
+    horizon: Horizon | None = option(None, label_kinds.horizon, "N")
     """Horizon of the label, and of the model's output if it has several. Default: the run's
     first."""
     context: dict[str, str] | None = option(None, parsers.named_stores, "NAME=STORE", repeated=True)

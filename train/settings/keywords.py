@@ -35,7 +35,7 @@ class TrainOptions(BatchOptions, total=False):
     with_age: kw.Integer
     seed: kw.Integer
     seeds: kw.Integer
-    horizon: kw.Integer | Sequence[int]
+    horizon: kw.Integer | Sequence[int | str]
     target: kw.Text
     clip_labels: kw.Numbers
     sampler: kw.Text

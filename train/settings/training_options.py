@@ -9,7 +9,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from barstore.errors import SettingsError
-from barstore.options import Settings, flag, integer, items, number, one_of, option, switch, text
+from barstore.options import Settings, flag, integer, number, one_of, option, switch, text
+from barstore.store.format.label_kinds import Horizon, horizons
 from barstore.train.settings import parsers
 from barstore.train.settings.model_options import BUILT_IN, FITTED, ModelSpec
 from barstore.train.settings.run_options import CACHES, SEED
@@ -17,12 +18,6 @@ from barstore.train.settings.run_options import CACHES, SEED
 TARGETS = one_of("scale", "zscore", "rank", "sign", "raw")
 """The parser for the ways in which a label becomes a target."""
 _LIGHTGBM_LEARNING_RATE = 0.05
-
-
-def horizons(value: Any) -> int | tuple[int, ...]:
-    """Parse one or more horizons, and drop repeats. A single horizon is returned as an integer."""
-    found = tuple(dict.fromkeys(map(integer(1), items(value) or [None])))
-    return found if len(found) > 1 else int(found[0])
 
 
 def _model_identity(model: str) -> tuple[bool, str]:
@@ -51,7 +46,7 @@ class DataSpec(Settings):
     """Random seed for the initial weights, the order of the windows, dropout and augmentation."""
     seeds: int = option(1, integer(1, 1000), "N")
     """Number of models to train, with the seeds from --seed on. A score is the mean of theirs."""
-    horizon: int | tuple[int, ...] | None = option(None, horizons, "N[,N...]")
+    horizon: Horizon | tuple[Horizon, ...] | None = option(None, horizons, "N[,N...]")
     """Horizon of the label to train on, which the store must have. With a list, such as 1,5, the
     model has an output for each, and the first is its score. Default: the store's first horizon."""
     target: str = option("scale", TARGETS, "KIND")

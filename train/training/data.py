@@ -8,7 +8,7 @@ import torch
 
 from barstore.errors import InputError, SettingsError
 from barstore.store.base.units import Floats, Ints
-from barstore.train.dataset.selection import cross_sections
+from barstore.train.dataset.selection import cross_sections, in_parts
 from barstore.train.dataset.targets import Target, require_cross_section
 from barstore.train.dataset.window_dataset import WindowDataset
 from barstore.train.loading.augment import Augment
@@ -53,7 +53,7 @@ class TrainingData:
             require_cross_section(self.store, train.selection, "--loss ic")
         train.fit_targets(settings.data.target, train, settings.data.clip_labels)
         for horizon, column in zip(train.horizons, train.label_columns, strict=True):
-            if all(np.isnan(part).all() for part in train.values_in_parts(column)):
+            if all(np.isnan(column[part]).all() for part in in_parts(self.store, train.selection)):
                 raise InputError(
                     f"no training window of {self.store.path} has a label at horizon {horizon}; "
                     "leave it out of --horizon, or train on more days"

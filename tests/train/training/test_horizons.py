@@ -13,7 +13,7 @@ import barstore
 from barstore import BarstoreError, WindowDataset
 from barstore.cli.model_commands.predict import score_to_file
 from barstore.train.training.step import LOSSES, loss_function
-from markets import keyed
+from markets import keyed, trading
 
 pytestmark = pytest.mark.filterwarnings("ignore:prices jump")
 BARS = keyed().sample(frac=0.6, random_state=0)  # the gaps leave labels missing
@@ -128,6 +128,19 @@ def test_a_horizon_without_a_training_label_is_refused(build, train, target):
     store = build(BARS, lookback=3, horizon=[1, 500])
     with pytest.raises(BarstoreError, match="at horizon 500"):
         train(store=store, model="linear", horizon=[1, 500], target=target)
+
+
+def test_horizons_may_be_spans(build, train, tmp_path):
+    bars = trading(["2024-03-04", "2024-03-05"], "09:01-15:00")
+    bars["close"] = np.random.default_rng(0).lognormal(0, 0.001, len(bars)).cumprod()
+    settings = {"lookback": 4, "every": "5m", "features": "close", "valid_from": "2024-03-05"}
+    store = build(bars, horizon="30m,1h", **settings)
+    run = train(store=store, model="linear", horizon="60m,30m")
+    for _ in range(2):
+        facts = score_to_file(run, store, tmp_path / "scores.parquet", None, {})
+    assert facts["columns"][2:] == ["score", "score_1h", "score_30m"]
+    explained = barstore.explain(run, store, horizon="30m")
+    assert explained["rank_ic"] == pytest.approx(run["rank_ic_30m"])
 
 
 def test_models_with_one_output_are_refused(store, train):

@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from barstore.options import day
+from barstore.store.format.label_kinds import Horizon
 from barstore.store.reader import Store
 from barstore.train.artifacts.saved_run import read_run
 from barstore.train.dataset.selection import Indices, cross_sections
@@ -23,7 +24,7 @@ from barstore.train.metrics import (
 )
 
 
-def summarise(run: Path, scores: Path, store: Store, horizon: int | None) -> dict[str, Any]:
+def summarise(run: Path, scores: Path, store: Store, horizon: Horizon) -> dict[str, Any]:
     """Return the table of periods, with the rank IC of the scores that have a label by now."""
     periods = read_run(run).periods
     starts = [day(period.first_day) for period in periods]
@@ -54,7 +55,7 @@ def _parts(store: Store, span: range) -> Iterator[Indices]:
         yield span.start + np.arange(part.start, part.stop)
 
 
-def _rank_ic(store: Store, span: range, scores: NDArray[Any], horizon: int | None) -> float | None:
+def _rank_ic(store: Store, span: range, scores: NDArray[Any], horizon: Horizon) -> float | None:
     """Return the mean rank IC by date, or by instrument if the store has too few for that."""
     labels = store.labels(horizon)
     if len(store.instruments) < FEWEST_IN_CROSS_SECTION:
