@@ -14,6 +14,7 @@ import pytest
 import barstore
 from barstore import BarstoreError
 from barstore.pipeline.sources.formats import documents
+from barstore.pipeline.sources.parsing import column_names
 from barstore.pipeline.sources.parsing.path_dates import DateRemover, date_in
 from markets import ROOT, contents, decided, notes, raw, trading
 
@@ -383,6 +384,24 @@ def test_two_downloads_of_one_name_get_a_note_with_a_pattern_that_joins_them(bui
         source = saved(part.to_csv(index=False), f"{name}.csv").parent
     pattern = re.search("--instrument-pattern '(.*?)'", notes(build(source, **EACH_BAR)))[1]
     assert len(build(source, instrument_pattern=pattern, **EACH_BAR).instruments) == 1
+
+
+def test_an_append_keeps_the_name_that_the_store_has_for_a_contract(build, saved):
+    for name in (names := ["CL_Apr2024", "CL_Mar2024"]):
+        source = saved(BARS[:3].to_csv(index=False), f"{name}.csv").parent
+    store = build(source, **EACH_BAR)
+    barstore.append(store.path, saved(BARS.to_csv(index=False), "CL_Mar2024.csv"))
+    assert ((after := barstore.Store(store.path)).instruments, len(after)) == (names, 9)
+
+
+def test_a_store_that_kept_the_prefix_of_its_columns_appends(build, saved, monkeypatch):
+    bars = INDEXED.add_prefix("X.")
+    with monkeypatch.context() as patch:  # as in releases that knew no prefix
+        patch.setattr(column_names, "affixes", lambda names: [])
+        store = build(saved(bars[:3].to_csv(), "AAPL.csv"), **EACH_BAR)
+    barstore.append(store.path, saved(bars.to_csv(), "AAPL.csv"))
+    after = barstore.Store(store.path)
+    assert (after.instruments, after.features, len(after)) == (["AAPL"], [*bars], 6)
 
 
 def headerless(frame, pattern="%Y.%m.%d,%H:%M"):
