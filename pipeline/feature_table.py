@@ -60,8 +60,9 @@ def features(
     The keywords are those of `barstore.build`, such as `derive={"step": "delta(close, 1)"}`. The
     columns are `date` (the bar's local time), `instrument` and the features, and the rows are
     ordered by instrument and time. Values are float64, before any filling, log1p or normalising,
-    and null where they are missing. With `window_of="decisions"`, only decision bars have a row.
-    A table must fit in memory, whereas a file is written within `memory`.
+    and null where they are missing. With `window_of="decisions"`, only decision bars have a row,
+    and with `where`, only the bars at which it is true. A table must fit in memory, whereas a
+    file is written within `memory`.
     """
     settings = BuildSettings.of(options, config)
     if settings.window.at and not settings.window.window_of:
@@ -93,7 +94,7 @@ def features(
 
 
 def _batches(plan: BuildPlan, market: MarketData, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """Yield the rows from --start on, of the members of --universe."""
+    """Yield the rows from --start on, of the members of --universe, that --where chooses."""
     bars, start, names = market.window_bars, market.settings.read.start, market.bars.instruments
     held = market.rows.features if market.rows else market.columns.values
     columns, texts = [held.index(name) for name in market.window.features or ()], from_texts(names)
@@ -104,6 +105,8 @@ def _batches(plan: BuildPlan, market: MarketData, schema: pa.Schema) -> Iterator
         wanted = days >= (day_number(start) if start else days.min())
         if plan.universe and ids is not None:
             wanted &= plan.universe.holds(ids[owner], days)
+        if market.rows and market.window.where:
+            wanted &= ~market.rows.rejected(rows)
         if len(kept := np.flatnonzero(wanted)):
             keys = (
                 from_numpy(local[kept], _KEYS["date"]),

@@ -1,4 +1,4 @@
-"""Notice features that cannot teach a model, and derived features that lack history."""
+"""Notice features that cannot teach a model, and derived features that lack bars."""
 
 import datetime as dt
 from pathlib import Path
@@ -8,11 +8,13 @@ import numpy as np
 from barstore.formatting import counted, listed
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.query_history import first_with_history
+from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.features.expressions.graph import FeatureReach
 from barstore.pipeline.sources.sql.reach import Step
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.sorted_arrays import offsets_of, search
+from barstore.store.base.units import Ints
 from barstore.store.format.feature_kinds import is_price
 from barstore.store.format.index import Entries, map_index
 from barstore.store.format.manifest import DATA, INDEX, ROW_TYPE, Stats
@@ -20,6 +22,7 @@ from barstore.store.time.clock import LATEST, day_number, day_text
 
 _SAMPLED_WINDOWS, _SAMPLED_BARS = 128, 256  # to measure how much prices vary within a window
 _FLAT_SHARE = 0.02  # of a price's standard deviation; one-minute bars of stocks give about 0.001
+_ENOUGH_INSTRUMENTS = 0.8  # of the usual number; some are suspended or delisted
 
 
 def note_flat_prices(
@@ -63,12 +66,9 @@ def lacking_history(
     )
     if not program or (store_began and bars.calendar[0] <= day_number(store_began)):
         return None
-    reach, day_ends = FeatureReach.longest(program.reach.values()), bars.days.deadlines()[:, 0]
-    ready = first_with_history(bars, bars.first, Step(same_day=True)) if reach.today else bars.first
-    for _ in range(min(reach.days, len(day_ends))):
-        day = day_ends.searchsorted(bars.times(np.minimum(ready, bars.stops - 1)))
-        ready = search(bars.times, ready, bars.stops, day_ends[day] + 1)
-    ready, source = ready + reach.bars, market.window_bars if window.window_of else bars
+    firsts = {r: _first_with_reach(bars, r) for r in dict.fromkeys(program.reach.values())}
+    reach, ready = max(firsts, key=lambda r: firsts[r].sum()), np.max([*firsts.values()], axis=0)
+    day_ends, source = bars.days.deadlines()[:, 0], market.window_bars if window.window_of else bars
     ready_times = np.where(
         ready < bars.stops, bars.times(np.minimum(ready, bars.stops - 1)), LATEST
     )
@@ -92,3 +92,29 @@ def lacking_history(
         f"{result if count else 'windows are left out'}; give earlier bars"
         + (f", or score from --start {day_text(later[0])}" if len(later) else "")
     )
+
+
+def _first_with_reach(bars: SortedBars, reach: FeatureReach) -> Ints:
+    """Return the number of each instrument's first bar that has this reach before it."""
+    day_ends = bars.days.deadlines()[:, 0]
+    ready = first_with_history(bars, bars.first, Step(same_day=True)) if reach.today else bars.first
+    for _ in range(min(reach.days, len(day_ends))):
+        day = day_ends.searchsorted(bars.times(np.minimum(ready, bars.stops - 1)))
+        ready = search(bars.times, ready, bars.stops, day_ends[day] + 1)
+    return ready + reach.bars + max(reach.days - len(day_ends), 0)
+
+
+def lacking_instruments(plan: BuildPlan, market: MarketData, usual: int) -> list[str]:
+    """Return a warning if a run's cross-sections lack many of its store's `usual` instruments."""
+    program, bars = plan.feature_plan and plan.feature_plan.program, market.bars
+    if universe := plan.universe:  # only its members are needed
+        ids = universe.ids(list(universe.instrument_ids))
+        usual = min(usual, int(universe.holds(ids, bars.calendar[-1:]).sum()))
+    found = len(bars.instruments)
+    if not program or not program.has_cross_sections or found >= _ENOUGH_INSTRUMENTS * usual:
+        return []
+    return [
+        f"the run's features compare instruments, and these bars have only {found:,} of the usual "
+        f"{usual:,}, so the scores may be wrong; give the bars of all of them, and choose what is "
+        "scored with --instruments"
+    ]

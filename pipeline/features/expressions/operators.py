@@ -46,6 +46,8 @@ LOOK_AHEAD = (
     "its own bar. Write lag(x, 1) for the bar before; later returns are the labels (--horizon)"
 )
 
+BRACKETS = "put each comparison in brackets, as in (close > open) & (volume > 0)"
+
 # What people who know pandas or other factor libraries write first.
 _OTHER_NAMES = {
     "shift": "lag", "delay": "lag", "diff": "delta", "avg": "mean", "ma": "mean", "sma": "mean",
@@ -75,8 +77,10 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 def unknown_operator(name: str) -> str:
     """Return the message for a call of something that is not an operator."""
     bare = name.lower().removeprefix("ts_").removeprefix("rolling_")
+    if bare in CLOCK:
+        return f"write {bare} without brackets"
     meant = _OTHER_NAMES.get(bare) or nearest(bare, [*PARAMETERS, *QLIB_NAMES])
-    if not meant:
+    if not meant or bare == "mad":  # which qlib has, and is no misspelling
         return f"there is no operator {name!r}; docs/features.md lists the operators"
     return f"there is no operator {name!r}; did you mean {usage(QLIB_NAMES.get(meant, meant))}?"
 
@@ -90,11 +94,20 @@ def usage(operator: str) -> str:
 def not_allowed(node: ast.expr) -> str:
     """Return the message for Python syntax that is no part of an expression."""
     if isinstance(node, ast.Compare) and len(node.ops) > 1:
-        return "put each comparison in brackets, as in (close > open) & (volume > 0)"
+        return BRACKETS
     return (
         _INSTEAD.get(type(node))
         or _INSTEAD.get(type(getattr(node, "op", node)))
         or "an expression holds only numbers, names, + - * / **, comparisons, & | ~ and operators"
+    )
+
+
+def lacks_brackets(test: ast.Compare) -> bool:
+    """Return whether a side of a comparison is an & or | without brackets, as in a > b & c."""
+    return any(
+        isinstance(getattr(side, "op", None), ast.BitAnd | ast.BitOr)
+        and (side.col_offset == test.col_offset or side.end_col_offset == test.end_col_offset)
+        for side in (test.left, *test.comparators)
     )
 
 

@@ -43,9 +43,14 @@ class Program:
         return self._names("of")
 
     @property
+    def has_cross_sections(self) -> bool:
+        """Whether a value depends on which other instruments have bars."""
+        return bool(self._names("sections"))
+
+    @property
     def crosses(self) -> bool:
         """Whether one instrument's values can depend on another's bars."""
-        return bool(self._names("sections") or self.instruments)
+        return self.has_cross_sections or bool(self.instruments)
 
     @property
     def needs_minutes(self) -> bool:
@@ -82,7 +87,7 @@ def compile_program(
         notes.append(
             "the spans of alpha158 are bars, not days; for qlib's daily factors add --resample 1d"
         )
-    warnings = translator.intraday_warnings if intraday else {}
+    warnings = translator.warnings | (translator.intraday_warnings if intraday else {})
     return Program(
         nodes={number: graph.nodes[number] for number in used},
         keys={number: graph.keys[number] for number in used},

@@ -25,6 +25,7 @@ class Translator:
         self._columns, self._groups, self._all_names = columns, groups, all_names
         self.notes: dict[int, str] = {}
         """What to tell the user if a node is evaluated."""
+        self.warnings: dict[int, str] = {}
         self.intraday_warnings: dict[int, str] = {}
 
     def define(self, name: str, text: str) -> None:
@@ -51,10 +52,10 @@ class Translator:
         return self.graph.add(Node("constant", number=value + 0.0))
 
     def _value(self, tree: ast.expr) -> int:
-        if (number := _number(tree)) is not None:
-            if abs(number) > sys.float_info.max:
+        if (value := _number(tree)) is not None:
+            if abs(value) > sys.float_info.max:
                 raise self._text.fault(tree, "this number is too large")
-            return self._constant(number)
+            return self._constant(value)
         match tree:
             case ast.Name():
                 return self._name(self._text.written(tree), tree)
@@ -65,7 +66,13 @@ class Translator:
             case ast.UnaryOp(ast.Invert(), operand):
                 return self._apply("not", self._value(operand))
             case ast.BinOp(x, op, y) | ast.Compare(x, [op], [y]) if type(op) in SYMBOLS:
-                return self._apply(SYMBOLS[type(op)], self._value(x), self._value(y))
+                number = self._apply(SYMBOLS[type(op)], self._value(x), self._value(y))
+                if isinstance(tree, ast.Compare) and operators.lacks_brackets(tree):
+                    self.warnings[number] = (
+                        f"--derive {self._text.name}: in {self._text.written(tree)}, & and | apply "
+                        f"before the comparison; {operators.BRACKETS}"
+                    )
+                return number
             case ast.Call() if operators.looks_ahead(tree):
                 raise self._text.fault(tree, operators.LOOK_AHEAD)
             case ast.Call(ast.Name()):

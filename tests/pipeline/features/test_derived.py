@@ -200,6 +200,22 @@ def test_predict_replays_the_features_and_warns_of_too_little_reach(build, train
         barstore.predict(run, bars[bars["date"] > "2024-04-11"])
 
 
+@pytest.mark.filterwarnings("error:.*reach")
+def test_predict_needs_the_longest_reach_and_not_the_sum_of_all(build, train):
+    bars = days(A=np.random.default_rng(0).uniform(9, 11, 30))
+    store = build(bars, derive={"a": "delta(close, 8)", "b": "delta(close, days=6)"}, lookback=2)
+    run = train(store, model="linear", epochs=1)
+    expected = barstore.predict(run, store)["score"][-1:]
+    assert_allclose(barstore.predict(run, bars[-10:])["score"], expected, atol=1e-6)
+
+
+def test_where_chooses_the_rows_of_the_table_of_features():
+    table = barstore.features(
+        days(A=[5, 7, 6, 9]), derive={"step": "delta(close, 1)"}, where="step > 0"
+    )
+    assert table["step"].to_pylist() == [2, 3]
+
+
 def test_the_table_of_features_has_the_values_before_filling(tmp_path):
     bars, table = market(1)
     expected = by_pandas(bars, table).sort_values(["instrument", "date"], ignore_index=True)

@@ -10,7 +10,7 @@ from barstore.pipeline.features.expressions.definitions import columns_named, re
 from barstore.pipeline.features.expressions.operators import CLOCK, PARAMETERS, QLIB_NAMES
 from barstore.pipeline.features.expressions.program import compile_program
 
-COLUMNS = ["open", "high", "low", "close", "volume", "pe", "成交额"]
+COLUMNS = ["open", "high", "low", "close", "volume", "pe", "peTTM", "成交额"]
 PAGE = (Path(__file__).parents[4] / "docs/features.md").read_text()
 
 
@@ -89,6 +89,8 @@ def test_reach(text, reach, warm_up):
         ("shift(close, -1)", "shift(close, -1)", "look-ahead"),
         ("shift(close, 1)", "shift", "lag(x, SPAN)"),
         ("ts_maen(close, 3)", "ts_maen", "mean(x, SPAN)"),
+        ("Mad($close, 3)", "Mad", "lists the operators"),
+        ("weekday()", "weekday", "without brackets"),
         ("open / clsoe", "clsoe", "did you mean 'close'"),
         ("vol * 2", "vol", "did you mean 'volume'"),
         ("later + 1", "later", "only earlier names"),
@@ -121,6 +123,21 @@ def test_a_fault_is_marked_and_explained(text, marked, advice):
     message, line, carets = str(caught.value).splitlines()
     assert message.startswith("--derive a: ") and advice in message
     assert line[carets.index("^") : len(carets)] == marked
+
+
+@pytest.mark.parametrize(
+    ("text", "warns"),
+    [
+        ("(close > open) & volume > 100", True),
+        ("volume > 100 | ~(close > open)", True),
+        ("(close > open) & (volume > 100)", False),
+        ("(low & high) == (open | close)", False),
+        ("close + 1 > open * 2", False),
+    ],
+)
+def test_a_comparison_that_lacks_its_brackets_gets_a_warning(text, warns):
+    warnings = compiled(f"a = 2 * ({text})", intraday=False).warnings
+    assert [f"in {text}, & and | apply before" in warning for warning in warnings] == [True] * warns
 
 
 def test_the_caret_allows_for_wide_characters():
