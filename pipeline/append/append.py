@@ -102,6 +102,7 @@ def _append(
     """Add the new bars or, if there are none, the new labels. Report what else has changed."""
     settings, kept = replay_store(old, given, {"end": None})
     unchanged, changes, added = new_bars.unchanged_since(old), list[Change](), Report()
+    plan: BuildPlan | None = None
     with features_needed_by("store", settings), ExitStack() as stack:
         planning = plan_build(
             source,
@@ -113,16 +114,15 @@ def _append(
         )
         try:
             plan = stack.enter_context(planning)
+            log, table = plan.diagnostics, plan.given_labels
         except NoWindowError as error:  # no source has a row
-            plan, log, table = None, Diagnostics([_why_no_bar(error)]), None
+            log, table = Diagnostics([_why_no_bar(error)]), None
             if (labels := settings.window.labels) and side_table.open_file(labels).rows:
                 zone = settings.market.tz or old.manifest.report.get("zone")
                 reading = read_labels(
                     labels, staging.folder, settings.file_format.time_format, zone
                 )
                 table = stack.enter_context(reading)
-        else:
-            log, table = plan.diagnostics, plan.given_labels
         if table and (change := revised_labels(old, table, whole=False)[0]):
             changes.append(change)
             log.notes.append(str(change))

@@ -63,13 +63,17 @@ class Change:
         }
 
     def __str__(self) -> str:
-        days, bars = list(map(day_text, sorted(self.days))), counted(self.count, "bar")
-        text = {
+        bars = counted(self.count, "bar")
+        return {
             "bars": f"{bars} changed or came late",
             "removed bars": f"the sources no longer have {bars}",
             "labels": f"{self.source} changed {counted(self.count, 'stored label')}",
-        }.get(self.what, f"{self.source} was revised")
-        text += f" for {listed(sorted(self.instruments), 5)}" if self.instruments else ""
+        }.get(self.what, f"{self.source} was revised") + self.details()
+
+    def details(self) -> str:
+        """Return the end of a sentence that names the instruments and days, and then examples."""
+        days = list(map(day_text, sorted(self.days)))
+        text = f" for {listed(sorted(self.instruments), 5)}" if self.instruments else ""
         if days[3:]:
             text += f" on {len(days):,} days from {days[0]} to {days[-1]}"
         elif days != [day_text(0)]:  # the day of a table without dates

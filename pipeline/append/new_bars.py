@@ -120,7 +120,11 @@ def mismatch_warnings(market: MarketData, state: AppendState) -> list[str]:
 
 def too_late(store: Store, problem: str, change: Change | None = None) -> InputError:
     """Return the error for bars that would change what the store holds."""
-    account = f"{change}. " if change and (change.count > 1 or change.examples) else ""
+    account = (
+        f"The changes are{change.details()}. "
+        if change and (change.count > 1 or change.examples)
+        else ""
+    )
     return InputError(
         f"{problem}, in a period that {store.path} already holds; nothing was added. {account}"
         "Use --on-change keep to add only the new bars, or --on-change rebuild with the bars of "

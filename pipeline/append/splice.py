@@ -60,7 +60,13 @@ class _Recent(NamedTuple):
     market: MarketData
     day: int
     since: int  # the time at which that day begins
+    changed: int  # a later time, before which the bars are those that the store has read
     whole_from: Ints  # for each stored instrument, the time from which none of its bars is absent
+
+
+def _from_time(market: MarketData, time: int) -> MarketData:
+    first = (bars := market.bars).first_from(time)
+    return replace(market, bars=replace(bars, first=first, counts=bars.stops - first))
 
 
 class Splice:
@@ -99,17 +105,15 @@ class Splice:
         with ExitStack() as stack:
             if not self._applies() or not (recent := self._read(revised_days, stack)):
                 return None
-            on_scan(recent.market)
+            on_scan(_from_time(recent.market, recent.changed))
             return self._write(folder, recent)
 
     def _write(self, folder: Path, recent: _Recent) -> Manifest | None:
         old, workspace, state = self._old, self._workspace, self._tail.state
-        market, bars = recent.market, recent.market.bars
-        first = bars.first_from(recent.since // DAY * DAY)
-        last_days = replace(market, bars=replace(bars, first=first))
-        hashed = list(
-            write_hashes(workspace, workspace.folder, last_days, bars.stops - first).last_read
-        )
+        last_days = _from_time(recent.market, recent.since // DAY * DAY)
+        hashed = write_hashes(
+            workspace, workspace.folder, last_days, last_days.bars.counts
+        ).last_read
         market = self._with_stopped_instruments(recent)
         if not self._can_fill(market, recent) or not self._is_intact():
             return None
@@ -175,7 +179,8 @@ class Splice:
             scanned = market.scan_counts.spans
             spans = [span for table, span in scanned.items() if table.name not in self._same]
             if all(first >= clock.midnight(changed) for first, _ in spans):
-                return _Recent(market, day, since, whole_from) if market.bars.instruments else None
+                recent = _Recent(market, day, since, clock.midnight(changed), whole_from)
+                return recent if market.bars.instruments else None
             market.release_before(None)
 
     def _history(self, since: int) -> tuple[Ints, Ints]:

@@ -47,10 +47,8 @@ def write_updated_manifest(
     for source in sources:
         source["whole"] = joined.whole and not _may_hold(source, ignored_days)
         if before := earlier.get(source["path"]):  # bars that it no longer has stay in the store
-            spans = source.get("span"), before.get("span")
-            source["span"] = (
-                [min(s[0] for s in spans), max(s[1] for s in spans)] if all(spans) else None
-            )
+            times = [*(source.get("span") or ()), *(before.get("span") or ())]
+            source["span"] = [min(times), max(times)] if len(times) == 4 else None
         if before or not alike:
             source["again"] = True
     read_again = {source["path"] for source in sources if source["bytes"] is not None}

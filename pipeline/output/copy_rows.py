@@ -21,14 +21,14 @@ class Runs(NamedTuple):
 
     file: Ints  # the number of the file that holds each
     first: Ints
-    count: Ints
+    size: Ints
 
 
 def copy_runs(target: Path, files: Sequence[Path], runs: Runs, row_bytes: int) -> None:
     """Write the runs of `files` one after another. Adjacent runs are copied together."""
-    goes_on = (np.diff(runs.file) == 0) & (np.diff(runs.first) == runs.count[:-1])
+    goes_on = (np.diff(runs.file) == 0) & (np.diff(runs.first) == runs.size[:-1])
     starts = np.flatnonzero(np.append(True, ~goes_on))
-    sizes = np.add.reduceat(runs.count, starts) * row_bytes
+    sizes = np.add.reduceat(runs.size, starts) * row_bytes
     joined = runs.file[starts], runs.first[starts] * row_bytes, sizes
     buffer = memoryview(bytearray(_COPY_BYTES))
     with ExitStack() as stack:
