@@ -17,6 +17,7 @@ from barstore.pipeline.builder.resume import check_destination, resumable_worksp
 from barstore.pipeline.builder.stages import find_windows, read_bars
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output import write_store
+from barstore.pipeline.output.side_digests import SideRows
 from barstore.pipeline.output.write_index import index_of
 from barstore.pipeline.output.write_rows import data_checksums, write_rows
 from barstore.pipeline.settings.build_options import GROUPS, BuildSettings
@@ -155,7 +156,10 @@ def _index(
         check_free_space(folder, write_store.data_and_index_bytes(market, windows), "the store")
     order = TimeOrder(windows, market.bars.instruments, workspace.budget.max_instrument_rows)
     index, report = index_of(market, windows, order, 0), describe_build(plan, market, windows)
-    report |= write_store.write_index_and_tail(workspace, folder, market, windows, index)
+    clock, spec = market.columns.clock, market.settings
+    side_rows = SideRows(workspace.folder, spec, clock, plan.universe, plan.feature_plan)
+    digests = side_rows.digests(market)
+    report |= write_store.write_index_and_tail(workspace, folder, market, windows, index, digests)
     last_fitted = min(
         [market.bars.times(market.bars.stops - 1).max(), *(market.splitter().starts - 1)]
     )

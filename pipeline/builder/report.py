@@ -89,5 +89,8 @@ def partial_new_days(
 
 def describe_sources(plan: BuildPlan, market: MarketData) -> list[dict[str, Any]]:
     """Return the manifest's sources. `whole` means that --end left no bar for a later append."""
-    whole = {"whole": plan.settings.read.end is None}
-    return [table.to_json(market.rows_of(table)) | whole for table in plan.sources.tables]
+    whole, spans = plan.settings.read.end is None, market.scan_counts.spans
+    return [
+        table.to_json(market.rows_of(table)) | {"whole": whole, "span": spans.get(table)}
+        for table in plan.sources.tables
+    ]
