@@ -17,7 +17,7 @@ from barstore.pipeline.bars.query_history import UNKNOWN_REACH, WarmUp
 from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.bars.usual_day import partial_days, partial_warning, usual_day
 from barstore.pipeline.builder.checks import check_windows
-from barstore.pipeline.builder.feature_checks import lacking_history
+from barstore.pipeline.builder.feature_checks import lacking_history, lacking_instruments
 from barstore.pipeline.builder.plan import plan_build
 from barstore.pipeline.builder.report import describe_build
 from barstore.pipeline.builder.resume import temporary_workspace
@@ -137,6 +137,8 @@ class RawBars:
     def _check_days(self, market: MarketData) -> None:
         """Warn if the last day, or a day after the store's last, falls short of the usual day."""
         record, calendar, start = self._record, market.bars.calendar, self.plan.settings.read.start
+        if record.usual_day:
+            self.warnings += lacking_instruments(self.plan, market, record.usual_day.instruments)
         first = last = len(calendar) - 1
         is_new = record.last_day and calendar[-1] > day_number(record.last_day)
         if record.last_day and is_new:

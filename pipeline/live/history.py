@@ -12,10 +12,10 @@ from barstore.errors import InputError, SettingsError
 from barstore.formatting import counted, duration
 from barstore.pipeline.bars.market_data import MarketData, no_bars_error
 from barstore.pipeline.bars.rewrite import BarBlock
+from barstore.pipeline.builder.feature_checks import lacking_instruments
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.builder.resume import temporary_workspace
 from barstore.pipeline.builder.stages import plan_market_time, scan_bars
-from barstore.pipeline.features.expressions.graph import FeatureReach
 from barstore.pipeline.live.decide import FeedWindows
 from barstore.pipeline.live.feed import Feed, Recipe
 from barstore.pipeline.live.live_tables import LiveTables, read_tables
@@ -67,6 +67,8 @@ def start_feed(
                 "the calendar and --tz"
             )
         plan.diagnostics.warnings += _differences(feed, market, store)
+        if usual := store.get("usual_day"):
+            plan.diagnostics.warnings += lacking_instruments(plan, market, usual["instruments"])
     return feed
 
 
@@ -113,9 +115,10 @@ def _differences(feed: Feed, market: MarketData, store: Mapping[str, Any]) -> li
         )
     if not recipe.program or day_text(calendar[0]) <= (store.get("first_day") or ""):
         return warnings
-    reach = FeatureReach.longest(recipe.program.reach.values())
     rows = int(feed.ring.reached[:, 0].max()) + 1
     bars = market.bars.counts.max() if window.window_of else rows
+    reaches = recipe.program.reach.values()
+    reach = max(reaches, key=lambda each: each.days + len(calendar) * each.bars / bars)
     days = reach.days + len(calendar) * (reach.bars / bars + (window.lookback - 1) / rows)
     if days >= len(calendar):
         warnings.append(

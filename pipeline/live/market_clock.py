@@ -94,7 +94,7 @@ class MarketClock:
         """Return whether each market time is a multiple of `span` into its session."""
         local, schedule = (
             self.clock.local(times),
-            self.conversion and self.conversion.market.schedule,
+            self.conversion.market.schedule if self.conversion else None,
         )
         days = int(local.min()) // DAY, int(local.max()) // DAY
         return on_the_clock(local, session_hours(self.settings.market, schedule, *days), span)

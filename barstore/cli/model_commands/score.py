@@ -51,7 +51,7 @@ def score(
 
     \b
     Example:
-      tail -n +1 -f today.csv | barstore score run --history bars/
+      barstore score run --history bars/ < today.csv
     """
     from barstore.pipeline.live.line_groups import timestamp_files
     from barstore.train.scoring.live import Scorer

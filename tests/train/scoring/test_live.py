@@ -195,6 +195,11 @@ def test_a_short_history_is_warned_of(tmp_path):
         Scorer(run, HISTORY[18:])
 
 
+def test_a_history_that_lacks_instruments_of_a_cross_section_is_warned_of(run):
+    with pytest.warns(BarstoreWarning, match="instrument"):
+        Scorer(run, HISTORY[HISTORY["instrument"] == "B"])
+
+
 def test_the_state_does_not_grow_with_the_bars(run, tmp_path):
     scorer, sizes = Scorer(run, HISTORY), []
     for week in range(1, 4):
