@@ -40,6 +40,7 @@ class FeatureOptions(kw.ReadOptions, total=False):
     derive: kw.Names | Mapping[str, str]
     window_of: kw.Text
     at: kw.TimeOfDay | Iterable[kw.TimeOfDay]
+    where: kw.Text
 
 
 class UpdateOptions(kw.FormatOptions, kw.ResourceOptions, total=False):

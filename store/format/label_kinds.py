@@ -62,7 +62,7 @@ LABEL_KINDS = {
 
 
 def horizon(value: Any) -> Horizon:
-    """Parse a number, or a span below a day's unit. A span gets its largest whole unit."""
+    """Parse a number, or a span in s, m or h. A span is written in its largest whole unit."""
     is_span = isinstance(value, dt.timedelta) or re.fullmatch(
         r"(?i)[0-9.]+ *(s|m|min|h)", str(value).strip()
     )

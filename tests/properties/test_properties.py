@@ -201,7 +201,12 @@ def check_instruments(case, rng):
     if case.mix.mixes_instruments:  # then --instruments changes the values, as it should
         return
     case.log.append(f"--instruments {case.chosen}")
-    subset = case.build(case.source, instruments=case.chosen)
+    if rng.random() < 0.5:
+        subset = case.build(case.source, instruments=case.chosen)
+    else:
+        case.log.append("with --like instead of the options")
+        out = case.new_path("store")
+        subset = barstore.build(case.source, out, like=case.whole, instruments=case.chosen)
     assert_same(contents(subset), case.expected[case.expected["instrument"].isin(case.chosen)])
 
 

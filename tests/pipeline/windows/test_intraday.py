@@ -146,6 +146,14 @@ def test_appends_within_the_day_equal_a_rebuild_and_pass_the_audit(build, labels
     assert refitted.index.equals(build(bars, valid_from="2024-04-03", **options).index)
 
 
+@pytest.mark.exhaustive
+def test_dask_builds_the_same_store(build):
+    bars, label = source(ragged_bars("futures")), {"label": "next-bar", "same_day": True}
+    options = label | {"every": "30m", "horizon": "1h", "day_start": "21:00", "where": "volume > 9"}
+    on_dask = build(bars, scheduler="local:1", **options)
+    assert on_dask.fingerprint == build(bars, **options).fingerprint
+
+
 def test_a_note_says_when_counts_of_bars_have_drifted_apart(build):
     bars = source(ragged_bars("ashares"))
     aligned = pd.concat([bars[bars.instrument == "A"].assign(instrument=name) for name in "ABC"])
