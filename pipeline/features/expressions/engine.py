@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from barstore.errors import InputError
 from barstore.formatting import listed
@@ -26,6 +26,7 @@ from barstore.pipeline.features.expressions.positions import COUNTERS, NEVER
 from barstore.pipeline.features.expressions.program import Program
 from barstore.pipeline.features.expressions.steps import most_arrays, plan_steps, run_steps
 from barstore.store.base.sorted_arrays import group_starts
+from barstore.store.base.units import Floats
 
 __all__ = ["Engine", "EngineBlock"]
 
@@ -97,15 +98,13 @@ class Engine:
         arrays = most_arrays(self._steps, self._threads) + len(self.program.results)
         return 8 * (carried * len(self.instruments) + (arrays + _SORTING_ARRAYS) * rows)
 
-    def advance(
-        self, block: EngineBlock, dtype: DTypeLike = np.float64, out: NDArray[Any] | None = None
-    ) -> NDArray[Any]:
+    def advance(self, block: EngineBlock, out: Floats | None = None) -> Floats:
         """Return the features of the block's bars, in the shape (features, bars).
 
         A block that is not later than those before it is refused, and changes nothing.
         """
         rows = len(block.owner)
-        result = np.empty((len(self.program.results), rows), dtype) if out is None else out
+        result = np.empty((len(self.program.results), rows)) if out is None else out
         if rows:
             self._check_order(block)
             evaluation = BlockEvaluation(self._carried, block, result)

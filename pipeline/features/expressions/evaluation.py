@@ -68,7 +68,7 @@ class Carried:
 class BlockEvaluation:
     """Holds the values of each node until its last reader has run. `run` is safe on threads."""
 
-    def __init__(self, carried: Carried, block: EngineBlock, result: NDArray[Any]) -> None:
+    def __init__(self, carried: Carried, block: EngineBlock, result: Floats) -> None:
         self._carried, self._block, self._result = carried, block, result
         self._history, self._rows = carried.history, len(block.owner)
         self._runs = number_block(block.owner, block.times, block.days, self._history.counters)
@@ -94,7 +94,7 @@ class BlockEvaluation:
         else:
             self._values[step.node] = self._evaluate(step.node)
             for place in self._places.get(step.node, ()):
-                self._write_result(self._result[place], self._values[step.node])
+                self._result[place] = self._values[step.node]  # no copy if they are one array
         with self._lock:
             for number in step.reads:
                 self._unread[number] -= 1
@@ -187,22 +187,13 @@ class BlockEvaluation:
         return values if len(values) == self._rows else np.full(self._rows, values[0])
 
     def _array_for(self, number: int) -> Floats:
-        if number in self._places and self._result.dtype == np.float64:
+        if number in self._places:
             row: Floats = self._result[self._places[number][0]]
-            if row.flags.c_contiguous:
-                return row
+            return row
         with self._lock:
             spare = self._carried.spare
             self._borrowed[number] = spare.pop() if spare else np.empty(self._rows)
             return self._borrowed[number][: self._rows]
-
-    @staticmethod
-    def _write_result(row: NDArray[Any], values: Floats) -> None:
-        try:
-            with np.errstate(all="ignore", over="raise"):
-                row[:] = values  # numpy copies nothing if they are one array
-        except FloatingPointError:
-            row[np.isinf(row)] = np.nan
 
 
 def _ema_weights(node: Node) -> Floats:

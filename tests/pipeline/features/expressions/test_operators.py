@@ -8,10 +8,9 @@ import pandas as pd
 import pytest
 
 from barstore.pipeline.features.expressions.alpha158 import ALPHA158
-from barstore.pipeline.features.expressions.engine import Engine
 from grids import exhaustive, sampled
 
-from .expression_markets import ACROSS, COLUMNS, block_of, evaluate, market, over_spans, program_of
+from .expression_markets import ACROSS, COLUMNS, evaluate, market, over_spans
 from .slow_features import slow_values
 
 DATA = Path(__file__).parents[5] / "shared/data"
@@ -152,12 +151,6 @@ def test_a_value_of_another_instrument_expires_after_trading_days():
     for cuts in ([], [1, 2, 3]):
         [found] = evaluate(bars, ['of("B", x)'], cuts, reload=True, max_age=2)
         np.testing.assert_array_equal(found, [9, 9, 9, NAN, 9])
-
-
-def test_a_value_too_large_for_float32_is_missing():
-    bars = series(2, 1e30)
-    found = Engine(program_of(bars, ["x * x"]), ["A"]).advance(block_of(bars, ["A"]), np.float32)
-    np.testing.assert_array_equal(found, np.array([[4, NAN]], np.float32), strict=True)
 
 
 def test_alpha158_by_hand():
