@@ -5,7 +5,7 @@ A *window number* is a row of the store's index. An *item* is an index into a Da
 
 import datetime as dt
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -100,6 +100,23 @@ class WindowFilter:
             edges.append(first + np.flatnonzero(np.diff(chosen, prepend=False, append=False)))
         firsts, stops = np.concatenate(edges).reshape(-1, 2).T
         return WindowSelection(firsts, stops - firsts)
+
+
+def why_empty(store: Store, wanted: WindowFilter) -> str:
+    """Return the error message for a filter that selects nothing, naming the likely cause."""
+    where = "" if wanted.split == "all" else f" in its {wanted.split} split"
+    problem = f"{store.path} has no {'labelled window' if wanted.labelled_at else 'window'}{where}"
+    if wanted.labelled_at and len(replace(wanted, labelled_at=()).select(store)):
+        label = store.settings.describe_label(wanted.labelled_at[0])
+        advice = "check its close column and --horizon, or pass labelled=False"
+        return f"{problem} (a label is {label}); {advice}"
+    if not len(WindowFilter(split=wanted.split).select(store)):
+        flag = "--test-from" if wanted.split == "test" else "--valid-from"
+        return f"{problem}; see `barstore inspect`, and check the build's {flag}"
+    if len(replace(wanted, instruments=None).select(store)):
+        return f"{problem} for these instruments; choose others, or other days"
+    days = f"from {wanted.start or 'its start'} to {wanted.end or 'its end'}"
+    return f"{problem} {days}; {store.day_span}"
 
 
 def cross_sections(store: Store, numbers: Indices, *, by_time: bool = False) -> Ints:

@@ -25,7 +25,7 @@ from barstore.train.dataset.concatenated import let_concatenations_gather
 from barstore.train.dataset.contexts import Numbers, matched, open_contexts
 from barstore.train.dataset.gather import Columns, Located, WindowGatherer, cached_rows, mapped_rows
 from barstore.train.dataset.rescalers import rescalers_of, window_methods
-from barstore.train.dataset.selection import Indices, WindowFilter, WindowSelection
+from barstore.train.dataset.selection import Indices, WindowFilter, WindowSelection, why_empty
 from barstore.train.dataset.shared_memory import worker_buffers
 from barstore.train.dataset.targets import Target, fit_target, require_cross_section
 from barstore.train.settings.training_options import TARGETS, DataSpec
@@ -126,7 +126,7 @@ class WindowDataset(Dataset[Any]):
             labelled_at=self.horizons if parsed("labelled", labelled, switch) else (),
         )
         if not len(self):
-            raise InputError(self._why_no_context() or _why_empty(store, self._source))
+            raise InputError(self._why_no_context() or why_empty(store, self._source))
         if target := optional("target", target, TARGETS):
             training = replace(self._source, split="train", start=None, end=None)
             self.fit_targets(target, self if split == "train" else self._with_source(training))
@@ -382,20 +382,3 @@ def _look_up(noun: str, wanted: Iterable[str], known: list[str], store: Store) -
             f"{store.path} has no {noun} {listed(unknown)}; choose from {listed(known)}"
         )
     return [positions[name] for name in chosen]
-
-
-def _why_empty(store: Store, wanted: WindowFilter) -> str:
-    """Return the error message for a filter that selects nothing, naming the likely cause."""
-    where = "" if wanted.split == "all" else f" in its {wanted.split} split"
-    problem = f"{store.path} has no {'labelled window' if wanted.labelled_at else 'window'}{where}"
-    if wanted.labelled_at and len(replace(wanted, labelled_at=()).select(store)):
-        label = store.settings.describe_label(wanted.labelled_at[0])
-        advice = "check its close column and --horizon, or pass labelled=False"
-        return f"{problem} (a label is {label}); {advice}"
-    if not len(WindowFilter(split=wanted.split).select(store)):
-        flag = "--test-from" if wanted.split == "test" else "--valid-from"
-        return f"{problem}; see `barstore inspect`, and check the build's {flag}"
-    if len(replace(wanted, instruments=None).select(store)):
-        return f"{problem} for these instruments; choose others, or other days"
-    days = f"from {wanted.start or 'its start'} to {wanted.end or 'its end'}"
-    return f"{problem} {days}; {store.day_span}"

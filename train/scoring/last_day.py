@@ -13,7 +13,7 @@ from barstore.store.reader import Store
 from barstore.store.time.clock import day_text
 
 _REASONS = {
-    "bar": "too few bars, missing values, no decision bar, outside the universe, or no context",
+    "bar": "too few bars, missing values, no decision bar, no context, --universe or --where",
     "window": "no recent window in a context",
 }
 """Why an instrument has no score on a day on which it has a bar, or a window in the store."""

@@ -14,6 +14,7 @@ from barstore.errors import SettingsError
 from barstore.options import StrPath, parsed, path
 from barstore.staging import lock_in_place
 from barstore.train.artifacts.saved_run import read_run
+from barstore.train.dataset.batch import Input
 from barstore.train.dataset.targets import Target
 from barstore.train.dataset.window_dataset import DatasetOrSubset
 from barstore.train.models.adapter import Model, model_name
@@ -90,6 +91,7 @@ def load_model(run: StrPath, model: Model | None = None, *, weights: str = "best
 class MeanOfSeeds(nn.ModuleList):
     """The modules of several seeds. Its output is the mean of theirs."""
 
-    def forward(self, *inputs: Any, **keywords: Any) -> torch.Tensor:
-        """Call each module with the same arguments."""
-        return torch.stack([module(*inputs, **keywords) for module in self]).mean(0)
+    def forward(self, x: Input, mask: Input | None = None) -> torch.Tensor:
+        """Call each module with the same input."""
+        outputs = [module(x) if mask is None else module(x, mask=mask) for module in self]
+        return torch.stack(outputs).mean(0)

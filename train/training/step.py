@@ -1,6 +1,7 @@
 """One optimiser step: the losses, the learning rate schedule, and the state kept between steps."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -150,11 +151,13 @@ class TrainStep:
         uses_fp16 = spec.precision == "fp16" or (spec.precision == "bf16" and has_cudnn_rnn)
         self._scaler = torch.amp.GradScaler(device.type, enabled=uses_fp16)
         if ranks.size > 1:
-            module = DistributedDataParallel(
-                module,
-                broadcast_buffers=False,  # with True, a rank that has an extra batch would hang
-                find_unused_parameters=not network.is_built_in,
-            )
+            with warnings.catch_warnings():  # older torch lacks the newer name of this keyword
+                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+                module = DistributedDataParallel(
+                    module,
+                    broadcast_buffers=False,  # with True, a rank that has an extra batch would hang
+                    find_unused_parameters=not network.is_built_in,
+                )
             self._no_sync = module.no_sync
         # A graph reuses the memory of its gradients, so they cannot be accumulated.
         as_graphs = bool(self._fill_to) and spec.accumulate == ranks.size == 1
