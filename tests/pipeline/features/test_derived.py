@@ -185,6 +185,7 @@ def test_a_store_keeps_the_meaning_of_vwap_and_of_its_names(build):
     assert raw(barstore.append(store, bars.assign(vwap=1.0, mid=2.0))) == [[5.2], [6.2], [7.2]]
 
 
+@pytest.mark.filterwarnings("error:.*compare instruments")
 def test_predict_replays_the_features_and_warns_of_too_little_reach(build, train):
     bars = days(
         **{name: np.random.default_rng(n).uniform(9, 11, 30) for n, name in enumerate("ABC")}
@@ -196,6 +197,8 @@ def test_predict_replays_the_features_and_warns_of_too_little_reach(build, train
     assert_allclose(chosen["score"], expected.query("instrument == 'B'")["score"], atol=1e-6)
     with pytest.warns(BarstoreWarning, match=r"reach of 11 bars.*27 windows.*--start 2024-04-04"):
         barstore.predict(run, bars[bars["date"] > "2024-03-18"])
+    with pytest.warns(BarstoreWarning, match="compare instruments.*only 2 of the usual 3"):
+        barstore.predict(run, bars[bars["instrument"] != "C"])
     with pytest.raises(BarstoreError, match="reach of 11 bars"):
         barstore.predict(run, bars[bars["date"] > "2024-04-11"])
 
