@@ -44,7 +44,8 @@ def mean_of(pivot: Floats, total: NDArray[Any], weight: NDArray[Any]) -> Floats:
     """
     whole = total + weight * pivot
     exact = (_leading_bits(pivot) == pivot) & (whole - weight * pivot == total) & (total != 0)
-    return np.where(exact, whole / weight, pivot + total / weight)
+    result: Floats = np.where(exact, whole / weight, pivot + total / weight)
+    return result
 
 
 class SpanValues:
