@@ -161,8 +161,8 @@ class LightGBM(Flat):
             ),
         }
         parameters = defaults | _by_main_name(self._parameters_given)
-        lightgbm.Sequence.register(_Rows)
-        rows = _Rows(gather, len(targets), self.rows_at_once)
+        lightgbm.Sequence.register(_BatchRows)
+        rows = _BatchRows(gather, len(targets), self.rows_at_once)
         labels = (targets + 1) / 2 if loss == "bce" else targets
         try:
             booster = lightgbm.Booster(
@@ -179,7 +179,7 @@ class LightGBM(Flat):
             raise SettingsError(f"LightGBM failed ({reason}); check --model-args") from None
 
 
-class _Rows:
+class _BatchRows:
     """The samples as a `lightgbm.Sequence`, so that they are never all in memory as floats."""
 
     def __init__(self, gather: Callable[[slice], Batch], count: int, batch_size: int) -> None:

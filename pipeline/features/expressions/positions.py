@@ -14,7 +14,7 @@ COUNTERS = ("bars", "days", "today", "last_day", "last_time")
 """For each instrument: its bars, its days, its bars of its last day, that day, its last time."""
 
 
-class Runs(NamedTuple):
+class SpanRuns(NamedTuple):
     """The runs of one unit of span, as `kernels/series.py` describes them."""
 
     table: Ints
@@ -26,7 +26,7 @@ def new_counters(instruments: int) -> Ints:
     return np.tile(np.array([0, 0, 0, NEVER, NEVER]), (instruments, 1))
 
 
-def number_block(owner: Ints, times: Ints, days: Ints, counters: Ints) -> dict[SpanUnit, Runs]:
+def number_block(owner: Ints, times: Ints, days: Ints, counters: Ints) -> dict[SpanUnit, SpanRuns]:
     """Return the block's runs in each unit, and advance the counters past it."""
     opens = np.append(True, (owner[1:] != owner[:-1]) | (days[1:] != days[:-1]))
     day_rows = np.append(np.flatnonzero(opens), len(owner))
@@ -55,7 +55,7 @@ def number_block(owner: Ints, times: Ints, days: Ints, counters: Ints) -> dict[S
         "today": [day_owner, day_rows[:-1], day_bars, first_of_today],
     }
     return {
-        unit: Runs(np.column_stack(table), day_rows if unit == "days" else day_rows[:0])
+        unit: SpanRuns(np.column_stack(table), day_rows if unit == "days" else day_rows[:0])
         for unit, table in tables.items()
     }
 
