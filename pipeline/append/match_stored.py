@@ -10,7 +10,7 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.rewrite import BarRanges, bar_ranges
 from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.output.write_hashes import DAY_RECORD, HASH_TYPE, instrument_ids
+from barstore.pipeline.output.write_hashes import DAY_RECORD, HASH_TYPE, day_keys, instrument_ids
 from barstore.store.base.sorted_arrays import group_starts, ranges
 from barstore.store.base.units import DAY, Ints
 from barstore.store.format.manifest import HASH_DAYS, HASHES, STORE
@@ -104,12 +104,6 @@ def stored_records(store: Store) -> NDArray[np.void]:
     """Return the records that say where each instrument's hashes of each day are."""
     store.check_checksums(HASH_DAYS)
     return _mapped(store, HASH_DAYS, DAY_RECORD)
-
-
-def day_keys(ids: NDArray[np.integer], days: NDArray[np.integer]) -> Ints:
-    """Return numbers that order pairs by instrument, and then by day."""
-    keys: Ints = (ids.astype(np.int64) << 32) + days
-    return keys
 
 
 def _stored_hashes(

@@ -20,7 +20,6 @@ from barstore.pipeline.append.changes import (
 )
 from barstore.pipeline.append.drift import stored_drift_warnings
 from barstore.pipeline.append.match_stored import (
-    day_keys,
     find_unknown_bars,
     stored_parts,
     stored_records,
@@ -34,7 +33,7 @@ from barstore.pipeline.builder.stored_settings import features_needed_by, replay
 from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.output.extend_files import copy_other_files, let_go
-from barstore.pipeline.output.write_hashes import instrument_ids
+from barstore.pipeline.output.write_hashes import day_keys, instrument_ids
 from barstore.pipeline.sources.change_check import check_unchanged
 from barstore.pipeline.sources.open_sources import Source
 from barstore.staging import StagingFolder
@@ -88,9 +87,8 @@ def rebuild(
         let_go(old, tail)
         unmap(plan.stats_source or old)
         staging.publish(manifest.fingerprint, manifest.files)
-    return added | {
-        "rebuilt_since": reuse.first_day or manifest.report["first_day"]
-    }, plan.diagnostics
+    added["rebuilt_since"] = reuse.first_day or manifest.report["first_day"]
+    return added, plan.diagnostics
 
 
 class _Comparison:

@@ -9,7 +9,6 @@ import datetime as dt
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import pyarrow as pa
 
 from barstore import __version__
 from barstore.pipeline.append.drift import check_new_days, drift_warnings
-from barstore.pipeline.append.match_stored import day_keys, stored_records
+from barstore.pipeline.append.match_stored import stored_records
 from barstore.pipeline.append.new_bars import reads_alike, unchanged_since
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.rewrite import rewrite_bars
@@ -27,27 +26,22 @@ from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.builder.report import describe_build, describe_sources
 from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.workspace import Workspace, open_workspace
-from barstore.pipeline.output.copy_rows import Runs, copy_runs, splice_hashes
+from barstore.pipeline.output.copy_rows import splice_hashes
 from barstore.pipeline.output.side_digests import SideRows
-from barstore.pipeline.output.write_hashes import instrument_ids, write_hashes
-from barstore.pipeline.output.write_index import index_of, write_index
-from barstore.pipeline.output.write_rows import data_checksums, reserve_rows, write_rows
+from barstore.pipeline.output.write_hashes import day_keys, instrument_ids, write_hashes
+from barstore.pipeline.output.write_rows import data_checksums
+from barstore.pipeline.output.write_spliced import SplicedWriter
 from barstore.pipeline.output.write_store import small_files, write_manifest
-from barstore.pipeline.output.write_tail import write_tail_file
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.scan.batches import BarBatch
-from barstore.pipeline.windows.time_order import TimeOrder
 from barstore.pipeline.windows.window_set import StoredHistory, WindowSet
-from barstore.staging import check_free_space
 from barstore.store.base.arrow_numpy import from_numpy, from_texts
-from barstore.store.base.sorted_arrays import group_order, offsets_of, ranges, search
+from barstore.store.base.sorted_arrays import offsets_of, ranges
 from barstore.store.base.units import DAY, Ints
-from barstore.store.format.index import Entries
-from barstore.store.format.manifest import DATA, HASHES, INDEX, ROW_TYPE, TAIL, Manifest
+from barstore.store.format.manifest import DATA, HASHES, INDEX, Manifest
 from barstore.store.reader import Store
-from barstore.store.splits import Splitter
 from barstore.store.tail import BarInterval, Tail, local_days
-from barstore.store.time.clock import EARLIEST, Clock, day_text
+from barstore.store.time.clock import EARLIEST, day_text
 
 _BYTES_PER_WINDOW = 200  # of memory, while the rows are put in order
 _FILL_BARS = 256  # how far back a value for --missing ffill is looked for
@@ -111,20 +105,21 @@ class Splice:
     def _write(self, folder: Path, recent: _Recent) -> Manifest | None:
         old, workspace, state = self._old, self._workspace, self._tail.state
         last_days = _from_time(recent.market, recent.since // DAY * DAY)
-        hashed = write_hashes(
-            workspace, workspace.folder, last_days, last_days.bars.counts
-        ).last_read
+        hashed = write_hashes(workspace, workspace.folder, last_days, last_days.bars.counts)
         market = self._with_stopped_instruments(recent)
         if not self._can_fill(market, recent) or not self._is_intact():
             return None
         names = market.bars.instruments
-        ids = instrument_ids(names, state.instruments), instrument_ids(names, hashed)
+        ids = instrument_ids(names, state.instruments), instrument_ids(names, hashed.last_read)
         kept = (records := stored_records(old))[records["day"] < recent.since // DAY]
         totals = splice_hashes(folder, old.path, kept, workspace.folder, ids)
         windows = stages.find_windows(self._plan, workspace, market)
         last_read = np.array([*state.last_read, EARLIEST])[instrument_ids(state.instruments, names)]
         windows.history = StoredHistory(0, last_read + 1, totals - market.bars.counts)
-        report = self._check(market, windows) | self._write_files(folder, recent, market, windows)
+        shared = None if self._is_in_order else records
+        writer = SplicedWriter(workspace, old, state.instruments, shared, recent.day)
+        report = self._check(market, windows)
+        report |= writer.write(folder, market, windows, self._side_rows.digests(market))
         self.first_day = day_text(recent.day)
         return self._write_manifest(folder, market, report, int(totals.sum()))
 
@@ -137,7 +132,7 @@ class Splice:
             and old.manifest.format_version == 3  # so no derived features, and labels by the day
             and not (settings.market.may_change_day or window.every)
             and not (read.start or read.instruments or state.offsets)
-            and (self._is_in_order or not (window.at or state.zone))  # see `_kept_windows`
+            and (self._is_in_order or not (window.at or state.zone))  # see `SplicedWriter`
             and (columns.clock.zone, {*columns.values}) == (state.zone, {*state.values})
             and all(s.get("span") or not (s["rows"] or "again" in s) for s in old.manifest.sources)
             and bool(self._same)
@@ -149,13 +144,10 @@ class Splice:
         plan, clock = self._plan, self._plan.columns.clock
         changed = min([int(self._calendar[-1]), *revised_days])
         spans = [source["span"] for source in self._gone if source.get("span")]
+        label_days = max(map(int, plan.settings.window.horizons)) + 2
         while True:
             changed = min([changed, *(int(clock.local(np.array(s))[0] // DAY) for s in spans)])
-            at = (
-                int(self._calendar.searchsorted(changed))
-                - max(map(int, plan.settings.window.horizons))
-                - 2
-            )
+            at = int(self._calendar.searchsorted(changed)) - label_days
             if at <= 0:
                 return None
             since = clock.midnight(day := int(self._calendar[at]))
@@ -268,94 +260,6 @@ class Splice:
             check_new_days(plan, old, market, windows)
         described = describe_build(plan, market, windows)
         return {key: described[key] for key in _DESCRIBED}
-
-    def _kept_windows(self, count: int) -> tuple[Ints, Ints]:
-        """Return the first `count` windows by instrument and time, and the rows that each adds.
-
-        In a fresh build, a window shares rows with the one before it. After an append it may have
-        its own copy, and then the hashes tell how many bars lie between the two days' decisions.
-        """
-        old, entries = self._old, self._old.entries
-        order = group_order(entries.instrument[:count])
-        owner, ends = entries.instrument[order], entries.start[order]
-        if not self._is_in_order:
-            records = stored_records(old)
-            records = records[np.argsort(keys := day_keys(records["instrument"], records["day"]))]
-            ids = instrument_ids(self._tail.state.instruments, old.instruments)
-            at = np.sort(keys).searchsorted(day_keys(ids[owner], entries.date[order]), "right")
-            ends = offsets_of(records["count"])[at]
-        added = np.minimum(np.diff(ends, prepend=0), old.lookback)
-        return order, np.where(np.diff(owner, prepend=-1) > 0, old.lookback, added)
-
-    def _write_files(
-        self, folder: Path, recent: _Recent, market: MarketData, windows: WindowSet
-    ) -> dict[str, Any]:
-        """Write the data file, the index and the tail, and return the index's counts."""
-        old, workspace, bars, lookback = self._old, self._workspace, market.bars, self._old.lookback
-        entries, clock = old.entries, market.columns.clock
-        order, added = self._kept_windows(count := int(entries.date.searchsorted(recent.day)))
-        owner = instrument_ids(bars.instruments, old.instruments)[entries.instrument[order]]
-
-        # An instrument's first new window may share rows with its last kept one.
-        found, offsets = np.array(windows.records), offsets_of(windows.counts)
-        new_owner = np.repeat(np.arange(len(windows.counts)), windows.counts)
-        new_added = np.minimum(np.diff(found["start"], prepend=0), lookback)
-        last_kept = np.full(len(bars.instruments), EARLIEST)
-        last_kept[owner] = clock.times(entries.time[order].view(np.int64))
-        firsts = offsets[present := np.flatnonzero(windows.counts)]
-        low, high = bars.first_from(last_kept + 1)[present], bars.stops[present]
-        between = search(bars.times, low, high, found["time"][firsts] + 1) - low
-        shares = last_kept[present] > EARLIEST
-        new_added[firsts] = np.where(shares, np.minimum(between, lookback), lookback)
-
-        merged = group_order(np.append(owner, new_owner))
-        sizes, starts = np.append(added, new_added)[merged], np.empty(len(merged), np.int64)
-        ends = np.append(entries.start[order], found["start"])[merged] + lookback
-        starts[merged] = np.cumsum(sizes) - lookback
-        kept_starts, found["start"] = np.empty(count, np.int64), starts[count:]
-        kept_starts[order] = starts[:count]
-        row_bytes = len(old.features) * ROW_TYPE.itemsize
-        needed = (
-            int(sizes.sum() + windows.rows) * row_bytes + 2 * old.manifest.files[INDEX]["bytes"]
-        )
-        check_free_space(folder, needed, "the rebuilt store")
-
-        as_found, windows.records = windows.records, found
-        counts = self._write_index(folder, market, windows, kept_starts)
-        digests = self._side_rows.digests(market)
-        max_rows = workspace.budget.chunk_rows
-        write_tail_file(folder / TAIL, market, windows, len(merged), max_rows, digests)
-        windows.records, new_rows = as_found, workspace.folder / DATA
-        reserve_rows(new_rows, windows.rows, len(old.features))
-        write_rows(workspace, new_rows, market, windows, old.stats)
-        runs = Runs((merged >= count).astype(np.int64), ends - sizes, sizes)
-        copy_runs(folder / DATA, [old.path / DATA, new_rows], runs, row_bytes)
-        return counts | {"windows": len(merged)}
-
-    def _write_index(
-        self, folder: Path, market: MarketData, windows: WindowSet, kept_starts: Ints
-    ) -> dict[str, Any]:
-        old, count, step = self._old, len(kept_starts), self._workspace.budget.chunk_rows
-        names = [old.instruments[n] for n in np.unique(old.entries.instrument[:count])]
-        order = TimeOrder(windows, market.bars.instruments, step, earlier_names=names)
-        ids, split = instrument_ids(order.instruments, old.instruments), market.settings.split
-        days = replace(market.bars.days, clock=Clock(None))
-        splitter = Splitter.of(split.boundaries, split.embargo, days)
-
-        def kept(first: int) -> tuple[int, Entries]:
-            entries = old.entries[span := slice(first, min(first + step, count))]
-            return first, replace(
-                entries,
-                start=kept_starts[span],
-                instrument=ids[entries.instrument].astype(np.int32),
-                split=splitter.split(entries.time.view(np.int64), entries.exit_time.view(np.int64)),
-            )
-
-        index = index_of(market, windows, order, count)
-        index.parts[:0] = [partial(kept, first) for first in range(0, count, step)]
-        with_exit = index.with_exit + int(np.sum(~np.isnat(old.entries.exit_time[:count])))
-        index = index._replace(with_exit=with_exit)
-        return write_index(self._workspace, folder / INDEX, index, market.window)
 
     def _write_manifest(
         self, folder: Path, market: MarketData, new: dict[str, Any], bars: int

@@ -25,6 +25,12 @@ def instrument_ids(stored: Iterable[str], names: Iterable[str]) -> Ints:
     return np.array([ids.get(name, -1) for name in names], np.int64)
 
 
+def day_keys(ids: NDArray[np.integer], days: NDArray[np.integer]) -> Ints:
+    """Return numbers that order pairs by instrument, and then by day."""
+    keys: Ints = (ids.astype(np.int64) << 32) + days
+    return keys
+
+
 def write_hashes(
     workspace: Workspace, folder: Path, market: MarketData, counts: Ints, stored_bytes: int = 0
 ) -> MarketData:

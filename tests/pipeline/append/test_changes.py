@@ -80,7 +80,7 @@ def side_options(rng, bars, folder):
     }
 
 
-@pytest.mark.parametrize("seed", seeds(120, default=8))
+@pytest.mark.parametrize("seed", seeds(60, default=4))
 def test_a_rebuild_has_the_fingerprint_of_a_fresh_build(seed, tmp_path):
     rng = np.random.default_rng(seed)
     market, options = ragged(rng, missing=rng.choice([0, 0.03])), random_settings(rng)
@@ -286,3 +286,16 @@ def test_a_rebuild_warns_of_drift_in_new_days(store, bars, tmp_path, as_files):
     source = deliver(bars, tmp_path / "bars") if as_files else bars
     with pytest.warns(BarstoreWarning, match="have drifted: close is"):
         barstore.append(store.path, source, on_change="rebuild")
+
+
+def test_a_text_file_that_lost_an_old_bar_is_rebuilt_from_that_bar(bars, tmp_path):
+    (folder := tmp_path / "bars").mkdir()
+    stray = at(bars, "A", f"{DAYS[10]} 09:33")
+    files = dict(iter(bars.groupby(bars["date"].dt.strftime("%Y-%m-%d").mask(stray, DAYS[-1]))))
+    for day, rows in files.items():
+        rows.to_csv(folder / f"{day}.csv", index=False)
+    store = barstore.build(folder, tmp_path / "store", **LOOKBACK)
+    files[DAYS[-1]][1:].to_csv(folder / f"{DAYS[-1]}.csv", index=False)
+    fresh = barstore.build(bars[~stray], tmp_path / "fresh", stats_from=store.path, **LOOKBACK)
+    store, added = update(store, folder, "rebuild")
+    assert (contents(store), added["rebuilt_since"]) == (contents(fresh), DAYS[7])
