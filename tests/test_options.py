@@ -88,7 +88,7 @@ def test_the_roles_name_everything_that_decides_a_models_input():
     assert options_with_role("feature") == ("features", "derive", "log1p", "normalise", "clip")
     assert set(options_with_role("window")) == {
         *("lookback", "window_of", "min_lookback", "at", "every", "missing", "max_gap"),
-        *("instruments", "duplicates"),
+        *("where", "instruments", "duplicates"),
         *option_names(FormatSpec, build_options.MarketSpec),
     }
 

@@ -56,7 +56,7 @@ class StoredSettings(Struct, frozen=True, kw_only=True):
     where: str | None = None
     horizon: _NumberOrSpan | Annotated[list[_NumberOrSpan], Meta(min_length=1, max_length=16)]
     label: Annotated[str, Meta(pattern=rf"^({'|'.join(LABEL_KINDS)})\Z")] = "close"
-    same_day: bool = False
+    same_day: bool | None = None
     labels: str | None = None
     missing: Literal["ffill", "drop", "mean", "error"]
     max_gap: str | None = None

@@ -55,6 +55,7 @@ REFUSALS = {
     "check_instruments": ("no label in .* matches a window",),
     "check_scores": ("no labelled",),
     "check_append": NOTHING_TO_STORE,
+    "check_rebuild": NOTHING_TO_STORE,
 }
 """For each step, the errors that are the right answer to a few cases."""
 NEEDS_BAR_LENGTH = "with --bar-length"
@@ -313,6 +314,19 @@ def check_append(case, rng):
     assert_same(contents(store), expected)
 
 
+def check_rebuild(case, rng):
+    """A store of wrong and incomplete bars, once rebuilt, is the store of the right ones."""
+    [cut] = case.draw_cuts(rng, 1)
+    early = case.bars[case.instants <= cut]
+    early = early.assign(
+        volume=early["volume"] + (early["instant"] == rng.choice(early["instant"]))
+    )
+    store = case.build(case.write(early))
+    store = barstore.append(store, case.source, on_change="rebuild", threads=1)
+    fresh = case.build(case.source, end=None) if case.mix.end else case.whole
+    assert store.fingerprint == fresh.fingerprint
+
+
 STEPS = (
     build,
     check_audit,
@@ -321,6 +335,7 @@ STEPS = (
     check_future,
     check_append,
     check_market_time,
+    check_rebuild,
 )
 
 
