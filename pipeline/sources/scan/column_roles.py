@@ -84,6 +84,7 @@ class Header:
             found += self._other_times(found)
         if not found:
             likely = [name for name in self.names if name and column_names.suggests_time(name)]
+            likely = [name for name in likely if not column_names.is_index(name)] or likely
             if self._spec.time_format and len(likely) == 1:  # its values need that format
                 return (self.names.index(likely[0]),)
             raise self.lacks("time column", " ".join([_TIME_ADVICE, *map(shlex.quote, likely[:1])]))

@@ -159,3 +159,9 @@ def test_bare_times_of_day_are_padded_to_the_longest_in_the_column(build):
     assert contents(build(digits, lookback=1, every=1)) == contents(
         build(bars, lookback=1, every=1)
     )
+
+
+def test_a_column_is_a_likelier_time_than_a_frames_row_numbers(build):
+    serials = {"bar_timestamp": [45355.625, 45356.625], "instrument": "A", "close": [1, 2]}
+    store = build(pd.DataFrame(serials, [3, 1]), as_is=True, time_format="excel", lookback=1)
+    assert store.index["time"].dt.strftime("%m-%d %H").tolist() == ["03-04 15", "03-05 15"]
