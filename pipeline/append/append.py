@@ -264,7 +264,10 @@ class _Append:
         It stops where --universe ends, because later bars could never get their windows.
         """
         plan, settings, market = self.plan, scanned.settings, scanned.whole
-        if not plan.universe or (last := plan.universe.span[1]) >= market.bars.calendar[-1]:
+        # Only the store's days may show that the market trades at weekends, which dates a night.
+        codes = market.bars.day_codes | {*self.tail.state.day_marks}
+        days = market.bars.days.rule.trading_days(codes, market.columns.clock)
+        if not plan.universe or (last := plan.universe.span[1]) >= days.calendar[-1]:
             return stages.plan_market_time(plan, scanned), True
         read = replace(settings.read, end=dt.date.fromisoformat(day_text(last)))
         ended = replace(scanned, settings=replace(settings, read=read))

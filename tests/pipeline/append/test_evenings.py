@@ -134,3 +134,11 @@ def test_cuts_inside_a_span_change_no_bit(build, monkeypatch, settings, older_ta
         np.testing.assert_allclose(values, theirs[name], rtol=1e-12 * older_tail)
     if not older_tail:
         assert_same_windows(store, rebuilt)
+
+
+def test_a_friday_night_is_saturdays_if_only_the_store_has_weekends(build, saved):
+    times = pd.date_range("2024-11-01 00:00", "2024-11-08 23:00", freq="h")
+    bars = pd.DataFrame({"date": times, "instrument": "A", "close": range(1, len(times) + 1)})
+    universe = saved("code,start,end\nA,2024-11-01,2024-11-10\n", "members.csv")
+    store = build(bars[:110], lookback=1, day_start="17:00", universe=universe, normalise="none")
+    assert str(barstore.append(store, bars[110:]).index["date"].max().date()) == "2024-11-09"
