@@ -149,7 +149,7 @@ def run_in_process(*words):
 def test_the_readmes_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_market(tmp_path / "bars", instruments=5, days=140, seed=0)
-    commands = (ROOT / "README.md").read_text().partition("## Commands")[2]
+    commands = (ROOT / "README.md").read_text().partition("## Commands")[2].replace("\\\n", "")
     lines = re.findall(r"^barstore (.*)", commands, re.M)
     assert len(lines) > 10
     for line in lines:

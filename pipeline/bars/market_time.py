@@ -115,7 +115,7 @@ class MarketTimePlan:
             elif step < DAY:
                 notes.append(f"--calendar {exchange.name} has no night; only its days are used")
         self._source_rule = replace(rule, closed=closed)
-        self._rule: DayRule = replace(rule, closed=closed or bool(spec.resample))
+        self.rule: DayRule = replace(rule, closed=closed or bool(spec.resample))
         if spec.resample:
             days = np.arange(bars.days.first_periods[0] - 3, bars.calendar[-1] + 4)
             if not (hours := self._hours) and not spec.sessions:
@@ -131,14 +131,14 @@ class MarketTimePlan:
                 _check_spans(market, step)
             if not (self._hours or inference.spec.sessions):
                 inference.infer_sessions()
-        self._spec, self._interval, self._record = (
+        self.spec, self.interval, self._record = (
             replace(inference.spec, resample=given.resample),
             inference.interval,
             inference.to_json(),
         )
         self._stop = last + 1
         if end := market.settings.read.end:
-            trading_days = replace(rule.trading_days(bars.day_codes, self._clock), rule=self._rule)
+            trading_days = replace(rule.trading_days(bars.day_codes, self._clock), rule=self.rule)
             self._stop = min(self._stop, trading_days.begins(day_number(end) + 1))
 
     def apply(self, workspace: Workspace, market: MarketData) -> MarketData:
@@ -150,13 +150,13 @@ class MarketTimePlan:
 
         def convert(part: MarketData) -> MarketData:
             change = partial(self._convert, part, part is market)
-            return rewrite_bars(workspace, part, change, self._rule, self.end_times)
+            return rewrite_bars(workspace, part, change, self.rule, self.end_times)
 
-        spec = self._spec
+        spec = self.spec
         changes = spec.stamp or spec.resample or self._schedule or self._stop <= LATEST
         converted = (market.map(convert) if changes else market).with_spec(spec)
         return replace(
-            converted, interval=self._interval, time_record=self._record, open_spans=spans
+            converted, interval=self.interval, time_record=self._record, open_spans=spans
         )
 
     def selected_counts(self, market: MarketData) -> Ints:
@@ -191,7 +191,7 @@ class MarketTimePlan:
     def _convert(
         self, market: MarketData, check: bool, bars: BarBlock
     ) -> tuple[BarBlock, dict[str, int]]:
-        bars, drop_counts = self._retime(market, check, bars)
+        bars, drop_counts = self.retime(market, check, bars)
         if self._intervals is None or not (count := len(bars.times)):
             return bars, drop_counts
         merged = merged_by_time(market, bars)
@@ -208,12 +208,12 @@ class MarketTimePlan:
         rows = bars.take(ranges(first, counts))
         values = list(rows.columns(range(len(market.columns.values))))
         block = BarBlock(np.repeat(owner, counts), rows.times(), values)
-        block = with_open_spans(market, self._retime(market, False, block)[0])
+        block = with_open_spans(market, self.retime(market, False, block)[0])
         closed = {bars.instruments[n] for n in owner[counts == 0]}
         spans = {name: span for name, span in market.open_spans.items() if name not in closed}
         return spans | as_open_spans(market, block)
 
-    def _retime(
+    def retime(
         self, market: MarketData, check: bool, bars: BarBlock
     ) -> tuple[BarBlock, dict[str, int]]:
         """Return the bars that are kept, with their `end_times`, and count the others."""
@@ -226,7 +226,7 @@ class MarketTimePlan:
             else:
                 on_trading_day = np.isin(rule.periods(local + self._shift), self._schedule.days)
                 inside = selected & (rule.is_night(local + self._shift) | on_trading_day)
-        if check and self._shift and not self._spec.bar_length:
+        if check and self._shift and not self.spec.bar_length:
             check_bar_length(market, bars.owner[inside], bars.times[inside], self._shift)
         drop_counts = {"outside_hours": int(np.count_nonzero(selected & ~inside))}
         return replace(bars, times=ends).where(inside), drop_counts

@@ -78,7 +78,7 @@ def _empty_feed(
     settings = replace(market.settings, read=plan.settings.read)
     conversion, features = plan_market_time(plan, market), plan.feature_plan
     if conversion:
-        settings = replace(settings, market=conversion._spec)
+        settings = replace(settings, market=conversion.spec)
     needed = plan.instruments_to_read
     recipe = Recipe(
         settings=settings,
@@ -93,7 +93,7 @@ def _empty_feed(
     clock, dates = market.columns.clock, market.bars.days.rule.known
     market_clock = MarketClock(
         settings=settings,
-        interval=conversion._interval if conversion else None,
+        interval=conversion.interval if conversion else None,
         clock=clock,
         rule=plan.rule,
         dates=frozenset(() if dates is None else dates.tolist()),

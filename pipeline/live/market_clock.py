@@ -113,7 +113,7 @@ class MarketClock:
             if not conversion or latest > conversion.until or columns.clock != self.clock:
                 conversion = self._conversion(int(bars.times.min()), latest, columns)
             plan, market, rule = conversion.plan, conversion.market, conversion.rule
-            bars = plan._retime(market, False, bars)[0]
+            bars = plan.retime(market, False, bars)[0]
             if self.settings.market.resample:
                 open_from = int(plan.end_times(np.array([latest + 1]))[0])
         now = int(bars.times.max(initial=self.now))
@@ -160,6 +160,6 @@ class MarketClock:
         exchange = Exchange(name) if name else None
         market = with_schedule(market, exchange) if exchange else market
         plan = MarketTimePlan(market, exchange, [], self.interval, None)
-        if (rule := plan._rule).known is not None and self.rule.known is not None:
+        if (rule := plan.rule).known is not None and self.rule.known is not None:
             rule = replace(rule, known=np.union1d(rule.known, self.rule.known))
         return _Conversion(plan, market, rule, until - 7 * DAY)

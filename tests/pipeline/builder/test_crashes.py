@@ -39,6 +39,7 @@ COMMANDS = {
     "rebuild": "build early.feather --out store --lookback 3 --overwrite",
     "append": "append store late.feather",
     "derived": "append store late.feather",
+    "on-change": "append store early.feather late.feather --on-change rebuild",
     "refit": "refit store --out store --valid-from 2024-03-18 --overwrite",
 }
 CALLS = {
@@ -46,6 +47,7 @@ CALLS = {
     "rebuild": lambda: barstore.build("early.feather", "store", lookback=3, overwrite=True),
     "append": lambda: barstore.append("store", "late.feather"),
     "derived": lambda: barstore.append("store", "late.feather"),
+    "on-change": lambda: barstore.append("store", "*.feather", on_change="rebuild"),
     "refit": lambda: barstore.refit("store", "store", valid_from="2024-03-18", overwrite=True),
 }
 SAMPLED_STEPS = 4
