@@ -85,10 +85,13 @@ class FeatureRowWriter:
         owner: Ints,
         times: Ints,
         numbers: Ints,
-        values: Callable[[int], Floats],
+        values: Callable[[int], tuple[Floats, bool]],
         rejected: NDArray[np.bool_] | bool = False,
     ) -> None:
-        """Add rows that are ordered by instrument. `values` returns one feature, in any thread."""
+        """Add rows that are ordered by instrument.
+
+        `values` returns one feature, and whether any value may be missing. It runs in any thread.
+        """
         runs: list[tuple[slice, SpillRun]] = []
         edges = pairwise(owner.searchsorted(self._bounds).tolist())
         for segment, (first, stop) in zip(self._segments, edges, strict=True):
@@ -111,8 +114,10 @@ class FeatureRowWriter:
         def write(features: range) -> NDArray[np.bool_]:
             lacking = np.zeros(len(owner), np.bool_)
             for feature in features:
-                put(1 + feature, column := values(feature))
-                lacking |= np.isnan(column)
+                column, may_lack = values(feature)
+                put(1 + feature, column)
+                if may_lack:
+                    lacking |= np.isnan(column)
             return lacking
 
         count, threads = len(self._features), self._workspace.budget.threads

@@ -195,9 +195,9 @@ def read_market(
         """A stream may be tied to the thread that made it, and a frame is not sent to Dask."""
         return task.one_pass or (task.in_memory and not workspace.is_local)
 
-    def scan(stage: str, rows: RowFilter) -> MarketData:
+    def scan(stage: str, rows: RowFilter, earlier: SortedBars | None = None) -> MarketData:
         nonlocal total
-        tasks = plan_scan_tasks(columns.tables, rows, rows_per_task)
+        tasks, runs = plan_scan_tasks(columns.tables, rows, rows_per_task), len(total[0].runs)
         spilled, counts = total = workspace.fold(
             stage,
             spill,
@@ -211,10 +211,9 @@ def read_market(
         if columns.clock.zone == AS_WRITTEN:
             timed = replace(columns, clock=counts.offsets.clock())
         spilled.night_dates.need_moving(settings.market)  # raises a clearer error than the sort
-        sorter = BarSorter(
-            workspace, spilled.read(workspace), timed, rule, read.duplicates, scanner
-        )
-        bars = sorter.sort()
+        if not (bars := earlier if len(spilled.runs) == runs else None):
+            spill_read = spilled.read(workspace)
+            bars = BarSorter(workspace, spill_read, timed, rule, read.duplicates, scanner).sort()
         return MarketData(
             settings=settings,
             columns=timed,
@@ -240,7 +239,7 @@ def read_market(
         if market.bars.instruments and read.start and first_day is not None:
             start = market.bars.days.begins(day_number(read.start))
             if short := _short_of_history(market, start):
-                market = scan(f"{stage} history", RowFilter(None, first_day, short))
+                market = scan(f"{stage} history", RowFilter(None, first_day, short), market.bars)
     return market
 
 

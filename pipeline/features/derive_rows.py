@@ -26,7 +26,7 @@ from barstore.pipeline.features.feature_maker import FeatureMaker, Members, Stat
 from barstore.pipeline.features.feature_plan import FeaturePlan
 from barstore.pipeline.sources.side_tables.joined import JoinLookup
 from barstore.pipeline.sources.side_tables.read_joined import SideReading, read_side_tables
-from barstore.store.base.sorted_arrays import ranges, search, time_slices
+from barstore.store.base.sorted_arrays import group_starts, ranges, search, time_slices
 from barstore.store.base.units import Floats, Ints
 from barstore.store.format.manifest import STORE
 from barstore.store.time.clock import EARLIEST, LATEST, day_number
@@ -91,7 +91,8 @@ def derive_rows(
         cuts = [start for start, _ in time_slices(bars.times, first, counts, max_rows)[1:]]
         spans = list(pairwise([since, *cuts, until]))
         mean_rows = partial(lambda rows, _: rows, int(counts.sum()) // len(spans))
-        list(workspace.run("derive", stage.compute, spans, mean_rows, lambda _: True, local=True))
+        for read in workspace.run("derive", stage.read, spans, mean_rows, local=True):
+            stage.compute(*read)
     if lookup and maker.coverage:
         log.notes += lookup.describe(maker.coverage)
     missing = Counter(dict(zip(features, stage.missing.tolist(), strict=True)))
@@ -116,22 +117,23 @@ class _Stage:
         bars, owner = self.market.bars, block.owner
         numbers = search(bars.times, bars.first[owner], bars.stops[owner], block.times)
         block = block.where(kept := self.keep[numbers])
-        self.writer.add(block.owner, block.times, numbers[kept], block.values.__getitem__)
+        self.writer.add(block.owner, block.times, numbers[kept], lambda n: (block.values[n], True))
 
-    def compute(self, span: tuple[int, int]) -> None:
-        """Compute and write the rows of a range of time, which follows the last one."""
-        bars, names, policy = (
-            self.market.bars,
-            self.market.columns.values,
-            self.market.window.missing,
-        )
+    def read(self, span: tuple[int, int]) -> tuple[Ints, Ints, Ints, Floats]:
+        """Return the numbers, instruments, times and columns of the bars of a range of time."""
+        bars, columns = self.market.bars, range(len(self.market.columns.values))
         first = bars.first_from(span[0])
         counts = search(bars.times, first, bars.stops, span[1]) - first
-        if not len(numbers := ranges(first, counts)):
+        rows, owner = bars.take(numbers := ranges(first, counts)), np.arange(len(counts))
+        return numbers, np.repeat(owner, counts), rows.times(), rows.columns(columns)
+
+    def compute(self, numbers: Ints, owner: Ints, times: Ints, read: Floats) -> None:
+        """Compute and write the rows of the bars that follow the last ones in time."""
+        if not len(numbers):
             return
-        rows, owner = bars.take(numbers), np.repeat(np.arange(len(counts)), counts)
-        times, lasts = rows.times(), np.cumsum(counts[counts > 0]) - 1
-        columns = dict(zip(names, rows.columns(range(len(names))), strict=True))
+        lasts = np.append(group_starts(owner)[1:], len(owner)) - 1
+        policy = self.market.window.missing
+        columns = dict(zip(self.market.columns.values, read, strict=True))
         features = self.maker.advance(owner, times, columns)
         is_new = times >= self.earlier.first_new_time[owner] if self.earlier else None
         keep = self.keep[numbers]
@@ -139,12 +141,12 @@ class _Stage:
         if policy == "error":
             self._check_complete(features, numbers, times, keep)
 
-        def finished(feature: int) -> Floats:
+        def finished(feature: int) -> tuple[Floats, bool]:
             gaps = np.flatnonzero(np.isnan(values := features[feature]))
             self.missing[feature] += len(gaps) if is_new is None else is_new[gaps].sum()
             if policy == "ffill":
                 self.maker.fill_forward(feature, values, gaps, owner, lasts)
-            return values[kept]
+            return values[kept], len(gaps) > 0
 
         rejected = False if self.maker.chosen is None else ~self.maker.chosen[kept]
         self.writer.add(owner[kept], times[kept], numbers[kept], finished, rejected)
@@ -200,8 +202,8 @@ def _block_rows(
 ) -> int:
     """Return how many bars a block may hold, or raise if --memory is too small for the state."""
     instruments, memory = len(market.bars.instruments), market.settings.resources.memory
-    columns = len(market.columns.values) + 2 * len(plan.joined_columns) + workspace.budget.threads
-
+    read_ahead = workspace.threads.depth * (len(market.columns.values) + 3)
+    columns = read_ahead + 2 * len(plan.joined_columns) + workspace.budget.threads
     for_filling = 8 * instruments * len(market.window.features or ())
 
     def needed(rows: int) -> int:

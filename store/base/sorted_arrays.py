@@ -45,6 +45,14 @@ def group_starts(values: NDArray[Any]) -> Ints:
     return np.flatnonzero(changed)
 
 
+def distinct(numbers: Ints) -> list[int]:
+    """Return the distinct values of integers that lie close together, such as days, in order."""
+    changes = numbers[group_starts(numbers)]
+    lowest = changes.min() if len(changes) else 0
+    found: list[int] = (np.flatnonzero(np.bincount(changes - lowest)) + lowest).tolist()
+    return found
+
+
 def groups(counts: Ints, max_total: int, max_members: int | None = None) -> Iterator[range]:
     """Yield ranges of consecutive indices whose `counts` sum to at most `max_total`.
 

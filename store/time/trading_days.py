@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from barstore.store.base.sorted_arrays import group_starts
+from barstore.store.base.sorted_arrays import distinct, group_starts
 from barstore.store.base.units import DAY, HOUR, Ints
 from barstore.store.time.clock import EARLIEST, Clock, time_of_day
 
@@ -48,14 +48,11 @@ class DayRule:
     def day_codes(self, local: Ints) -> list[int]:
         """Return codes for the nights and days in which these local times lie.
 
-        The code is `2 * period` for a night and `2 * period + 1` for a day. Codes may repeat.
+        The code is `2 * period` for a night and `2 * period + 1` for a day.
         """
-        periods = self.periods(local)
         if not self.has_nights:
-            return [2 * period + 1 for period in periods[group_starts(periods)].tolist()]
-        day_codes = 2 * periods + ~self.is_night(local)
-        found: list[int] = day_codes[group_starts(day_codes)].tolist()
-        return found
+            return [2 * period + 1 for period in distinct(self.periods(local))]
+        return distinct(2 * self.periods(local) + ~self.is_night(local))
 
     def trading_days(self, day_codes: set[int], clock: Clock) -> "TradingDays":
         """Return the trading days of bars that have these codes.

@@ -13,7 +13,7 @@ from barstore.pipeline.execution.workspace import Workspace
 from barstore.pipeline.sources.scan.column_map import Columns
 from barstore.pipeline.sources.scan.scanner import Scanner
 from barstore.store.base import sorted_arrays
-from barstore.store.base.sorted_arrays import group_starts, groups, offsets_of, ranges, search
+from barstore.store.base.sorted_arrays import distinct, groups, offsets_of, ranges, search
 from barstore.store.base.units import DAY, Ints
 from barstore.store.time.trading_days import DayRule
 
@@ -100,7 +100,7 @@ class BarSorter:
                 result.overruled += overruled
             result.day_codes.update(self.rule.day_codes(local := self.columns.clock.local(times)))
             if self.rule.has_nights:
-                result.dates.update((local // DAY)[group_starts(local // DAY)].tolist())
+                result.dates.update(distinct(local // DAY))
             first = self._offsets[instruments.start] + result.counts.sum()
             if not in_order or (positions[0], positions[-1]) != (first, first + len(positions) - 1):
                 self._shifts.put(first, positions - np.arange(first, first + len(positions)))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from barstore.kernels import kernels
 from barstore.pipeline.features.expressions.graph import SpanUnit
-from barstore.store.base.sorted_arrays import group_order, group_starts, key_order
+from barstore.store.base.sorted_arrays import group_order, group_starts
 from barstore.store.base.units import Floats, Ints
 
 NEVER = np.iinfo(np.int64).min
@@ -70,8 +71,9 @@ class CrossSections:
     @classmethod
     def of_times(cls, times: Ints) -> "CrossSections":
         """Return one cross-section for each time."""
-        order = key_order(np.zeros(len(times), np.uint8), times)
-        return cls(order, np.append(group_starts(times[order]), len(times)))
+        merged, rows = np.empty((3, len(times)), np.int64), np.array([len(times)])
+        kernels.merge(np.ascontiguousarray(times, np.int64)[:, None], 0 * rows, rows, merged)
+        return cls(merged[1].copy(), np.append(group_starts(merged[0]), len(times)))
 
     def within(self, groups: Floats) -> "CrossSections":
         """Divide each cross-section by group. Rows without a group come after the last one."""
