@@ -12,7 +12,7 @@ from .push_pull import push as push
 from .store.reader import Store as Store
 from .store.reader import open as open
 from .store.verify import verify as verify
-from .train.artifacts.saved_run import export as export
+from .train.artifacts.write_run import export as export
 from .train.dataset.walk_forward import walk_forward as walk_forward
 from .train.dataset.window_dataset import WindowDataset as WindowDataset
 from .train.evaluation.backtest.run import backtest as backtest

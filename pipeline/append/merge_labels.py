@@ -18,7 +18,7 @@ from barstore.pipeline.output.write_index import IndexContent, IndexPart, write_
 from barstore.pipeline.settings.build_options import BuildSettings, SplitSpec, WindowSpec
 from barstore.pipeline.sources.side_tables.label_table import LabelTable
 from barstore.pipeline.sources.side_tables.values import clock_of
-from barstore.pipeline.windows.labels import table_exits
+from barstore.pipeline.windows.labels.table_labels import table_exits
 from barstore.staging import StagingFolder, check_free_space
 from barstore.store.base.units import DAY, Floats, Ints
 from barstore.store.format.index import NOT_A_TIME, Entries

@@ -14,7 +14,8 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.builder.stages import add_features, read_clean_bars
 from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.windows.chunks import Chunk, LoadedChunk
-from barstore.pipeline.windows.labels import Decisions, labeller_class
+from barstore.pipeline.windows.labels.kinds import labeller_class
+from barstore.pipeline.windows.labels.labeller import Decisions
 from barstore.pipeline.windows.window_set import WithheldLabels
 from barstore.store.base.sorted_arrays import search
 from barstore.store.base.units import Floats

@@ -15,7 +15,7 @@ from barstore.pipeline.builder.resume import temporary_workspace
 from barstore.pipeline.builder.stages import add_features, find_windows, read_clean_bars
 from barstore.pipeline.output.write_hashes import DAY_RECORD, HASH_TYPE
 from barstore.pipeline.output.write_store import data_and_index_bytes
-from barstore.pipeline.windows.labels import labeller_class
+from barstore.pipeline.windows.labels.kinds import labeller_class
 
 _SMALL_SOURCE_ROWS = 1 << 20
 

@@ -22,7 +22,7 @@ from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.table import Request
 from barstore.pipeline.windows.choose_rows import choose_rows
 from barstore.pipeline.windows.find_windows import WindowFinder
-from barstore.pipeline.windows.labels import labeller_class
+from barstore.pipeline.windows.labels.kinds import labeller_class
 from barstore.pipeline.windows.window_set import StoredHistory, WindowSet
 from barstore.store.base.units import DAY, SECOND
 from barstore.store.format.manifest import FEATURE_STATE

@@ -12,7 +12,7 @@ import numpy as np
 
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.output.write_hashes import instrument_ids
-from barstore.pipeline.windows.labels import labeller_class
+from barstore.pipeline.windows.labels.kinds import labeller_class
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.sorted_arrays import group_starts, groups, offsets_of, ranges, search
 from barstore.store.base.units import Ints

@@ -14,7 +14,7 @@ from barstore.pipeline.windows import decisions
 from barstore.pipeline.windows.chunks import Chunk, LoadedChunk, cut_chunks
 from barstore.pipeline.windows.decision_rule import DecisionRule
 from barstore.pipeline.windows.decisions import Mask
-from barstore.pipeline.windows.labels import Decisions, Labeller
+from barstore.pipeline.windows.labels.labeller import Decisions, Labeller
 from barstore.pipeline.windows.window_set import (
     NOT_CHOSEN,
     Padding,

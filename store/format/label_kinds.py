@@ -1,4 +1,4 @@
-"""The kinds of label and of horizon. `pipeline/windows/labels.py` computes the labels.
+"""The kinds of label and of horizon. `pipeline/windows/labels/` computes the labels.
 
 This module does not import numpy, so that `--help` starts quickly.
 """

@@ -8,7 +8,6 @@ import base64
 import datetime as dt
 import json
 import re
-import shutil
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -17,9 +16,9 @@ from typing import Any, NamedTuple, Self
 import xxhash
 from msgspec import structs
 
-from barstore.atomic_write import MANIFEST, Artifact, staged_file
-from barstore.errors import InputError, OutputError, SettingsError
-from barstore.options import StrPath, day, items, one_of, parsed, path
+from barstore.atomic_write import MANIFEST, Artifact
+from barstore.errors import InputError, SettingsError
+from barstore.options import StrPath, day, items, parsed, path
 from barstore.store.format.label_kinds import Horizon
 from barstore.store.format.schema import StoredSettings
 
@@ -36,11 +35,10 @@ WALK_SCORES = "scores.parquet"
 PERIOD_FOLDER = re.compile(r"\d{4}-\d\d-\d\d")
 """The folder of a walk-forward's period, which is named for its first day."""
 
-_WEIGHT_FILES = {"best": "weights.safetensors", "last": "last.safetensors"}
-_CHECKSUM_KEYS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
-_EXPORT_KEY = "weights_base64"
-_EXPORTED = "exported_members"
-_VERSION_2_MODELS = ("transformer", "gru", "linear", "custom")
+WEIGHT_FILES = {"best": "weights.safetensors", "last": "last.safetensors"}
+CHECKSUM_KEYS = {"best": "weights_xxh3_128", "last": "last_xxh3_128"}
+EXPORT_KEY = "weights_base64"
+EXPORTED_MEMBERS = "exported_members"
 _MEMBER_FOLDER = re.compile(r"(?:(\d{4}-\d\d-\d\d)/)?seed-\d+")
 """A member's folder. In a walk-forward, its parent is named for its period's first day."""
 
@@ -55,7 +53,7 @@ class _RunArtifact(Artifact):
 RUN = _RunArtifact(
     noun="run",
     version=3,
-    files=(*_WEIGHT_FILES.values(), CHECKPOINT),
+    files=(*WEIGHT_FILES.values(), CHECKPOINT),
     extras=(METRICS, TENSORBOARD, PENDING, TEXT_MODEL),
     command="train",
 )
@@ -76,7 +74,7 @@ class SavedRun:
         A run that has only one set of weights, such as one of format 1, gives it for both.
         """
         source, manifest = _read_manifest(run)
-        if "members" in manifest or _EXPORTED in manifest:
+        if "members" in manifest or EXPORTED_MEMBERS in manifest:
             raise InputError(f"{source} holds several models; give one of its seed-N folders")
         return cls.of(manifest, source, which)
 
@@ -84,24 +82,24 @@ class SavedRun:
     def of(cls, manifest: dict[str, Any], source: Path, which: str) -> Self:
         """Return the model that a `manifest` in the folder or the export `source` describes."""
         if source.is_file():
-            if _EXPORT_KEY not in manifest:
+            if EXPORT_KEY not in manifest:
                 raise InputError(f"{source} holds no weights; give the run's folder, or its export")
             if which != "best":
                 raise InputError(f"{source} holds only one set of weights; leave out --weights")
-            name, weights = _EXPORT_KEY, base64.b64decode(manifest.pop(_EXPORT_KEY))
+            name, weights = EXPORT_KEY, base64.b64decode(manifest.pop(EXPORT_KEY))
         else:
-            which = which if _CHECKSUM_KEYS[which] in manifest else "best"
-            name = _WEIGHT_FILES[which]
+            which = which if CHECKSUM_KEYS[which] in manifest else "best"
+            name = WEIGHT_FILES[which]
             manifest |= {"weights": which} if which != "best" else {}  # kept in an export
             try:
                 weights = (source / name).read_bytes()
             except OSError as error:
                 raise RUN.damaged(source, f"{name} is unreadable ({error.strerror})") from None
         checksum = xxhash.xxh3_128_hexdigest(weights)
-        if checksum != manifest[_CHECKSUM_KEYS[which]]:
+        if checksum != manifest[CHECKSUM_KEYS[which]]:
             raise RUN.damaged(source, f"{name} does not match its checksum")
-        manifest.pop(_CHECKSUM_KEYS["last"], None)
-        return cls(manifest | {_CHECKSUM_KEYS["best"]: checksum}, weights)
+        manifest.pop(CHECKSUM_KEYS["last"], None)
+        return cls(manifest | {CHECKSUM_KEYS["best"]: checksum}, weights)
 
     @property
     def store_settings(self) -> StoredSettings:
@@ -161,7 +159,7 @@ class SavedRun:
     @property
     def checksum(self) -> str:
         """A checksum of everything that decides a score. A run and its export have the same one."""
-        parts = [self.manifest[key] for key in ("model", "target", "store", _CHECKSUM_KEYS["best"])]
+        parts = [self.manifest[key] for key in ("model", "target", "store", CHECKSUM_KEYS["best"])]
         return _digest([*parts, self.inputs] if self.inputs else parts)
 
 
@@ -232,7 +230,7 @@ def read_run(run: StrPath, which: str = "best") -> RunModels:
     """Read all models of a run or an export, with the weights of the "best" or "last" epoch."""
     source, manifest = _read_manifest(run)
     if "members" not in manifest or source.is_file():
-        members = manifest.get(_EXPORTED, [manifest])
+        members = manifest.get(EXPORTED_MEMBERS, [manifest])
         return RunModels([Period(None, [SavedRun.of(each, source, which) for each in members])])
     found = []
     for name, checksum in manifest["members"].items():
@@ -298,7 +296,7 @@ def is_run_file(name: str) -> bool:
 
 def run_files(folder: Path) -> list[str]:
     """Check a finished run, and return the relative paths of its files, but for its manifest."""
-    for which in _WEIGHT_FILES:
+    for which in WEIGHT_FILES:
         read_run(folder, which)
     members = [Path(name) for name in RUN.read_manifest(folder).get("members", ())]
     folders = {Path(), *members, *(member.parent for member in members)}
@@ -306,62 +304,3 @@ def run_files(folder: Path) -> list[str]:
         (each / file.name).as_posix() for each in folders for file in (folder / each).iterdir()
     )
     return sorted(filter(is_run_file, names))
-
-
-def write_run(folder: Path, manifest: dict[str, Any], weights: dict[str, bytes]) -> None:
-    """Write the "best" and "last" `weights`, and then the manifest with their checksums.
-
-    If the process is killed before the manifest is written, --resume finishes the run from its
-    checkpoint. The format is the oldest that can hold the run.
-    """
-    for which, data in weights.items():
-        with staged_file(folder / _WEIGHT_FILES[which]) as staged:
-            staged.write_bytes(data)
-        manifest = manifest | {_CHECKSUM_KEYS[which]: xxhash.xxh3_128_hexdigest(data)}
-    is_plain = "inputs" not in manifest and isinstance(manifest["target"], dict)
-    if is_plain and manifest["model"]["kind"] in _VERSION_2_MODELS:
-        manifest = manifest | {"format_version": 2}
-    _publish(folder, manifest, [])
-
-
-def write_ensemble(folder: Path, members: list[str]) -> None:
-    """Write the manifest of a run whose `members` are finished runs in these subfolders."""
-    checksums = {name: SavedRun.read(folder / name).checksum for name in members}
-    _publish(folder, {"members": checksums}, members)
-    for name in (*RUN.files, METRICS, TEXT_MODEL):
-        (folder / name).unlink(missing_ok=True)
-
-
-def _publish(folder: Path, manifest: dict[str, Any], keep: list[str]) -> None:
-    """Write the manifest, and then remove the seeds of an earlier run that it does not name."""
-    with staged_file(folder / MANIFEST) as staged:
-        RUN.write_manifest(staged, manifest)
-    for name in {member.name for member in member_folders(folder)}.difference(keep):
-        shutil.rmtree(folder / name)
-
-
-def export(run: StrPath, out: StrPath, *, weights: str = "best") -> dict[str, Any]:
-    """Write a run as one JSON file, which `predict` accepts in place of the run's folder.
-
-    It holds the models of all seeds. Of a walk-forward, it holds those of the latest period.
-    `weights` chooses the "best" or the "last" epoch. Return the file's path (`out`), its size
-    (`bytes`) and the run's `checksum`. An existing file is replaced only if it is an export.
-    """
-    models = read_run(run, parsed("--weights", weights, one_of(*_WEIGHT_FILES))).latest()
-    file: Path = parsed("--out", out, path)
-    with staged_file(file) as staged:
-        if file.exists() and not _is_export(file):
-            raise OutputError(f"{file} exists and is not an exported run; choose another --out")
-        members = [
-            saved.manifest | {_EXPORT_KEY: base64.b64encode(saved.weights).decode()}
-            for saved in models.periods[0].models
-        ]
-        RUN.write_manifest(staged, members[0] if len(members) == 1 else {_EXPORTED: members})
-    return {"out": str(file.absolute()), "bytes": file.stat().st_size, "checksum": models.checksum}
-
-
-def _is_export(file: Path) -> bool:
-    try:
-        return not {_EXPORT_KEY, _EXPORTED}.isdisjoint(json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return False

@@ -24,9 +24,9 @@ from barstore.train.artifacts.saved_run import (
     WALK_SCORES,
     WALK_SETTINGS,
     member_folders,
-    write_ensemble,
 )
 from barstore.train.artifacts.score_file import read_provenance, write_scores
+from barstore.train.artifacts.write_run import write_ensemble
 from barstore.train.models.adapter import Model
 from barstore.train.scoring.predict import PredictJob
 

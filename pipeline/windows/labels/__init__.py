@@ -1,0 +1,1 @@
+"""Compute labels, with one class for each kind of label."""
