@@ -39,7 +39,7 @@ def with_settings(
     The command receives text, which the groups parse, and None for a flag that was not given.
     `stored_in` is "store" or "run" for a command that repeats their way of reading bars. The help
     then gives the stored setting as the default of those flags. `reworded` has the help of flags
-    that mean something else in this command.
+    that mean something else in this command; an empty one hides a flag that the command refuses.
     """
 
     def decorate(command: Command) -> Command:
@@ -75,6 +75,7 @@ class CommandWithOptionHelp(TyperCommand):
         for parameter in self.params:
             if isinstance(parameter, TyperOption):
                 parameter.help = texts.get(parameter.name, parameter.help)
+                parameter.hidden |= parameter.help == ""
         super().format_options(ctx, formatter)
 
 

@@ -1,4 +1,4 @@
-"""Read and write a run: a folder, or its export as one JSON file. docs/format.md lists the keys.
+"""Read a run: a folder, or its export as one JSON file. docs/format.md lists the keys.
 
 A run holds one model, or has members: ordinary runs in subfolders, one for each seed and, in a
 walk-forward, each period.

@@ -33,17 +33,21 @@ def negative_ic(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return -(outputs * targets).mean() / (variance_product + 1e-24).sqrt()
 
 
-def cross_entropy_of_signs(outputs: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+def cross_entropy_of_signs(
+    outputs: torch.Tensor, signs: torch.Tensor, reduction: str = "mean"
+) -> torch.Tensor:
     """Return the binary cross-entropy of log-odds. A sign of 0 counts as half up and half down."""
-    return functional.binary_cross_entropy_with_logits(outputs, (signs + 1) / 2)
+    return functional.binary_cross_entropy_with_logits(
+        outputs, (signs + 1) / 2, reduction=reduction
+    )
 
 
-LOSSES: dict[str, Loss] = {
+_ELEMENTWISE: dict[str, Callable[..., torch.Tensor]] = {
     "mse": functional.mse_loss,
     "huber": functional.huber_loss,
-    "ic": negative_ic,
     "bce": cross_entropy_of_signs,
 }
+LOSSES: dict[str, Loss] = {**_ELEMENTWISE, "ic": negative_ic}
 """The loss functions, by their name in --loss."""
 
 
@@ -57,6 +61,9 @@ def loss_function(loss: str | Loss) -> Loss:
     def of_batch(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if targets.ndim == 1:
             return _checked(function(outputs, targets))
+        if isinstance(loss, str) and loss in _ELEMENTWISE:  # a selection would wait for a GPU
+            each = _ELEMENTWISE[loss](outputs, targets.nan_to_num(), reduction="none")
+            return each.masked_fill(targets.isnan(), 0).mean()
         total = 0 * outputs.sum()
         for output, target, known in zip(outputs.T, targets.T, ~targets.T.isnan(), strict=True):
             if len(target := target[known]):

@@ -28,10 +28,13 @@ window and the reach of its features. May be repeated."""
 _MODEL_HELP = """Class of your own model, as it was given to barstore train. It is required if the
 run was trained with one. Default: the run's built-in model."""
 _JSON_HELP = "Write one JSON object for each score. Default: CSV."
+_REFUSED = {"start": "", "end": ""}
 _REASONS_SHOWN = 10
 
 
-@with_settings(PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, stored_in="run")
+@with_settings(
+    PredictSpec, ReadSpec, FormatSpec, MarketSpec, Resources, stored_in="run", reworded=_REFUSED
+)
 def score(
     run: RunPath,
     history: Annotated[list[str], Option(metavar="SOURCE", help=_HISTORY_HELP)],
@@ -46,8 +49,7 @@ def score(
     soon as it is complete: at a line with another time, at an empty line, or at the end. They are
     the scores that barstore predict would give if the bars ended there.
 
-    A repeated bar is passed over. An older or a changed one stops the command. --start and --end
-    do not apply.
+    A repeated bar is passed over. An older or a changed one stops the command.
 
     \b
     Example:

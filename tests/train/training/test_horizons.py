@@ -149,3 +149,12 @@ def test_models_with_one_output_are_refused(store, train):
     one_output = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(1))
     with pytest.raises(BarstoreError, match=r"per window and horizon, as \(2, 2\)"):
         train(store=store, model=one_output, horizon=[1, 3])
+
+
+@pytest.mark.parametrize("name", ["mse", "huber", "bce"])
+def test_a_named_loss_masks_missing_targets_without_reading_them(name):
+    outputs, targets = torch.randn(2, 9, 2, generator=torch.Generator().manual_seed(0))
+    targets = targets.sign().masked_fill(targets > 1, torch.nan)
+    selected = loss_function(LOSSES[name])(outputs, targets)
+    torch.testing.assert_close(loss_function(name)(outputs, targets), selected)
+    assert loss_function(name)(outputs.to("meta"), targets.to("meta")).is_meta
