@@ -26,7 +26,6 @@ _ROW_BYTES = 200  # sort orders, masks and index entries
 _VALUE_BYTES = 24  # two copies of a spilled value, and its float32
 
 _CACHED_ROWS = 1 << 17  # larger chunks overflow the CPU cache; smaller ones wait for the GIL
-_REUSED_BYTES = 12 * MB  # of a chunk's rows; a larger array gets new pages each time, which is slow
 _MIN_THREAD_ROWS = 1 << 16  # another thread is worth its memory only if it can hold this many
 _MAX_RUN_ROWS = 1 << 18
 _MAX_BATCH_ROWS = 1 << 15
@@ -99,8 +98,7 @@ def plan_budget(
     max_threads = spare_bytes // (thread_bytes + _MIN_THREAD_ROWS * row_bytes)
     threads = max(min(resources.threads or cores(), max_threads), 1)
     max_rows = (spare_bytes // threads - thread_bytes) // row_bytes // STAT_BARS * STAT_BARS
-    cached_rows = min(_CACHED_ROWS, _REUSED_BYTES // (4 * max(columns, 1)))
-    fastest_rows = math.ceil(max(cached_rows, 8 * lookback) / STAT_BARS) * STAT_BARS
+    fastest_rows = max(_CACHED_ROWS, math.ceil(8 * lookback / STAT_BARS) * STAT_BARS)
     chunk_rows = max_rows if resources.chunk_size else min(max_rows, fastest_rows)
     run_rows = min(max_rows, _MAX_RUN_ROWS)
     rows_in_memory = min(threads * max(chunk_rows, run_rows), total_rows)
