@@ -76,7 +76,7 @@ def test_the_summary_accounts_for_every_row_and_decision(cli, source, tmp_path):
     }
     decisions = bars.groupby(["instrument", bars["date"].dt.date]).ngroups
     assert facts["windows"] + sum(facts["left_out"].values()) == facts["decisions"] == decisions
-    del facts["seconds"]
+    del facts["seconds"], facts["compiled_kernels"]
     assert cli("inspect", tmp_path / "s", "--json").facts == facts
     summary = cli("inspect", tmp_path / "s").rows
     assert "7 equal duplicates" in summary["rows"]

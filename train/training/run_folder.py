@@ -9,7 +9,6 @@ from typing import Any, Self
 from barstore.atomic_write import MANIFEST, remove_partial_files, staged_file, sync, writing
 from barstore.errors import BarstoreWarning, InputError, SettingsError
 from barstore.store.reader import Store
-from barstore.train.artifacts import saved_run
 from barstore.train.artifacts.saved_run import (
     CHECKPOINT,
     METRICS,
@@ -19,6 +18,7 @@ from barstore.train.artifacts.saved_run import (
     TEXT_MODEL,
     member_folders,
 )
+from barstore.train.artifacts.write_run import write_ensemble, write_run
 from barstore.train.training.checkpoint import Checkpoint
 
 
@@ -108,7 +108,7 @@ class RunFolder:
             if text:
                 with staged_file(self.out / TEXT_MODEL) as staged:
                     staged.write_bytes(text)
-            saved_run.write_run(self.out, manifest, weights)
+            write_run(self.out, manifest, weights)
             if self.working != self.out:
                 shutil.rmtree(self.out / TENSORBOARD, ignore_errors=True)
                 for name in (CHECKPOINT, METRICS, TENSORBOARD):
@@ -123,7 +123,7 @@ class RunFolder:
         """Write a run that has only one set of `weights` to `out`, which must be locked."""
         with writing(out):
             RUN.check_destination(out, overwrite=overwrite)
-            saved_run.write_run(out, manifest, {"best": weights})
+            write_run(out, manifest, {"best": weights})
             for name in (CHECKPOINT, METRICS, TEXT_MODEL, "last.safetensors"):
                 (out / name).unlink(missing_ok=True)
             shutil.rmtree(out / TENSORBOARD, ignore_errors=True)
@@ -136,7 +136,7 @@ class RunFolder:
             for name in reversed(names) if self.working != self.out else ():
                 shutil.rmtree(self.out / name, ignore_errors=True)
                 (self.working / name).replace(self.out / name)
-            saved_run.write_ensemble(self.out, names)
+            write_ensemble(self.out, names)
             shutil.rmtree(self.out / TENSORBOARD, ignore_errors=True)
             self._tidy()
 
