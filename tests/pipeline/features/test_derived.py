@@ -49,7 +49,9 @@ def by_pandas(bars, table):
     """Return the clean bars with the columns of `DERIVE`."""
     bars = bars[bars["close"] != 0].replace([np.inf, -np.inf], np.nan).sort_values("date")
     known = table.assign(date=table["date"] + pd.Timedelta(days=1)).sort_values("date")
-    bars = pd.merge_asof(bars, known.astype({"date": "M8[us]"}), on="date", by="instrument")
+    bars = pd.merge_asof(
+        bars, known.astype({"date": bars["date"].dtype}), on="date", by="instrument"
+    )
     name, time = bars["instrument"], bars["date"]
     ranks = bars["signal"].groupby(time).rank(pct=True).groupby(name)
     highest = pd.concat([ranks.shift(n) for n in range(3)], axis=1).max(axis=1)

@@ -115,7 +115,7 @@ FORMS = {
     "short header and spaces": CSV.replace(",", " "),
     "header without row names": CSV.removeprefix("date,"),
     "numbered header": CSV.replace("close,volume", "4. close,5. volume"),
-    "epoch": BARS.assign(date=BARS["date"].astype("int64") // 1000).to_csv(index=False),
+    "epoch": BARS.assign(date=BARS["date"].dt.as_unit("ms").astype("int64")).to_csv(index=False),
     "epoch floats": BARS.assign(date=BARS["date"].astype("int64") / 1e6).to_csv(index=False),
     "byte order mark": CSV.encode("utf-8-sig"),
     "utf-16": CSV.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),

@@ -21,7 +21,7 @@ def day_prices(bars, label):
     if label == "next-open":
         prices = by_day["open"].agg(lambda opens: opens.iloc[0])
     else:
-        sums = by_day[["amount", "volume"]].sum(skipna=False)
+        sums = by_day[["amount", "volume"]].agg(lambda values: values.sum(skipna=False))
         prices = (sums["amount"] / sums["volume"]).where(sums["volume"] > 0)
     return prices.where(prices > 0).unstack()
 

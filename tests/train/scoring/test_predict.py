@@ -168,6 +168,7 @@ def test_files_hold_the_same_scores_and_replace_only_scores(run, store, tmp_path
         assert out.read_text().splitlines()[1].startswith('2024-03-06,"000001",')
         types = {"instrument": str, "score": "float32"}
         written = pd.read_csv(out, dtype=types, keep_default_na=False, parse_dates=["date"])
+        written["date"] = written["date"].dt.as_unit("us")
     else:
         written = pd.read_parquet(out)
     pd.testing.assert_frame_equal(written, barstore.predict(run, store), check_exact=True)

@@ -1,5 +1,7 @@
 """A bar gets each side table's values as they were known, and never earlier."""
 
+import unicodedata
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -109,7 +111,8 @@ def test_a_table_without_dates_gives_groups_and_a_warning(saved):
 
 def test_groups_that_look_alike_are_one_or_get_a_warning(saved):
     joined = read_joined(saved("code,group\nA,Caf\xe9\nB,Cafe\u0301\nC,Banks\nD,BANKS\n"))
-    assert joined.tables[0].groups["group"] == ["BANKS", "Banks", "Caf\xe9"]
+    groups = [unicodedata.normalize("NFC", name) for name in joined.tables[0].groups["group"]]
+    assert groups == ["BANKS", "Banks", "Caf\xe9"]
     assert "both 'BANKS' and 'Banks'" in joined.warnings[0]
 
 
