@@ -73,7 +73,7 @@ def test_build_imports_neither_torch_nor_pandas_and_help_not_even_numpy(tmp_path
     source = write(days(A=[1, 2, 0]), tmp_path / "bars.parquet")
     modules = imported_by(main, "build", source, "--out", tmp_path / "s", "--lookback", "1")
     assert "duckdb" in modules
-    assert not modules & {"torch", "pandas"}
+    assert not modules & {"torch", "pandas", "pydantic", "barstore.pipeline.features.derive_rows"}
     days(A=[1, 2, 0]).to_csv(text := tmp_path / "bars.csv")
     modules = imported_by(main, "build", text, "--out", tmp_path / "t", "--lookback", "1")
     assert not modules & {"torch", "pandas"}

@@ -18,7 +18,7 @@ from typing import Annotated
 import typer
 
 from barstore import __version__
-from barstore.cli.flags import CommandWithOptionHelp
+from barstore.cli.flags import Commands, CommandWithOptionHelp
 from barstore.errors import BarstoreError, BarstoreWarning
 from barstore.machine import launched_rank
 
@@ -50,6 +50,7 @@ def _app(command: str) -> typer.Typer:
     typer prepares every flag of every command that it is given, which takes time at the start.
     """
     app = typer.Typer(
+        cls=Commands,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

@@ -5,12 +5,12 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import fields
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from barstore.options import Settings, flag
 
@@ -62,12 +62,41 @@ def with_settings(
     return decorate
 
 
+def _skip_conversion(parameters: list[Any]) -> list[Any]:
+    """Turn off typer's conversion of these parameters' values, which takes 0.1 s to import.
+
+    Every value is text, a list of texts or a switch. The options parse them later.
+    """
+
+    def process(parameter: Any, ctx: Any, value: Any) -> Any:
+        if parameter.required and parameter.value_is_missing(value):
+            return type(parameter).process_value(parameter, ctx, value)  # raises typer's error
+        value = list(value or ()) if parameter.multiple or parameter.nargs == -1 else value
+        return parameter.callback(ctx, parameter, value) if parameter.callback else value
+
+    for parameter in parameters:
+        parameter.process_value = partial(process, parameter)
+    return parameters
+
+
+class Commands(TyperGroup):
+    """The `barstore` command itself."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        """Return the parameters, which take their values as they are."""
+        return _skip_conversion(super().get_params(ctx))
+
+
 class CommandWithOptionHelp(TyperCommand):
     """A command that takes the help of its generated flags from the options' docstrings.
 
     Python discards the docstrings of fields, so they are read from the source. That is done only
     when the help is printed, so that it does not slow down the start of a command.
     """
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        """Return the parameters, which take their values as they are."""
+        return _skip_conversion(super().get_params(ctx))
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Fill in the help of the generated flags, then list all flags."""

@@ -2,16 +2,14 @@
 
 import datetime as dt
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from barstore.formatting import counted, listed
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.bars.query_history import first_with_history
 from barstore.pipeline.bars.sorted_bars import SortedBars
 from barstore.pipeline.builder.plan import BuildPlan
-from barstore.pipeline.features.expressions.graph import FeatureReach
-from barstore.pipeline.sources.sql.reach import Step
 from barstore.pipeline.windows.window_set import WindowSet
 from barstore.store.base.sorted_arrays import offsets_of, search
 from barstore.store.base.units import Ints
@@ -19,6 +17,9 @@ from barstore.store.format.feature_kinds import is_price
 from barstore.store.format.index import Entries, map_index
 from barstore.store.format.manifest import DATA, INDEX, ROW_TYPE, Stats
 from barstore.store.time.clock import LATEST, day_number, day_text
+
+if TYPE_CHECKING:  # a plain build starts sooner without these modules
+    from barstore.pipeline.features.expressions.graph import FeatureReach
 
 _SAMPLED_WINDOWS, _SAMPLED_BARS = 128, 256  # to measure how much prices vary within a window
 _FLAT_SHARE = 0.02  # of a price's standard deviation; one-minute bars of stocks give about 0.001
@@ -94,8 +95,11 @@ def lacking_history(
     )
 
 
-def _first_with_reach(bars: SortedBars, reach: FeatureReach) -> Ints:
+def _first_with_reach(bars: SortedBars, reach: "FeatureReach") -> Ints:
     """Return the number of each instrument's first bar that has this reach before it."""
+    from barstore.pipeline.bars.query_history import first_with_history
+    from barstore.pipeline.sources.sql.reach import Step
+
     day_ends = bars.days.deadlines()[:, 0]
     ready = first_with_history(bars, bars.first, Step(same_day=True)) if reach.today else bars.first
     for _ in range(min(reach.days, len(day_ends))):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
@@ -17,15 +17,12 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.execution.dask_client import DaskExecutor, connect_to_dask
 from barstore.pipeline.execution.diagnostics import Diagnostics
 from barstore.pipeline.execution.memory_budget import Budget, plan_budget
-from barstore.pipeline.features.feature_maker import Members
-from barstore.pipeline.features.feature_plan import FeaturePlan, open_side_tables, plan_features
 from barstore.pipeline.settings import build_options
 from barstore.pipeline.settings.build_options import BuildSettings, ClusterSpec, WindowSpec
 from barstore.pipeline.sources.open_sources import Source, Sources, open_sources
 from barstore.pipeline.sources.scan.column_map import Columns, headers_of, map_columns
 from barstore.pipeline.sources.side_tables.label_table import LabelTable, read_labels
-from barstore.pipeline.sources.side_tables.open_joined import SideSource
-from barstore.pipeline.sources.side_tables.universe import Universe
+from barstore.pipeline.sources.side_tables.universe import Members, Universe
 from barstore.pipeline.sources.sql.apply_query import query_sources
 from barstore.pipeline.sources.sql.parse_tree import tables_named
 from barstore.pipeline.sources.sql.query import check_query, derived_from_history
@@ -34,6 +31,10 @@ from barstore.store.reader import Store
 from barstore.store.tail import BarInterval
 from barstore.store.time.clock import time_of_day
 from barstore.store.time.trading_days import DayRule
+
+if TYPE_CHECKING:  # a plain build starts sooner without these modules
+    from barstore.pipeline.features.feature_plan import FeaturePlan
+    from barstore.pipeline.sources.side_tables.open_joined import SideSource
 
 _FEATURE_OPTIONS = build_options.options_with_role("feature")
 _COMPARED_OPTIONS = [
@@ -61,7 +62,7 @@ class BuildPlan:
     until: int | None  # in an audit, the last local time of a bar that is read
     interval: BarInterval | None = None  # of the store that the bars extend or are compared with
     needs_labels: bool = True
-    feature_plan: FeaturePlan | None  # if the settings have feature rows
+    feature_plan: "FeaturePlan | None"  # if the settings have feature rows
     members: Members  # of a cross-section
     windowed: tuple[str, ...] | None  # the instruments that get windows, or None for all
     diagnostics: Diagnostics
@@ -120,7 +121,11 @@ def plan_build(
     exchange = Exchange(market.calendar) if market.calendar else None
     day_start = market.day_start or (exchange.evening_open if exchange else None)
     rule = DayRule(time_of_day(day_start) if day_start else 0)
-    side_tables = open_side_tables(settings)
+    side_tables = []
+    if settings.has_feature_rows:
+        from barstore.pipeline.features.feature_plan import open_side_tables, plan_features
+
+        side_tables = open_side_tables(settings)
     sources = _open_changed(source, settings, side_tables, unchanged, diagnostics)
     with ExitStack() as stack:
         cluster, resources = None, settings.resources
@@ -215,7 +220,7 @@ def side_files_of(settings: BuildSettings) -> list[Path]:
 def _open_changed(
     source: Source,
     settings: BuildSettings,
-    side_tables: list[SideSource],
+    side_tables: "list[SideSource]",
     unchanged: Callable[[Table], bool],
     log: Diagnostics,
 ) -> Sources:
@@ -253,7 +258,7 @@ def _with_detected_values(settings: BuildSettings, columns: Columns) -> BuildSet
     return replace(settings, window=window, market=market, file_format=form)
 
 
-def _check_read(plan: FeaturePlan, columns: Columns) -> None:
+def _check_read(plan: "FeaturePlan", columns: Columns) -> None:
     """Raise if --where needs a column that is not among the default features, and so not read."""
     known = {*columns.values, *plan.joined_columns}
     if plan.program and (unread := [n for n in plan.program.columns if n not in known]):

@@ -1,17 +1,19 @@
 """Describe a build for its manifest and its summary. docs/format.md lists the keys."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.usual_day import partial_days, usual_day
 from barstore.pipeline.builder.plan import BuildPlan
-from barstore.pipeline.features.expressions.program import Program
 from barstore.pipeline.sources.sql.query import uses_history
 from barstore.pipeline.windows.window_set import LEFT_OUT, NOT_CHOSEN, WindowSet
 from barstore.store.reader import Store
 from barstore.store.time.clock import day_text
+
+if TYPE_CHECKING:  # a plain build starts sooner without these modules
+    from barstore.pipeline.features.expressions.program import Program
 
 Report = dict[str, Any]
 
@@ -56,7 +58,7 @@ def describe_build(plan: BuildPlan, market: MarketData, windows: WindowSet) -> R
     }
 
 
-def _describe_derived(program: Program, market: MarketData) -> Report:
+def _describe_derived(program: "Program", market: MarketData) -> Report:
     """Return how far each derived feature looks back, and the days before its first value."""
     return {
         name: {

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from barstore.pipeline.bars.market_time import MarketTimePlan
 from barstore.pipeline.bars.resample import merge_days, merge_note
 from barstore.pipeline.builder.plan import BuildPlan
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.features.derive_rows import EarlierFeatures, derive_rows
 from barstore.pipeline.output.write_hashes import write_hashes
 from barstore.pipeline.sources.change_check import detecting_changes
 from barstore.pipeline.sources.formats.dataframes import StreamTable
@@ -27,6 +27,9 @@ from barstore.pipeline.windows.window_set import StoredHistory, WindowSet
 from barstore.store.base.units import DAY, SECOND
 from barstore.store.format.manifest import FEATURE_STATE
 from barstore.store.time.clock import AS_WRITTEN
+
+if TYPE_CHECKING:  # a plain build starts sooner without these modules
+    from barstore.pipeline.features.derive_rows import EarlierFeatures
 
 _LONG_HISTORY_BARS = 100
 
@@ -44,11 +47,13 @@ def add_features(
     workspace: Workspace,
     market: MarketData,
     store: Path | None = None,
-    earlier: EarlierFeatures | None = None,
+    earlier: "EarlierFeatures | None" = None,
 ) -> MarketData:
     """Return the market with its joined and derived features, if the plan has any."""
     if not plan.feature_plan:
         return market
+    from barstore.pipeline.features.derive_rows import derive_rows
+
     keep, state_file = (
         choose_rows(workspace, market, plan.windowed),
         store and store / FEATURE_STATE,

@@ -22,10 +22,11 @@ from barstore.pipeline.bars.market_data import MarketData
 from barstore.pipeline.bars.rewrite import BarBlock
 from barstore.pipeline.execution.memory_budget import MB
 from barstore.pipeline.execution.workspace import Workspace
-from barstore.pipeline.features.feature_maker import FeatureMaker, Members, State
+from barstore.pipeline.features.feature_maker import FeatureMaker, State
 from barstore.pipeline.features.feature_plan import FeaturePlan
 from barstore.pipeline.sources.side_tables.joined import JoinLookup
 from barstore.pipeline.sources.side_tables.read_joined import SideReading, read_side_tables
+from barstore.pipeline.sources.side_tables.universe import Members
 from barstore.store.base.sorted_arrays import group_starts, ranges, search, time_slices
 from barstore.store.base.units import Floats, Ints
 from barstore.store.format.manifest import STORE

@@ -1,7 +1,7 @@
 """Compute the features of one block of bars after another: join, derive, then fill forward."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from barstore.pipeline.features.expressions.program import Program
 from barstore.pipeline.features.feature_plan import WHERE
 from barstore.pipeline.sources.side_tables.joined import Coverage, JoinLookup
-from barstore.pipeline.sources.side_tables.universe import Universe
+from barstore.pipeline.sources.side_tables.universe import Members
 from barstore.store.base.sorted_arrays import group_starts
 from barstore.store.base.units import DAY, MINUTE, Floats, Ints
 from barstore.store.time.trading_days import TradingDays
@@ -19,13 +19,6 @@ if TYPE_CHECKING:  # a build without --derive does not load the engine and its k
 
 State = Mapping[str, NDArray[Any]]
 """All that is carried from one block to the next, as plain arrays."""
-
-
-class Members(NamedTuple):
-    """Who counts in a cross-section: the instruments that both of these allow."""
-
-    universe: Universe | None = None
-    names: Collection[str] | None = None
 
 
 class FeatureMaker:

@@ -16,7 +16,7 @@ from barstore.errors import InputError
 from barstore.pipeline.bars.resample import merge_bars, merge_rule
 from barstore.pipeline.bars.rewrite import BarBlock
 from barstore.pipeline.features.expressions.program import Program
-from barstore.pipeline.features.feature_maker import Members, State
+from barstore.pipeline.features.feature_maker import State
 from barstore.pipeline.live.live_features import LiveFeatures
 from barstore.pipeline.live.live_tables import LiveTables
 from barstore.pipeline.live.market_clock import MarketClock
@@ -29,6 +29,7 @@ from barstore.pipeline.sources.open_sources import Source
 from barstore.pipeline.sources.parsing.utc_offsets import UtcOffsets
 from barstore.pipeline.sources.scan.column_map import Columns
 from barstore.pipeline.sources.side_tables.joined import JoinedTables, JoinLookup
+from barstore.pipeline.sources.side_tables.universe import Members
 from barstore.pipeline.windows.decisions import Mask
 from barstore.store.base.arrow_numpy import from_texts, to_numpy
 from barstore.store.base.sorted_arrays import group_order, group_starts

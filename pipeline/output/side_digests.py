@@ -4,22 +4,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from barstore.pipeline.bars.market_data import MarketData
-from barstore.pipeline.features.feature_plan import FeaturePlan
 from barstore.pipeline.settings.build_options import BuildSettings
-from barstore.pipeline.sources.side_tables.joined import JoinedTable
-from barstore.pipeline.sources.side_tables.read_joined import SideReading, read_side_tables
 from barstore.pipeline.sources.side_tables.universe import Universe
 from barstore.store.base.flat_files import unnamed_scratch
 from barstore.store.base.units import DAY, Ints
 from barstore.store.tail import SideDigest, SideDigests
 from barstore.store.time.clock import EARLIEST, Clock
+
+if TYPE_CHECKING:  # a plain build starts sooner without these modules
+    from barstore.pipeline.features.feature_plan import FeaturePlan
+    from barstore.pipeline.sources.side_tables.joined import JoinedTable
 
 _VALUES_AT_ONCE = 1 << 18
 _Hashes = NDArray[np.uint64]
@@ -41,13 +42,17 @@ class SideRows:
         settings: BuildSettings,
         clock: Clock,
         universe: Universe | None,
-        features: FeaturePlan | None,
+        features: "FeaturePlan | None",
     ) -> None:
         self.tables: dict[str, Universe | JoinedTable] = {"universe": universe} if universe else {}
+        if not features:
+            return
+        from barstore.pipeline.sources.side_tables.read_joined import SideReading, read_side_tables
+
         with ExitStack() as files:  # the maps outlive their open files
             scratch = partial(unnamed_scratch, folder, open_files=files)
             reading = SideReading(scratch, clock, settings.market.tz, settings.read.duplicates)
-            for number, source in enumerate(features.tables if features else ()):
+            for number, source in enumerate(features.tables):
                 if not any(file.table.one_pass for file in source.files):
                     [self.tables[f"join {number}"]] = read_side_tables([source], reading).tables
 
@@ -90,7 +95,7 @@ def _members(universe: Universe, calendar: Ints) -> Iterator[_Rows]:
         yield _Rows(ids, days * DAY, days, np.zeros(len(ids), np.uint64))
 
 
-def _joined_rows(table: JoinedTable) -> Iterator[_Rows]:
+def _joined_rows(table: "JoinedTable") -> Iterator[_Rows]:
     """Yield each row with the values that it brings itself, and not those that it carries on."""
     step, of_columns = _VALUES_AT_ONCE // len(table.columns) + 1, _text_hashes(table.columns)
     of_groups = {table.columns.index(name): _text_hashes(x) for name, x in table.groups.items()}

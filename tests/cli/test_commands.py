@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import typer
 
 import barstore
 from barstore import synthetic
-from barstore.cli.app import COMMANDS
+from barstore.cli.app import COMMANDS, _app
 from barstore.cli.summary import quality_lines
 from markets import days, ragged, run_barstore, write
 
@@ -202,3 +203,9 @@ def test_a_name_that_the_console_cannot_show_is_escaped(tmp_path):
     console = os.environ | {"PYTHONIOENCODING": "cp1252"}
     done = run_barstore("build", source, "--out", tmp_path / "s", "--lookback", 1, env=console)
     assert (done.returncode, r"\u4ef7\u683c" in done.stdout) == (0, True)
+
+
+def test_every_value_of_a_command_is_text_or_a_switch_since_typer_converts_none():
+    commands = typer.main.get_command(_app("")).commands.values()
+    kinds = {each.type_descriptor.annotation for command in commands for each in command.params}
+    assert kinds == {str, list[str], bool}

@@ -1,10 +1,10 @@
 """Read `--universe`: the trading days on which each instrument is a member."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -160,3 +160,10 @@ def _last_days(column: pa.Array, first: Ints, date_order: str) -> Ints:
         if days[row] < first[row]:
             raise CellError(row, f"holds {text!r}, which is before the start; correct it")
     return days
+
+
+class Members(NamedTuple):
+    """Who counts in a cross-section: the instruments that both of these allow."""
+
+    universe: Universe | None = None
+    names: Collection[str] | None = None
